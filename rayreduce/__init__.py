@@ -1,0 +1,11 @@
+"""Hadoop MapReduce in Python, on Ray and Arrow.
+
+The public names are listed in `__init__.pyi` and load on first use, so that a small job never
+pays for importing Ray.
+"""
+
+import lazy_loader
+
+from rayreduce.context import context as context  # now, or its module would take the name
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

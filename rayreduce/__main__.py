@@ -1,0 +1,3 @@
+from rayreduce.cli import main
+
+main(prog_name="rayreduce")

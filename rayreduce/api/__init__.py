@@ -1,0 +1,1 @@
+"""What users call: Job, Pipeline, handles, results and the Client."""

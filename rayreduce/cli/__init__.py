@@ -1,0 +1,35 @@
+"""The `rayreduce` command: a thin front over the API."""
+
+import pkgutil
+
+import click
+
+from rayreduce.errors import RayReduceError
+
+# Each is the `command` of the module of its name, imported only when it is called for.
+_COMMANDS = ("run", "streaming", "mrjob", "fs", "job", "ui")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = pkgutil.resolve_name(f"{__name__}.{cmd_name}:command")
+        return command
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except RayReduceError as error:
+            from rayreduce.cli.terminal import printable
+
+            raise click.ClickException(printable(str(error))) from error
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="rayreduce")
+def main() -> None:
+    """Hadoop MapReduce in Python, on Ray."""

@@ -1,0 +1,141 @@
+"""The running task, as its own code and its slot's heartbeat see it."""
+
+import numbers
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from rayreduce.errors import JobCancelled, RayReduceError
+
+Counters = dict[str, dict[str, int | float]]
+
+MAX_COUNTERS = 10_000  # they travel with every task's report, so they cannot be one per record
+
+
+class Counter:
+    __slots__ = ("value",)
+
+    def __init__(self) -> None:
+        self.value: int | float = 0
+
+    def add(self, amount: int | float = 1) -> None:
+        if type(amount) is not int:
+            if not isinstance(amount, numbers.Real):
+                raise RayReduceError(f"A counter adds an int or a float, not {amount!r}.")
+            amount = int(amount) if isinstance(amount, numbers.Integral) else float(amount)
+        self.value += amount
+
+
+class TaskContext:
+    """One attempt's identity, counters and signs of life.
+
+    Whoever runs the attempt makes the context, and may read `fraction`, `status` and
+    `activity()`, or call `cancel()`, from another thread.
+    """
+
+    def __init__(self, job_id: str = "", partition: int = 0, attempt: int = 0) -> None:
+        self.job_id = job_id
+        self.partition = partition
+        """The task's number among the maps, or among the reduces."""
+        self.attempt = attempt
+        self.reducers = 0
+        self.files: Mapping[str, str] = {}
+        """The local path of each of the job's `files`, by name."""
+        self.input_file: str | None = None
+        self.split: Any = None
+        """The InputSplit that the current record came from."""
+        self.output_folder: str | None = None
+        """Where this attempt writes, if it does. Whatever is there is committed with it."""
+        self.status = ""
+        self.fraction = 0.0
+        self.gauge: Callable[[], object] = tuple
+        """Reads the position of a loop that is too hot to call `tick`."""
+        self.seconds: dict[str, float] = defaultdict(float)
+        self._phase, self._phase_began = "other", time.perf_counter()
+        self._counters: dict[tuple[str, str], Counter] = {}
+        self._ticks = 0
+        self._cancelled = False
+
+    def set_status(self, status: str = "") -> None:
+        """Say what the task is doing, which also restarts its `task_timeout`."""
+        self.status = str(status)[:1000]
+        self.tick()
+
+    def tick(self) -> None:
+        """Note a step forward. This is where a cancelled attempt stops."""
+        self._ticks += 1
+        if self._cancelled:
+            raise JobCancelled("The job was cancelled.")
+
+    def cancel(self) -> None:
+        self._cancelled = True
+
+    def activity(self) -> object:
+        """A value that changes whenever the task reads, yields or sets a status."""
+        return self._ticks, self.gauge()
+
+    def counter(self, group: str, name: str) -> Counter:
+        if (found := self._counters.get((group, name))) is not None:
+            return found
+        if not (isinstance(group, str) and isinstance(name, str)):
+            raise RayReduceError(f"A counter's group and name are text, not {group!r}, {name!r}.")
+        if len(self._counters) >= MAX_COUNTERS:
+            raise RayReduceError(
+                f"A task made more than {MAX_COUNTERS:,} counters. Yield such counts as records."
+            )
+        return self._counters.setdefault((group, name), Counter())
+
+    def counters(self) -> Counters:
+        groups: Counters = {}
+        for (group, name), counter in list(self._counters.items()):
+            groups.setdefault(str(group), {})[str(name)] = counter.value
+        return groups
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """Charge the time inside to `seconds[name]`, less that of any phase nested in it."""
+        outer = self._enter_phase(name)
+        try:
+            yield
+        finally:
+            self._enter_phase(outer)
+
+    def _enter_phase(self, name: str) -> str:
+        now, left = time.perf_counter(), self._phase
+        self.seconds[left] += now - self._phase_began
+        self._phase, self._phase_began = name, now
+        return left
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _current.set(self)
+        _running.append(self)
+        try:
+            yield
+        finally:
+            _running.remove(self)
+            _current.reset(token)
+
+
+_current: ContextVar[TaskContext | None] = ContextVar("task", default=None)
+_running: list[TaskContext] = []
+
+
+def context() -> TaskContext:
+    """The task that this code is running in."""
+    if (current := _current.get()) is not None:
+        return current
+    if len(_running) == 1:  # a thread that the task started
+        return _running[0]
+    raise RayReduceError(
+        "rr.context() and rr.counter() work only inside a task. "
+        "To try a mapper or a reducer by itself, call job.apply(pairs)."
+    )
+
+
+def counter(group: str, name: str) -> Counter:
+    """A total over the job, to which only the attempts that made its output contribute."""
+    return context().counter(group, name)

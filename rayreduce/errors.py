@@ -1,0 +1,24 @@
+"""Errors. Each message names the cause and the mend."""
+
+import reprlib
+
+
+class RayReduceError(Exception):
+    """Something that the user can mend. Raised inside a task, it ends the job without a retry."""
+
+
+class JobFailed(RayReduceError):
+    """A job began and did not finish. It left no output."""
+
+
+class JobCancelled(JobFailed):
+    """A job was stopped on request."""
+
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 200
+
+
+def brief(value: object) -> str:
+    """A user's key or record as it appears in a message: escaped, and cut if long."""
+    return _brief.repr(value)

@@ -1,0 +1,83 @@
+"""What a format must do. The built-in formats and a user's own are alike to the engine.
+
+Inherit from a protocol to get its defaults. Formats and splits travel to the slots by pickle.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from rayreduce.records.batch import Batch
+
+
+class InputSplit(Protocol):
+    """A piece of the input that one reader reads.
+
+    It may also have `hosts`, the ids of the nodes that hold it.
+    """
+
+    @property
+    def source(self) -> str:
+        """The file's location, or another name that is safe to show: `context().input_file`."""
+
+    @property
+    def length(self) -> int:
+        """Its size in bytes. An estimate will do."""
+
+
+@dataclass(frozen=True)
+class BadRecord:
+    """What a reader yields in place of a record that it cannot read.
+
+    It fails the job, unless `max_bad_records` lets it be skipped.
+    """
+
+    offset: int
+    reason: str
+    """The cause and the mend. The engine adds the file and the offset."""
+
+
+class RecordReader(Protocol):
+    """A split's records in order: batches of a megabyte or so, or `(key, value)` pairs."""
+
+    def __iter__(self) -> Iterator[Batch | tuple[Any, Any] | BadRecord]: ...
+
+
+class InputFormat(Protocol):
+    packs: bool = True
+    """Whether one map may read several small splits."""
+
+    def find(self, source: str) -> Sequence[InputSplit]:
+        """Everything that `source` names, in order and uncut: one split per file, say."""
+
+    def cut(self, whole: Any, size: int) -> Iterable[InputSplit]:
+        """One of `find`'s splits in pieces of about `size` bytes, with the same records."""
+        return [whole]
+
+    def reader(self, split: Any) -> RecordReader: ...
+
+    def batch_reader(self, split: Any) -> RecordReader:
+        """The reader for an `@rr.batch` mapper, if there is a more direct way to Arrow."""
+        return self.reader(split)
+
+
+class RecordWriter(Protocol):
+    def write(self, batch: Batch) -> None: ...
+
+    def close(self) -> None:
+        """Finish the files. It is called after a failure too, and the files are then dropped."""
+
+
+class OutputFormat(Protocol):
+    def writer(self, folder: str, name: str) -> RecordWriter:
+        """A writer of the part `name` (`part-00000`), in a folder private to the attempt.
+
+        Whatever the folder holds when the writer closes is committed, subfolders included.
+        """
+
+    def reconcile(self, files: Sequence[str]) -> None:
+        """Make the finished parts agree, before they are published. It may run more than once."""
+
+    def input_format(self) -> InputFormat | None:
+        """The format that reads the parts back, for `result.records()` and the next job."""
+        return None

@@ -1,0 +1,1 @@
+"""Records as Arrow columns: conversion, key order, hashing, sorting, merging and grouping."""

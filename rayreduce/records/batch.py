@@ -1,0 +1,75 @@
+"""The unit in which records move between the steps of a task."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+
+from rayreduce.records.columns import to_column, to_python
+
+
+class Batch:
+    """Some records, as a column of keys and a column of values. Iterating gives the pairs.
+
+    A reader adds `offsets`, each record's position in its file, for error messages.
+    """
+
+    keys: pa.Array
+    values: pa.Array
+    is_table = False
+    """Whether the values are a table's rows, whose columns a batch mapper should receive."""
+
+    def __init__(self, keys: pa.Array, values: pa.Array, offsets: Any = None) -> None:
+        self.keys, self.values, self.offsets = keys, values, offsets
+
+    @staticmethod
+    def of(keys: Sequence[Any], values: Sequence[Any], offsets: Any = None) -> "Batch":
+        """A batch of Python objects, which become Arrow only if someone asks for a column."""
+        return _ObjectBatch(keys, values, offsets)
+
+    @staticmethod
+    def of_table(rows: pa.RecordBatch, offsets: Any = None) -> "Batch":
+        """A table's rows, as `None` keys and dict values."""
+        batch = Batch(pa.nulls(rows.num_rows), rows.to_struct_array(), offsets)
+        batch.is_table = True
+        return batch
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        return zip(*self.objects(), strict=True)
+
+    def objects(self) -> tuple[Sequence[Any], Sequence[Any]]:
+        """The keys and the values as Python objects."""
+        return to_python(self.keys), to_python(self.values)
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.keys.nbytes + self.values.nbytes)
+
+    def slice(self, start: int, stop: int) -> "Batch":
+        return Batch(self.keys[start:stop], self.values[start:stop])
+
+    def take(self, rows: Any) -> "Batch":
+        return Batch(self.keys.take(rows), self.values.take(rows))
+
+
+class _ObjectBatch(Batch):
+    def __init__(self, keys: Sequence[Any], values: Sequence[Any], offsets: Any) -> None:
+        self._objects, self.offsets = (keys, values), offsets
+
+    @cached_property
+    def keys(self) -> pa.Array:
+        return to_column(self._objects[0])
+
+    @cached_property
+    def values(self) -> pa.Array:
+        return to_column(self._objects[1])
+
+    def __len__(self) -> int:
+        return len(self._objects[0])
+
+    def objects(self) -> tuple[Sequence[Any], Sequence[Any]]:
+        return self._objects

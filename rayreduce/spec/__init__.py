@@ -1,0 +1,1 @@
+"""A job as plain data: its settings, roles, partitioners and built-in reducers."""

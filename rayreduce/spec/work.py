@@ -1,0 +1,100 @@
+"""What the tasks, the scheduler and the runtime say to each other about a job.
+
+All of it is plain data. User code and formats travel only inside the `bytes` fields, which
+nothing but a task opens.
+"""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from rayreduce.context import Counters
+
+
+@dataclass(frozen=True)
+class StageSettings:
+    """What the scheduler needs to know of one map and reduce. A pipeline has several."""
+
+    name: str
+    max_attempts: int = 4
+    task_timeout: float = 600
+    max_bad_records: int | float = 0
+    """An int is a count, and a float a fraction of the records read."""
+    speculative: bool = True
+    task_memory: int = 0
+
+
+@dataclass(frozen=True)
+class Submission:
+    id: str
+    name: str
+    inputs: tuple[str, ...]
+    """Absolute locations, without any password."""
+    output: str
+    stages: tuple[StageSettings, ...]
+    package: bytes = field(repr=False)
+    """The pickled job with its modules and files."""
+    runtime_env: dict[str, Any] | None = None
+    profile: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class MapPlan:
+    splits: bytes = field(repr=False)
+    size: int
+    hosts: tuple[str, ...] = ()
+    label: str = ""
+
+
+@dataclass(frozen=True)
+class StagePlan:
+    maps: tuple[MapPlan, ...]
+    reducers: int
+    """Zero when the maps write the output themselves."""
+    shared: bytes = field(default=b"", repr=False)
+    """What every map and reduce needs from planning, such as the sampled key ranges."""
+
+
+class Segment(NamedTuple):
+    """A spill's records for a range of partitions: one object in the shuffle."""
+
+    partitions: range
+    data: Any
+    """A `pyarrow.Buffer`."""
+
+
+class HeavyKey(NamedTuple):
+    key: str
+    records: int
+
+
+@dataclass(frozen=True)
+class TaskReport:
+    """The outcome of a map or a reduce that succeeded."""
+
+    counters: Counters = field(default_factory=dict)
+    checksum: int = 0
+    """Of a map's segments. Two attempts that agree on it gave the same output."""
+    files: tuple[str, ...] = ()
+    """What the attempt wrote. The commit publishes the files of each task's winning attempt."""
+    seconds: dict[str, float] = field(default_factory=dict)
+    """Time by phase."""
+    heavy_keys: tuple[HeavyKey, ...] = ()
+    bad_records: tuple[str, ...] = ()
+    """A sample of the skipped records, each with its file, offset and reason."""
+
+
+class Cause(StrEnum):
+    ERROR = "error"
+    """An exception that another attempt might not meet."""
+    HOPELESS = "hopeless"
+    """Every attempt would end the same way."""
+    DISK_FULL = "disk full"
+    MEMORY = "out of memory"
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: Cause
+    message: str
+    """For the user: what happened, on which record, and their own traceback."""
