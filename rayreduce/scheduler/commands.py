@@ -1,0 +1,94 @@
+"""What the scheduler tells the runtime to do. Commands are carried out in the order given."""
+
+from bisect import bisect_right
+from dataclasses import dataclass, field
+
+from rayreduce.scheduler.status import AttemptId, Checkpoint, JobStatus
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """Run an attempt in a slot on `node`. `attempt.kind` says which task, and so which fields."""
+
+    attempt: AttemptId
+    node: str
+    shared: bytes = field(default=b"", repr=False)
+    """For a map or a reduce: `StagePlan.shared`."""
+    splits: bytes = field(default=b"", repr=False)
+    """For a map: `MapPlan.splits`."""
+    inputs: tuple[AttemptId, ...] = field(default=(), repr=False)
+    """For a reduce: the attempts whose segments it reads, in map order. Look them up at once,
+    since a later command may release them. Reduces get the very same tuple until a map runs
+    again, so an index by partition can be kept for as long as `inputs is` the last one."""
+    files: tuple[str, ...] = field(default=(), repr=False)
+    """For a commit: what the winning attempts wrote, in task order."""
+
+
+@dataclass(frozen=True, slots=True)
+class Kill:
+    """Stop an attempt and its child processes, started or not, and report that it has ended.
+
+    Whichever ending is reported, the result is not used. The core counts as taken until then,
+    or for `Policy.kill_wait` at most.
+    """
+
+    attempt: AttemptId
+    node: str
+
+
+@dataclass(frozen=True, slots=True)
+class Homes:
+    """Where a stage's reduces would like to run: `nodes[i]` has partitions from `starts[i]`."""
+
+    starts: tuple[int, ...]
+    nodes: tuple[str, ...]
+
+    def of(self, partitions: range) -> tuple[str, ...]:
+        """The homes of a segment's partitions."""
+        first = bisect_right(self.starts, partitions.start) - 1
+        return self.nodes[first : bisect_right(self.starts, partitions.stop - 1)]
+
+
+@dataclass(frozen=True, slots=True)
+class Prefetch:
+    """Begin to copy each segment of a map to `homes.of(segment.partitions)`.
+
+    It is a hint that needs no answer, and a cluster of one node gets none.
+    """
+
+    source: AttemptId
+    homes: Homes
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    """Drop these map attempts' segments, prefetched copies too. Some may have none.
+
+    Every map's `AttemptSucceeded` is met by one, before its job's `Finish` or else at once.
+    """
+
+    sources: tuple[AttemptId, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Journal:
+    """Store this in place of the job's last checkpoint, durably, before its next command.
+
+    The first comes on submission: store the Submission with it. A tracker that has been replaced
+    must fail here and go no further, which is what keeps it from committing.
+    """
+
+    checkpoint: Checkpoint
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    """The job's last command: record its history, drop its journal, wake those who wait.
+
+    The scheduler answers for the job until `Scheduler.forget`.
+    """
+
+    status: JobStatus
+
+
+Command = Launch | Kill | Prefetch | Release | Journal | Finish

@@ -1,0 +1,138 @@
+"""What the runtime tells the scheduler.
+
+Every `Launch` is answered by one `AttemptEnded` event, killed or not, unless its node leaves
+first. Events that are late, repeated or about something unknown are harmless.
+"""
+
+from dataclasses import dataclass
+
+from rayreduce.scheduler.status import AttemptId, Checkpoint
+from rayreduce.spec.work import Failure, StagePlan, Submission, TaskReport
+
+
+@dataclass(frozen=True, slots=True)
+class Tick:
+    """Time has passed. Send a few a second while jobs run: no wait or timeout ends without."""
+
+
+@dataclass(frozen=True, slots=True)
+class NodeJoined:
+    """Sent again for the same node, it changes the node's cores."""
+
+    node: str
+    """The name by which `MapPlan.hosts` knows it."""
+    cores: int
+    """The most attempts, of whatever kind, that it runs at once."""
+    rack: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class NodeLeft:
+    """Its attempts and the map output that it made are gone. No `Kill` follows."""
+
+    node: str
+
+
+@dataclass(frozen=True, slots=True)
+class JobSubmitted:
+    submission: Submission
+    checkpoint: Checkpoint | None = None
+    """The last one journalled, when a restarted tracker takes the job up again."""
+
+
+@dataclass(frozen=True, slots=True)
+class CancelRequested:
+    """It loses to a final commit that has begun, and to an earlier failure."""
+
+    job: str
+    reason: str = "The job was cancelled."
+
+
+@dataclass(frozen=True, slots=True)
+class OutputLost:
+    """Map output is gone though its node is not, as a prefetch may discover."""
+
+    sources: tuple[AttemptId, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class AttemptStarted:
+    """A slot has taken the attempt up. Its `task_timeout` counts from here."""
+
+    attempt: AttemptId
+    slot: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class AttemptProgressed:
+    """Restarts `task_timeout`, so it is no mere heartbeat.
+
+    Send it when `TaskContext.activity()` has changed, or while the attempt waits for something
+    that is not its own doing, such as room in the object store.
+    """
+
+    attempt: AttemptId
+    fraction: float = 0.0
+    status: str = ""
+    peak_memory: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class AttemptSucceeded:
+    """From here the runtime holds a map's segments, under this id, until their `Release`."""
+
+    attempt: AttemptId
+    result: StagePlan | TaskReport | bool | None = None
+    """A plan's StagePlan, a map's or reduce's TaskReport, or True from an abort that found the
+    job past its commit point and published the output."""
+    peak_memory: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class AttemptFailed:
+    """The task raised, or its slot is known to have been killed for memory."""
+
+    attempt: AttemptId
+    failure: Failure
+    peak_memory: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class SlotDied:
+    """The process died under the attempt. Output of the slot's earlier maps still stands."""
+
+    attempt: AttemptId
+    detail: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class FetchFailed:
+    """A reduce ended because it could not read map output. It spends no retry."""
+
+    attempt: AttemptId
+    sources: tuple[AttemptId, ...]
+    """The members of `Launch.inputs` that it found missing: one at least."""
+    corrupt: bool = False
+    """The data was there but damaged, which counts against the node that made it."""
+
+
+@dataclass(frozen=True, slots=True)
+class AttemptStopped:
+    """It obeyed a `Kill`, or ended through no fault of its own. It spends no retry."""
+
+    attempt: AttemptId
+    detail: str = ""
+
+
+AttemptEnded = AttemptSucceeded | AttemptFailed | SlotDied | FetchFailed | AttemptStopped
+Event = (
+    Tick
+    | NodeJoined
+    | NodeLeft
+    | JobSubmitted
+    | CancelRequested
+    | OutputLost
+    | AttemptStarted
+    | AttemptProgressed
+    | AttemptEnded
+)

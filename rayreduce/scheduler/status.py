@@ -1,0 +1,193 @@
+"""What the scheduler tells of a job. All of it is plain data: see `plain` to store it."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Literal, NamedTuple
+
+from rayreduce.context import Counters
+
+JobState = Literal["running", "succeeded", "failed", "cancelled"]
+
+
+class Kind(StrEnum):
+    PLAN = "plan"
+    MAP = "map"
+    REDUCE = "reduce"
+    COMMIT = "commit"
+    ABORT = "abort"
+
+
+class AttemptId(NamedTuple):
+    job: str
+    stage: int
+    kind: Kind
+    task: int
+    """The task's number among those of its kind: `TaskContext.partition`."""
+    number: int
+    """Zero for the task's first attempt: `TaskContext.attempt`."""
+
+    def __str__(self) -> str:
+        return f"s{self.stage}-{self.kind}-{self.task:05}-{self.number}"
+
+
+class Locality(StrEnum):
+    """Where an attempt ran, seen from a map's split or a reduce's home."""
+
+    NODE = "node"
+    RACK = "rack"
+    REMOTE = "remote"
+    ANY = "any"
+    """The task had no preference."""
+
+
+class Ending(StrEnum):
+    """Why an attempt ended."""
+
+    SUCCEEDED = "succeeded"
+    ERROR = "error"
+    OUT_OF_MEMORY = "out of memory"
+    DISK_FULL = "disk full"
+    CRASHED = "crashed"
+    TIMED_OUT = "timed out"
+    NEVER_STARTED = "never started"
+    NODE_LOST = "node lost"
+    INPUT_LOST = "input lost"
+    INTERRUPTED = "interrupted"
+    PREEMPTED = "preempted"
+    SUPERSEDED = "superseded"
+    """Another attempt finished first, or the stage no longer needs this one."""
+    ROLLED_BACK = "rolled back"
+    """It read map output that a rerun has replaced with something different."""
+    CANCELLED = "cancelled"
+    """Its job was cancelled, or failed."""
+
+    @property
+    def is_failure(self) -> bool:
+        """Whether it spends one of the task's `max_attempts`."""
+        return self in _FAILURES
+
+
+_FAILURES = {
+    Ending.ERROR,
+    Ending.OUT_OF_MEMORY,
+    Ending.DISK_FULL,
+    Ending.CRASHED,
+    Ending.TIMED_OUT,
+    Ending.NEVER_STARTED,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class AttemptRecord:
+    id: AttemptId
+    label: str
+    """A map's input, as its plan names it."""
+    node: str
+    slot: str
+    locality: Locality
+    speculative: bool
+    launch_time: float
+    start_time: float | None
+    """When a slot took it up, which may have had to start first."""
+    end_time: float | None
+    ending: Ending | None
+    """None while it runs."""
+    message: str
+    """What went wrong, or else the last status that the task set."""
+    fraction: float
+    seconds: dict[str, float]
+    """Time by phase, if it succeeded."""
+    peak_memory: int
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Of a stage's maps, or of its reduces. The total is zero until the stage is planned."""
+
+    total: int = 0
+    done: int = 0
+    running: int = 0
+    fraction: float = 0.0
+
+
+class KeyLoad(NamedTuple):
+    key: str
+    records: int
+    partition: int
+
+
+class PartitionLoad(NamedTuple):
+    partition: int
+    records: int
+
+
+@dataclass(frozen=True)
+class StageStatus:
+    """Figures count each finished task once, by the attempt whose output stands."""
+
+    name: str
+    phase: Literal["waiting", "plan", "map", "reduce", "commit", "done"] = "waiting"
+    """How far it has come. It stays there if the job fails."""
+    start_time: float | None = None
+    end_time: float | None = None
+    counters: Counters = field(default_factory=dict)
+    maps: Progress = Progress()
+    reduces: Progress = Progress()
+    heavy_keys: tuple[KeyLoad, ...] = ()
+    """The keys with the most records, heaviest first."""
+    partition_records: tuple[int, ...] = ()
+    """The records that each reduce read, by partition."""
+    bad_records: tuple[str, ...] = ()
+    """A sample of the skipped records, in input order."""
+    map_seconds: dict[str, float] = field(default_factory=dict)
+    """Time by phase, summed over the maps."""
+    reduce_seconds: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def heavy_partitions(self) -> tuple[PartitionLoad, ...]:
+        """The ten partitions with the most records, heaviest first."""
+        loads = (PartitionLoad(*load) for load in enumerate(self.partition_records) if load[1])
+        return tuple(sorted(loads, key=lambda load: -load.records)[:10])
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    id: str
+    name: str
+    state: JobState
+    """It stays "running" until the output is published, or the clean-up is over."""
+    error: str | None
+    inputs: tuple[str, ...]
+    output: str
+    start_time: float
+    end_time: float | None
+    counters: Counters
+    """Summed over the stages."""
+    stages: tuple[StageStatus, ...]
+
+
+@dataclass(frozen=True)
+class NodeStatus:
+    id: str
+    rack: str
+    cores: int
+    running: int
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """With its Submission, all that a new scheduler needs to finish a job.
+
+    Map output dies with the tracker that held its references, so a stage that had not reached
+    its commit starts over.
+    """
+
+    job: str
+    start_time: float
+    stages: tuple[StageStatus, ...] = ()
+    """The stages whose tasks have all succeeded."""
+    committing: tuple[str, ...] | None = None
+    """The files of the last of `stages`, while its commit is under way."""
+    outcome: JobState = "running"
+    """Once "failed" or "cancelled", only the abort remains."""
+    error: str | None = None
