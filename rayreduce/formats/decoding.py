@@ -1,0 +1,111 @@
+"""From a file's bytes to text."""
+
+import codecs
+import io
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+
+from rayreduce.errors import RayReduceError
+from rayreduce.formats.buffers import int_column, is_utf8
+from rayreduce.formats.files import BATCH_BYTES
+from rayreduce.formats.lines import Lines
+from rayreduce.formats.protocols import BadRecord
+from rayreduce.records.batch import Batch
+
+UTF8 = "utf-8"
+
+
+def checked_encoding(encoding: str, errors: str) -> str:
+    """The encoding's standard name."""
+    try:
+        codecs.lookup_error(errors)
+    except (LookupError, TypeError):
+        raise RayReduceError(
+            f'errors must be a Python error handler, such as "replace", not {errors!r}.'
+        ) from None
+    try:
+        "".encode(encoding)
+        return codecs.lookup(encoding).name.removesuffix("-sig")
+    except (LookupError, TypeError):
+        raise RayReduceError(
+            f'encoding must be a text encoding, such as "cp1252", not {encoding!r}.'
+        ) from None
+
+
+def can_scan(encoding: str, marks: str) -> bool:
+    """Whether the bytes of `marks` can be looked for in a file without decoding it."""
+    if encoding == UTF8:
+        return True
+    if "\r\n".encode(encoding) != b"\r\n":
+        return False
+    # A multi-byte encoding may use any printable byte inside a character.
+    return set(marks) <= set("\t\r\n") or encoding.startswith(("ascii", "iso8859", "cp125"))
+
+
+def undecodable(encoding: str, error: UnicodeError) -> str:
+    found = error.object[error.start : error.end] if isinstance(error, UnicodeDecodeError) else None
+    return (
+        f"The text is not {encoding} ({f'it holds the bytes {found!r}' if found else error}). "
+        'Give the input format the file\'s encoding=, such as "cp1252" or "utf-16", '
+        'or errors="replace".'
+    )
+
+
+def decode_lines(lines: Lines, encoding: str | None, errors: str) -> Iterator[Batch | BadRecord]:
+    """Batches of each line's offset and its text, or its bytes if there is no encoding."""
+    if encoding is None or (
+        is_utf8(lines.data) if encoding == UTF8 else _is_plain(lines, encoding)
+    ):
+        column, offsets = lines.column(), lines.offsets
+        yield Batch(
+            int_column(offsets), column.view(pa.large_string()) if encoding else column, offsets
+        )
+        return
+    starts: list[int] = []
+    texts: list[str] = []
+    for offset, line in zip(lines.offsets.tolist(), lines, strict=True):
+        try:
+            texts.append(line.decode(encoding, errors))
+            starts.append(offset)
+        except UnicodeError as error:
+            if texts:
+                yield Batch.of(starts, texts, starts)
+                starts, texts = [], []
+            yield BadRecord(offset, undecodable(encoding, error))
+    if texts:
+        yield Batch.of(starts, texts, starts)
+
+
+def _is_plain(lines: Lines, encoding: str) -> bool:
+    """Whether the bytes mean in `encoding` what they mean in UTF-8."""
+    return lines.data.isascii() and lines.data.decode(encoding, "replace") == lines.data.decode()
+
+
+def as_utf8(file: BinaryIO, encoding: str, errors: str, source: str) -> BinaryIO:
+    """A stream of the same text in UTF-8. It cannot seek."""
+    return io.BufferedReader(_Transcoder(file, encoding, errors, source))
+
+
+class _Transcoder(io.RawIOBase):
+    def __init__(self, file: BinaryIO, encoding: str, errors: str, source: str) -> None:
+        self._file, self._encoding, self._source = file, encoding, source
+        self._decoder = codecs.getincrementaldecoder(encoding)(errors)
+        self._ready = io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not (size := self._ready.readinto(buffer)):
+            data = self._file.read(BATCH_BYTES)
+            try:
+                self._ready = io.BytesIO(self._decoder.decode(data, final=not data).encode())
+            except UnicodeError as error:
+                raise RayReduceError(
+                    f"Cannot read {self._source}. {undecodable(self._encoding, error)}"
+                ) from None
+            if not data:
+                return self._ready.readinto(buffer)
+        return size

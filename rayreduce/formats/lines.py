@@ -1,0 +1,198 @@
+"""Cutting bytes into lines, and joining columns into lines.
+
+A line ends at LF, CRLF or a lone CR, or else at a `delimiter` and nothing else.
+"""
+
+import re
+from codecs import BOM_UTF8
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rayreduce.formats.buffers import Offsets, concatenate, content, gather
+from rayreduce.formats.files import BATCH_BYTES, MAX_RECORD_SIZE, FileSplit, too_large
+from rayreduce.records.columns import byte_ranges
+from rayreduce.sizes import KiB
+
+LF, CR = 10, 13
+
+_OVERRUN = 4 * KiB  # read past a split's end, where its last line probably finishes
+_MAX_LINES = 128 * 1024  # in a batch: short lines cost more in offsets than in bytes
+
+
+@dataclass(slots=True)
+class Lines:
+    """Some lines, as ranges of a buffer that leave out the terminators."""
+
+    data: bytes
+    starts: Offsets
+    ends: Offsets
+    offsets: Offsets
+    """Where each line starts in its stream."""
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, rows: slice) -> "Lines":
+        return Lines(self.data, self.starts[rows], self.ends[rows], self.offsets[rows])
+
+    def __iter__(self) -> Iterator[bytes]:
+        ranges = map(slice, self.starts.tolist(), self.ends.tolist())
+        return map(self.data.__getitem__, ranges)
+
+    def column(self) -> pa.Array:
+        """The lines as large_binary."""
+        return gather(self.data, self.starts, self.ends)
+
+
+def split_lines(
+    data: bytes, delimiter: bytes | None = None, *, final: bool = True, position: int = 0
+) -> tuple[Lines, int]:
+    """The lines of a buffer that lies at `position` in its stream, and the bytes they use up.
+
+    Unless the buffer is the `final` one, a line that may go on in the next is left unused.
+    """
+    ends, nexts = _terminators(data, delimiter, final)
+    used = int(nexts[-1]) if len(nexts) else 0
+    if final and used < len(data):
+        used = len(data)
+        ends = np.append(ends, used)
+    starts = np.zeros(len(ends), np.int64)
+    starts[1:] = nexts[: max(0, len(ends) - 1)]
+    return Lines(data, starts, ends, starts + position), used
+
+
+def _terminators(data: bytes, delimiter: bytes | None, final: bool) -> tuple[Offsets, Offsets]:
+    """Where each terminator starts, and where it ends."""
+    view = np.frombuffer(data, np.uint8)
+    if delimiter is not None and len(delimiter) > 1:
+        matches = re.finditer(re.escape(delimiter), data)
+        ends = np.fromiter(map(re.Match.start, matches), np.int64)
+        return ends, ends + len(delimiter)
+    lasts = (view == (delimiter[0] if delimiter else LF)).nonzero()[0]
+    if delimiter or b"\r" not in data:
+        return lasts, lasts + 1
+    ends = lasts - (view[np.maximum(lasts - 1, 0)] == CR)
+    returns = (view if final else view[:-1]) == CR  # a last CR may be half of a CRLF
+    if np.count_nonzero(returns) > np.count_nonzero(ends != lasts):
+        lone = np.setdiff1d(returns.nonzero()[0], ends, assume_unique=True)
+        ends, lasts = np.sort(np.append(ends, lone)), np.sort(np.append(lasts, lone))
+    return ends, lasts + 1
+
+
+def read_lines(
+    read: Callable[[int], bytes],
+    source: str,
+    delimiter: bytes | None = None,
+    *,
+    position: int = 0,
+    start: int = 0,
+    end: int | None = None,
+    limit: int = MAX_RECORD_SIZE,
+    skip_bom: bool = False,
+) -> Iterator[Lines]:
+    """The lines of a stream that start in `[start, end)`. The stream stands at `position`.
+
+    `read(n)` may return fewer bytes, as a pipe does, but none only at the end.
+    """
+    rest, final = b"", False
+    slack = len(BOM_UTF8) + len(delimiter or b"\r")
+    while not final and (end is None or position < end):
+        wanted = BATCH_BYTES if end is None else min(BATCH_BYTES, end - position + _OVERRUN)
+        # Doubling keeps the cost of a very long line linear.
+        data, final = _extend(rest, read, max(wanted, min(len(rest), limit + slack - len(rest))))
+        lines, used = split_lines(data, delimiter, final=final, position=position)
+        if skip_bom and position == 0 and used and data.startswith(BOM_UTF8):
+            lines.starts[0] = min(len(BOM_UTF8), lines.ends[0])
+            lines = lines[: 0 if data == BOM_UTF8 else None]
+        if position < start or (end is not None and position + used > end):
+            first, last = lines.offsets.searchsorted([start, end or position + used])
+            lines = lines[first:last]
+        if used > limit and len(long := (lines.ends - lines.starts > limit).nonzero()[0]):
+            raise too_large(source, int(lines.offsets[long[0]]), limit)
+        if len(lines) > _MAX_LINES:
+            yield from (lines[at : at + _MAX_LINES] for at in range(0, len(lines), _MAX_LINES))
+        elif len(lines):
+            yield lines
+        rest, position = data[used:], position + used
+        if end is not None and position < start and position + len(rest) > end:
+            return  # the whole range lies inside an earlier split's line
+        if len(rest) > limit + slack and (end is None or position < end):
+            raise too_large(source, position, limit)
+
+
+def _extend(rest: bytes, read: Callable[[int], bytes], size: int) -> tuple[bytes, bool]:
+    """`rest` and up to `size` more bytes, and whether the stream has ended."""
+    pieces, added = [rest] if rest else [], 0
+    while piece := read(size - added):
+        pieces.append(piece)
+        added += len(piece)
+        if added >= min(size, len(rest)):
+            break
+    return b"".join(pieces), not piece
+
+
+def lines_of_split(
+    file: BinaryIO, split: FileSplit, delimiter: bytes | None = None, limit: int = MAX_RECORD_SIZE
+) -> Iterator[Lines]:
+    """The lines that a split owns: the same ones in all, wherever the file was cut."""
+    position = _seek_before(file, split.start, delimiter) if split.start and file.seekable() else 0
+    return read_lines(
+        file.read,
+        split.source,
+        delimiter,
+        position=position,
+        start=split.start,
+        end=None if split.is_whole else split.end,
+        limit=limit,
+        skip_bom=True,
+    )
+
+
+def _seek_before(file: BinaryIO, start: int, delimiter: bytes | None) -> int:
+    """Go to where a scan finds the same terminators up to `start` as a scan of the whole file.
+
+    That is anywhere before it but inside a delimiter: those of "\\n\\n" can overlap, and then
+    which ones count depends on where their run began.
+    """
+    if delimiter is None or len(delimiter) == 1:
+        return file.seek(start - 1)
+    reach, position = len(delimiter) - 1, start - len(delimiter)
+    while position > 0:
+        low = file.seek(max(0, position - _OVERRUN - reach))
+        window = file.read(position - low + reach)
+        for at in range(position - low, reach if low else 0, -1):
+            if window.find(delimiter, max(0, at - reach), at + reach) < 0:
+                return file.seek(low + at)
+        position = low + reach if low else 0
+    return file.seek(0)
+
+
+def split_pairs(lines: pa.Array, separator: bytes) -> tuple[pa.Array, pa.Array]:
+    """Each line before and after its first separator. With none, the second half is empty."""
+    offsets, data = byte_ranges(lines)
+    found = pc.find_substring(lines.view(pa.large_binary()), separator).to_numpy()
+    starts, ends = offsets[:-1], offsets[1:]
+    middles = np.where(found < 0, ends, starts + found)
+    keys = gather(data, starts, middles)
+    values = gather(data, np.minimum(middles + len(separator), ends), ends)
+    return keys.view(lines.type), values.view(lines.type)
+
+
+def join_lines(fields: Sequence[pa.Array], separator: bytes = b"\t") -> memoryview:
+    """A line for each row of some large_binary columns without nulls, ended by LF."""
+    pieces = [piece for field in fields for piece in (field, separator)]
+    return content(concatenate([*pieces[:-1], b"\n"])).data
+
+
+def find_line_break(column: pa.Array) -> int | None:
+    """The first row of a large_binary column that holds a CR or an LF."""
+    data = content(column)
+    if not len(data) or data.min() > CR or not ((data == LF).any() or (data == CR).any()):
+        return None
+    rows = pc.indices_nonzero(pc.match_substring_regex(column, "[\r\n]"))
+    return int(rows[0].as_py()) if len(rows) else None

@@ -1,0 +1,160 @@
+"""rayreduce's own files, which keep every key and value as it was.
+
+    file    = "RRRECORD" version:u64 frame* end index
+    frame   = length:u64 xxh3:u64 payload     an Arrow IPC stream of one batch, with its own types
+    end     = 16 zero bytes
+    index   = offset:u64 of each frame, then count:u64
+
+Numbers are little-endian. Only `cut` needs the index.
+"""
+
+import struct
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO
+
+import numpy as np
+import pyarrow as pa
+from xxhash import xxh3_64_intdigest
+
+from rayreduce.errors import RayReduceError
+from rayreduce.formats.files import (
+    BATCH_BYTES,
+    Directory,
+    FileInputFormat,
+    FileOutputFormat,
+    FileSplit,
+    Pieces,
+)
+from rayreduce.formats.protocols import RecordWriter
+from rayreduce.formats.streams import create_file, open_raw, read_exactly
+from rayreduce.records.batch import Batch
+
+MAGIC, VERSION = b"RRRECORD", 1
+
+_HEADER = struct.Struct("<8sQ")
+_FRAME = struct.Struct("<QQ")
+_COUNT = struct.Struct("<Q")
+
+
+def encode_batch(batch: Batch, codec: str | None = None) -> pa.Buffer:
+    columns = pa.RecordBatch.from_arrays([batch.keys, batch.values], ["key", "value"])
+    sink = pa.BufferOutputStream()
+    options = pa.ipc.IpcWriteOptions(compression=codec, use_threads=False)
+    with pa.ipc.new_stream(sink, columns.schema, options=options) as stream:
+        stream.write_batch(columns)
+    return sink.getvalue()
+
+
+def decode_batch(payload: bytes) -> Batch:
+    options = pa.ipc.IpcReadOptions(use_threads=False)
+    return Batch(*pa.ipc.open_stream(payload, options=options).read_next_batch().columns)
+
+
+def _damaged(source: str, offset: int) -> RayReduceError:
+    return RayReduceError(
+        f"{source} is cut short or damaged at offset {offset}. Run the job that wrote it again."
+    )
+
+
+def _check_header(file: BinaryIO, source: str) -> None:
+    magic, version = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size, b"\0"))
+    if magic != MAGIC:
+        raise RayReduceError(
+            f"{source} was not written by RecordOutput. Choose the input format that suits it."
+        )
+    if version > VERSION:
+        raise RayReduceError(
+            f"{source} is a record file of version {version}, and this rayreduce reads up to "
+            f"version {VERSION}. Upgrade rayreduce."
+        )
+
+
+class RecordInput(FileInputFormat):
+    """The keys and values that `RecordOutput` stored. They may be pickles: trust the file."""
+
+    splittable = True
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def cut(self, whole: FileSplit, size: int) -> Iterable[FileSplit]:
+        if whole.length <= size or not self.can_cut(whole):
+            return [whole]
+        with open_raw(whole.source, 0) as file:
+            _check_header(file, whole.source)
+            last = file.seek(whole.length - _COUNT.size)
+            (count,) = _COUNT.unpack(file.read(_COUNT.size))
+            if (end := last - 8 * count - _FRAME.size) < _HEADER.size:
+                raise _damaged(whole.source, last)
+            file.seek(end)
+            ending, frames = file.read(_FRAME.size), np.frombuffer(file.read(8 * count), "<i8")
+        bounds = np.append(frames, end)
+        if any(ending) or bounds[0] != _HEADER.size or (np.diff(bounds) <= 0).any():
+            raise _damaged(whole.source, end)
+        _, firsts = np.unique(frames // size, return_index=True)
+        return Pieces(whole, [0, *frames[firsts[1:]].tolist()])
+
+    def read(self, file: BinaryIO, split: FileSplit) -> Iterator[Batch]:
+        if split.start == 0 and not file.peek(1):  # type: ignore[attr-defined]
+            return
+        if split.start:
+            position = file.seek(split.start)
+        else:
+            _check_header(file, split.source)
+            position = _HEADER.size
+        while split.is_whole or position < split.end:
+            if len(header := file.read(_FRAME.size)) < _FRAME.size:
+                raise _damaged(split.source, position)
+            length, checksum = _FRAME.unpack(header)
+            if length == checksum == 0:
+                return
+            payload = read_exactly(file, length)
+            if payload is None or xxh3_64_intdigest(payload) != checksum:
+                raise _damaged(split.source, position)
+            batch = decode_batch(payload)
+            batch.offsets = np.broadcast_to(position, len(batch))
+            yield batch
+            position += _FRAME.size + length
+
+
+class RecordOutput(FileOutputFormat):
+    """Stores records for a later job, losing nothing.
+
+    `"zstd"` and `"lz4"` compress inside the file, which can then still be cut into splits.
+    """
+
+    def __init__(
+        self, *, compression: str | None = None, directory: Directory | None = None
+    ) -> None:
+        super().__init__(compression=compression, directory=directory)
+        self._inner_codec = None
+        if self.compression in ("zstd", "lz4"):
+            self._inner_codec, self.compression = self.compression, None
+
+    def open(self, location: str) -> RecordWriter:
+        return _Writer(create_file(location, self.compression), self._inner_codec)
+
+    def input_format(self) -> RecordInput:
+        return RecordInput()
+
+
+class _Writer:
+    def __init__(self, file: BinaryIO, codec: str | None) -> None:
+        self._file, self._codec = file, codec
+        self._frames: list[int] = []
+        self._position = _HEADER.size
+        file.write(_HEADER.pack(MAGIC, VERSION))
+
+    def write(self, batch: Batch) -> None:
+        rows = max(1, len(batch) // max(1, batch.nbytes // BATCH_BYTES) + 1)
+        for start in range(0, len(batch), rows):
+            payload = encode_batch(batch.slice(start, start + rows), self._codec)
+            self._file.write(_FRAME.pack(len(payload), xxh3_64_intdigest(payload)))
+            self._file.write(payload)
+            self._frames.append(self._position)
+            self._position += _FRAME.size + len(payload)
+
+    def close(self) -> None:
+        with self._file:
+            index = np.array([*self._frames, len(self._frames)], "<u8")
+            self._file.write(bytes(_FRAME.size) + index.tobytes())

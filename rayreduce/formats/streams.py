@@ -1,0 +1,59 @@
+"""Opening a location as a stream of bytes."""
+
+import io
+import os
+from typing import BinaryIO, cast
+
+from rayreduce.errors import RayReduceError
+from rayreduce.formats.compression import codec_of, compressing, decompressing
+from rayreduce.fs.uris import is_local, resolve
+from rayreduce.sizes import KiB, MiB
+
+# Each read of an object store is a request, so it should be large.
+_REMOTE_READ = 8 * MiB
+
+
+def open_raw(location: str, expected: int = _REMOTE_READ) -> BinaryIO:
+    """A file's bytes as they are stored. `expected` is about how many will be read in a row."""
+    try:
+        if is_local(location):
+            return open(location, "rb")
+        filesystem, path = resolve(location)
+        file = filesystem.open_input_file(path)
+    except (FileNotFoundError, PermissionError) as error:
+        raise RayReduceError(
+            f"Cannot read {location}: {error.strerror or error}. "
+            "It must exist, and be readable, on every node that runs the job."
+        ) from None
+    return io.BufferedReader(file, min(expected + 16 * KiB, _REMOTE_READ))
+
+
+def open_file(location: str, expected: int = _REMOTE_READ) -> BinaryIO:
+    """A file's content, decompressed if its extension says so. Only then can it not seek."""
+    file, codec = open_raw(location, expected), codec_of(location)
+    return decompressing(file, codec, location) if codec else file
+
+
+def create_file(location: str, codec: str | None = None) -> BinaryIO:
+    """A new file, in a folder that is made if need be."""
+    file: BinaryIO
+    if is_local(location):
+        os.makedirs(os.path.dirname(location), exist_ok=True)
+        file = open(location, "wb")  # noqa: SIM115
+    else:
+        filesystem, path = resolve(location)
+        if filesystem.type_name not in ("s3", "gcs"):  # these have no folders
+            filesystem.create_dir(path.rpartition("/")[0])
+        file = cast(BinaryIO, filesystem.open_output_stream(path, compression=None))
+    return compressing(file, codec) if codec else file
+
+
+def read_exactly(file: BinaryIO, size: int) -> bytes | None:
+    """`size` bytes, or None if the file ends first. A damaged `size` does not exhaust memory."""
+    pieces = []
+    while size > 0:
+        if not (piece := file.read(min(size, 64 * MiB))):
+            return None
+        pieces.append(piece)
+        size -= len(piece)
+    return b"".join(pieces)

@@ -1,0 +1,155 @@
+"""Files of lines."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any, BinaryIO
+
+import pyarrow.compute as pc
+
+from rayreduce.errors import RayReduceError, brief
+from rayreduce.formats.buffers import concatenate
+from rayreduce.formats.decoding import UTF8, as_utf8, can_scan, checked_encoding, decode_lines
+from rayreduce.formats.files import (
+    MAX_RECORD_SIZE,
+    Directory,
+    FileInputFormat,
+    FileOutputFormat,
+    FileSplit,
+    Pieces,
+)
+from rayreduce.formats.lines import (
+    Lines,
+    find_line_break,
+    join_lines,
+    lines_of_split,
+    split_pairs,
+)
+from rayreduce.formats.printing import or_empty, print_column
+from rayreduce.formats.protocols import BadRecord
+from rayreduce.formats.streams import open_file
+from rayreduce.records.batch import Batch
+from rayreduce.records.columns import PICKLED
+
+
+def _mark(mark: str | bytes, name: str, encoding: str = UTF8) -> bytes:
+    """The bytes of a delimiter or a separator."""
+    if not isinstance(mark, str | bytes) or not mark:
+        raise RayReduceError(f"{name} must be some text, not {mark!r}.")
+    try:
+        return mark if isinstance(mark, bytes) else mark.encode(encoding, "surrogateescape")
+    except UnicodeEncodeError:
+        raise RayReduceError(f"The {name} {mark!r} cannot be written in {encoding}.") from None
+
+
+class TextInput(FileInputFormat):
+    """Each line's byte offset, and the line without its ending: `bytes` if `encoding` is None.
+
+    A line ends at LF, CRLF or CR, or only at `delimiter` if there is one.
+    """
+
+    def __init__(
+        self,
+        encoding: str | None = UTF8,
+        errors: str = "strict",
+        delimiter: str | bytes | None = None,
+        *,
+        max_record_size: int | str = MAX_RECORD_SIZE,
+    ) -> None:
+        super().__init__(max_record_size=max_record_size)
+        self.encoding = None if encoding is None else checked_encoding(encoding, errors)
+        self.errors = errors
+        marks = delimiter if isinstance(delimiter, str) else ""
+        self.splittable = self.encoding is None or can_scan(self.encoding, marks)
+        self._scanned = self.encoding if self.splittable else UTF8
+        self.delimiter = (
+            None if delimiter is None else _mark(delimiter, "delimiter", self._scanned or UTF8)
+        )
+
+    def lines(self, file: BinaryIO, split: FileSplit) -> Iterator[Lines]:
+        if self.encoding and self.encoding != self._scanned:
+            file = as_utf8(file, self.encoding, self.errors, split.source)
+        return lines_of_split(file, split, self.delimiter, self.max_record_size)
+
+    def read(self, file: BinaryIO, split: FileSplit) -> Iterator[Batch | BadRecord]:
+        for lines in self.lines(file, split):
+            yield from decode_lines(lines, self._scanned, self.errors)
+
+
+class NLineInput(TextInput):
+    """`TextInput` that gives each map `n` lines, for when a line stands for a lot of work."""
+
+    packs = False
+
+    def __init__(self, n: int = 1, **options: Any) -> None:
+        super().__init__(**options)
+        if type(n) is not int or n < 1:
+            raise RayReduceError(f"NLineInput takes a number of lines, 1 or more, not {n!r}.")
+        self.n = n
+
+    def cut(self, whole: FileSplit, size: int) -> Iterable[FileSplit]:
+        starts: list[int] = []
+        count = end = 0
+        with open_file(whole.source) as file:
+            for lines in self.lines(file, whole):
+                starts += lines.offsets[-count % self.n :: self.n].tolist()
+                count, end = count + len(lines), int(lines.offsets[-1]) + 1
+        # The offsets of a compressed file count its content, which may be the longer.
+        return Pieces(replace(whole, length=max(whole.length, end)), starts)
+
+
+class KeyValueInput(TextInput):
+    """Each line before and after its first `separator`. With none, the value is empty."""
+
+    def __init__(self, separator: str | bytes = "\t", **options: Any) -> None:
+        super().__init__(**options)
+        self.separator = _mark(separator, "separator")
+
+    def read(self, file: BinaryIO, split: FileSplit) -> Iterator[Batch | BadRecord]:
+        for item in super().read(file, split):
+            if isinstance(item, BadRecord):
+                yield item
+            elif item.values.type == PICKLED:  # errors="surrogateescape" made text Arrow refuses
+                separator = self.separator.decode(UTF8, "surrogateescape")
+                keys, _, values = zip(*(line.partition(separator) for _, line in item), strict=True)
+                yield Batch.of(keys, values, item.offsets)
+            else:
+                yield Batch(*split_pairs(item.values, self.separator), item.offsets)
+
+
+class TextOutput(FileOutputFormat):
+    """A line for each record: the key, `separator`, the value.
+
+    A `None` side and its separator are left out. Bytes are written as they are, a tuple as its
+    fields with separators between them, and anything else as `str` gives it, in UTF-8.
+    """
+
+    def __init__(
+        self,
+        separator: str | bytes = "\t",
+        *,
+        compression: str | None = None,
+        directory: Directory | None = None,
+    ) -> None:
+        super().__init__(compression=compression, directory=directory)
+        self.separator = b"" if separator in ("", b"") else _mark(separator, "separator")
+        if b"\n" in self.separator or b"\r" in self.separator:
+            raise RayReduceError(f"The separator {separator!r} holds a newline. Choose another.")
+
+    def write(self, file: BinaryIO, batch: Batch) -> None:
+        sides = [side for side in (batch.keys, batch.values) if side.null_count < len(side)]
+        fields = [print_column(side, self.separator) for side in sides or [batch.keys]]
+        for field in fields:
+            if (row := find_line_break(field)) is not None:
+                key, value = next(iter(batch.slice(row, row + 1)))
+                raise RayReduceError(
+                    f"The record ({brief(key)}, {brief(value)}) holds a newline, so TextOutput "
+                    "cannot write it as one line. Strip or escape the newline, or use "
+                    "JsonLinesOutput or RecordOutput."
+                )
+        if len(fields) == 2 and any(field.null_count for field in fields):
+            fields = [pc.coalesce(concatenate(fields, self.separator), *fields)]
+        if len(batch):
+            file.write(join_lines([or_empty(field) for field in fields], self.separator))
+
+    def input_format(self) -> KeyValueInput:
+        return KeyValueInput(self.separator or "\t", errors="surrogateescape")
