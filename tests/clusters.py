@@ -1,0 +1,110 @@
+"""Several real Ray nodes on this machine, as closed as the embedded Ray.
+
+    with Cluster(tmp_path, nodes=3) as cluster:
+        job.run(source, output, address=cluster.address)
+        cluster.kill(cluster.nodes[2])
+
+Entering it connects this process, in place of any embedded Ray. Other processes can join with
+`cluster.environ`.
+"""
+
+import os
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+import ray
+import ray.cluster_utils
+
+from rayreduce import session
+
+QUICK_HEALTH_CHECKS = {
+    "health_check_initial_delay_ms": 0,
+    "health_check_period_ms": 500,
+    "health_check_timeout_ms": 2000,
+    "health_check_failure_threshold": 3,
+}
+
+
+def wait_until(condition, seconds=60):
+    """The first true value of `condition()`."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.02)
+    return value
+
+
+class Cluster:
+    """`nodes[0]` is the head, to which drivers attach. Each node has `node_id` and `home`."""
+
+    def __init__(self, folder, nodes=3, cpus=1, head_cpus=None, config=None, **node_options):
+        self.folder = Path(folder)
+        self.nodes = []
+        self._cpus = [cpus if head_cpus is None else head_cpus] + [cpus] * (nodes - 1)
+        self._config = session.LEAN_CONFIG | QUICK_HEALTH_CHECKS | (config or {})
+        self._node_options = node_options
+        self._made = 0
+
+    def __enter__(self):
+        session.disconnect()
+        self._temp = tempfile.mkdtemp(prefix="ray")  # short, since it holds Unix sockets
+        self._ray = ray.cluster_utils.Cluster(shutdown_at_exit=True)
+        try:
+            for cpus in self._cpus:
+                self.add_node(cpus=cpus)
+            session.connect(self.address)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        session.disconnect()
+        for node in reversed(self.nodes[:]):
+            self.kill(node)
+        self._ray.head_node, self._ray.worker_nodes = None, set()
+        self._ray.global_state.disconnect()
+        self._ray.shutdown()
+        shutil.rmtree(self._temp, ignore_errors=True)
+
+    @property
+    def address(self):
+        return self._ray.address
+
+    @property
+    def environ(self):
+        """For a driver in another process, as if on the head."""
+        return os.environ | {"RAY_ADDRESS": self.address, "RAYREDUCE_HOME": str(self.nodes[0].home)}
+
+    def add_node(self, cpus=1, home=None, env=None, **options):
+        """Pass an earlier node's `home` to bring its disk back. `labels=` goes to Ray."""
+        home = Path(home or self.folder / f"node{self._made}")
+        self._made += 1
+        if not self.nodes:
+            options |= {"_system_config": dict(self._config), "include_dashboard": False}
+        with session.closed_start():
+            node = self._ray.add_node(
+                wait=False,
+                num_cpus=cpus,
+                node_ip_address="127.0.0.1",
+                temp_dir=self._temp,
+                env_vars={"RAYREDUCE_HOME": str(home), **(env or {})},
+                **self._node_options | options,
+            )
+        node.home = home
+        self.nodes.append(node)
+        return node
+
+    def raylet_pid(self, node):
+        return node.all_processes["raylet"][0].process.pid
+
+    def kill(self, node):
+        """Pull the node's plug: all its processes die at once, and its disk stays."""
+        session.kill_node(node)
+        self.nodes.remove(node)
+        self._ray.worker_nodes.discard(node)
+
+    def wait_until_dead(self, node):
+        wait_until(lambda: not any(n["Alive"] for n in ray.nodes() if n["NodeID"] == node.node_id))
