@@ -185,7 +185,7 @@ class Checkpoint:
     job: str
     start_time: float
     stages: tuple[StageStatus, ...] = ()
-    """The stages whose tasks have all succeeded."""
+    """The stages whose tasks have all succeeded, and the one in which the job stopped."""
     committing: tuple[str, ...] | None = None
     """The files of the last of `stages`, while its commit is under way."""
     outcome: JobState = "running"

@@ -1,0 +1,82 @@
+"""The attempts that hold cores, and the commands that start and stop them."""
+
+from rayreduce.scheduler.cluster import Cluster, Node
+from rayreduce.scheduler.commands import Command, Kill
+from rayreduce.scheduler.placement import locality
+from rayreduce.scheduler.policy import Policy
+from rayreduce.scheduler.stage import Wave
+from rayreduce.scheduler.status import AttemptId, Ending
+from rayreduce.scheduler.task import Attempt, Task
+
+
+class World:
+    """What the jobs share."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.cluster = Cluster()
+        self.now = 0.0
+        self.commands: list[Command] = []
+        """The answer so far to the event in hand."""
+        self.freed: list[str] = []
+        """The nodes where a core has come free since the queues were last told."""
+
+
+class Attempts:
+    """One job's attempts. Each is opened, judged once, and gives its core back once."""
+
+    def __init__(self, job: str, world: World) -> None:
+        self._job, self._world = job, world
+        self.all: list[Attempt] = []
+        self.holding: dict[AttemptId, tuple[Attempt, Wave]] = {}
+        """Those with a core: running, or killed and not yet heard from."""
+        self.stopping: dict[Attempt, float] = {}
+        """The killed ones among them, with when to write each off."""
+        self.cores = 0
+
+    def open(self, stage: int, wave: Wave, task: Task, node: Node, *, speculative: bool) -> Attempt:
+        world = self._world
+        starved = any(one.ending is Ending.OUT_OF_MEMORY for one in task.attempts)
+        attempt = Attempt(
+            AttemptId(self._job, stage, task.kind, task.index, len(task.attempts)),
+            task,
+            node,
+            cores=node.cores if starved else min(wave.cores_each, node.cores),
+            locality=locality(task, node, world.cluster),
+            speculative=speculative,
+            launch_time=world.now,
+            active_time=world.now,
+        )
+        task.attempts.append(attempt)
+        self.all.append(attempt)
+        wave.running[attempt.id] = attempt
+        self.holding[attempt.id] = attempt, wave
+        self.cores += attempt.cores
+        world.cluster.take(node, attempt.cores)
+        return attempt
+
+    def judge(self, attempt: Attempt, ending: Ending, message: str = "") -> None:
+        attempt.ending, attempt.end_time = ending, self._world.now
+        attempt.message = message or attempt.message
+        del self.holding[attempt.id][1].running[attempt.id]
+
+    def kill(self, attempt: Attempt, ending: Ending, message: str = "") -> None:
+        self.judge(attempt, ending, message)
+        self.stopping[attempt] = self._world.now + self._world.policy.kill_wait
+        self._world.commands.append(Kill(attempt.id, attempt.node.id))
+
+    def kill_all(self, ending: Ending) -> None:
+        for attempt, _ in self.holding.values():
+            if attempt.ending is None:
+                self.kill(attempt, ending)
+
+    def close(self, attempt: Attempt) -> None:
+        del self.holding[attempt.id]
+        self.stopping.pop(attempt, None)
+        self.cores -= attempt.cores
+        self._world.cluster.give_back(attempt.node, attempt.cores)
+        self._world.freed.append(attempt.node.id)
+
+    def write_off_overdue(self) -> None:
+        for attempt in [one for one, due in self.stopping.items() if due <= self._world.now]:
+            self.close(attempt)

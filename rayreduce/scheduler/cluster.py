@@ -1,0 +1,107 @@
+"""The nodes, their cores, and which of them a job is willing to use."""
+
+from collections import defaultdict
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
+
+from rayreduce.scheduler.policy import Policy
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    id: str
+    rack: str
+    cores: int = 0
+    taken: int = 0
+    """It may pass `cores`, since an attempt that is short of memory counts as several."""
+    running: int = 0
+
+
+class Cluster:
+    def __init__(self) -> None:
+        self.nodes: dict[str, Node] = {}
+        self.cores = 0
+        self.free: dict[str, Node] = {}
+        """The nodes with a core to spare, the one that was last given work at the end."""
+        self.free_in: dict[str, dict[str, Node]] = defaultdict(dict)
+        """The same by rack."""
+
+    def join(self, name: str, cores: int, rack: str) -> None:
+        self._resize(self.nodes.setdefault(name, Node(name, rack)), max(cores, 0))
+
+    def leave(self, name: str) -> None:
+        self._resize(self.nodes.pop(name), 0)
+
+    def take(self, node: Node, cores: int) -> None:
+        node.taken += cores
+        node.running += 1
+        self._file(node)
+
+    def give_back(self, node: Node, cores: int) -> None:
+        node.taken -= cores
+        node.running -= 1
+        self._file(node)
+
+    def _resize(self, node: Node, cores: int) -> None:
+        self.cores += cores - node.cores
+        node.cores = cores
+        self._file(node)
+
+    def _file(self, node: Node) -> None:
+        for free in (self.free, self.free_in[node.rack]):
+            free.pop(node.id, None)
+            if node.taken < node.cores:
+                free[node.id] = node
+
+
+class NodeChooser:
+    """One job's view of the cluster, less the nodes that keep failing its tasks.
+
+    At most half of the nodes are left out, for when more seem bad the fault is the job's.
+    """
+
+    def __init__(self, cluster: Cluster, policy: Policy) -> None:
+        self.cluster, self._policy = cluster, policy
+        self._strikes: dict[str, int] = {}
+        self._left_out: dict[str, float] = {}  # until when
+
+    def free(self, names: Iterable[str], avoid: Container[str] = ()) -> Node | None:
+        """The first of these nodes that has a core for this job."""
+        free = self.cluster.free
+        for name in names:
+            if name in free and name not in self._left_out and name not in avoid:
+                return free[name]
+        return None
+
+    def elsewhere(self, prefer: Iterable[str], avoid: Container[str]) -> Node | None:
+        """A free node outside `avoid`. One inside it will do only if the job has no other."""
+        avoid = avoid if self.has_other_than(avoid) else ()
+        return self.free(prefer, avoid) or self.free(self.cluster.free, avoid)
+
+    def has_other_than(self, names: Container[str]) -> bool:
+        return any(
+            node.cores and name not in names and name not in self._left_out
+            for name, node in self.cluster.nodes.items()
+        )
+
+    def blame(self, name: str, now: float) -> None:
+        self._strikes[name] = self._strikes.get(name, 0) + 1
+        if self._strikes[name] >= self._policy.strikes and len(self._left_out) < self._most():
+            self._left_out[name] = now + self._policy.left_out_for
+
+    def clear(self, name: str) -> None:
+        self._strikes.pop(name, None)
+
+    def readmit(self, now: float) -> list[str]:
+        """Take back, and name, the nodes that have done their time or cannot be spared."""
+        if not self._left_out:
+            return []
+        nodes = self.cluster.nodes
+        serving = [name for name, until in self._left_out.items() if until > now and name in nodes]
+        kept = {name: self._left_out[name] for name in serving[: self._most()]}
+        back = [name for name in self._left_out if name not in kept]
+        self._left_out = kept
+        return back
+
+    def _most(self) -> int:
+        return sum(node.cores > 0 for node in self.cluster.nodes.values()) // 2

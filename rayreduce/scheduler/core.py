@@ -1,0 +1,162 @@
+"""The scheduler: routes each event to its job, then shares the free cores among the jobs."""
+
+from heapq import heapify, heappop, heapreplace
+from itertools import count
+from math import inf
+
+from rayreduce.scheduler.attempts import World
+from rayreduce.scheduler.commands import Command, Release
+from rayreduce.scheduler.events import (
+    AttemptEnded,
+    AttemptProgressed,
+    AttemptStarted,
+    AttemptSucceeded,
+    CancelRequested,
+    Event,
+    JobSubmitted,
+    NodeJoined,
+    NodeLeft,
+    OutputLost,
+    Tick,
+)
+from rayreduce.scheduler.job import Job
+from rayreduce.scheduler.policy import Policy
+from rayreduce.scheduler.status import AttemptId, AttemptRecord, JobStatus, Kind, NodeStatus
+from rayreduce.scheduler.task import Attempt
+
+
+class Scheduler:
+    """The same events at the same times give the same commands. It is not thread-safe."""
+
+    def __init__(self, policy: Policy | None = None) -> None:
+        self._world = World(policy or Policy())
+        self._jobs: dict[str, Job] = {}
+        self._active: dict[Job, int] = {}  # with the turn on which each last got a core
+        self._turns = count(1)
+        self._next_patrol = -inf
+
+    def handle(self, event: Event, now: float) -> list[Command]:
+        """`now` is seconds since the epoch, from a clock that does not jump."""
+        world = self._world
+        world.now = max(world.now, now)
+        if isinstance(event, AttemptProgressed | AttemptStarted):
+            self._note(event)
+            return []
+        patrolling = isinstance(event, Tick) and now >= self._next_patrol
+        if patrolling:
+            self._next_patrol = now + world.policy.patrol_every
+            for job in self._active:
+                job.patrol()
+        elif not isinstance(event, Tick):
+            self._apply(event)
+        self._dispatch()
+        if patrolling:
+            for job in self._active:
+                job.speculate()
+        commands, world.commands = world.commands, []
+        return commands
+
+    def jobs(self) -> list[str]:
+        """Running or finished, in order of submission."""
+        return list(self._jobs)
+
+    def status(self, job: str) -> JobStatus:
+        """It costs in proportion to the running attempts and the reducers, not the maps."""
+        return self._jobs[job].status()
+
+    def attempts(self, job: str) -> list[AttemptRecord]:
+        """Every attempt that this scheduler launched for the job, in that order."""
+        return [attempt.record() for attempt in self._jobs[job].attempts.all]
+
+    def forget(self, job: str) -> None:
+        if not self._jobs[job].finished:
+            raise ValueError(f"Job {job} is still running.")
+        del self._jobs[job]
+
+    def nodes(self) -> list[NodeStatus]:
+        nodes = self._world.cluster.nodes.values()
+        return [NodeStatus(node.id, node.rack, node.cores, node.running) for node in nodes]
+
+    def demand(self) -> int:
+        """How many tasks are ready to run and have no core."""
+        return sum(len(wave.queue) for job in self._active if (wave := job.open_wave()))
+
+    def _apply(
+        self,
+        event: NodeJoined | NodeLeft | JobSubmitted | CancelRequested | OutputLost | AttemptEnded,
+    ) -> None:
+        cluster = self._world.cluster
+        match event:
+            case NodeJoined(node=name):
+                cluster.join(name, event.cores, event.rack)
+                self._world.freed.append(name)
+            case NodeLeft(node=name):
+                if node := cluster.nodes.get(name):
+                    cluster.leave(name)
+                    for job in self._active:
+                        job.readmit_nodes()
+                        job.node_left(node)
+            case JobSubmitted(submission=submission):
+                if submission.id not in self._jobs:
+                    job = self._jobs[submission.id] = Job(submission, event.checkpoint, self._world)
+                    self._active[job] = 0
+            case CancelRequested(job=name):
+                if name in self._jobs:
+                    self._jobs[name].cancel(event.reason)
+            case OutputLost(sources=sources):
+                for job in self._active:
+                    job.output_lost(sources)
+            case _:
+                self._ended(event)
+
+    def _ended(self, event: AttemptEnded) -> None:
+        name = event.attempt
+        job = self._jobs.get(name.job)
+        if job and (held := job.attempts.holding.get(name)):
+            if held[0].ending is None:
+                job.ended(*held, event)
+                return
+            job.attempts.close(held[0])
+        # It was killed or written off, unless this is the winner's report a second time.
+        stands = job and job.stage and job.stage.output_of(name)
+        if isinstance(event, AttemptSucceeded) and name.kind == Kind.MAP and not stands:
+            self._world.commands.append(Release((name,)))
+
+    def _note(self, event: AttemptStarted | AttemptProgressed) -> None:
+        if (attempt := self._running(event.attempt)) is None:
+            return
+        attempt.active_time = self._world.now
+        if attempt.start_time is None:
+            attempt.start_time = self._world.now
+        if isinstance(event, AttemptStarted):
+            attempt.slot = event.slot
+        else:
+            attempt.fraction = min(max(attempt.fraction, event.fraction), 1.0)
+            attempt.message = event.status
+            attempt.peak_memory = max(attempt.peak_memory, event.peak_memory)
+
+    def _running(self, name: AttemptId) -> Attempt | None:
+        job = self._jobs.get(name.job)
+        held = job.attempts.holding.get(name) if job else None
+        return held[0] if held and held[0].ending is None else None
+
+    def _dispatch(self) -> None:
+        """Each free core goes to the job that holds the fewest, and equals take turns."""
+        world = self._world
+        claims = []
+        for order, (job, turn) in enumerate(list(self._active.items())):
+            if job.finished:
+                del self._active[job]
+                continue
+            for node in world.freed:
+                job.offer(node)
+            claims.append((job.attempts.cores, turn, order, job))
+        world.freed.clear()
+        heapify(claims)
+        while claims and world.cluster.free:
+            _, _, order, job = claims[0]
+            if job.launch_next():
+                turn = self._active[job] = next(self._turns)
+                heapreplace(claims, (job.attempts.cores, turn, order, job))
+            else:
+                heappop(claims)

@@ -1,0 +1,322 @@
+"""One job's life: each stage's plan, maps, reduces and commit, or else an abort."""
+
+from math import inf
+
+from rayreduce.scheduler import verdicts
+from rayreduce.scheduler.attempts import Attempts, World
+from rayreduce.scheduler.cluster import Node, NodeChooser
+from rayreduce.scheduler.commands import Finish, Journal, Launch, Prefetch, Release
+from rayreduce.scheduler.events import (
+    AttemptEnded,
+    AttemptFailed,
+    AttemptSucceeded,
+    FetchFailed,
+    SlotDied,
+)
+from rayreduce.scheduler.ledger import Ledger
+from rayreduce.scheduler.placement import TaskQueue
+from rayreduce.scheduler.stage import Stage, Wave
+from rayreduce.scheduler.status import AttemptId, Checkpoint, Ending, JobState, JobStatus, Kind
+from rayreduce.scheduler.task import Attempt, Task
+from rayreduce.spec.work import Cause, StagePlan, Submission, TaskReport
+
+_ENDINGS = {Cause.MEMORY: Ending.OUT_OF_MEMORY, Cause.DISK_FULL: Ending.DISK_FULL}
+
+
+class Job:
+    """Until it finishes, it has either a `stage` of maps and reduces or a chore.
+
+    A chore is a plan, a commit or an abort. It waits for the job's killed attempts to stop, so
+    that nothing writes to the staging folder while it is published or removed.
+    """
+
+    def __init__(self, submission: Submission, checkpoint: Checkpoint | None, world: World) -> None:
+        self.id = submission.id
+        self.attempts = Attempts(self.id, world)
+        self.stage: Stage | None = None
+        self._chore: Wave | None = None
+        self._world, self._policy = world, world.policy
+        self._nodes = NodeChooser(world.cluster, world.policy)
+        self._ledger = Ledger(submission, checkpoint or Checkpoint(self.id, world.now), world.now)
+        self._restored = checkpoint is not None
+        self._maps_stuck_since = inf
+        self._go_on()
+
+    @property
+    def finished(self) -> bool:
+        return self._ledger.end_time is not None
+
+    def status(self) -> JobStatus:
+        return self._ledger.status(self.stage)
+
+    # Launching
+
+    def open_wave(self) -> Wave | None:
+        if self.stage:
+            return self.stage.open_wave()
+        return None if self.attempts.stopping else self._chore
+
+    def offer(self, node: str) -> None:
+        if self.stage:
+            self.stage.maps.queue.offer(node)
+            self.stage.reduces.queue.offer(node)
+
+    def launch_next(self) -> bool:
+        if (wave := self.open_wave()) and (placement := wave.queue.take(self._world.now)):
+            self._launch(wave, *placement)
+            return True
+        return False
+
+    def speculate(self) -> None:
+        """Copy stragglers onto cores that no waiting task wants."""
+        wave, settings, cluster = self.open_wave(), self._ledger.settings, self._world.cluster
+        if not (settings.speculative and wave and not wave.queue and cluster.free):
+            return
+        if not (stragglers := wave.pace.stragglers(wave.running.values(), self._world.now)):
+            return
+        copies = len(wave.running) - len({one.task for one in wave.running.values()})
+        room = max(1, int(cluster.cores * self._policy.speculative_share)) - copies
+        for slow in stragglers:
+            task = slow.task
+            spent = (
+                len(task.failures()) >= settings.max_attempts
+                or task.losses >= self._policy.max_losses
+            )
+            if room <= 0 or spent or len(task.running()) > 1:
+                continue
+            if node := self._nodes.elsewhere(task.hosts, {slow.node.id, *task.failed_on()}):
+                self._launch(wave, task, node, speculative=True)
+                self._ledger.count("speculative_attempts")
+                room -= 1
+
+    def _launch(self, wave: Wave, task: Task, node: Node, *, speculative: bool = False) -> None:
+        name = self.attempts.open(self._ledger.index, wave, task, node, speculative=speculative).id
+        if self.stage is None:
+            files = self._ledger.checkpoint.committing if task.kind is Kind.COMMIT else None
+            launch = Launch(name, node.id, files=files or ())
+        elif task.kind is Kind.MAP:
+            launch = Launch(name, node.id, self.stage.shared, task.input.splits)
+        else:
+            launch = Launch(name, node.id, self.stage.shared, inputs=self.stage.inputs())
+        self._world.commands.append(launch)
+
+    # What happens to attempts
+
+    def ended(self, attempt: Attempt, wave: Wave, event: AttemptEnded) -> None:
+        judge = self.attempts.judge
+        if isinstance(event, AttemptSucceeded | AttemptFailed):
+            attempt.peak_memory = max(attempt.peak_memory, event.peak_memory)
+        match event:
+            case AttemptSucceeded():
+                judge(attempt, Ending.SUCCEEDED)
+            case AttemptFailed(failure=failure):
+                judge(attempt, _ENDINGS.get(failure.cause, Ending.ERROR), failure.message)
+            case SlotDied(detail=detail):
+                judge(attempt, Ending.CRASHED, f"its slot died. {detail}".strip())
+            case FetchFailed(sources=sources) if sources:
+                judge(attempt, Ending.INPUT_LOST, f"it could not read the output of {sources[0]}")
+            case _:
+                why = getattr(event, "detail", "") or "it was stopped from outside"
+                judge(attempt, Ending.INTERRUPTED, why)
+        self.attempts.close(attempt)
+        if isinstance(event, AttemptSucceeded):
+            self._succeeded(attempt, wave, event.result)
+            return
+        hopeless = isinstance(event, AttemptFailed) and event.failure.cause is Cause.HOPELESS
+        self._retry(attempt, wave, hopeless=hopeless)
+        if isinstance(event, FetchFailed):
+            self.output_lost(event.sources, corrupt=event.corrupt)
+
+    def _succeeded(self, attempt: Attempt, wave: Wave, result: object) -> None:
+        attempt.fraction = 1.0
+        self._nodes.clear(attempt.node.id)
+        for loser in attempt.task.running():
+            self.attempts.kill(loser, Ending.SUPERSEDED)
+        if self.stage:
+            assert isinstance(result, TaskReport)
+            self._task_done(self.stage, wave, attempt, result)
+        elif attempt.task.kind is Kind.PLAN:
+            assert isinstance(result, StagePlan)
+            self.stage, self._chore = Stage(result, self._nodes, self._policy), None
+            self._commit_if_complete(self.stage)
+        elif attempt.task.kind is Kind.COMMIT or (result is True and self._ledger.publishing):
+            self._ledger.committed(self._world.now)
+            self._go_on()
+        else:
+            self._finish()
+
+    def _task_done(self, stage: Stage, wave: Wave, attempt: Attempt, report: TaskReport) -> None:
+        if wave is stage.reduces:
+            wave.accept(attempt, report, self._world.now)
+        else:
+            if stage.contradicts(attempt.task, report):
+                self._roll_back(stage)
+            wave.accept(attempt, report, self._world.now)
+            stage.begin_shuffle()
+            if stage.homes is None:
+                self._world.commands.append(Release((attempt.id,)))
+            elif len(self._world.cluster.nodes) > 1:
+                self._world.commands.append(Prefetch(attempt.id, stage.homes))
+            settings = self._ledger.settings
+            if error := verdicts.after_map(wave.totals, settings, all_done=wave.all_done):
+                self._fail(error)
+                return
+        self._commit_if_complete(stage)
+
+    def _roll_back(self, stage: Stage) -> None:
+        running = list(stage.reduces.running.values())
+        for attempt in running:
+            self.attempts.kill(attempt, Ending.ROLLED_BACK)
+        for task in dict.fromkeys(attempt.task for attempt in running):
+            stage.reduces.queue.add(task)
+        stage.reopen_reduces()
+
+    def _retry(self, attempt: Attempt, wave: Wave, *, hopeless: bool = False) -> None:
+        """Charge an attempt that did not succeed to the right budget, and try again or give up."""
+        task, settings, error = attempt.task, self._ledger.settings, None
+        if attempt.ending and attempt.ending.is_failure:
+            self._ledger.count("failed_attempts")
+            self._nodes.blame(attempt.node.id, self._world.now)
+            if attempt.ending is Ending.OUT_OF_MEMORY and attempt.cores <= wave.cores_each:
+                wave.cores_each = 2 * attempt.cores
+            least = self._policy.commit_attempts if task.kind in (Kind.COMMIT, Kind.ABORT) else 1
+            error = verdicts.after_failure(
+                attempt,
+                settings,
+                limit=max(settings.max_attempts, least),
+                hopeless=hopeless,
+                untried_node=self._nodes.has_other_than(task.failed_on()),
+            )
+        elif attempt.ending in (Ending.NODE_LOST, Ending.INTERRUPTED):
+            task.losses += 1
+            error = verdicts.after_loss(task, attempt.message, limit=self._policy.max_losses)
+        if error:
+            self._fail(error)
+        elif not task.running():
+            wave.queue.add(task)
+
+    # Losses
+
+    def node_left(self, node: Node) -> None:
+        why = f"node {node.id} was lost"
+        here = [held for held in self.attempts.holding.values() if held[0].node is node]
+        running = [(attempt, wave) for attempt, wave in here if attempt.ending is None]
+        for attempt, _ in running:
+            self.attempts.judge(attempt, Ending.NODE_LOST, why)
+        for attempt, _ in here:
+            self.attempts.close(attempt)
+        stage = self.stage
+        for attempt, wave in {one.task: (one, wave) for one, wave in running}.values():
+            if self.stage is stage:  # or else the last of these made the job fail
+                self._retry(attempt, wave)
+        if self.stage:
+            self.stage.lose_home(node.id)
+            self._lose(self.stage, [one for one in self.stage.outputs() if one.node is node], why)
+
+    def output_lost(self, sources: tuple[AttemptId, ...], *, corrupt: bool = False) -> None:
+        if self.stage:
+            lost = [one for one in map(self.stage.output_of, dict.fromkeys(sources)) if one]
+            for node in dict.fromkeys(one.node.id for one in lost if corrupt):
+                self._nodes.blame(node, self._world.now)
+            why = "its output was damaged" if corrupt else "its output could not be fetched"
+            self._lose(self.stage, lost, why)
+
+    def _lose(self, stage: Stage, outputs: list[Attempt], why: str) -> None:
+        if not outputs:
+            return
+        for source in outputs:
+            source.message = f"Later, {why}."
+            source.task.losses += 1
+            stage.lose_output(source)
+        self._world.commands.append(Release(tuple(source.id for source in outputs)))
+        worst = max((source.task for source in outputs), key=lambda task: task.losses)
+        if error := verdicts.after_loss(worst, why, limit=self._policy.max_losses):
+            self._fail(error)
+
+    # Time
+
+    def patrol(self) -> None:
+        self.attempts.write_off_overdue()
+        self.readmit_nodes()
+        now, timeout = self._world.now, self._ledger.settings.task_timeout
+        patient = max(timeout, self._policy.patience)
+        held = self.attempts.holding.values()
+        for attempt, wave in [one for one in held if now - one[0].active_time > timeout]:
+            started = attempt.start_time is not None
+            limit = timeout if started and self.stage else patient
+            if attempt.ending is not None or now - attempt.active_time <= limit:
+                continue
+            if started:
+                why = f"it timed out after {limit:g} s without reading, yielding or a new status."
+                self.attempts.kill(attempt, Ending.TIMED_OUT, why)
+            else:
+                self.attempts.kill(
+                    attempt, Ending.NEVER_STARTED, f"no slot began it in {limit:g} s."
+                )
+            self._retry(attempt, wave)
+        if self.stage:
+            self._give_way(self.stage)
+
+    def readmit_nodes(self) -> None:
+        for node in self._nodes.readmit(self._world.now):
+            self.offer(node)
+
+    def _give_way(self, stage: Stage) -> None:
+        """Reduces that wait for lost output may hold every core that its rerun could use."""
+        now, reduces = self._world.now, stage.reduces
+        if stage.open_wave() is not stage.maps or stage.maps.running or not reduces.running:
+            self._maps_stuck_since = inf
+            return
+        self._maps_stuck_since = min(self._maps_stuck_since, now)
+        if now - self._maps_stuck_since >= self._policy.give_way_wait:
+            self._maps_stuck_since = inf
+            attempt = min(reversed(reduces.running.values()), key=lambda one: one.fraction)
+            self.attempts.kill(attempt, Ending.PREEMPTED, "It gave its core to a map's rerun.")
+            self._retry(attempt, reduces)
+
+    # From one step to the next
+
+    def cancel(self, reason: str) -> None:
+        if self._ledger.checkpoint.outcome == "running" and not self._ledger.publishing:
+            self._stop("cancelled", reason)
+
+    def _fail(self, error: str) -> None:
+        if self._ledger.checkpoint.outcome == "running":
+            self._stop("failed", error)
+        else:
+            self._ledger.abort_failed(error)
+            self._go_on(abort=False)
+
+    def _stop(self, outcome: JobState, error: str) -> None:
+        self.attempts.kill_all(Ending.CANCELLED)
+        self._ledger.stopped(self.stage, outcome, error, self._world.now)
+        self._release_stage()
+        self._go_on(abort=self._restored or bool(self.attempts.all))
+
+    def _commit_if_complete(self, stage: Stage) -> None:
+        if stage.last_wave.all_done:
+            self.attempts.kill_all(Ending.SUPERSEDED)
+            self._ledger.completed(stage)
+            self._release_stage()
+            self._go_on()
+
+    def _release_stage(self) -> None:
+        if self.stage and (sources := tuple(source.id for source in self.stage.outputs())):
+            self._world.commands.append(Release(sources))
+        self.stage = None
+
+    def _go_on(self, *, abort: bool = True) -> None:
+        """Journal where the job stands, and queue the chore that follows from that alone."""
+        kind = self._ledger.next_chore()
+        if kind is None or (kind is Kind.ABORT and not abort):
+            self._finish()
+            return
+        self._world.commands.append(Journal(self._ledger.checkpoint))
+        task = Task(kind)
+        self._chore = Wave([task], TaskQueue(self._nodes), self._policy)
+        self._chore.queue.add(task)
+
+    def _finish(self) -> None:
+        self._chore = None
+        self._ledger.end_time = self._world.now
+        self._world.commands.append(Finish(self.status()))

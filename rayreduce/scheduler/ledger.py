@@ -1,0 +1,110 @@
+"""Where a job stands: the checkpoint that it journals, and the status that it shows."""
+
+from dataclasses import replace
+
+from rayreduce.scheduler.stage import Stage
+from rayreduce.scheduler.status import Checkpoint, JobState, JobStatus, Kind, StageStatus
+from rayreduce.scheduler.totals import add_counters
+from rayreduce.spec.work import StageSettings, Submission
+
+_JOB_COUNTERS = ("maps", "reduces", "data_local_maps", "failed_attempts", "speculative_attempts")
+
+
+class Ledger:
+    def __init__(self, submission: Submission, checkpoint: Checkpoint, now: float) -> None:
+        self._submission = replace(submission, package=b"")
+        self.checkpoint = checkpoint
+        self.end_time: float | None = None
+        self._stage_began = now
+        self._counts: dict[str, int | float] = dict.fromkeys(_JOB_COUNTERS, 0)
+        """Of the current stage, since its status was last put in the checkpoint."""
+
+    @property
+    def index(self) -> int:
+        """Of the current stage, or the one in which the job ended."""
+        at = self.checkpoint
+        listed = at.committing is not None or at.outcome != "running"
+        return min(len(at.stages) - listed, len(self._submission.stages) - 1)
+
+    @property
+    def settings(self) -> StageSettings:
+        return self._submission.stages[self.index]
+
+    @property
+    def publishing(self) -> bool:
+        """Whether the last stage has reached its commit."""
+        stages = self.checkpoint.stages
+        return len(stages) == len(self._submission.stages) and stages[-1].phase in (
+            "commit",
+            "done",
+        )
+
+    def next_chore(self) -> Kind | None:
+        if self.checkpoint.outcome != "running":
+            return Kind.ABORT
+        if self.checkpoint.committing is not None:
+            return Kind.COMMIT
+        return None if self.publishing else Kind.PLAN
+
+    def count(self, counter: str) -> None:
+        self._counts[counter] += 1
+
+    def completed(self, stage: Stage) -> None:
+        stage.maps.totals.settle()
+        stage.reduces.totals.settle()
+        self._enter(self._current(stage), committing=stage.last_wave.totals.files())
+
+    def committed(self, now: float) -> None:
+        self._enter(replace(self._current(None), phase="done", end_time=now))
+        self._stage_began = now
+
+    def stopped(self, stage: Stage | None, outcome: JobState, error: str, now: float) -> None:
+        if outcome == "failed" and len(self._submission.stages) > 1:
+            error = f"In stage {self.index + 1} ({self.settings.name}): {error}"
+        status = replace(self._current(stage), end_time=now)
+        if stage and status.phase == "commit":  # its last map took it past max_bad_records
+            status = replace(status, phase="map")
+        self._enter(status, outcome=outcome, error=error)
+
+    def abort_failed(self, why: str) -> None:
+        error = f"{self.checkpoint.error}\n\nThe job's temporary files may remain. {why}"
+        self.checkpoint = replace(self.checkpoint, error=error)
+
+    def status(self, stage: Stage | None) -> JobStatus:
+        job, at = self._submission, self.checkpoint
+        to_come = (StageStatus(settings.name) for settings in job.stages[self.index + 1 :])
+        stages = (*at.stages[: self.index], self._current(stage), *to_come)
+        outcome = "succeeded" if at.outcome == "running" else at.outcome
+        return JobStatus(
+            id=job.id,
+            name=job.name,
+            state="running" if self.end_time is None else outcome,
+            error=at.error,
+            inputs=job.inputs,
+            output=job.output,
+            start_time=at.start_time,
+            end_time=self.end_time,
+            counters=add_counters(*(status.counters for status in stages)),
+            stages=stages,
+        )
+
+    def _current(self, stage: Stage | None) -> StageStatus:
+        if stage:
+            status = stage.status(self.settings.name, self._stage_began)
+        elif self.index < len(self.checkpoint.stages):
+            status = self.checkpoint.stages[self.index]
+        else:
+            status = StageStatus(self.settings.name, "plan", self._stage_began)
+        return replace(status, counters=add_counters(status.counters, {"job": self._counts}))
+
+    def _enter(
+        self,
+        status: StageStatus,
+        committing: tuple[str, ...] | None = None,
+        outcome: JobState = "running",
+        error: str | None = None,
+    ) -> None:
+        at = self.checkpoint
+        stages = (*at.stages[: self.index], status)
+        self.checkpoint = Checkpoint(at.job, at.start_time, stages, committing, outcome, error)
+        self._counts = dict.fromkeys(_JOB_COUNTERS, 0)

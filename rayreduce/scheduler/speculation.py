@@ -1,0 +1,45 @@
+"""Which running attempts deserve a second copy."""
+
+from collections.abc import Iterable
+
+from rayreduce.scheduler.policy import Policy
+from rayreduce.scheduler.task import Attempt
+
+
+class Pace:
+    """How long the finished tasks of one kind took."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._tasks, self._seconds, self._bytes = 0, 0.0, 0
+
+    def note(self, winner: Attempt, now: float) -> None:
+        self._tasks += 1
+        self._seconds += winner.age(now)
+        self._bytes += winner.task.input.size
+
+    def stragglers(self, running: Iterable[Attempt], now: float) -> list[Attempt]:
+        """The attempts that a fresh copy should beat, the furthest from its end first.
+
+        Until a task has finished there is nothing to be slow against.
+        """
+        if not self._tasks:
+            return []
+        slow = [attempt for attempt in running if self._is_slow(attempt, now)]
+        return sorted(slow, key=lambda attempt: -_time_left(attempt, now))
+
+    def _is_slow(self, attempt: Attempt, now: float) -> bool:
+        age, policy = attempt.age(now), self._policy
+        # One that has not started is most likely waiting for a new process.
+        if age < policy.straggler_age * (2 if attempt.start_time is None else 1):
+            return False
+        expected = self._seconds / self._tasks
+        if self._bytes:  # a large split is not late, and a small one has the same fixed costs
+            expected *= max(1, attempt.task.input.size * self._tasks / self._bytes)
+        return age > policy.straggler_factor * expected and _time_left(attempt, now) > expected
+
+
+def _time_left(attempt: Attempt, now: float) -> float:
+    """At its rate so far, or as long again as it has been silent: it may hang at 99%."""
+    done = max(attempt.fraction, 0.01)
+    return max(attempt.age(now) * (1 - done) / done, now - attempt.active_time)

@@ -1,0 +1,166 @@
+"""One stage's maps and reduces: what may run, whose output stands, and what a loss undoes."""
+
+from collections.abc import Iterable
+
+from rayreduce.scheduler.cluster import Cluster, NodeChooser
+from rayreduce.scheduler.commands import Homes
+from rayreduce.scheduler.placement import TaskQueue
+from rayreduce.scheduler.policy import Policy
+from rayreduce.scheduler.speculation import Pace
+from rayreduce.scheduler.status import AttemptId, Ending, Kind, Locality, Progress, StageStatus
+from rayreduce.scheduler.task import Attempt, Task
+from rayreduce.scheduler.totals import Totals, nest
+from rayreduce.spec.work import StagePlan, TaskReport
+
+
+class Wave:
+    """The tasks of one kind. Each is waiting in `queue`, or running, or has a winner."""
+
+    def __init__(self, tasks: list[Task], queue: TaskQueue, policy: Policy) -> None:
+        self.tasks, self.queue = tasks, queue
+        self.running: dict[AttemptId, Attempt] = {}
+        self.done = 0
+        self.cores_each = 1
+        """Raised when memory runs out, so that fewer of them share a node."""
+        self.totals, self.pace = Totals(), Pace(policy)
+
+    @property
+    def all_done(self) -> bool:
+        return self.done == len(self.tasks)
+
+    def accept(self, attempt: Attempt, report: TaskReport, now: float) -> None:
+        task = attempt.task
+        local = task.kind is Kind.MAP and attempt.locality is Locality.NODE
+        attempt.seconds = self.totals.put(task.index, report, data_local=local).seconds
+        task.winner = attempt
+        self.done += 1
+        self.pace.note(attempt, now)
+
+    def reopen(self, task: Task) -> None:
+        task.winner = None
+        self.done -= 1
+        self.queue.add(task)
+
+    def progress(self, *, complete: bool) -> Progress:
+        total = len(self.tasks)
+        if complete:
+            return Progress(total, total, 0, 1.0)
+        best: dict[int, float] = {}
+        for attempt in self.running.values():
+            best[attempt.id.task] = max(attempt.fraction, best.get(attempt.id.task, 0))
+        fraction = (self.done + sum(best.values())) / total if total else 0.0
+        return Progress(total, self.done, len(best), fraction)
+
+
+class Stage:
+    """Every reduce reads the winners of all the maps, as they stood at its launch.
+
+    So nothing is kept for a pair of map and reduce. When a rerun's checksum differs from the one
+    that it replaces, every reduce launched so far has read the old output, and starts over.
+    """
+
+    def __init__(self, plan: StagePlan, nodes: NodeChooser, policy: Policy) -> None:
+        self.shared = plan.shared
+        self._cluster = nodes.cluster
+        maps = [Task(Kind.MAP, index, one, one.hosts) for index, one in enumerate(plan.maps)]
+        reduces = [Task(Kind.REDUCE, index) for index in range(plan.reducers)]
+        self.maps = Wave(maps, TaskQueue(nodes, policy.node_wait, policy.rack_wait), policy)
+        self.reduces = Wave(reduces, TaskQueue(nodes), policy)
+        self.homes: Homes | None = None
+        self._inputs: tuple[AttemptId, ...] | None = None
+        # Large splits go first, lest one of them be all that is left at the end.
+        for task in sorted(maps, key=lambda task: -task.input.size.bit_length()):
+            self.maps.queue.add(task)
+        if not maps:
+            self.begin_shuffle()
+
+    @property
+    def last_wave(self) -> Wave:
+        """The one that writes the output."""
+        return self.reduces if self.reduces.tasks else self.maps
+
+    def open_wave(self) -> Wave | None:
+        """The wave whose tasks may be launched now.
+
+        A lost map is rerun only once a reduce waits for it: the running ones may have read it.
+        """
+        if self.maps.all_done:
+            return self.reduces
+        return self.maps if self.homes is None or self.reduces.queue else None
+
+    def begin_shuffle(self) -> None:
+        """Share the partitions out among the nodes that are here by now, and queue the reduces."""
+        if self.homes is None and self.reduces.tasks:
+            self.homes = _share_out(len(self.reduces.tasks), self._cluster)
+            for task in self.reduces.tasks:
+                task.hosts = self.homes.of(range(task.index, task.index + 1))
+                self.reduces.queue.add(task)
+
+    def inputs(self) -> tuple[AttemptId, ...]:
+        if self._inputs is None:
+            self._inputs = tuple(attempt.id for attempt in self.outputs())
+        return self._inputs
+
+    def outputs(self) -> Iterable[Attempt]:
+        """The map attempts whose segments the runtime holds."""
+        tasks = self.maps.tasks if self.reduces.tasks else ()
+        return (task.winner for task in tasks if task.winner)
+
+    def output_of(self, source: AttemptId) -> Attempt | None:
+        if self.reduces.tasks and source.task < len(self.maps.tasks):
+            winner = self.maps.tasks[source.task].winner
+            return winner if winner and winner.id == source else None
+        return None
+
+    def lose_output(self, source: Attempt) -> None:
+        """Its counters and checksum stand until a rerun's replace them."""
+        self._inputs = None
+        self.maps.reopen(source.task)
+
+    def lose_home(self, node: str) -> None:
+        """Its partitions go to their neighbours' home."""
+        if self.homes and node in self.homes.nodes:
+            homes = zip(self.homes.starts, self.homes.nodes, strict=True)
+            left = {home: start for start, home in homes if home != node}
+            self.homes = Homes((0, *list(left.values())[1:]), tuple(left))
+
+    def contradicts(self, task: Task, report: TaskReport) -> bool:
+        """Whether a map's new output differs from its last, which reduces may have read."""
+        earlier = self.maps.totals.results.get(task.index)
+        return earlier is not None and earlier.checksum != report.checksum
+
+    def reopen_reduces(self) -> None:
+        for index in self.reduces.totals.results:
+            task = self.reduces.tasks[index]
+            if task.winner:
+                task.winner.ending = Ending.ROLLED_BACK
+            self.reduces.reopen(task)
+        self.reduces.totals = Totals()
+
+    def status(self, name: str, start_time: float | None) -> StageStatus:
+        maps, reduces, complete = self.maps, self.reduces, self.last_wave.all_done
+        tasks = (("job", "maps"), len(maps.tasks)), (("job", "reduces"), len(reduces.tasks))
+        figures = (*maps.totals.counters.items(), *reduces.totals.counters.items(), *tasks)
+        return StageStatus(
+            name,
+            phase="commit" if complete else "map" if self.open_wave() is maps else "reduce",
+            start_time=start_time,
+            counters=nest(figures),
+            maps=maps.progress(complete=complete or maps.all_done),
+            reduces=reduces.progress(complete=complete),
+            heavy_keys=reduces.totals.heavy_keys(),
+            partition_records=reduces.totals.records_read(len(reduces.tasks)),
+            bad_records=maps.totals.bad_records(),
+            map_seconds=dict(maps.totals.seconds),
+            reduce_seconds=dict(reduces.totals.seconds),
+        )
+
+
+def _share_out(partitions: int, cluster: Cluster) -> Homes:
+    """Neighbouring partitions share a home, as they share segments, in proportion to its cores."""
+    homes, cores_before = {}, 0
+    for node in cluster.nodes.values():
+        if node.cores:  # a later node takes the place of one whose share came to nothing
+            homes[partitions * cores_before // cluster.cores] = node.id
+            cores_before += node.cores
+    return Homes(tuple(homes), tuple(homes.values()))

@@ -1,0 +1,138 @@
+"""What the finished tasks of one kind reported, each counted once."""
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from heapq import nlargest
+from typing import Any, Generic, TypeVar
+
+from rayreduce.context import Counters
+from rayreduce.scheduler.status import KeyLoad
+from rayreduce.spec.work import HeavyKey, TaskReport
+
+Name = TypeVar("Name", bound=Hashable)
+CounterName = tuple[str, str]
+
+SHOWN = 10  # heavy keys and bad records: enough to see a pattern, few enough to read
+
+
+@dataclass(frozen=True, slots=True)
+class Figures(Generic[Name]):
+    """Numbers by name, at a fifth of a dict's size: a job's tasks share one tuple of names."""
+
+    names: tuple[Name, ...]
+    values: tuple[int | float, ...]
+
+    @classmethod
+    def of(cls, figures: Mapping[Name, int | float]) -> "Figures[Name]":
+        return cls(_interned(tuple(figures)), tuple(figures.values()))
+
+    def items(self) -> Iterator[tuple[Name, int | float]]:
+        return zip(self.names, self.values, strict=True)
+
+    def add_to(self, sums: dict[Name, int | float], sign: int = 1) -> None:
+        for name, value in self.items():
+            sums[name] = sums.get(name, 0) + sign * value
+
+
+NO_FIGURES: Figures[Any] = Figures((), ())
+
+
+@lru_cache(maxsize=256)
+def _interned(names: tuple[Any, ...]) -> tuple[Any, ...]:
+    return names
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """The part of a TaskReport that is kept for every task."""
+
+    counters: Figures[CounterName]
+    seconds: Figures[str]
+    checksum: int
+    files: tuple[str, ...]
+    heavy_keys: tuple[HeavyKey, ...]
+    records_read: int
+
+
+class Totals:
+    """The sums follow results as they come and go, until `settle` makes them exact."""
+
+    def __init__(self) -> None:
+        self.results: dict[int, Result] = {}
+        self.counters: dict[CounterName, int | float] = {}
+        self.seconds: dict[str, int | float] = {}
+        self._bad_records: dict[int, tuple[str, ...]] = {}  # of the earliest tasks that have any
+
+    def put(self, task: int, report: TaskReport, *, data_local: bool) -> Result:
+        """Count a task's report, in place of its earlier one."""
+        counters = dict(_flat(report.counters))
+        if data_local:
+            counters["job", "data_local_maps"] = 1
+        result = Result(
+            Figures.of(counters),
+            Figures.of(report.seconds),
+            report.checksum,
+            report.files,
+            report.heavy_keys[:SHOWN],
+            int(counters.get(("task", "reduce_input_records"), 0)),
+        )
+        if (earlier := self.results.get(task)) is not None:
+            self._add(earlier, -1)
+            self._bad_records.pop(task, None)
+        self.results[task] = result
+        self._add(result)
+        if report.bad_records:
+            self._bad_records[task] = report.bad_records[:SHOWN]
+            if len(self._bad_records) > SHOWN:
+                del self._bad_records[max(self._bad_records)]
+        return result
+
+    def settle(self) -> None:
+        """Sum afresh in task order, since a sum of floats depends on the order of its terms."""
+        self.results = dict(sorted(self.results.items()))
+        self.counters, self.seconds = {}, {}
+        for result in self.results.values():
+            self._add(result)
+
+    def files(self) -> tuple[str, ...]:
+        return tuple(file for task in sorted(self.results) for file in self.results[task].files)
+
+    def bad_records(self) -> tuple[str, ...]:
+        samples = sorted(self._bad_records.items())
+        return tuple(record for _, records in samples for record in records)[:SHOWN]
+
+    def heavy_keys(self) -> tuple[KeyLoad, ...]:
+        loads = (
+            KeyLoad(key, records, task)
+            for task, result in self.results.items()
+            for key, records in result.heavy_keys
+        )
+        return tuple(nlargest(SHOWN, loads, key=lambda load: load.records))
+
+    def records_read(self, tasks: int) -> tuple[int, ...]:
+        results = map(self.results.get, range(tasks))
+        return tuple(result.records_read if result else 0 for result in results)
+
+    def _add(self, result: Result, sign: int = 1) -> None:
+        result.counters.add_to(self.counters, sign)
+        result.seconds.add_to(self.seconds, sign)
+
+
+def add_counters(*terms: Counters) -> Counters:
+    return nest(figure for counters in terms for figure in _flat(counters))
+
+
+def nest(figures: Iterable[tuple[CounterName, int | float]]) -> Counters:
+    """Counters by group and name. Figures of one name are added, in the order given."""
+    groups: Counters = {}
+    for (group, name), value in figures:
+        counters = groups.setdefault(group, {})
+        counters[name] = counters.get(name, 0) + value
+    return groups
+
+
+def _flat(counters: Counters) -> Iterator[tuple[CounterName, int | float]]:
+    for group, named in counters.items():
+        for name, value in named.items():
+            yield (group, name), value
