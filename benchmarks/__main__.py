@@ -54,7 +54,7 @@ def main(
         if saved:
             saved.write_text(json.dumps(record, indent=1) + "\n")
 
-    report = Report([row for _, row in rows], record["results"])
+    report = Report([row for _, row in rows], record["results"], scale)
     click.echo(f"\n{record['machine']}; scale {scale:g}\n")
     report.show()
     if markdown:

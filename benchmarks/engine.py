@@ -18,6 +18,7 @@ ROWS = [
             "hadoop": partial(hadoop.run, "wordcount"),
             "spark:rdd": job("spark_rdd.wordcount"),
             "dask": job("dask_bag.wordcount"),
+            "dask:frequencies": job("dask_bag.frequencies"),
             "one-core": job("ours.wordcount"),
             FLOOR: job("floor.wordcount"),
         },

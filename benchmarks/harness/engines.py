@@ -7,10 +7,11 @@ import importlib.util
 import logging
 import os
 import shutil
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from multiprocessing import get_context
 from pathlib import Path
 
 import psutil
@@ -42,35 +43,25 @@ def _rayreduce_on_one_core() -> AbstractContextManager[None]:
 def _spark() -> AbstractContextManager[object]:
     from pyspark.sql import SparkSession
 
-    os.environ |= {"SPARK_LOCAL_IP": "127.0.0.1", "PYSPARK_PYTHON": sys.executable}
+    from benchmarks.jobs.spark_conf import closed_conf
+
     settings = {
-        "spark.driver.host": "127.0.0.1",
-        "spark.driver.bindAddress": "127.0.0.1",
-        "spark.ui.enabled": False,
-        "spark.ui.showConsoleProgress": False,
-        "spark.log.level": "ERROR",
         "spark.driver.memory": f"{HEAP_MB}m",
         "spark.driver.extraJavaOptions": "-XX:+UseParallelGC",
         "spark.python.worker.memory": "2g",
         "spark.sql.shuffle.partitions": 4 * CORES,
         "spark.sql.catalogImplementation": "in-memory",
-        "spark.hadoop.fs.file.impl": "org.apache.hadoop.fs.RawLocalFileSystem",  # no checksums
     }
-    return SparkSession.builder.master(f"local[{CORES}]").config(map=settings).getOrCreate()
+    return SparkSession.builder.config(conf=closed_conf()).config(map=settings).getOrCreate()
 
 
 @contextmanager
 def _dask() -> Iterator[None]:
-    from distributed import Client, LocalCluster
+    """The process pool that bags use by default. `distributed` is slower at moving their dicts."""
+    import dask
 
-    cluster = LocalCluster(
-        n_workers=CORES,
-        threads_per_worker=1,
-        host="127.0.0.1",
-        dashboard_address=None,
-        silence_logs=logging.ERROR,
-    )
-    with cluster, Client(cluster):
+    pool = ProcessPoolExecutor(CORES, get_context("spawn"))
+    with pool, dask.config.set(scheduler="processes", pool=pool, chunksize=1):
         yield
 
 
@@ -100,7 +91,7 @@ _MODULES = {
     "hadoop": "pyspark",
     "spark": "pyspark",
     "spark-cold": "pyspark",
-    "dask": "distributed",
+    "dask": "dask",
     "ray-data": "pandas",
     "duckdb": "duckdb",
     "polars": "polars",

@@ -15,7 +15,9 @@ from benchmarks.harness.rows import Figure, Probe, Row
 Results = Mapping[str, Mapping[str, Any]]
 """One row's results, by contender."""
 
-RACE_COLUMNS = ("job", "engine", "seconds", "peak MB", "our speed-up", "goal")
+Line = Sequence[str]
+
+RACE_COLUMNS = ("job", "engine", "seconds", "ns a record", "peak MB", "our speed-up", "goal")
 FIGURE_COLUMNS = ("measurement", "figure", "value", "goal")
 
 
@@ -23,6 +25,7 @@ FIGURE_COLUMNS = ("measurement", "figure", "value", "goal")
 class Report:
     rows: Sequence[Row | Probe]
     results: Mapping[str, Results]
+    scale: float
 
     def problems(self) -> Iterator[str]:
         """Failures and wrong answers. A missed goal is a result, not a problem."""
@@ -41,7 +44,7 @@ class Report:
 
     def show(self) -> None:
         console = Console(width=None if Console().is_terminal else 160)
-        for columns, lines in self._tables():
+        for columns, *lines in self._tables():
             table = Table(*columns, box=None)
             for line in lines:
                 table.add_row(*map(Text, line))
@@ -50,20 +53,26 @@ class Report:
     def markdown(self) -> str:
         return "\n".join(
             "".join(f"| {' | '.join(line)} |\n" for line in [head, ["---"] * len(head), *lines])
-            for head, lines in self._tables()
+            for head, *lines in self._tables()
         )
 
-    def _tables(self) -> list[tuple[Sequence[str], list[Sequence[str]]]]:
-        races: list[Sequence[str]] = []
-        figures: list[Sequence[str]] = []
+    def _tables(self) -> list[list[Line]]:
+        races: list[Line] = []
+        figures: list[Line] = []
         for row in self.rows:
             results = self.results.get(row.name, {})
-            table, lines = (
-                (races, _race(row, results)) if isinstance(row, Row) else (figures, _probe(results))
-            )
+            if isinstance(row, Row):
+                table, lines = races, _race(row, results, self.scale)
+            else:
+                table, lines = figures, _probe(results)
             table.extend(["" if index else row.title, *line] for index, line in enumerate(lines))
         tables = [(RACE_COLUMNS, races), (FIGURE_COLUMNS, figures)]
-        return [(columns, lines) for columns, lines in tables if lines]
+        return [_without_empty_columns(columns, lines) for columns, lines in tables if lines]
+
+
+def _without_empty_columns(head: Line, lines: Sequence[Line]) -> list[Line]:
+    used = [column for column in zip(head, *lines, strict=True) if any(column[1:])]
+    return list(zip(*used, strict=True))
 
 
 def medians(row: Row, results: Results) -> dict[str, float]:
@@ -71,7 +80,7 @@ def medians(row: Row, results: Results) -> dict[str, float]:
     return {name: statistics.median(results[name]["seconds"]) for name in timed}
 
 
-def _race(row: Row, results: Results) -> Iterator[Sequence[str]]:
+def _race(row: Row, results: Results, scale: float) -> Iterator[Line]:
     seconds, us = medians(row, results), next(iter(row.runs))
     goals = {
         min(peers, key=seconds.__getitem__): goal.times
@@ -84,10 +93,11 @@ def _race(row: Row, results: Results) -> Iterator[Sequence[str]]:
             ratio = f"{taken / seconds[us]:.2f}x"
             if name in goals:
                 verdict = _verdict(f"{goals[name]:.2g}x", taken / seconds[us] >= goals[name])
-        yield name, _number(taken), f"{results[name]['memory'] / 1e6:,.0f}", ratio, verdict
+        each = _number(taken * 1e9 / (row.records * row.size * scale)) if row.records else ""
+        yield name, _number(taken), each, _number(results[name]["memory"] / 1e6), ratio, verdict
 
 
-def _probe(results: Results) -> Iterator[Sequence[str]]:
+def _probe(results: Results) -> Iterator[Line]:
     for result in results.values():
         for figure in (Figure(**fields) for fields in result.get("figures", ())):
             verdicts = []

@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import click
@@ -37,8 +37,20 @@ class Row:
     answer: Callable[[Path], Answer] = lines_in_any_order
     unchecked: Sequence[str] = ()
     """The contenders that do only part of the job, and so have no answer."""
+    optional: Sequence[str] = ()
+    """The contenders that run only when `--only` names them."""
+    size: float = 1
+    """A factor on the scale of the data."""
+    records: int | None = None
+    """How many the job handles at scale 1, to show the time for each."""
     warm_up: bool = True
     """Whether each contender first runs, untimed, on a hundredth of the usual data."""
+
+    def source(self, data: Data) -> Path:
+        return self.data(replace(data, scale=data.scale * self.size))
+
+    def warm_up_source(self, data: Data) -> Path:
+        return self.data(replace(data, scale=min(data.scale * self.size, 0.01)))
 
 
 @dataclass(frozen=True)

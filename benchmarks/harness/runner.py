@@ -17,7 +17,6 @@ import benchmarks
 from benchmarks.harness import engines
 from benchmarks.harness.cache import Data
 from benchmarks.harness.rows import Probe, Row, engine_of
-from benchmarks.harness.worker import warm_up_data
 
 Entry = tuple[str, str, str]
 """A suite, a row and a contender."""
@@ -44,11 +43,12 @@ def run(
                 by_engine[row.engine or f"probe {row.name}"].append((suite, row.name, "rayreduce"))
             continue
         for contender in row.runs:
-            if not only or contender in only or engine_of(contender) in only:
+            named = contender in only or engine_of(contender) in only
+            if named or not (only or contender in row.optional):
                 by_engine[engine_of(contender)].append((suite, row.name, contender))
-                row.data(data)
+                row.source(data)
                 if row.warm_up:
-                    row.data(warm_up_data(data))
+                    row.warm_up_source(data)
     for engine, entries in by_engine.items():
         if missing := engines.missing(engine):
             print(f"Leaving out {engine}, which needs {missing}.", file=sys.stderr)

@@ -7,7 +7,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +16,12 @@ from benchmarks.harness.cache import Data
 from benchmarks.harness.memory import PeakMemory
 from benchmarks.harness.rows import Probe, Row, rows_of
 
-WARM_UP_SCALE = 0.01
-
-
-def warm_up_data(data: Data) -> Data:
-    return replace(data, scale=min(data.scale, WARM_UP_SCALE))
-
 
 def race(row: Row, contender: str, data: Data, scratch: Path, repeat: int) -> dict[str, Any]:
-    run, source = row.runs[contender], row.data(data)
+    run, source = row.runs[contender], row.source(data)
     outputs = _fresh_outputs(scratch)
     if row.warm_up:
-        run(row.data(warm_up_data(data)), next(outputs))
+        run(row.warm_up_source(data), next(outputs))
     _read_into_cache(source)
     seconds, peak = [], 0
     for _ in range(repeat):

@@ -1,11 +1,16 @@
 """The jobs' own logic, which every engine that runs Python shares."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
 SESSION_GAP = 30 * 60
 DAMPING = 0.85
 ROUNDS = 10
+
+
+def words(line: str) -> Iterator[tuple[str, int]]:
+    for word in line.split():
+        yield word, 1
 
 
 def visit(line: str) -> tuple[str, int]:

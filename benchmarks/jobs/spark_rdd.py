@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pyspark import RDD, SparkContext
 
-from benchmarks.jobs.logic import DAMPING, ROUNDS, as_line, count_sessions, postings, visit
+from benchmarks.jobs.logic import DAMPING, ROUNDS, as_line, count_sessions, postings, visit, words
 
 
 def lines(source: Path) -> RDD:
@@ -21,10 +21,6 @@ def save(pairs: RDD, output: Path) -> None:
 
 
 def wordcount(source: Path, output: Path) -> None:
-    def words(line):
-        for word in line.split():
-            yield word, 1
-
     save(lines(source).flatMap(words).reduceByKey(add, partitions()), output)
 
 
