@@ -77,6 +77,6 @@ class Attempts:
         self._world.cluster.give_back(attempt.node, attempt.cores)
         self._world.freed.append(attempt.node.id)
 
-    def write_off_overdue(self) -> None:
-        for attempt in [one for one, due in self.stopping.items() if due <= self._world.now]:
+    def write_off(self, due_by: float) -> None:
+        for attempt in [one for one, due in self.stopping.items() if due <= due_by]:
             self.close(attempt)

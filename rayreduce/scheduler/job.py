@@ -216,6 +216,8 @@ class Job:
     def output_lost(self, sources: tuple[AttemptId, ...], *, corrupt: bool = False) -> None:
         if self.stage:
             lost = [one for one in map(self.stage.output_of, dict.fromkeys(sources)) if one]
+            for source in lost:  # one that merely vanished gets a second chance on its node
+                source.unreadable = corrupt or source.task.losses > 0
             for node in dict.fromkeys(one.node.id for one in lost if corrupt):
                 self._nodes.blame(node, self._world.now)
             why = "its output was damaged" if corrupt else "its output could not be fetched"
@@ -236,7 +238,7 @@ class Job:
     # Time
 
     def patrol(self) -> None:
-        self.attempts.write_off_overdue()
+        self.attempts.write_off(due_by=self._world.now)
         self.readmit_nodes()
         now, timeout = self._world.now, self._ledger.settings.task_timeout
         patient = max(timeout, self._policy.patience)
@@ -318,5 +320,6 @@ class Job:
 
     def _finish(self) -> None:
         self._chore = None
+        self.attempts.write_off(due_by=inf)  # an abort that timed out for the last time
         self._ledger.end_time = self._world.now
         self._world.commands.append(Finish(self.status()))

@@ -29,7 +29,8 @@ class Task:
         return [one for one in self.attempts if one.ending and one.ending.is_failure]
 
     def failed_on(self) -> set[str]:
-        return {attempt.node.id for attempt in self.failures()}
+        failed = (*self.failures(), *(one for one in self.attempts if one.unreadable))
+        return {attempt.node.id for attempt in failed}
 
 
 @dataclass(eq=False, slots=True)
@@ -47,6 +48,8 @@ class Attempt:
     end_time: float | None = None
     ending: Ending | None = None
     """Set once the scheduler has judged it. A killed attempt keeps its core a little longer."""
+    unreadable: bool = False
+    """It succeeded, but its node could not be trusted to serve its output."""
     slot: str = ""
     message: str = ""
     fraction: float = 0.0
