@@ -3,14 +3,15 @@
 import numbers
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 from rayreduce.errors import JobCancelled, RayReduceError
 
 Counters = dict[str, dict[str, int | float]]
+_Item = TypeVar("_Item")
 
 MAX_COUNTERS = 10_000  # they travel with every task's report, so they cannot be one per record
 
@@ -47,8 +48,7 @@ class TaskContext:
         self.input_file: str | None = None
         self.split: Any = None
         """The InputSplit that the current record came from."""
-        self.output_folder: str | None = None
-        """Where this attempt writes, if it does. Whatever is there is committed with it."""
+        self.make_folder: Callable[[], str] | None = None
         self.status = ""
         self.fraction = 0.0
         self.gauge: Callable[[], object] = tuple
@@ -59,14 +59,23 @@ class TaskContext:
         self._ticks = 0
         self._cancelled = False
 
+    @property
+    def output_folder(self) -> str | None:
+        """This attempt's private folder. Whatever is written there is committed with it."""
+        return self.make_folder() if self.make_folder else None
+
     def set_status(self, status: str = "") -> None:
         """Say what the task is doing, which also restarts its `task_timeout`."""
         self.status = str(status)[:1000]
         self.tick()
 
     def tick(self) -> None:
-        """Note a step forward. This is where a cancelled attempt stops."""
+        """Note a step forward."""
         self._ticks += 1
+        self.check()
+
+    def check(self) -> None:
+        """This is where a cancelled attempt stops."""
         if self._cancelled:
             raise JobCancelled("The job was cancelled.")
 
@@ -93,6 +102,29 @@ class TaskContext:
         for (group, name), counter in list(self._counters.items()):
             groups.setdefault(str(group), {})[str(name)] = counter.value
         return groups
+
+    @contextmanager
+    def counting_on_success(self) -> Iterator[None]:
+        """Take back what the code inside added to the counters, if it raises."""
+        before = {name: counter.value for name, counter in self._counters.items()}
+        try:
+            yield
+        except Exception:
+            for name, counter in self._counters.items():
+                counter.value = before.get(name, 0)
+            raise
+
+    def timed(self, name: str, items: Iterable[_Item]) -> Iterator[_Item]:
+        """`items`, with the time spent making each of them charged to the phase `name`."""
+        iterator = iter(items)
+        while True:
+            with self.phase(name):
+                try:
+                    item = next(iterator)
+                except StopIteration:
+                    return
+            yield item
+            del item
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:

@@ -8,4 +8,6 @@ import platformdirs
 
 def home() -> Path:
     named = os.environ.get("RAYREDUCE_HOME")
-    return Path(named).expanduser().absolute() if named else platformdirs.user_data_path("rayreduce")
+    return (
+        Path(named).expanduser().absolute() if named else platformdirs.user_data_path("rayreduce")
+    )

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from rayreduce.records.columns import to_column, to_python
@@ -53,7 +54,12 @@ class Batch:
         return Batch(self.keys[start:stop], self.values[start:stop])
 
     def take(self, rows: Any) -> "Batch":
-        return Batch(self.keys.take(rows), self.values.take(rows))
+        batch = Batch(self.keys.take(rows), self.values.take(rows), self._offsets_at(rows))
+        batch.is_table = self.is_table
+        return batch
+
+    def _offsets_at(self, rows: Any) -> Any:
+        return None if self.offsets is None else np.asarray(self.offsets)[rows]
 
 
 class _ObjectBatch(Batch):
@@ -73,3 +79,7 @@ class _ObjectBatch(Batch):
 
     def objects(self) -> tuple[Sequence[Any], Sequence[Any]]:
         return self._objects
+
+    def take(self, rows: Any) -> Batch:
+        keys, values = ([column[row] for row in rows] for column in self._objects)
+        return _ObjectBatch(keys, values, self._offsets_at(rows))

@@ -3,6 +3,7 @@
 Arrow is never left to infer or coerce. A column's Arrow type says what Python type it holds:
 
     None, bool, int, float, str, bytes    null, bool, int64, float64, large_string, large_binary
+    date, naive datetime                  date32, timestamp[us]
     tuples of one length                  a struct with the fields "0", "1", ...
     anything else, or a mixture           PICKLED
 
@@ -11,8 +12,10 @@ as `to_pylist` reads them.
 """
 
 import pickle
-from collections.abc import Sequence
-from operator import itemgetter
+import struct
+from collections.abc import Callable, Sequence
+from datetime import date, datetime
+from operator import attrgetter, itemgetter
 from types import NoneType
 from typing import Any
 
@@ -32,6 +35,7 @@ SCALAR_TYPES: dict[type, pa.DataType] = {
     float: pa.float64(),
     str: pa.large_string(),
     bytes: pa.large_binary(),
+    date: pa.date32(),
 }
 
 _MAX_TUPLE_FIELDS = 64  # a longer tuple is a vector, and cheaper in one piece
@@ -56,7 +60,7 @@ def dumps(value: object) -> bytes:
 
 
 def is_tuple(kind: pa.DataType) -> bool:
-    return pa.types.is_struct(kind) and 0 < kind.num_fields and kind.names == _names(len(kind))
+    return pa.types.is_struct(kind) and len(kind) > 0 and kind.names == _names(len(kind))
 
 
 def tuple_column(fields: Sequence[pa.Array]) -> pa.Array:
@@ -70,17 +74,38 @@ def _names(count: int) -> list[str]:
 def to_column(values: Sequence[Any], kinds: set[type] | None = None) -> pa.Array:
     """`values` as Arrow. Pass `kinds`, their exact types, if you know them already."""
     kinds = set(map(type, values)) if kinds is None else kinds
+    column = native_column(values, kinds, to_column)
+    return pickled_column(values) if column is None else column
+
+
+def native_column(
+    values: Sequence[Any], kinds: set[type], field: Callable[[Sequence[Any]], pa.Array]
+) -> pa.Array | None:
+    """`values` in an Arrow type that gives them back exactly, if there is one."""
     kind, *others = kinds - {NoneType} or {NoneType}
-    if not others and kind in SCALAR_TYPES:
-        try:
+    try:
+        if kinds == {int}:
+            return _int_column(values)
+        if not others and kind in SCALAR_TYPES:
             return pa.array(values, SCALAR_TYPES[kind], from_pandas=False)
-        except (OverflowError, UnicodeEncodeError):  # past 64 bits; a lone surrogate
-            pass
-    elif kinds == {tuple}:
+    except (OverflowError, struct.error, UnicodeEncodeError):  # past 64 bits; a lone surrogate
+        return None
+    if kinds == {datetime} and set(map(attrgetter("tzinfo", "fold"), values)) == {(None, 0)}:
+        return pa.array(values, pa.timestamp("us"))
+    if kinds == {tuple}:
         width, *other_widths = set(map(len, values))
         if not other_widths and 0 < width <= _MAX_TUPLE_FIELDS:
-            return tuple_column([to_column(list(map(itemgetter(i), values))) for i in range(width)])
-    return pickled_column(values)
+            return tuple_column([field(list(map(itemgetter(i), values))) for i in range(width)])
+    return None
+
+
+def _int_column(values: Sequence[int]) -> pa.Array:
+    count = len(values)
+    if values[0] is values[-1] and values.count(values[0]) == count:  # a tally, or a tag
+        data = struct.pack("q", values[0]) * count
+    else:
+        data = struct.pack(f"{count}q", *values)
+    return pa.Array.from_buffers(pa.int64(), count, [None, pa.py_buffer(data)])
 
 
 def pickled_column(values: Sequence[Any]) -> pa.Array:
@@ -110,3 +135,49 @@ def byte_ranges(column: pa.Array) -> tuple[NDArray[np.int64], NDArray[np.uint8]]
         np.frombuffer(offsets, np.int64, len(column) + 1, 8 * column.offset),
         np.frombuffer(data or b"", np.uint8),
     )
+
+
+def is_bytes(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_large_string(kind) or pa.types.is_large_binary(kind))
+
+
+def adopt(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """A user's column in a layout that can be sliced, reordered and joined at any size."""
+    kind = column.type
+    if pa.types.is_dictionary(kind):
+        return adopt(column.cast(kind.value_type))
+    if kind in (pa.string(), pa.string_view()):
+        column = column.cast(pa.large_string())
+    elif kind in (pa.binary(), pa.binary_view()):
+        column = column.cast(pa.large_binary())
+    return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+
+
+def concat(columns: Sequence[pa.Array]) -> pa.Array:
+    """One new column with every value of `columns`, whose types may differ."""
+    kinds = {column.type for column in columns}
+    if len(kinds) == 1:
+        return pa.concat_arrays(columns)
+    if len(solid := kinds - {pa.null()}) == 1:
+        (kind,) = solid
+        return pa.concat_arrays([c if c.type == kind else pa.nulls(len(c), kind) for c in columns])
+    same_width = all(map(is_tuple, kinds)) and len(set(map(len, kinds))) == 1
+    if same_width and not any(column.null_count for column in columns):
+        fields = zip(*(column.flatten() for column in columns), strict=True)
+        return tuple_column(list(map(concat, fields)))
+    return pa.concat_arrays(
+        [c if c.type == PICKLED else pickled_column(to_python(c)) for c in columns]
+    )
+
+
+def row_sizes(column: pa.Array) -> NDArray[np.int64] | int:
+    """About how many bytes each row takes: one number, if they are all alike."""
+    kind = column.type
+    if is_bytes(kind):
+        return np.diff(byte_ranges(column)[0]) + 8
+    if pa.types.is_struct(kind):
+        return sum(row_sizes(adopt(column.field(i))) for i in range(len(kind)))
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        item = column.values.nbytes // max(len(column.values), 1) + 1
+        return np.diff(column.offsets.to_numpy().astype(np.int64)) * int(item) + 8
+    return int(column.nbytes) // max(len(column), 1)

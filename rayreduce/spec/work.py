@@ -36,6 +36,8 @@ class Submission:
     """The pickled job with its modules and files."""
     runtime_env: dict[str, Any] | None = None
     profile: bool = False
+    recorded: bool = True
+    """Whether it goes into the job history, as all but `job.apply` do."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,1 +1,19 @@
-"""One attempt, from start to end: plan, map, reduce, commit."""
+"""One attempt, from start to end. Nothing here knows of Ray or of the scheduler.
+
+A record's way, by module:
+
+    plan      InputFormat -> splits -> maps
+    map       reading -> mapper -> combiner -> partitioner -> spills, cut into `segments`
+    reduce    segments -> sort and merge -> groups -> reducer -> writing
+    commit    the winning attempts' files -> the output folder
+
+`roles` and `calls` adapt each kind of user code to one shape, and `package` carries it here.
+"""
+
+from rayreduce.tasks.commit import run_abort, run_commit
+from rayreduce.tasks.failures import describe_failure
+from rayreduce.tasks.map import run_map
+from rayreduce.tasks.plan import run_plan
+from rayreduce.tasks.reduce import run_reduce
+
+__all__ = ["describe_failure", "run_abort", "run_commit", "run_map", "run_plan", "run_reduce"]

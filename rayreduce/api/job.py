@@ -1,0 +1,199 @@
+"""Jobs and pipelines, and the three ways to run them."""
+
+import os
+import secrets
+import tempfile
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from rayreduce import session
+from rayreduce.api.handle import JobHandle, run_inline, start
+from rayreduce.api.pairs import PairsInput
+from rayreduce.api.result import JobResult
+from rayreduce.context import TaskContext
+from rayreduce.errors import RayReduceError, brief
+from rayreduce.formats.record_file import RecordOutput
+from rayreduce.formats.text import TextInput
+from rayreduce.fs.uris import absolute
+from rayreduce.spec.job import Input, JobSpec, Location
+from rayreduce.spec.program import Program, Route, Source
+from rayreduce.spec.work import Submission
+from rayreduce.tasks.commit import check_output
+from rayreduce.tasks.package import pack
+from rayreduce.tasks.plan import lay_out
+
+Runner = Literal["auto", "ray", "inline"]
+Inputs = Location | Input | JobResult | Iterable[Location | Input | JobResult]
+
+
+class Runnable(ABC):
+    @property
+    @abstractmethod
+    def jobs(self) -> tuple["Job", ...]: ...
+
+    @property
+    @abstractmethod
+    def title(self) -> str: ...
+
+    def run(
+        self,
+        input: Inputs,
+        output: Location,
+        overwrite: bool = False,
+        runner: Runner = "auto",
+        address: str | None = None,
+        *,
+        profile: bool = False,
+    ) -> JobResult:
+        """Run to the end, or raise `JobFailed`.
+
+        `runner="inline"` runs in this process, one task at a time. `"auto"` does so only for a
+        job of one map and one reduce, with no cluster to go to. Otherwise the job runs on the
+        Ray at `address` or RAY_ADDRESS, or else on one that starts here and stays up.
+        """
+        submission, inline = self._prepare(input, output, overwrite, runner, address, profile)
+        if inline:
+            return run_inline(submission)
+        return start(submission, inline=False, address=address, detach=False).result()
+
+    def submit(
+        self,
+        input: Inputs,
+        output: Location,
+        overwrite: bool = False,
+        runner: Runner = "auto",
+        address: str | None = None,
+        detach: bool = False,
+        *,
+        profile: bool = False,
+    ) -> JobHandle:
+        """Start, as `run` does, and return at once. A detached job outlives this process."""
+        runner = "ray" if detach and runner == "auto" else runner
+        submission, inline = self._prepare(input, output, overwrite, runner, address, profile)
+        return start(submission, inline=inline, address=address, detach=detach)
+
+    def apply(self, pairs: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+        """Pairs in, pairs out, in this process and over several splits: for unit tests."""
+        *earlier, last = self.jobs
+        jobs = (*earlier, replace(last, output_format=RecordOutput()))
+        source = Source("the pairs", Route(PairsInput(list(pairs)), jobs[0].mapper))
+        with tempfile.TemporaryDirectory(prefix="rayreduce-") as folder:
+            program = Program(_new_id(), jobs, (source,), os.path.join(folder, "output"))
+            return list(run_inline(replace(self._submission(program), recorded=False)).records())
+
+    def _prepare(
+        self,
+        input: Inputs,
+        output: Location,
+        overwrite: bool,
+        runner: Runner,
+        address: str | None,
+        profile: bool,
+    ) -> tuple[Submission, bool]:
+        """The submission, and whether to run it inline."""
+        if runner not in ("auto", "ray", "inline"):
+            raise RayReduceError(f'runner must be "auto", "ray" or "inline", not {runner!r}.')
+        sources = _sources(input, self.jobs[0])
+        program = Program(_new_id(), self.jobs, sources, absolute(output), overwrite)
+        if address:
+            session.connect(address)  # before any rrfs:// location is looked up
+        submission = replace(self._submission(program), profile=profile)
+        if runner == "inline" and submission.runtime_env:
+            raise RayReduceError('A runtime_env needs Ray. Use runner="ray", or leave it out.')
+        if runner == "inline" or _has_cluster():
+            return submission, runner == "inline"
+        check_output(program)  # plain mistakes need not wait for Ray to start
+        layout = lay_out(program.stage(0), TaskContext())
+        reducers = max(layout.reducers, *(job.reducers or 0 for job in self.jobs))
+        tiny = len(layout.maps) <= 1 and reducers <= 1 and not submission.runtime_env
+        return submission, runner == "auto" and tiny
+
+    def _submission(self, program: Program) -> Submission:
+        environments = [dict(job.runtime_env) for job in self.jobs if job.runtime_env]
+        if any(each != environments[0] for each in environments):
+            raise RayReduceError("A pipeline's jobs share their slots: give them one runtime_env.")
+        return Submission(
+            id=program.id,
+            name=self.title,
+            inputs=tuple(source.title for source in program.sources),
+            output=program.output,
+            stages=tuple(job.settings() for job in program.jobs),
+            package=pack(program),
+            runtime_env=environments[0] if environments else None,
+        )
+
+
+@dataclass(frozen=True)
+class Job(JobSpec, Runnable):
+    """A mapper and a reducer, with their settings. See docs/reference.md for each."""
+
+    @property
+    def jobs(self) -> tuple["Job", ...]:
+        return (self,)
+
+
+class Pipeline(Runnable):
+    """Jobs in a row, under one commit. Each reads the records of the one before, type for type."""
+
+    def __init__(self, *jobs: Runnable, name: str | None = None) -> None:
+        if not jobs or not all(isinstance(job, Runnable) for job in jobs):
+            raise RayReduceError(f"A Pipeline takes one or more jobs, not {brief(jobs)}.")
+        self._jobs, self._name = tuple(job for each in jobs for job in each.jobs), name
+
+    @property
+    def jobs(self) -> tuple[Job, ...]:
+        return self._jobs
+
+    @property
+    def title(self) -> str:
+        return self._name or " | ".join(job.title for job in self._jobs)
+
+
+def _new_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
+
+
+def _has_cluster() -> bool:
+    if connection := session.current():
+        return not connection.embedded
+    return os.environ.get("RAY_ADDRESS", "") not in ("", "local")
+
+
+def _sources(inputs: Inputs, job: Job) -> tuple[Source, ...]:
+    """Inputs that share a format and a mapper share one `Route`, and so may share a map."""
+    routes: dict[tuple[int, int], Route] = {}
+    text, sources = TextInput(), []
+    for each in _flatten(Input(inputs)):
+        source, format, mapper = (
+            each.source,
+            each.format or job.input_format,
+            each.mapper or job.mapper,
+        )
+        if isinstance(source, JobResult):
+            source, format = source.output, format or source.input_format()
+        format = format or text
+        route = routes.setdefault((id(format), id(mapper)), Route(format, mapper))
+        if route.reads_files and not isinstance(source, str | os.PathLike):
+            raise RayReduceError(
+                f"An input is a path, a URI, a result, an rr.Input or a list of these, not "
+                f"{brief(source)}. For pairs in memory, use job.apply(pairs)."
+            )
+        sources.append(Source(absolute(source) if route.reads_files else str(source), route))
+    if not sources:
+        raise RayReduceError("The list of inputs is empty. Name at least one file or folder.")
+    return tuple(sources)
+
+
+def _flatten(outer: Input) -> Iterator[Input]:
+    source = outer.source
+    if isinstance(source, Input):
+        inner = Input(source.source, source.format or outer.format, source.mapper or outer.mapper)
+        yield from _flatten(inner)
+    elif isinstance(source, list | tuple | Iterator):
+        for each in source:
+            yield from _flatten(replace(outer, source=each))
+    else:
+        yield outer

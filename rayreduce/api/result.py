@@ -1,0 +1,99 @@
+"""What a finished job gives back."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from rayreduce.context import Counters, TaskContext
+from rayreduce.errors import RayReduceError
+from rayreduce.formats.protocols import InputFormat
+from rayreduce.records.batch import Batch
+from rayreduce.records.tables import to_record_batch
+from rayreduce.scheduler.status import JobStatus, KeyLoad, PartitionLoad, StageStatus
+from rayreduce.spec.work import Submission
+from rayreduce.tasks.package import opened
+from rayreduce.tasks.reading import BadRecords, read_split
+
+
+class JobResult:
+    """A job's figures, and its output. It can be the input of the next job."""
+
+    def __init__(self, status: JobStatus, submission: Submission | None = None) -> None:
+        self.status = status
+        self._submission = submission
+
+    def __repr__(self) -> str:
+        return f"<JobResult {self.id}: {self.status.name} wrote {self.output}>"
+
+    @property
+    def id(self) -> str:
+        return self.status.id
+
+    @property
+    def state(self) -> str:
+        return self.status.state
+
+    @property
+    def output(self) -> str:
+        return self.status.output
+
+    @property
+    def counters(self) -> Counters:
+        """By group, then by name, summed over the stages."""
+        return self.status.counters
+
+    @property
+    def stages(self) -> tuple[StageStatus, ...]:
+        return self.status.stages
+
+    @property
+    def heavy_keys(self) -> tuple[KeyLoad, ...]:
+        """The keys that brought the last stage's reducers the most records."""
+        return self.stages[-1].heavy_keys
+
+    @property
+    def heavy_partitions(self) -> tuple[PartitionLoad, ...]:
+        return self.stages[-1].heavy_partitions
+
+    @property
+    def bad_records(self) -> tuple[str, ...]:
+        """A sample of the records that were skipped, each with its file, offset and reason."""
+        return tuple(sample for stage in self.stages for sample in stage.bad_records)
+
+    def input_format(self) -> InputFormat:
+        """The format that reads the output back."""
+        format: InputFormat | None = None
+        if self._submission:
+            last = len(self.stages) - 1
+            with opened(self._submission.package, last, TaskContext()) as program:
+                written = program.stage(last).output_format
+                format = written.input_format() if hasattr(written, "input_format") else None
+        if format is None:
+            raise RayReduceError(
+                f"It is not known how to read {self.output} back. Name a format with "
+                "rr.Input(path, format=...), or give the output format an input_format() method."
+            )
+        return format
+
+    def records(self) -> Iterator[tuple[Any, Any]]:
+        """The output's pairs, part by part, as its format reads them: strings for text."""
+        for batch in self._batches(columnar=False):
+            yield from batch
+
+    def to_arrow(self) -> pa.Table:
+        """The output in memory: a table's own columns, or else `key` and `value`."""
+        tables = [pa.table(to_record_batch(batch)) for batch in self._batches(columnar=True)]
+        if not tables:
+            return pa.table({"key": pa.nulls(0), "value": pa.nulls(0)})
+        try:
+            return pa.concat_tables(tables, promote_options="permissive")
+        except pa.ArrowException as error:
+            raise RayReduceError(
+                f"The output's types do not fit one table ({error}). Use records() instead."
+            ) from None
+
+    def _batches(self, *, columnar: bool) -> Iterator[Batch]:
+        format, context = self.input_format(), TaskContext()
+        for split in format.find(self.output):
+            yield from read_split(format, split, columnar, BadRecords(0, context), context)

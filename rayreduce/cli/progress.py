@@ -1,0 +1,105 @@
+"""Follows a job on stderr: live bars on a terminal, plain lines elsewhere, then a summary."""
+
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import click
+
+from rayreduce.api.handle import JobHandle
+from rayreduce.api.result import JobResult
+from rayreduce.cli.terminal import printable
+from rayreduce.scheduler.status import JobStatus, Progress
+from rayreduce.sizes import format_size
+
+_PLAIN_SECONDS = 2  # between lines of a log
+
+Show = Callable[[JobStatus], None]
+
+
+def follow(handle: JobHandle) -> JobResult:
+    """Show the job's progress until it ends, and return what `handle.result()` does."""
+    ended = threading.Event()
+
+    def watch(show: Show, seconds: float) -> None:
+        while not ended.wait(seconds):
+            show(handle.status())
+
+    with display() as (show, seconds):
+        watcher = threading.Thread(target=watch, args=(show, seconds), daemon=True)
+        watcher.start()
+        try:
+            result = handle.result()
+        finally:
+            ended.set()
+            watcher.join()
+        show(result.status)
+    return result
+
+
+@contextmanager
+def display() -> Iterator[tuple[Show, float]]:
+    """A function that shows a status, and how many seconds to leave between calls."""
+    if not sys.stderr.isatty():
+        yield _PlainLines(), _PLAIN_SECONDS
+        return
+    from rich import console, progress
+
+    bars = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TextColumn("{task.fields[tasks]}"),
+        console=console.Console(stderr=True),
+        redirect_stdout=False,
+    )
+    ids: dict[str, progress.TaskID] = {}
+
+    def show(status: JobStatus) -> None:
+        for label, tasks in _rows(status):
+            if label not in ids:
+                ids[label] = bars.add_task(label, total=1, tasks="")
+            running = f", {tasks.running} running" if tasks.running else ""
+            bars.update(
+                ids[label], completed=tasks.fraction, tasks=f"{tasks.done}/{tasks.total}{running}"
+            )
+
+    with bars:
+        yield show, 0.1
+
+
+class _PlainLines:
+    def __init__(self) -> None:
+        self._last = ""
+
+    def __call__(self, status: JobStatus) -> None:
+        line = "  ".join(f"{label} {tasks.fraction:.0%}" for label, tasks in _rows(status))
+        if line != self._last:
+            click.echo(f"{time.strftime('%H:%M:%S')}  {line}", err=True)
+        self._last = line
+
+
+def _rows(status: JobStatus) -> Iterator[tuple[str, Progress]]:
+    for number, stage in enumerate(status.stages, 1):
+        prefix = f"stage {number} " if len(status.stages) > 1 else ""
+        for kind, tasks in (("map", stage.maps), ("reduce", stage.reduces)):
+            if tasks.total:
+                yield prefix + kind, tasks
+
+
+def summary(status: JobStatus) -> str:
+    """A finished job in a few lines: its time, its output, its counters, what it skipped."""
+    seconds = (status.end_time or time.time()) - status.start_time
+    lines = [f"Job {status.id} ({status.name}) {status.state} in {seconds:.1f} s: {status.output}"]
+    width = max((len(name) for names in status.counters.values() for name in names), default=0)
+    for group, counters in status.counters.items():
+        built_in = group in ("task", "job")
+        shown = {name: value for name, value in counters.items() if value or not built_in}
+        lines += [f"  {group}"] * bool(shown)
+        for name, value in shown.items():
+            text = format_size(value) if built_in and name.endswith("_bytes") else f"{value:,}"
+            lines.append(f"    {name:{min(width, 40)}}  {text:>14}")
+    lines += [f"Skipped {sample}" for stage in status.stages for sample in stage.bad_records]
+    return printable("\n".join(lines))

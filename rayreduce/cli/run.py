@@ -1,0 +1,100 @@
+"""`rayreduce run`."""
+
+import json
+import signal
+import sys
+from contextlib import redirect_stdout
+from dataclasses import replace
+
+import click
+
+from rayreduce.api.job import Pipeline, Runner
+from rayreduce.cli.loading import load_job
+from rayreduce.cli.progress import follow, summary
+from rayreduce.errors import RayReduceError
+from rayreduce.scheduler.status import JobStatus
+
+
+def _parse_params(_: object, __: object, pairs: tuple[str, ...]) -> dict[str, str]:
+    for pair in pairs:
+        if "=" not in pair:
+            raise click.BadParameter(f"{pair!r} is not NAME=VALUE.")
+    return dict(pair.split("=", 1) for pair in pairs)
+
+
+@click.command("run")
+@click.argument("job")
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
+@click.argument("output")
+@click.option("--reducers", type=click.IntRange(0), help="How many parts to write. 0 is map-only.")
+@click.option(
+    "--param",
+    "params",
+    metavar="NAME=VALUE",
+    multiple=True,
+    callback=_parse_params,
+    help="An argument for a JOB that is a function.",
+)
+@click.option("--overwrite", is_flag=True, help="Replace an earlier job's output.")
+@click.option("--address", help="The Ray cluster to join. Default: RAY_ADDRESS, or this machine.")
+@click.option(
+    "--runner",
+    type=click.Choice(["auto", "ray", "inline"]),
+    default="auto",
+    help="inline runs in this process. auto does so for a tiny job.",
+)
+@click.option("--detach", is_flag=True, help="Leave the job running on the cluster, and return.")
+@click.option("--profile", is_flag=True, help="Show where your own functions spend their time.")
+@click.option("--json", "as_json", is_flag=True, help="Print id, state and counters as one object.")
+def command(
+    job: str,
+    inputs: tuple[str, ...],
+    output: str,
+    reducers: int | None,
+    params: dict[str, str],
+    overwrite: bool,
+    address: str | None,
+    runner: Runner,
+    detach: bool,
+    profile: bool,
+    as_json: bool,
+) -> None:
+    """Run JOB on files, folders, globs or URIs, and write its parts to the folder OUTPUT.
+
+    JOB is file.py (its `job`), file.py:name, or a built-in: wordcount, grep (with --param
+    pattern=REGEX), sort, teragen, terasort, teravalidate.
+    """
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # cancel, as Ctrl-C does
+    handle = None
+    try:
+        with redirect_stdout(sys.stderr):  # what the job prints must not spoil --json
+            runnable = load_job(job, params)
+            if reducers is not None:
+                *earlier, last = runnable.jobs
+                runnable = Pipeline(*earlier, replace(last, reducers=reducers), name=runnable.title)
+            handle = runnable.submit(
+                inputs, output, overwrite, runner, address, detach, profile=profile
+            )
+            status = handle.status() if detach else follow(handle).status
+    except (RayReduceError, KeyboardInterrupt) as error:
+        interrupted = isinstance(error, KeyboardInterrupt)
+        if as_json:
+            _print_json(handle and handle.status(), "cancelled" if interrupted else str(error))
+        if not interrupted:
+            raise
+        click.echo("The job was cancelled.", err=True)
+        sys.exit(128 + signal.SIGINT)
+    if as_json:
+        _print_json(status, None)
+    elif detach:
+        click.echo(status.id)
+    if not detach:
+        click.echo(summary(status), err=True)
+
+
+def _print_json(status: JobStatus | None, error: str | None) -> None:
+    """A job that was refused before it began has no id."""
+    told = {"id": None, "state": "failed", "counters": {}, "output": None}
+    if status:
+        told = {name: getattr(status, name) for name in told}
+    click.echo(json.dumps({**told, "error": error}))

@@ -1,0 +1,116 @@
+"""Sorted records, seen as the groups that share a key."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from itertools import chain, filterfalse, repeat
+from operator import getitem
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rayreduce.records.batch import Batch
+from rayreduce.records.columns import concat, is_bytes, to_python
+from rayreduce.records.words import Rows
+
+
+class Groups(Batch):
+    """A batch in key order. Its columns are gathered from unsorted ones only when asked for."""
+
+    def __init__(self, source: Batch, rows: Rows, starts: Rows, continues: bool) -> None:
+        self._source, self._rows = source, rows
+        self.offsets, self.key_type = None, source.keys.type
+        self.starts = starts
+        """Where each group begins. The first is always 0."""
+        self.continues = continues
+        """Whether the first group began in the batch before."""
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @cached_property
+    def keys(self) -> pa.Array:
+        return self._source.keys.take(self._rows)
+
+    @cached_property
+    def values(self) -> pa.Array:
+        return self._source.values.take(self._rows)
+
+    @cached_property
+    def sizes(self) -> Rows:
+        return np.diff(self.starts, append=len(self))
+
+    def group_keys(self, groups: Any = slice(None)) -> pa.Array:
+        """The first key of each group, or of the chosen ones."""
+        return self._source.keys.take(self._rows[self.starts[groups]])
+
+    def only(self, chosen: np.ndarray) -> "Groups":
+        sizes = self.sizes[chosen]
+        rows = self._rows[np.repeat(chosen, self.sizes)]
+        return Groups(self._source, rows, np.cumsum(sizes) - sizes, self.continues and chosen[0])
+
+
+def key_values(
+    batches: Iterator[Groups], watch: Callable[[Iterator[Any]], None]
+) -> Iterator[tuple[list[Any], Iterator[Iterator[Any]]]]:
+    """Some keys at a time, and for each key an iterator over its values.
+
+    A group that spans batches streams, so its values must be read before asking for more keys.
+    `watch` sees each iterator over a list of values as reading it begins.
+    """
+    ahead = next(batches, None)
+
+    def watched(lists: Iterator[list[Any]]) -> Iterator[Iterator[Any]]:
+        return filterfalse(watch, map(iter, lists))
+
+    def rest_of_group(first: list[Any]) -> Iterator[list[Any]]:
+        nonlocal ahead
+        yield first
+        while (ahead := next(batches, None)) and ahead.continues:
+            yield to_python(ahead.values[: ahead.sizes[0]])
+            if len(ahead.starts) > 1:
+                return
+
+    while ahead:
+        begun = int(ahead.continues)
+        *keys, last_key = to_python(ahead.group_keys(slice(begun, None)))
+        values, starts = to_python(ahead.values), ahead.starts[begun:].tolist()
+        yield keys, watched(map(getitem, repeat(values), map(slice, starts, starts[1:])))
+        last = rest_of_group(values[starts[-1] :])
+        yield [last_key], iter([chain.from_iterable(watched(last))])
+        for _ in last:  # whatever the reducer left unread
+            pass
+
+
+def with_first_keys(batches: Iterator[Groups]) -> Iterator[Groups]:
+    """The same groups, where every record has its group's first key: 1 for 1, 1.0 and True."""
+    carried = pa.nulls(0)
+    for batch in batches:
+        mixed = batch.continues and carried.type != batch.key_type
+        if mixed or not (is_bytes(batch.key_type) or batch.key_type == pa.int64()):
+            firsts = batch.group_keys()
+            firsts = concat([carried, firsts[1:]]) if batch.continues else firsts
+            batch.keys = firsts.take(np.repeat(np.arange(len(firsts)), batch.sizes))
+        carried = batch.keys[-1:]
+        yield batch
+
+
+def whole_groups(batches: Iterator[Groups]) -> Iterator[Batch]:
+    """The same records, cut only between groups. A group is held in memory, however large."""
+    held: list[Batch] = []
+    for batch in batches:
+        if batch.continues and len(batch.starts) == 1:
+            held.append(batch.slice(0, len(batch)))
+            continue
+        last = int(batch.starts[-1])
+        if last:
+            held.append(batch.slice(0, last))
+        if held:
+            yield concat_batches(held)
+        held = [batch.slice(last, len(batch))]
+    if held:
+        yield concat_batches(held)
+
+
+def concat_batches(batches: list[Batch]) -> Batch:
+    return Batch(concat([b.keys for b in batches]), concat([b.values for b in batches]))

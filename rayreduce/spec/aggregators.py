@@ -1,0 +1,149 @@
+"""Built-in reducers that work on whole columns and combine by themselves.
+
+A value is lifted to a partial result once, on the map side. Partial results then fold together
+any number of times, and the reducer finishes the last of them.
+"""
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import reduce
+from itertools import pairwise
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+
+from rayreduce.errors import RayReduceError, brief
+from rayreduce.records.columns import to_column, to_python, tuple_column
+from rayreduce.records.words import Rows
+
+
+@dataclass(frozen=True)
+class Aggregator(ABC):
+    closed: ClassVar[bool] = True
+    """Whether a partial result is itself a value, so that any reducer can follow."""
+
+    def lift(self, values: pa.Array) -> pa.Array:
+        return values
+
+    @abstractmethod
+    def fold(self, partials: pa.Array, starts: Rows) -> pa.Array:
+        """One partial result for each group, given where the groups start."""
+
+    def finish(self, partials: pa.Array) -> pa.Array:
+        return partials
+
+    def __call__(self, key: Any, values: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+        """As an ordinary reducer, for a reducer of your own to delegate to."""
+        partial = self.fold(self.lift(to_column(list(values))), np.zeros(1, np.int64))
+        yield key, to_python(self.finish(partial))[0]
+
+    def _fold_objects(
+        self, fold: Callable[[list[Any]], Any], partials: pa.Array, starts: Rows
+    ) -> pa.Array:
+        objects = to_python(partials)
+        if partials.null_count:
+            raise self._refusal(None, "Leave such records out in the mapper")
+        groups = (objects[a:b] for a, b in pairwise([*starts.tolist(), len(objects)]))
+        return to_column(list(map(fold, groups)))
+
+    def _refusal(self, value: object, mend: str) -> RayReduceError:
+        return RayReduceError(f"rr.{self!r} cannot take the value {brief(value)}. {mend}.")
+
+    def _add(self, partials: pa.Array, starts: Rows) -> pa.Array:
+        numbers = _numbers(partials.cast(pa.int64()) if partials.type == pa.bool_() else partials)
+        if numbers is not None and not _may_wrap(numbers):
+            with np.errstate(over="ignore", invalid="ignore"):
+                return pa.array(np.add.reduceat(numbers, starts))
+        return self._fold_objects(self._add_objects, partials, starts)
+
+    def _add_objects(self, values: list[Any]) -> Any:
+        first = values[0]
+        if isinstance(first, str | bytes | tuple | list):  # which + would join, and not add
+            raise self._refusal(first, "Have the mapper convert it to a number")
+        return reduce(operator.add, values[1:], int(first) if type(first) is bool else first)
+
+
+def _numbers(column: pa.Array) -> np.ndarray | None:
+    """The column as int64 or float64, if that is exactly what it holds."""
+    kind = column.type
+    if column.null_count or kind == pa.uint64():
+        return None
+    if not (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
+        return None
+    wide = np.int64 if pa.types.is_integer(kind) else np.float64
+    return np.asarray(column.to_numpy(), wide)
+
+
+def _magnitude(integers: np.ndarray) -> int:
+    return max(int(integers.max(initial=0)), -int(integers.min(initial=0)))
+
+
+def _may_wrap(numbers: np.ndarray) -> bool:
+    return bool(numbers.dtype == np.int64 and _magnitude(numbers) * len(numbers) >= 1 << 63)
+
+
+def _ones(count: int) -> pa.Array:
+    return pa.array(np.ones(count, np.int64))
+
+
+class Sum(Aggregator):
+    """The sum of a key's values. Integers are exact at any size."""
+
+    def fold(self, partials: pa.Array, starts: Rows) -> pa.Array:
+        return self._add(partials, starts)
+
+
+class Count(Sum):
+    """How many values a key has, whatever they are."""
+
+    closed = False
+
+    def lift(self, values: pa.Array) -> pa.Array:
+        return _ones(len(values))
+
+
+class Mean(Aggregator):
+    """The arithmetic mean of a key's values."""
+
+    closed = False
+
+    def lift(self, values: pa.Array) -> pa.Array:
+        return tuple_column([values, _ones(len(values))])
+
+    def fold(self, partials: pa.Array, starts: Rows) -> pa.Array:
+        return tuple_column([self._add(field, starts) for field in partials.flatten()])
+
+    def finish(self, partials: pa.Array) -> pa.Array:
+        totals, counts = partials.flatten()
+        numbers = _numbers(totals)
+        if numbers is None or (numbers.dtype == np.int64 and _magnitude(numbers) > 1 << 53):
+            return to_column(list(map(operator.truediv, to_python(totals), to_python(counts))))
+        return pa.array(numbers / counts.to_numpy())
+
+
+class _Extreme(Aggregator):
+    _of_numbers: ClassVar[np.ufunc]
+    _of_objects: ClassVar[Callable[..., Any]]
+
+    def fold(self, partials: pa.Array, starts: Rows) -> pa.Array:
+        if (numbers := _numbers(partials)) is not None:
+            return pa.array(self._of_numbers.reduceat(numbers, starts))
+        return self._fold_objects(self._pick, partials, starts)
+
+    def _pick(self, values: list[Any]) -> Any:
+        return type(self)._of_objects(values, key=lambda value: (value != value, value))
+
+
+class Min(_Extreme):
+    """The least of a key's values. NaN counts as greater than any number."""
+
+    _of_numbers, _of_objects = np.fmin, min
+
+
+class Max(_Extreme):
+    """The greatest of a key's values. NaN counts as greater than any number."""
+
+    _of_numbers, _of_objects = np.maximum, max

@@ -1,0 +1,185 @@
+"""A job's settings, checked when it is built."""
+
+import inspect
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from rayreduce.errors import RayReduceError, brief
+from rayreduce.formats.protocols import InputFormat, OutputFormat
+from rayreduce.fs.uris import absolute
+from rayreduce.sizes import MiB, parse_size
+from rayreduce.spec.aggregators import Aggregator
+from rayreduce.spec.partitioners import Partitioner
+from rayreduce.spec.roles import Transform, takes_batches
+from rayreduce.spec.work import StageSettings
+
+Role = Callable[..., Any] | Transform
+Location = str | os.PathLike[str]
+
+MAX_REDUCERS = 100_000  # part names have five digits, so that they sort in order
+DEFAULT_TASK_MEMORY = 512 * MiB
+
+
+@dataclass(frozen=True)
+class Input:
+    """A source with a format or a mapper of its own, in place of the job's."""
+
+    source: Any
+    format: InputFormat | None = None
+    mapper: Role | None = None
+
+    def __post_init__(self) -> None:
+        _check_format("format", self.format, ("find", "reader"), "rr.CsvInput()")
+        _check_mapper(self.mapper)
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    mapper: Role | None = None
+    reducer: Role | None = None
+    _: KW_ONLY
+    combiner: Role | None = None
+    partitioner: Partitioner | Callable[[Any, int], int] | None = None
+    input_format: InputFormat | None = None
+    output_format: OutputFormat | None = None
+    reducers: int | None = None
+    sort_values: bool | Callable[[Any], Any] | None = False
+    split_size: int | str | None = None
+    task_memory: int | str | None = None
+    max_attempts: int = 4
+    task_timeout: float = 600
+    max_bad_records: int | float = 0
+    speculative: bool = True
+    files: Mapping[str, Location] | Iterable[Location] | Location | None = None
+    runtime_env: Mapping[str, Any] | None = None
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        self._check_roles()
+        self._check_numbers()
+        _check_format("input_format", self.input_format, ("find", "reader"), "rr.TextInput()")
+        _check_format("output_format", self.output_format, ("writer",), "rr.TextOutput()")
+        _require("name", self.name, isinstance(self.name, str | None), "text")
+        is_mapping = isinstance(self.runtime_env, Mapping | None)
+        _require("runtime_env", self.runtime_env, is_mapping, "a dict, as Ray takes it")
+        for size in ("split_size", "task_memory"):
+            if getattr(self, size) is not None:
+                object.__setattr__(self, size, parse_size(getattr(self, size), size))
+        object.__setattr__(self, "files", _named_files(self.files))
+
+    def _check_roles(self) -> None:
+        _check_mapper(self.mapper)
+        _check_role("reducer", self.reducer, "key, values")
+        _check_role("combiner", self.combiner, "key, values")
+        if not isinstance(self.partitioner, Partitioner):
+            _check_function("partitioner", self.partitioner, "key, reducers")
+        if not isinstance(self.sort_values, bool):
+            _check_function("sort_values", self.sort_values, "value")
+        combiner = self.combiner
+        if isinstance(combiner, Aggregator) and not combiner.closed and combiner != self.reducer:
+            raise RayReduceError(
+                f"rr.{combiner!r} cannot be a combiner, which may run any number of times. "
+                "Make it the reducer: it combines by itself."
+            )
+        for needless in ("reducer", "combiner", "sort_values") if self.reducers == 0 else ():
+            if getattr(self, needless):
+                raise RayReduceError(
+                    f"reducers=0 makes the job map-only, so its {needless} would be ignored. "
+                    "Leave out one or the other."
+                )
+
+    def _check_numbers(self) -> None:
+        reducers, attempts = self.reducers, self.max_attempts
+        timeout, bad = self.task_timeout, self.max_bad_records
+        valid = reducers is None or (type(reducers) is int and 0 <= reducers <= MAX_REDUCERS)
+        _require("reducers", reducers, valid, f"a whole number from 0 to {MAX_REDUCERS:,}")
+        _require("max_attempts", attempts, type(attempts) is int and attempts > 0, "1 or more")
+        valid = type(timeout) in (int, float) and timeout > 0
+        _require("task_timeout", timeout, valid, "a positive number of seconds")
+        valid = (type(bad) is int and bad >= 0) or (type(bad) is float and 0 <= bad <= 1)
+        _require("max_bad_records", bad, valid, "a count (an int) or a fraction from 0.0 to 1.0")
+
+    @property
+    def memory(self) -> int:
+        return int(self.task_memory or DEFAULT_TASK_MEMORY)
+
+    @property
+    def title(self) -> str:
+        role = self.mapper or self.reducer
+        default = getattr(role, "__name__", type(role).__name__) if role else "identity"
+        return self.name or default
+
+    def settings(self) -> StageSettings:
+        return StageSettings(
+            name=self.title,
+            max_attempts=self.max_attempts,
+            task_timeout=self.task_timeout,
+            max_bad_records=self.max_bad_records,
+            speculative=bool(self.speculative),
+            task_memory=self.memory,
+        )
+
+
+def _require(setting: str, value: object, valid: bool, expected: str) -> None:
+    if not valid:
+        raise RayReduceError(f"{setting} must be {expected}, not {brief(value)}.")
+
+
+def _check_instance(setting: str, value: object) -> None:
+    if isinstance(value, type):
+        name = value.__name__
+        raise RayReduceError(f"{setting} is the class {name}. Pass an instance: {name}().")
+
+
+def _check_format(setting: str, format: object, methods: Iterable[str], example: str) -> None:
+    _check_instance(setting, format)
+    valid = format is None or all(hasattr(format, method) for method in methods)
+    _require(setting, format, valid, f"a format, such as {example}")
+
+
+def _check_mapper(mapper: Role | None) -> None:
+    _require("mapper", mapper, not isinstance(mapper, Aggregator), "a function of (key, value)")
+    _check_role("mapper", mapper, "key, value")
+
+
+def _check_role(setting: str, role: Role | None, parameters: str) -> None:
+    _check_instance(setting, role)
+    if not isinstance(role, Transform):
+        _check_function(setting, role, "batch" if takes_batches(role) else parameters)
+
+
+def _check_function(setting: str, function: Any, parameters: str) -> None:
+    if function is None:
+        return
+    if setting == "partitioner":  # a class such as `int` is a fine sort key
+        _check_instance(setting, function)
+    expected = f"a function of ({parameters})"
+    _require(setting, function, callable(function), expected)
+    for each in (function, type(function).__call__):
+        if inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each):
+            raise RayReduceError(f"The {setting} is async. Make it a plain function.")
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*parameters.split())
+    except ValueError:  # some built-ins do not tell
+        pass
+    except TypeError as error:
+        raise RayReduceError(f"{setting} must be {expected}, but: {error}.") from None
+
+
+def _named_files(files: Any) -> dict[str, str]:
+    if isinstance(files, Mapping):
+        pairs = [(name, absolute(path)) for name, path in files.items()]
+    else:
+        paths = [files] if isinstance(files, str | os.PathLike) else files or ()
+        pairs = [(path.rstrip("/").rpartition("/")[2], path) for path in map(absolute, paths)]
+    named: dict[str, str] = {}
+    for name, path in pairs:
+        plain = isinstance(name, str) and name not in ("", ".", "..") and not {"/", "\0"} & {*name}
+        _require("A name in files", name, plain, "a plain file name")
+        if named.setdefault(name, path) != path:
+            raise RayReduceError(
+                f"Two of the job's files are called {name}. Pass a dict to give each its own name."
+            )
+    return named

@@ -1,0 +1,81 @@
+"""Which reducer a key goes to."""
+
+import numbers
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rayreduce.errors import RayReduceError, brief
+from rayreduce.records.columns import concat, to_python
+from rayreduce.records.hashing import hash_keys
+from rayreduce.records.sorting import sort
+
+
+class Partitioner(ABC):
+    @abstractmethod
+    def assign(self, keys: pa.Array, reducers: int) -> np.ndarray:
+        """The partition of each key, from 0 to `reducers - 1`."""
+
+
+@dataclass(frozen=True)
+class HashPartitioner(Partitioner):
+    """Spreads keys evenly. With `fields=n`, tuples that agree in their first n stay together."""
+
+    fields: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.fields is not None and not (type(self.fields) is int and self.fields > 0):
+            raise RayReduceError(f"fields must be a positive whole number, not {self.fields!r}.")
+
+    def assign(self, keys: pa.Array, reducers: int) -> np.ndarray:
+        return ((hash_keys(keys, self.fields) >> 32) * reducers) >> 32
+
+
+@dataclass(frozen=True)
+class RangePartitioner(Partitioner):
+    """Gives each reducer a range of keys, so that the parts in order are one sorted whole.
+
+    The ranges come from running the mapper on a sample of the input, before the maps.
+    """
+
+    bounds: pa.Array | None = field(default=None, repr=False, kw_only=True)
+    """The first key of each partition after the first."""
+
+    @classmethod
+    def fit(cls, sample: pa.Array, reducers: int) -> "RangePartitioner":
+        quantiles = np.arange(1, reducers if len(sample) else 0) * len(sample) // reducers
+        return cls(bounds=sample.take(sort(sample).rows[quantiles]))
+
+    def assign(self, keys: pa.Array, reducers: int) -> np.ndarray:
+        if not self.bounds:
+            return np.zeros(len(keys), np.int64)
+        rows = sort(concat([self.bounds, keys])).rows
+        partitions = np.empty(len(rows), np.int64)
+        partitions[rows] = np.cumsum(rows < len(self.bounds))
+        return partitions[len(self.bounds) :]
+
+
+@dataclass(frozen=True)
+class FunctionPartitioner(Partitioner):
+    function: Callable[[Any, int], int]
+
+    def assign(self, keys: pa.Array, reducers: int) -> np.ndarray:
+        function, partitions = self.function, []
+        for key in to_python(keys):
+            try:
+                partition = function(key, reducers)
+            except Exception as error:
+                error.add_note(f"The partitioner failed on the key {brief(key)}.")
+                raise
+            whole = type(partition) is int or isinstance(partition, numbers.Integral | np.bool_)
+            if not (whole and 0 <= partition < reducers):
+                raise RayReduceError(
+                    f"The partitioner returned {brief(partition)} for the key {brief(key)}, which "
+                    f"is out of range: return an int from 0 to {reducers - 1}."
+                )
+            partitions.append(partition)
+        return np.array(partitions, np.int64)

@@ -1,0 +1,180 @@
+"""Calls a user's function for each record or each group, and knows which one it is on."""
+
+import inspect
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
+from operator import length_hint
+from typing import Any, NamedTuple
+
+from rayreduce.context import context
+from rayreduce.errors import RayReduceError, brief
+from rayreduce.records.batch import Batch
+from rayreduce.records.grouping import key_values
+from rayreduce.records.keys import UnsupportedKey, encode
+from rayreduce.spec.roles import Transform
+from rayreduce.tasks.collector import Collector, snapshot
+from rayreduce.tasks.reading import BadRecords, position
+
+Call = Callable[[Any, Any], Iterable[Any]]
+
+
+def call_hook(role: object, name: str) -> Any:
+    """Call `setup` or `cleanup`, if the role has it."""
+    return getattr(role, name)() if hasattr(role, name) else None
+
+
+class _Chunk(NamedTuple):
+    """The arguments of some calls."""
+
+    keys: Sequence[Any]
+    values: Any
+    offsets: Any = None
+
+
+class RecordFunction(Transform):
+    """The loop over the calls runs in C. Where it stands shows in what its iterator has left."""
+
+    columnar = False
+
+    def __init__(self, function: Any, role: str, batch_bytes: int) -> None:
+        self._function, self._role = function, role
+        self._collector = Collector(role, batch_bytes)
+        self._chunk: _Chunk | None = None
+        self._keys_left: Iterator[Any] = iter(())
+        self._values_left: deque[Iterator[Any]] = deque([iter(())], maxlen=1)
+
+    @abstractmethod
+    def _chunks(self, batches: Any) -> Iterator[_Chunk]: ...
+
+    @abstractmethod
+    def _describe(self, chunk: _Chunk, index: int) -> str: ...
+
+    def transform(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        task = context()
+        call_hook(self._function, "setup")
+        outer_gauge = task.gauge
+        task.gauge = lambda: (outer_gauge(), self._gauge())
+        try:
+            pairs = chain.from_iterable(chain.from_iterable(self._results(batches)))
+            for batch in self._collector.batches(pairs):
+                task.tick()
+                yield batch
+        except (Exception, SystemExit) as error:
+            if isinstance(error, UnsupportedKey):  # found a batch at a time, so not on this record
+                error.add_note(f"The {self._role} yielded it.")
+            elif self._chunk:
+                where = self._describe(self._chunk, self._index(self._chunk))
+                error.add_note(f"The {self._role} was on {where}.")
+            raise
+        finally:
+            task.gauge = outer_gauge
+
+    def _results(self, batches: Iterator[Batch]) -> Iterator[Iterable[Iterable[Any]]]:
+        call = self._call()
+        for chunk in self._chunks(batches):
+            self._chunk, self._keys_left = chunk, iter(chunk.keys)
+            yield map(call, self._keys_left, chunk.values)
+            self._chunk = None
+        yield [call_hook(self._function, "cleanup") or ()]
+
+    def _index(self, chunk: _Chunk) -> int:
+        return len(chunk.keys) - length_hint(self._keys_left) - 1
+
+    def _gauge(self) -> object:
+        lengths = map(length_hint, (self._keys_left, self._values_left[0]))
+        return *lengths, len(self._collector.keys)
+
+    def _call(self) -> Call:
+        function = self._function
+        if not inspect.isroutine(function) and inspect.isfunction(type(function).__call__):
+            function = function.__call__
+        if inspect.isgeneratorfunction(function):
+            return function
+
+        def call(key: Any, value: Any) -> Iterable[Any]:
+            try:
+                result = function(key, value)
+            except StopIteration as error:  # which the loop would take for the end of the input
+                raise RuntimeError("StopIteration") from error
+            if type(result) is not list and result is not None:
+                self._check_result(result)
+            return () if result is None else result
+
+        return call
+
+    def _check_result(self, result: object) -> None:
+        one_pair = type(result) is tuple and not all(isinstance(p, tuple | list) for p in result)
+        if one_pair or not isinstance(result, Iterable) or isinstance(result, str | dict):
+            raise RayReduceError(
+                f"The {self._role} returned {brief(result)}. It must yield (key, value) pairs, or "
+                "return a list of them, or None."
+            )
+
+
+class RecordMapper(RecordFunction):
+    def __init__(self, function: Any, batch_bytes: int, bad: BadRecords) -> None:
+        super().__init__(function, "mapper", batch_bytes)
+        self._bad = bad
+
+    def _chunks(self, batches: Iterator[Batch]) -> Iterator[_Chunk]:
+        return (_Chunk(*batch.objects(), batch.offsets) for batch in batches)
+
+    def _describe(self, chunk: _Chunk, index: int) -> str:
+        where = position(context().input_file, _offset(chunk, index))
+        key, value = chunk.keys[index], chunk.values[index]
+        record = value if key is None or key == _offset(chunk, index) else (key, value)
+        return f"{where}, the record {brief(record)}"
+
+    def _call(self) -> Call:
+        call = super()._call()
+
+        def all_or_nothing(key: Any, value: Any) -> Iterable[Any]:
+            try:
+                return [(k, snapshot(v)) for k, v in call(key, value)]
+            except Exception as error:
+                if not self._bad.excuses(error) or self._chunk is None:
+                    raise
+                reason = f"{type(error).__name__}: {error}, on the record {brief(value)}"
+            self._bad.skip(_offset(self._chunk, self._index(self._chunk)), reason)
+            return ()
+
+        return all_or_nothing if self._bad.allowed else call
+
+
+def _offset(chunk: _Chunk, index: int) -> int | None:
+    return None if chunk.offsets is None else int(chunk.offsets[index])
+
+
+class RecordReducer(RecordFunction):
+    def _chunks(self, batches: Any) -> Iterator[_Chunk]:
+        return (_Chunk(*each) for each in key_values(batches, self._values_left.append))
+
+    def _describe(self, chunk: _Chunk, index: int) -> str:
+        return f"the key {brief(chunk.keys[index])}"
+
+
+class RecordCombiner(RecordReducer):
+    def _call(self) -> Call:
+        call = super()._call()
+
+        def keeping_its_key(key: Any, values: Any) -> Iterator[Any]:
+            for pair in call(key, values):
+                if type(pair) is not tuple or not pair or pair[0] is not key:
+                    _check_kept(key, pair)
+                yield pair
+
+        return keeping_its_key
+
+
+def _check_kept(key: Any, pair: Any) -> None:
+    if isinstance(pair, tuple | list) and len(pair) == 2 and encode(pair[0]) != encode(key):
+        raise changed_key(f"the key {brief(key)} to {brief(pair[0])}")
+
+
+def changed_key(change: str) -> RayReduceError:
+    return RayReduceError(
+        f"The combiner changed {change}. A combiner must keep its key, because it may run any "
+        "number of times. Change keys in the mapper or the reducer."
+    )

@@ -1,0 +1,90 @@
+"""Gathers the pairs that user code yields into batches. This is the hottest loop in a job."""
+
+from collections.abc import Iterator
+from datetime import date, datetime
+from itertools import chain, islice
+from types import NoneType
+from typing import Any
+
+from rayreduce.errors import RayReduceError, brief
+from rayreduce.records.batch import Batch
+from rayreduce.records.columns import Pickled, dumps, to_column
+from rayreduce.records.keys import key_column
+
+_FIXED = frozenset({NoneType, bool, int, float, date, datetime})
+_MAX_ROWS = 8192  # their Python objects stay in the cache until they become Arrow
+
+
+def snapshot(value: Any) -> Any:
+    """`value` in a form that its owner cannot change after yielding it."""
+    return value if _is_plain(value, 8) or type(value) is Pickled else Pickled(dumps(value))
+
+
+def _is_plain(value: Any, depth: int) -> bool:
+    kind = type(value)
+    if kind is tuple and depth:
+        return all(_is_plain(field, depth - 1) for field in value)
+    return kind in _FIXED or kind is str or kind is bytes
+
+
+class Collector:
+    def __init__(self, role: str, batch_bytes: int) -> None:
+        self._role, self._batch_bytes = role, batch_bytes
+        self.keys: list[Any] = []
+        """Of the batch that is filling."""
+
+    def batches(self, pairs: Iterator[Any]) -> Iterator[Batch]:
+        rows = 4  # values are weighed as they come, but keys only by the batch
+        for first in pairs:
+            if not (isinstance(first, tuple | list) and len(first) == 2):  # "ab" would unpack
+                raise self._not_a_pair(brief(first))
+            values, kinds = self._fill(chain([first], islice(pairs, rows - 1)))
+            keys, self.keys = self.keys, []
+            batch = Batch(key_column(keys), to_column(values, kinds))
+            fitting = self._batch_bytes * len(batch) // (batch.nbytes + 1)
+            rows = max(min(fitting, 4 * rows, _MAX_ROWS), 1)
+            del keys, values
+            yield batch
+
+    def _fill(self, pairs: Iterator[Any]) -> tuple[list[Any], set[type]]:
+        keys, room = self.keys, self._batch_bytes
+        values: list[Any] = []
+        kinds: set[type] = set()
+        usual = None  # the type of the last value, if it needs neither a copy nor weighing
+        try:
+            for key, value in pairs:
+                keys.append(key)
+                if type(value) is usual:
+                    values.append(value)
+                    continue
+                kind = type(value)
+                if kind is tuple:
+                    for field in value:
+                        if type(field) is str or type(field) is bytes:
+                            room -= len(field)
+                        elif type(field) not in _FIXED:
+                            value = snapshot(value)
+                            kind = type(value)
+                            room -= len(value)
+                            break
+                elif kind is str or kind is bytes or kind is Pickled:
+                    room -= len(value)
+                elif kind in _FIXED:
+                    usual = kind
+                else:
+                    value, kind = Pickled(dumps(value)), Pickled
+                    room -= len(value)
+                values.append(value)
+                kinds.add(kind)
+                if room < 0:
+                    break
+        except (TypeError, ValueError) as error:
+            if error.__traceback__ and not error.__traceback__.tb_next:  # raised by this frame
+                raise self._not_a_pair(f"something else ({error})") from None
+            raise
+        return values, kinds
+
+    def _not_a_pair(self, what: str) -> RayReduceError:
+        return RayReduceError(
+            f"The {self._role} must yield (key, value) pairs, but it gave {what}."
+        )

@@ -1,0 +1,60 @@
+"""An attempt's exception, told in the user's terms."""
+
+import errno
+import os
+from traceback import StackSummary, TracebackException
+
+from rayreduce.errors import RayReduceError
+from rayreduce.spec.work import Cause, Failure
+
+_OUR_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_MAX_MESSAGE = 20_000
+
+
+def describe_failure(error: BaseException) -> Failure:
+    # Python turns a StopIteration that leaves a generator into a RuntimeError with no traceback.
+    if isinstance(error, RuntimeError) and isinstance(error.__cause__, StopIteration):
+        for note in getattr(error, "__notes__", ()):
+            error.__cause__.add_note(note)
+        error = error.__cause__
+    message = _message(error)
+    if len(message) > _MAX_MESSAGE:
+        message = f"{message[: _MAX_MESSAGE // 2]}\n...\n{message[-_MAX_MESSAGE // 2 :]}"
+    return Failure(_cause(error), message.encode(errors="backslashreplace").decode())
+
+
+def _cause(error: BaseException) -> Cause:
+    if isinstance(error, MemoryError):
+        return Cause.MEMORY
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return Cause.DISK_FULL
+    return Cause.HOPELESS if isinstance(error, RayReduceError) else Cause.ERROR
+
+
+def _message(error: BaseException) -> str:
+    notes = getattr(error, "__notes__", ())
+    if type(error).__module__.startswith("rayreduce.") and not isinstance(error, OSError):
+        return "\n".join([str(error), *notes])
+    report = TracebackException.from_exception(error)
+    # With no frame of the user's, the fault may be ours, and then our frames are the evidence.
+    if isinstance(error, OSError) or notes or _users_frames(report.stack):
+        _drop_our_frames(report)
+    return "".join(report.format()).rstrip()
+
+
+def _users_frames(stack: StackSummary) -> StackSummary:
+    return StackSummary.from_list(
+        [
+            frame
+            for frame in stack
+            if not frame.filename.startswith(_OUR_CODE)
+            and not frame.filename.endswith("/contextlib.py")
+        ]
+    )
+
+
+def _drop_our_frames(report: TracebackException) -> None:
+    report.stack = _users_frames(report.stack)
+    for earlier in (report.__cause__, report.__context__, *(report.exceptions or ())):
+        if earlier is not None:
+            _drop_our_frames(earlier)

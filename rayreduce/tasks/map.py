@@ -1,0 +1,127 @@
+"""A map attempt: read, map, combine, partition and spill."""
+
+import pickle
+from collections.abc import Generator, Iterator
+
+import pyarrow as pa
+import xxhash
+
+from rayreduce.context import TaskContext
+from rayreduce.records.batch import Batch
+from rayreduce.records.grouping import concat_batches
+from rayreduce.records.merging import Sorter, sorting_cost
+from rayreduce.spec.job import JobSpec
+from rayreduce.spec.partitioners import (
+    FunctionPartitioner,
+    HashPartitioner,
+    Partitioner,
+    RangePartitioner,
+)
+from rayreduce.spec.roles import Transform
+from rayreduce.spec.work import Segment, TaskReport
+from rayreduce.tasks.counting import counted, start_counters
+from rayreduce.tasks.joins import key_families
+from rayreduce.tasks.package import opened
+from rayreduce.tasks.reading import BadRecords, read_splits
+from rayreduce.tasks.roles import combiner_of, mapper_of, sort_keys_of
+from rayreduce.tasks.segments import cut_segments
+from rayreduce.tasks.writing import AttemptOutput
+
+
+def run_map(
+    package: bytes, stage: int, shared: bytes, splits: bytes, context: TaskContext
+) -> Generator[Segment, None, TaskReport]:
+    """Yield the segments of each spill or, in a map-only job, write a part."""
+    with opened(package, stage, context) as program:
+        this = program.stage(stage)
+        job = this.job
+        context.reducers, bounds = pickle.loads(shared)
+        route_number, pieces = pickle.loads(splits)
+        route = this.routes[route_number]
+        context.split, context.input_file = pieces[0], pieces[0].source
+        start_counters(context)
+        output = AttemptOutput(program.staging, context)
+        bad = BadRecords(job.max_bad_records, context)
+        checksum = xxhash.xxh3_64()
+
+        mapper = mapper_of(job, route.mapper, bad)
+        records = read_splits(route.format, pieces, mapper.columnar, bad, context)
+        mapped = context.timed("mapper", mapper.transform(context.timed("read", records)))
+        mapped = counted(mapped, "map_output_records", context)
+        if context.reducers == 0:
+            output.write_part(this.output_format, mapped)
+        else:
+            joining = job.reducer is not None and len(this.routes) > 1
+            spiller = _Spiller(job, bounds, route_number if joining else None, context)
+            for segment in context.timed("spill", spiller.segments(mapped)):
+                checksum.update(segment.data)
+                context.counter("task", "shuffle_bytes").add(segment.data.size)
+                with context.phase("shuffle"):
+                    yield segment
+
+        context.counter("task", "bad_records").add(bad.count)
+        return TaskReport(
+            counters=context.counters(),
+            checksum=checksum.intdigest(),
+            files=output.files(),
+            seconds=dict(context.seconds),
+            bad_records=tuple(bad.samples),
+        )
+
+
+class _Spiller:
+    """The map's output buffer. Each time it fills, it is combined, partitioned and sent."""
+
+    def __init__(
+        self, job: JobSpec, bounds: pa.Array | None, route: int | None, context: TaskContext
+    ) -> None:
+        self._job, self._route, self._context = job, route, context
+        self._combiner = combiner_of(job)
+        self._partitioner = _partitioner_of(job, bounds)
+        self._buffer: list[Batch] = []
+
+    def segments(self, batches: Iterator[Batch]) -> Iterator[Segment]:
+        filled = 0
+        for batch in batches:
+            self._buffer.append(batch)
+            if (filled := filled + sorting_cost(batch)) >= self._job.memory:
+                yield from self._spill()
+                filled = 0
+        yield from self._spill()
+
+    def _spill(self) -> Iterator[Segment]:
+        context = self._context
+        if self._buffer and self._combiner:
+            self._combine(self._combiner)
+        if not self._buffer:
+            return
+        spill, label = self._drain(), None
+        context.counter("task", "spilled_records").add(len(spill))
+        partitions = self._partitioner.assign(spill.keys, context.reducers)
+        if self._route is not None:
+            fields = getattr(self._partitioner, "fields", None)
+            label = self._route, key_families(spill.keys, fields)
+        for segment in cut_segments(spill, partitions, context.reducers, self._job.memory, label):
+            context.tick()
+            yield segment
+
+    def _combine(self, combiner: Transform) -> None:
+        context = self._context
+        with Sorter(self._job.memory, sort_keys_of(self._job), context.tick) as sorter:
+            sorter.add(self._drain())
+            groups = counted(
+                context.timed("sort", sorter.groups()), "combine_input_records", context
+            )
+            combined = context.timed("combiner", combiner.transform(groups))
+            self._buffer.extend(counted(combined, "combine_output_records", context))
+
+    def _drain(self) -> Batch:
+        batches, self._buffer = self._buffer, []
+        return concat_batches(batches)
+
+
+def _partitioner_of(job: JobSpec, bounds: pa.Array | None) -> Partitioner:
+    partitioner = job.partitioner or HashPartitioner()
+    if isinstance(partitioner, RangePartitioner):
+        return RangePartitioner(bounds=bounds)
+    return partitioner if isinstance(partitioner, Partitioner) else FunctionPartitioner(partitioner)

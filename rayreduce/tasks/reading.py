@@ -1,0 +1,99 @@
+"""A map's input: its splits' records as batches, and the bad ones among them."""
+
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from itertools import groupby, islice
+from typing import Any
+
+from rayreduce.context import TaskContext
+from rayreduce.errors import JobCancelled, RayReduceError
+from rayreduce.formats.protocols import BadRecord, InputFormat, InputSplit
+from rayreduce.records.batch import Batch
+
+_SAMPLES = 10
+_PAIRS_PER_BATCH = 256  # of a reader that yields them singly, and whose sizes nobody knows
+
+
+def position(source: str | None, offset: int | None) -> str:
+    return f"{source}" if offset is None else f"{source}, offset {offset}"
+
+
+class BadRecords:
+    """Counts the records that a map skips, as far as `max_bad_records` allows.
+
+    A fraction, and the count over all maps, are for the scheduler to judge.
+    """
+
+    def __init__(self, limit: int | float, context: TaskContext) -> None:
+        self._limit, self._context = limit, context
+        self.allowed = bool(limit)
+        self.count = 0
+        self.samples: list[str] = []
+
+    def excuses(self, error: Exception) -> bool:
+        """Whether a record on which the mapper raised `error` may be skipped."""
+        return self.allowed and not isinstance(error, JobCancelled | MemoryError)
+
+    def skip(self, offset: int | None, reason: str) -> None:
+        told = f"{position(self._context.input_file, offset)}: {reason}"
+        if not self.allowed:
+            raise RayReduceError(
+                f"Bad record in {told}\nTo skip such records, set max_bad_records."
+            )
+        self.count += 1
+        self._context.tick()
+        if len(self.samples) < _SAMPLES:
+            self.samples.append(told[:2000].encode(errors="backslashreplace").decode())
+        if isinstance(self._limit, int) and self.count > self._limit:
+            raise RayReduceError(
+                f"There are more bad records than max_bad_records={self._limit} allows. "
+                "Mend them, or raise the limit. The first:\n  " + "\n  ".join(self.samples)
+            )
+
+
+def read_split(
+    format: InputFormat, split: InputSplit, columnar: bool, bad: BadRecords, context: TaskContext
+) -> Generator[Batch, None, None]:
+    context.split, context.input_file = split, split.source
+    read = getattr(format, "batch_reader", format.reader) if columnar else format.reader
+    records = context.counter("task", "map_input_records")
+    try:
+        for item in _batched(read(split)):
+            context.tick()
+            if isinstance(item, BadRecord):
+                records.add(1)
+                bad.skip(item.offset, item.reason)
+            elif item:
+                records.add(len(item))
+                yield item
+    except Exception as error:
+        if not isinstance(error, RayReduceError):
+            error.add_note(f"It happened while reading {split.source}.")
+        raise
+
+
+def read_splits(
+    format: InputFormat,
+    splits: Sequence[InputSplit],
+    columnar: bool,
+    bad: BadRecords,
+    context: TaskContext,
+) -> Iterator[Batch]:
+    total, done = sum(split.length for split in splits) or 1, 0
+    for split in splits:
+        for batch in read_split(format, split, columnar, bad, context):
+            if batch.offsets is not None:
+                into = int(batch.offsets[0]) - getattr(split, "start", 0)
+                context.fraction = (done + min(max(into, 0), split.length)) / total
+            yield batch
+        done += split.length
+        context.fraction = done / total
+
+
+def _batched(reader: Iterable[Any]) -> Iterator[Batch | BadRecord]:
+    for ready, items in groupby(reader, lambda item: isinstance(item, Batch | BadRecord)):
+        if ready:
+            yield from items
+        else:
+            while pairs := list(islice(items, _PAIRS_PER_BATCH)):
+                keys, values = zip(*pairs, strict=True)
+                yield Batch.of(keys, values)

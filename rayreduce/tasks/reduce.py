@@ -1,0 +1,119 @@
+"""A reduce attempt: fetch, sort and merge, group, reduce and write."""
+
+import heapq
+import pickle
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from rayreduce.context import TaskContext
+from rayreduce.errors import brief
+from rayreduce.records.batch import Batch
+from rayreduce.records.columns import to_python
+from rayreduce.records.grouping import Groups, concat_batches
+from rayreduce.records.merging import Sorter
+from rayreduce.sizes import MiB
+from rayreduce.spec.work import HeavyKey, TaskReport
+from rayreduce.tasks.counting import counted, start_counters
+from rayreduce.tasks.joins import KeyCensus
+from rayreduce.tasks.package import opened
+from rayreduce.tasks.roles import reducer_of, sort_keys_of
+from rayreduce.tasks.segments import open_segment
+from rayreduce.tasks.writing import AttemptOutput
+
+_MAX_PINNED = 32 * MiB  # of segments that are held for the sake of a slice
+_HEAVY_KEYS = 5
+
+
+def run_reduce(
+    package: bytes, stage: int, shared: bytes, segments: Iterable[pa.Buffer], context: TaskContext
+) -> TaskReport:
+    """`segments` are those that hold this partition, in map order. They are read one by one."""
+    with opened(package, stage, context) as program:
+        this = program.stage(stage)
+        job = this.job
+        context.reducers, _ = pickle.loads(shared)
+        start_counters(context)
+        output = AttemptOutput(program.staging, context)
+        census, tally = KeyCensus(), _Tally(context)
+
+        with Sorter(job.memory, sort_keys_of(job), context.tick) as sorter:
+            with context.phase("sort"):
+                for batch in context.timed(
+                    "shuffle", _fetch(segments, job.memory, census, context)
+                ):
+                    sorter.add(batch)
+            census.check(this)
+            groups = tally.watch(context.timed("sort", sorter.groups()), sorter.records)
+            groups = counted(groups, "reduce_input_records", context)
+            reduced = context.timed("reducer", reducer_of(job).transform(groups))
+            output.write_part(
+                this.output_format, counted(reduced, "reduce_output_records", context)
+            )
+
+        context.counter("task", "spilled_records").add(sorter.spilled_records)
+        return TaskReport(
+            counters=context.counters(),
+            files=output.files(),
+            seconds=dict(context.seconds),
+            heavy_keys=tally.heavy_keys(),
+        )
+
+
+def _fetch(
+    segments: Iterable[pa.Buffer], memory: int, census: KeyCensus, context: TaskContext
+) -> Iterator[Batch]:
+    """This partition's records. Small slices are copied out, so that their segments can go."""
+    slices: list[Batch] = []
+    pinned, limit = 0, min(memory // 8, _MAX_PINNED)
+    for data in segments:
+        context.tick()
+        batch, label = open_segment(data, context.partition)
+        if label:
+            census.add(*label)
+        fills_segment = 10 * batch.nbytes >= 9 * len(data)
+        if slices and (fills_segment or pinned > limit):
+            yield concat_batches(slices)
+            slices, pinned = [], 0
+        if fills_segment:
+            yield batch
+        elif batch:
+            slices.append(batch)
+            pinned += len(data)
+    if slices:
+        yield concat_batches(slices)
+
+
+class _Tally:
+    """Counts the groups as they pass, and remembers the largest."""
+
+    def __init__(self, context: TaskContext) -> None:
+        self._context = context
+        self._heaviest: dict[int, HeavyKey] = {}  # by the group's number
+
+    def watch(self, batches: Iterator[Groups], total: int) -> Iterator[Groups]:
+        groups = self._context.counter("task", "reduce_input_groups")
+        passed = open_size = 0
+        for batch in batches:
+            sizes = batch.sizes.copy()
+            sizes[0] += open_size * batch.continues
+            self._note_largest(batch, sizes, int(groups.value) - batch.continues)
+            groups.add(len(sizes) - batch.continues)
+            self._context.fraction = passed / total
+            passed, open_size = passed + len(batch), sizes[-1]
+            yield batch
+        self._context.fraction = 1.0
+
+    def _note_largest(self, batch: Groups, sizes: np.ndarray, first_number: int) -> None:
+        full = len(self._heaviest) == _HEAVY_KEYS
+        floor = min(heavy.records for heavy in self._heaviest.values()) if full else 0
+        if len(larger := np.flatnonzero(sizes > floor)):
+            largest = larger[np.argsort(-sizes[larger], kind="stable")[:_HEAVY_KEYS]]
+            for group, key in zip(largest, to_python(batch.group_keys(largest)), strict=True):
+                self._heaviest[first_number + group] = HeavyKey(brief(key), int(sizes[group]))
+            ranked = heapq.nlargest(_HEAVY_KEYS, self._heaviest.items(), lambda e: e[1].records)
+            self._heaviest = dict(ranked)
+
+    def heavy_keys(self) -> tuple[HeavyKey, ...]:
+        return tuple(self._heaviest.values())

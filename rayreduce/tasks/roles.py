@@ -1,0 +1,226 @@
+"""Gives each kind of mapper, combiner and reducer the one shape: batches in, batches out."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rayreduce.context import context
+from rayreduce.errors import brief
+from rayreduce.records.batch import Batch
+from rayreduce.records.columns import PICKLED, concat, to_python
+from rayreduce.records.grouping import Groups, whole_groups, with_first_keys
+from rayreduce.records.keys import UnsupportedKey, adopt_keys, key_at, key_column
+from rayreduce.records.merging import batch_bytes
+from rayreduce.records.sorting import sort
+from rayreduce.records.tables import from_user, to_record_batch
+from rayreduce.spec.aggregators import Aggregator
+from rayreduce.spec.job import JobSpec, Role
+from rayreduce.spec.roles import Transform, takes_batches
+from rayreduce.tasks.calls import (
+    RecordCombiner,
+    RecordMapper,
+    RecordReducer,
+    call_hook,
+    changed_key,
+)
+from rayreduce.tasks.reading import BadRecords, position
+
+
+def mapper_of(job: JobSpec, role: Role | None, bad: BadRecords) -> Transform:
+    if role is None:
+        return _IdentityMapper(shuffles=job.reducers != 0)
+    if isinstance(role, Transform):
+        return role
+    if takes_batches(role):
+        return _BatchMapper(role, bad)
+    return RecordMapper(role, batch_bytes(job.memory), bad)
+
+
+def combiner_of(job: JobSpec) -> Transform | None:
+    """What a spill's groups go through. For a built-in reducer, the result is partial results."""
+    role, reducer = job.combiner, job.reducer
+    if isinstance(reducer, Aggregator) and role in (None, reducer):
+        return _Fold(reducer, lift=True, finish=False)
+    if isinstance(role, Aggregator):
+        return _Fold(role, lift=True, finish=True)
+    if role is None or isinstance(role, Transform):
+        return role
+    if takes_batches(role):
+        return _BatchCombiner(role, "combiner")
+    return _SkippingLoneValues(RecordCombiner(role, "combiner", batch_bytes(job.memory)))
+
+
+def reducer_of(job: JobSpec) -> Transform:
+    role = job.reducer
+    if role is None:
+        return _IdentityReducer()
+    if isinstance(role, Transform):
+        return role
+    if isinstance(role, Aggregator):
+        return _Fold(role, lift=job.combiner not in (None, role), finish=True)
+    if takes_batches(role):
+        return _BatchReducer(role, "reducer")
+    return RecordReducer(role, "reducer", batch_bytes(job.memory))
+
+
+def sort_keys_of(job: JobSpec) -> Callable[[pa.Array], pa.Array] | None:
+    """From a column of values to the column that orders them within a key."""
+    function = job.sort_values
+    if not function or isinstance(job.reducer, Aggregator):
+        return None
+
+    def sort_key(value: Any) -> Any:
+        try:
+            return _as_tuples(function(value) if callable(function) else value)
+        except Exception as error:
+            error.add_note(f"sort_values was on the value {brief(value)}.")
+            raise
+
+    def sort_keys(values: pa.Array) -> pa.Array:
+        try:
+            if function is True and not _holds_objects(values.type):
+                return adopt_keys(values)
+            return key_column([sort_key(value) for value in to_python(values)])
+        except UnsupportedKey as error:
+            error.add_note("Values are sorted as keys are. Give sort_values a function to a key.")
+            raise
+
+    return sort_keys
+
+
+def _holds_objects(kind: pa.DataType) -> bool:
+    if pa.types.is_struct(kind) and kind != PICKLED:
+        return any(_holds_objects(field.type) for field in kind)
+    return bool(kind.num_fields)
+
+
+def _as_tuples(key: Any) -> Any:
+    """Lists order as tuples do."""
+    kind = type(key)
+    nested = kind is list or (kind is tuple and list in map(type, key))
+    return tuple(map(_as_tuples, key)) if nested else key
+
+
+class _IdentityMapper(Transform):
+    columnar = False  # so that a table's rows are the dicts that any other mapper would get
+
+    def __init__(self, shuffles: bool) -> None:
+        self._shuffles = shuffles
+
+    def transform(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        for batch in batches:
+            yield Batch(adopt_keys(batch.keys), batch.values) if self._shuffles else batch
+
+
+class _IdentityReducer(Transform):
+    def transform(self, batches: Any) -> Iterator[Batch]:
+        return with_first_keys(batches)
+
+
+class _BatchMapper(Transform):
+    def __init__(self, function: Any, bad: BadRecords) -> None:
+        self._function, self._bad = function, bad
+
+    def transform(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        call_hook(self._function, "setup")
+        for batch in batches:
+            yield from self._map(to_record_batch(batch), batch.offsets)
+        yield from from_user(call_hook(self._function, "cleanup"), "mapper")
+
+    def _map(self, rows: pa.RecordBatch, offsets: Any) -> Iterator[Batch]:
+        """A batch that fails is halved until its bad records stand alone."""
+        offset = None if offsets is None else int(offsets[0])
+        try:
+            with context().counting_on_success():
+                results = from_user(self._function(rows), "mapper")
+                yield from list(results) if self._bad.allowed else results
+            return
+        except Exception as error:
+            if not self._bad.excuses(error):
+                where = position(context().input_file, offset)
+                error.add_note(f"The mapper was on {len(rows):,} records from {where}.")
+                raise
+            reason = f"{type(error).__name__}: {error}"
+        if len(rows) == 1:
+            self._bad.skip(offset, f"{reason}, on the record {brief(rows.to_pylist()[0])}")
+            return
+        for half in (slice(len(rows) // 2), slice(len(rows) // 2, None)):
+            yield from self._map(rows[half], None if offsets is None else offsets[half])
+
+
+class _BatchReducer(Transform):
+    def __init__(self, function: Any, role: str) -> None:
+        self._function, self._role = function, role
+
+    def transform(self, batches: Any) -> Iterator[Batch]:
+        call_hook(self._function, "setup")
+        for batch in whole_groups(with_first_keys(batches)):
+            try:
+                yield from self._reduce(batch)
+            except Exception as error:
+                first, last = (brief(key_at(batch.keys, row)) for row in (0, len(batch) - 1))
+                error.add_note(f"The {self._role} was on the keys from {first} to {last}.")
+                raise
+        yield from from_user(call_hook(self._function, "cleanup"), self._role)
+
+    def _reduce(self, batch: Batch) -> Iterator[Batch]:
+        return from_user(self._function(to_record_batch(batch)), self._role)
+
+
+class _BatchCombiner(_BatchReducer):
+    def _reduce(self, batch: Batch) -> Iterator[Batch]:
+        for result in super()._reduce(batch):
+            ordering = sort(keys := concat([batch.keys, result.keys]))
+            if (stranger := ordering.rows[ordering.firsts].max()) >= len(batch):
+                raise changed_key(f"a key to {brief(key_at(keys, stranger))}")
+            yield result
+
+
+class _SkippingLoneValues(Transform):
+    """Most keys have one value in a spill, and no combiner can improve on that."""
+
+    def __init__(self, combiner: Transform) -> None:
+        self._combiner = combiner
+
+    def transform(self, batches: Any) -> Iterator[Batch]:
+        lone: list[Batch] = []
+        yield from self._combiner.transform(self._crowded(batches, lone))
+        for name in ("combine_input_records", "combine_output_records"):
+            context().counter("task", name).add(-sum(map(len, lone)))
+        yield from lone
+
+    def _crowded(self, batches: Iterator[Groups], lone: list[Batch]) -> Iterator[Groups]:
+        yield next(batches)  # whole, so that a faulty combiner shows on the smallest input
+        for batch in batches:
+            crowded = batch.sizes > 1
+            crowded[[0, -1]] = True  # they may have more values in the batches on either side
+            if not crowded.all():
+                alone = batch.only(~crowded)
+                lone.append(Batch(alone.keys, alone.values))
+            yield batch.only(crowded)
+
+
+class _Fold(Transform):
+    def __init__(self, aggregator: Aggregator, *, lift: bool, finish: bool) -> None:
+        self._aggregator, self._lift, self._finish = aggregator, lift, finish
+
+    def transform(self, batches: Any) -> Iterator[Batch]:
+        for batch in self._partials(batches):
+            if batch:
+                values = self._aggregator.finish(batch.values) if self._finish else batch.values
+                yield Batch(batch.keys, values)
+
+    def _partials(self, batches: Iterator[Groups]) -> Iterator[Batch]:
+        fold = self._aggregator.fold
+        held = Batch(pa.nulls(0), pa.nulls(0))  # until we know whether its last group goes on
+        for batch in batches:
+            values = self._aggregator.lift(batch.values) if self._lift else batch.values
+            keys, partials = batch.group_keys(), fold(values, batch.starts)
+            if batch.continues:
+                joined = fold(concat([held.values[-1:], partials[:1]]), np.zeros(1, np.int64))
+                keys, partials = concat([held.keys[-1:], keys[1:]]), concat([joined, partials[1:]])
+            yield held.slice(0, len(held) - batch.continues)
+            held = Batch(keys, partials)
+        yield held
