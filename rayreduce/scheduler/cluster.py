@@ -1,7 +1,7 @@
 """The nodes, their cores, and which of them a job is willing to use."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 
 from rayreduce.scheduler.policy import Policy
@@ -55,13 +55,15 @@ class Cluster:
 
 
 class NodeChooser:
-    """One job's view of the cluster, less the nodes that keep failing its tasks.
+    """One job's view of the cluster, less the nodes that are unfit for it or keep failing it.
 
-    At most half of the nodes are left out, for when more seem bad the fault is the job's.
+    At most half are left out for failing, for when more seem bad the fault is the job's.
     """
 
     def __init__(self, cluster: Cluster, policy: Policy) -> None:
         self.cluster, self._policy = cluster, policy
+        self.unfit: dict[str, str] = {}
+        """With the reason."""
         self._strikes: dict[str, int] = {}
         self._left_out: dict[str, float] = {}  # until when
 
@@ -69,7 +71,7 @@ class NodeChooser:
         """The first of these nodes that has a core for this job."""
         free = self.cluster.free
         for name in names:
-            if name in free and name not in self._left_out and name not in avoid:
+            if name in free and self._welcome(name) and name not in avoid:
                 return free[name]
         return None
 
@@ -79,10 +81,20 @@ class NodeChooser:
         return self.free(prefer, avoid) or self.free(self.cluster.free, avoid)
 
     def has_other_than(self, names: Container[str]) -> bool:
-        return any(
-            node.cores and name not in names and name not in self._left_out
-            for name, node in self.cluster.nodes.items()
-        )
+        return any(node.id not in names for node in self.usable())
+
+    def usable(self) -> Iterator[Node]:
+        return (node for node in self.cluster.nodes.values() if self.can_use(node))
+
+    def can_use(self, node: Node) -> bool:
+        return node.cores > 0 and self._welcome(node.id)
+
+    def stranded(self) -> str | None:
+        """The reason, if there are nodes and none of them is fit."""
+        nodes = self.cluster.nodes
+        if nodes and all(name in self.unfit for name in nodes):
+            return self.unfit[next(iter(nodes))]
+        return None
 
     def blame(self, name: str, now: float) -> None:
         self._strikes[name] = self._strikes.get(name, 0) + 1
@@ -103,5 +115,9 @@ class NodeChooser:
         self._left_out = kept
         return back
 
+    def _welcome(self, name: str) -> bool:
+        return name not in self._left_out and name not in self.unfit
+
     def _most(self) -> int:
-        return sum(node.cores > 0 for node in self.cluster.nodes.values()) // 2
+        nodes = self.cluster.nodes.values()
+        return sum(node.cores > 0 and node.id not in self.unfit for node in nodes) // 2

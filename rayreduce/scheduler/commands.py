@@ -21,7 +21,7 @@ class Launch:
     since a later command may release them. Reduces get the very same tuple until a map runs
     again, so an index by partition can be kept for as long as `inputs is` the last one."""
     files: tuple[str, ...] = field(default=(), repr=False)
-    """For a commit: what the winning attempts wrote, in task order."""
+    """For a commit: what the winning attempts wrote, in task order, maps before reduces."""
 
 
 @dataclass(frozen=True, slots=True)

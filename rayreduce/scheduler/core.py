@@ -16,6 +16,7 @@ from rayreduce.scheduler.events import (
     JobSubmitted,
     NodeJoined,
     NodeLeft,
+    NodeUnfit,
     OutputLost,
     Tick,
 )
@@ -47,7 +48,7 @@ class Scheduler:
             self._next_patrol = now + world.policy.patrol_every
             for job in self._active:
                 job.patrol()
-        elif not isinstance(event, Tick):
+        else:
             self._apply(event)
         self._dispatch()
         if patrolling:
@@ -81,12 +82,11 @@ class Scheduler:
         """How many tasks are ready to run and have no core."""
         return sum(len(wave.queue) for job in self._active if (wave := job.open_wave()))
 
-    def _apply(
-        self,
-        event: NodeJoined | NodeLeft | JobSubmitted | CancelRequested | OutputLost | AttemptEnded,
-    ) -> None:
+    def _apply(self, event: Event) -> None:
         cluster = self._world.cluster
         match event:
+            case _ if isinstance(event, AttemptEnded):
+                self._ended(event)
             case NodeJoined(node=name):
                 cluster.join(name, event.cores, event.rack)
                 self._world.freed.append(name)
@@ -94,8 +94,10 @@ class Scheduler:
                 if node := cluster.nodes.get(name):
                     cluster.leave(name)
                     for job in self._active:
-                        job.readmit_nodes()
                         job.node_left(node)
+            case NodeUnfit(job=name):
+                if self._jobs.get(name) in self._active:
+                    self._jobs[name].node_unfit(event.node, event.reason)
             case JobSubmitted(submission=submission):
                 if submission.id not in self._jobs:
                     job = self._jobs[submission.id] = Job(submission, event.checkpoint, self._world)
@@ -106,8 +108,6 @@ class Scheduler:
             case OutputLost(sources=sources):
                 for job in self._active:
                     job.output_lost(sources)
-            case _:
-                self._ended(event)
 
     def _ended(self, event: AttemptEnded) -> None:
         name = event.attempt

@@ -34,6 +34,18 @@ class NodeLeft:
 
 
 @dataclass(frozen=True, slots=True)
+class NodeUnfit:
+    """This job can run nothing there, as when the node does not share its paths.
+
+    Attempts that then stop there are not charged. With no other node, the job fails.
+    """
+
+    job: str
+    node: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
 class JobSubmitted:
     submission: Submission
     checkpoint: Checkpoint | None = None
@@ -129,6 +141,7 @@ Event = (
     Tick
     | NodeJoined
     | NodeLeft
+    | NodeUnfit
     | JobSubmitted
     | CancelRequested
     | OutputLost

@@ -39,6 +39,7 @@ class Job:
         self._nodes = NodeChooser(world.cluster, world.policy)
         self._ledger = Ledger(submission, checkpoint or Checkpoint(self.id, world.now), world.now)
         self._restored = checkpoint is not None
+        self._installs = bool(submission.runtime_env)
         self._maps_stuck_since = inf
         self._go_on()
 
@@ -188,7 +189,7 @@ class Job:
                 untried_node=self._nodes.has_other_than(task.failed_on()),
             )
         elif attempt.ending in (Ending.NODE_LOST, Ending.INTERRUPTED):
-            task.losses += 1
+            task.losses += attempt.node.id not in self._nodes.unfit
             error = verdicts.after_loss(task, attempt.message, limit=self._policy.max_losses)
         if error:
             self._fail(error)
@@ -212,6 +213,26 @@ class Job:
         if self.stage:
             self.stage.lose_home(node.id)
             self._lose(self.stage, [one for one in self.stage.outputs() if one.node is node], why)
+        self._review_nodes()
+
+    def node_unfit(self, node: str, reason: str) -> None:
+        self._nodes.unfit[node] = reason
+        if self.stage:
+            self.stage.lose_home(node)
+        self._review_nodes()
+
+    def _review_nodes(self) -> None:
+        for node in self._nodes.readmit(self._world.now):
+            self.offer(node)
+        if not self.finished and (reason := self._nodes.stranded()):  # no abort can run either
+            if self._ledger.checkpoint.outcome == "running":
+                self._halt("failed", reason)
+            if self._restored or any(
+                one.ending is Ending.SUCCEEDED or one.node.id not in self._nodes.unfit
+                for one in self.attempts.all
+            ):
+                self._ledger.abort_failed("No node is left that can remove them.")
+            self._finish()
 
     def output_lost(self, sources: tuple[AttemptId, ...], *, corrupt: bool = False) -> None:
         if self.stage:
@@ -239,13 +260,12 @@ class Job:
 
     def patrol(self) -> None:
         self.attempts.write_off(due_by=self._world.now)
-        self.readmit_nodes()
+        self._review_nodes()
         now, timeout = self._world.now, self._ledger.settings.task_timeout
-        patient = max(timeout, self._policy.patience)
         held = self.attempts.holding.values()
         for attempt, wave in [one for one in held if now - one[0].active_time > timeout]:
             started = attempt.start_time is not None
-            limit = timeout if started and self.stage else patient
+            limit = max(timeout, self._patience(started=started))
             if attempt.ending is not None or now - attempt.active_time <= limit:
                 continue
             if started:
@@ -259,9 +279,12 @@ class Job:
         if self.stage:
             self._give_way(self.stage)
 
-    def readmit_nodes(self) -> None:
-        for node in self._nodes.readmit(self._world.now):
-            self.offer(node)
+    def _patience(self, *, started: bool) -> float:
+        """The least timeout, whatever the job's own."""
+        if started and self.stage:
+            return 0
+        installing = self._installs and not started
+        return self._policy.install_patience if installing else self._policy.patience
 
     def _give_way(self, stage: Stage) -> None:
         """Reduces that wait for lost output may hold every core that its rerun could use."""
@@ -287,16 +310,22 @@ class Job:
             self._stop("failed", error)
         else:
             self._ledger.abort_failed(error)
-            self._go_on(abort=False)
+            self._finish()
 
     def _stop(self, outcome: JobState, error: str) -> None:
+        self._halt(outcome, error)
+        if self._restored or self.attempts.all:
+            self._go_on()
+        else:  # nothing has run, so there is nothing to abort
+            self._finish()
+
+    def _halt(self, outcome: JobState, error: str) -> None:
         self.attempts.kill_all(Ending.CANCELLED)
         self._ledger.stopped(self.stage, outcome, error, self._world.now)
         self._release_stage()
-        self._go_on(abort=self._restored or bool(self.attempts.all))
 
     def _commit_if_complete(self, stage: Stage) -> None:
-        if stage.last_wave.all_done:
+        if stage.complete:
             self.attempts.kill_all(Ending.SUPERSEDED)
             self._ledger.completed(stage)
             self._release_stage()
@@ -307,10 +336,10 @@ class Job:
             self._world.commands.append(Release(sources))
         self.stage = None
 
-    def _go_on(self, *, abort: bool = True) -> None:
+    def _go_on(self) -> None:
         """Journal where the job stands, and queue the chore that follows from that alone."""
         kind = self._ledger.next_chore()
-        if kind is None or (kind is Kind.ABORT and not abort):
+        if kind is None:
             self._finish()
             return
         self._world.commands.append(Journal(self._ledger.checkpoint))
@@ -320,6 +349,7 @@ class Job:
 
     def _finish(self) -> None:
         self._chore = None
-        self.attempts.write_off(due_by=inf)  # an abort that timed out for the last time
+        self.attempts.kill_all(Ending.CANCELLED)
+        self.attempts.write_off(due_by=inf)
         self._ledger.end_time = self._world.now
         self._world.commands.append(Finish(self.status()))

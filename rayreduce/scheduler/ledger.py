@@ -52,7 +52,8 @@ class Ledger:
     def completed(self, stage: Stage) -> None:
         stage.maps.totals.settle()
         stage.reduces.totals.settle()
-        self._enter(self._current(stage), committing=stage.last_wave.totals.files())
+        files = stage.maps.totals.files() + stage.reduces.totals.files()
+        self._enter(self._current(stage), committing=files)
 
     def committed(self, now: float) -> None:
         self._enter(replace(self._current(None), phase="done", end_time=now))

@@ -50,7 +50,7 @@ class TaskQueue:
             if node := self._nodes.cluster.nodes.get(host):
                 if node.rack:
                     self._by_rack[node.rack].append(task)
-                if node.cores or node.rack:
+                if node.rack or self._nodes.can_use(node):
                     line = self._hosted
         line.append(task)
 

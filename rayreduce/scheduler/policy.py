@@ -14,6 +14,9 @@ class Policy:
     patience: float = 60
     """The least timeout for what is not the user's loop: starting a slot, planning, committing.
     A short `task_timeout` must not condemn an import."""
+    install_patience: float = 900
+    """The same for starting a slot when the job has a `runtime_env`. It outlasts the 600 s that
+    Ray gives an install, so that Ray's own error is the one reported."""
     kill_wait: float = 5
     """How long a killed attempt may stay silent before it is written off. A kill takes
     milliseconds unless the node itself is stuck."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from rayreduce.scheduler.cluster import Cluster, NodeChooser
+from rayreduce.scheduler.cluster import Node, NodeChooser
 from rayreduce.scheduler.commands import Homes
 from rayreduce.scheduler.placement import TaskQueue
 from rayreduce.scheduler.policy import Policy
@@ -61,7 +61,7 @@ class Stage:
 
     def __init__(self, plan: StagePlan, nodes: NodeChooser, policy: Policy) -> None:
         self.shared = plan.shared
-        self._cluster = nodes.cluster
+        self._nodes = nodes
         maps = [Task(Kind.MAP, index, one, one.hosts) for index, one in enumerate(plan.maps)]
         reduces = [Task(Kind.REDUCE, index) for index in range(plan.reducers)]
         self.maps = Wave(maps, TaskQueue(nodes, policy.node_wait, policy.rack_wait), policy)
@@ -75,9 +75,8 @@ class Stage:
             self.begin_shuffle()
 
     @property
-    def last_wave(self) -> Wave:
-        """The one that writes the output."""
-        return self.reduces if self.reduces.tasks else self.maps
+    def complete(self) -> bool:
+        return (self.reduces if self.reduces.tasks else self.maps).all_done
 
     def open_wave(self) -> Wave | None:
         """The wave whose tasks may be launched now.
@@ -91,7 +90,7 @@ class Stage:
     def begin_shuffle(self) -> None:
         """Share the partitions out among the nodes that are here by now, and queue the reduces."""
         if self.homes is None and self.reduces.tasks:
-            self.homes = _share_out(len(self.reduces.tasks), self._cluster)
+            self.homes = _share_out(len(self.reduces.tasks), list(self._nodes.usable()))
             for task in self.reduces.tasks:
                 task.hosts = self.homes.of(range(task.index, task.index + 1))
                 self.reduces.queue.add(task)
@@ -138,7 +137,7 @@ class Stage:
         self.reduces.totals = Totals()
 
     def status(self, name: str, start_time: float | None) -> StageStatus:
-        maps, reduces, complete = self.maps, self.reduces, self.last_wave.all_done
+        maps, reduces, complete = self.maps, self.reduces, self.complete
         tasks = (("job", "maps"), len(maps.tasks)), (("job", "reduces"), len(reduces.tasks))
         figures = (*maps.totals.counters.items(), *reduces.totals.counters.items(), *tasks)
         return StageStatus(
@@ -156,11 +155,10 @@ class Stage:
         )
 
 
-def _share_out(partitions: int, cluster: Cluster) -> Homes:
+def _share_out(partitions: int, nodes: list[Node]) -> Homes:
     """Neighbouring partitions share a home, as they share segments, in proportion to its cores."""
-    homes, cores_before = {}, 0
-    for node in cluster.nodes.values():
-        if node.cores:  # a later node takes the place of one whose share came to nothing
-            homes[partitions * cores_before // cluster.cores] = node.id
-            cores_before += node.cores
+    homes, cores_before, cores = {}, 0, sum(node.cores for node in nodes)
+    for node in nodes:  # a later node takes the place of one whose share came to nothing
+        homes[partitions * cores_before // cores] = node.id
+        cores_before += node.cores
     return Homes(tuple(homes), tuple(homes.values()))

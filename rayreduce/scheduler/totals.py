@@ -63,6 +63,7 @@ class Totals:
         self.counters: dict[CounterName, int | float] = {}
         self.seconds: dict[str, int | float] = {}
         self._bad_records: dict[int, tuple[str, ...]] = {}  # of the earliest tasks that have any
+        self._replaced = False  # if so, a counter that only the earlier result had is left at zero
 
     def put(self, task: int, report: TaskReport, *, data_local: bool) -> Result:
         """Count a task's report, in place of its earlier one."""
@@ -79,6 +80,7 @@ class Totals:
         )
         if (earlier := self.results.get(task)) is not None:
             self._add(earlier, -1)
+            self._replaced = True
             self._bad_records.pop(task, None)
         self.results[task] = result
         self._add(result)
@@ -91,9 +93,10 @@ class Totals:
     def settle(self) -> None:
         """Sum afresh in task order, since a sum of floats depends on the order of its terms."""
         self.results = dict(sorted(self.results.items()))
-        self.counters, self.seconds = {}, {}
-        for result in self.results.values():
-            self._add(result)
+        if self._replaced or any(isinstance(value, float) for value in self.counters.values()):
+            self.counters = {}
+            for result in self.results.values():
+                result.counters.add_to(self.counters)
 
     def files(self) -> tuple[str, ...]:
         return tuple(file for task in sorted(self.results) for file in self.results[task].files)

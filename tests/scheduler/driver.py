@@ -42,7 +42,7 @@ class Driver:
         self.launches = {}
         self.live = {}  # launched, and neither ended nor killed
         self.held = set()
-        self.submissions = {}
+        self.submissions, self.reducers = {}, {}
         self.obeys_kills = self.starts_attempts = True
         for node, count in cores.items():
             self.join(node, count)
@@ -78,13 +78,14 @@ class Driver:
         self.live = {id: launch for id, launch in self.live.items() if launch.node != node}
         self.send(events.NodeLeft(node))
 
-    def submit(self, job="job", stages=1, **settings):
+    def submit(self, job="job", stages=1, runtime_env=None, **settings):
         each = tuple(StageSettings(f"step{n}", **settings) for n in range(stages))
-        self.submissions[job] = Submission(job, job, ("/in",), "/out", each, b"")
+        self.submissions[job] = Submission(job, job, ("/in",), "/out", each, b"", runtime_env)
         self.send(events.JobSubmitted(self.submissions[job]))
 
     def plan(self, maps, reducers, job="job"):
         maps = splits(*[""] * maps) if isinstance(maps, int) else maps
+        self.reducers[job] = reducers
         plan = self.id("plan" if job == "job" else f"{job}:plan")
         self.send(events.AttemptSucceeded(plan, StagePlan(tuple(maps), reducers)))
 
@@ -94,15 +95,14 @@ class Driver:
         return self
 
     def finish(self, *names, **report):
-        """Each attempt counts one record, and writes a file that bears its name."""
+        """Each attempt counts one record. Its output file, if any, bears its name."""
         for attempt in [self.id(name) for name in names]:
             self.succeed(attempt, **report)
 
     def succeed(self, attempt, **report):
-        usual = {
-            "counters": {"user": {attempt.kind.value: 1}},
-            "files": (f"{short(attempt)}.{attempt.number}",),
-        }
+        usual = {"counters": {"user": {attempt.kind.value: 1}}}
+        if attempt.kind is Kind.REDUCE or not self.reducers.get(attempt.job):
+            usual["files"] = (f"{short(attempt)}.{attempt.number}",)
         works = attempt.kind in (Kind.MAP, Kind.REDUCE)
         self.send(events.AttemptSucceeded(attempt, TaskReport(**usual | report) if works else None))
 

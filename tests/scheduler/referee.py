@@ -67,6 +67,7 @@ class ModelJob:
     stages: list
     submitted: bool = False
     journal: Checkpoint | None = None
+    planned_on: set = field(default_factory=set)
     staging: bool = False
     published: bool = False
     status: JobStatus | None = None
@@ -103,6 +104,7 @@ class Referee:
         self.killed = {}  # attempt: when
         self.held = set()  # map output not yet released
         self.at_fault = set()
+        self.unfit = set()
 
     def restarted(self):
         self.seen["tracker restarts"] += 1
@@ -120,6 +122,8 @@ class Referee:
         elif isinstance(event, events.NodeLeft):
             self.cores.pop(event.node, None)
             self.holding = {id: node for id, node in self.holding.items() if node != event.node}
+        elif isinstance(event, events.NodeUnfit) and self.jobs[event.job].journal:
+            self.unfit.add((event.job, event.node))
         elif isinstance(event, events.Tick):
             for attempt, when in self.killed.items():
                 if now >= when + self.policy.kill_wait:
@@ -153,6 +157,7 @@ class Referee:
         stage, journal = job.stages[attempt.stage], job.journal
         others = [other for other in self.holding if other.job == attempt.job]
         assert attempt not in self.launched
+        assert (attempt.job, launch.node) not in self.unfit
         assert job.status is None
         assert list(self.holding.values()).count(launch.node) < self.cores[launch.node]
         assert (attempt.kind is Kind.ABORT) == (journal.outcome != "running")
@@ -169,7 +174,9 @@ class Referee:
         if attempt.kind is Kind.REDUCE:
             assert [source.task for source in launch.inputs] == list(range(len(stage.plan.maps)))
             assert self.held.issuperset(launch.inputs)
-        job.staging |= attempt.kind is Kind.PLAN
+        if attempt.kind is Kind.PLAN:
+            job.staging = True
+            job.planned_on.add(launch.node)
         self.launched.add(attempt)
         self.holding[attempt] = launch.node
 
@@ -208,6 +215,7 @@ class Referee:
             assert node.running == running[node.id]
         for job in scheduler._active:
             check_stage(job.stage)
+            check_no_core_idles(job)
 
     def check_nothing_is_left(self, scheduler):
         assert all(job.status for job in self.jobs.values())
@@ -226,6 +234,14 @@ def check_stage(stage):
         assert len(done) == wave.done
         assert len(wave.queue) + len(running) + len(done) == len(wave.tasks)
         assert len({*wave.queue._waiting, *wave.queue._retries, *running, *done}) == len(wave.tasks)
+
+
+def check_no_core_idles(job):
+    """A task waits beside a free core only for its own hosts, or to get away from a failure."""
+    wave = job.open_wave()
+    for task in wave.queue._waiting if wave else ():
+        picky = task.kind is Kind.MAP and task.hosts
+        assert not job._nodes.free(task.hosts if picky else job._nodes.cluster.free)
 
 
 def check_idle(scheduler):

@@ -13,6 +13,7 @@ import random
 import sys
 import time
 from collections import Counter
+from dataclasses import replace
 
 from rayreduce.scheduler import commands, events
 from rayreduce.scheduler.core import Scheduler
@@ -47,8 +48,9 @@ class Simulation:
         self.referee.jobs = self.jobs
         for job in self.jobs.values():
             self.after(rng.random() * 3, self.submit, job)
-        mishaps = (self.lose_node,) * 4 + (self.lose_output,) * 4 + (self.add_node, self.restart)
-        for _ in range(rng.randint(0, 6)):
+        rarer = (self.add_node, self.resize_node, self.find_unfit, self.restart)
+        mishaps = (self.lose_node, self.lose_output) * 4 + rarer
+        for _ in range(rng.randint(0, 8)):
             self.after(rng.random() ** 2 * TROUBLE_ENDS, rng.choice(mishaps))
         if rng.random() < 0.15:
             self.after(rng.random() * 15, self.deliver, events.CancelRequested("a"))
@@ -135,6 +137,15 @@ class Simulation:
     def announce(self, node):
         if node in self.nodes:
             self.deliver(self.nodes[node])
+
+    def resize_node(self):
+        node = self.rng.choice(list(self.nodes))
+        self.deliver(replace(self.nodes[node], cores=self.rng.randint(0, 4)))
+        self.after(5, self.announce, node)
+
+    def find_unfit(self):
+        if untried := [node for node in self.nodes if node not in self.jobs["a"].planned_on]:
+            self.deliver(events.NodeUnfit("a", self.rng.choice(untried), "It is hopeless."))
 
     def lose_node(self):
         node = self.rng.choice(list(self.nodes))

@@ -39,6 +39,15 @@ def test_the_last_wave_is_committed_even_if_it_is_empty(maps, reducers, files):
     assert d.sent("Finish")[0].status == status
 
 
+def test_the_side_files_of_winning_maps_are_committed_with_the_parts():
+    d = Driver(a=1).start(maps=1, reducers=1)
+    d.finish("m0", files=("first",))
+    d.cannot_fetch("r0", "m0")
+    d.finish("m0", files=("second",))
+    d.finish("r0")
+    assert d.launch("commit").files == ("second", "r0.1")
+
+
 def test_what_a_map_only_job_wrote_outlives_the_node():
     d = Driver(a=1, b=1).start(splits("a", "b"), reducers=0)
     d.finish("m0")

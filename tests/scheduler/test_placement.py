@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from rayreduce.scheduler import events
 from rayreduce.scheduler.commands import Homes
 from rayreduce.scheduler.status import Locality
 
@@ -166,3 +167,42 @@ def test_lost_output_is_not_made_again_if_every_reduce_has_read_it():
     assert d.running == ["r1"]
     status = d.drain()
     assert (status.stages[0].maps.done, status.counters["user"]["map"]) == (2, 2)
+
+
+def find_unfit(d, name):
+    attempt = d.id(name)
+    d.send(events.NodeUnfit("job", d.node(name), "/in is not shared."))
+    d.send(events.AttemptStopped(attempt))
+
+
+def test_a_job_tries_any_number_of_unfit_nodes_for_free_and_never_returns_to_one():
+    d = Driver(**{f"unfit{n}": 1 for n in range(20)}, fit=1)
+    d.submit(max_attempts=1)
+    for _ in range(20):
+        find_unfit(d, "plan")
+    d.plan(splits(["unfit0"], ""), reducers=4)
+    assert d.drain().state == "succeeded"
+    assert {launch.node for launch in d.sent("Launch")[20:]} == {"fit"}
+    assert {node for sent in d.sent("Prefetch") for node in sent.homes.nodes} == {"fit"}
+
+
+def test_a_job_with_no_fit_node_fails_with_the_reason():
+    d = Driver(a=1)
+    d.submit()
+    find_unfit(d, "plan")
+    assert d.drain().error == "/in is not shared."
+
+
+def test_a_job_that_loses_its_last_fit_node_says_that_it_could_not_clean_up():
+    d = Driver(a=1, b=1).start(splits("a", "b"), reducers=1)
+    find_unfit(d, "m1")
+    d.leave("a")
+    assert "temporary files may remain" in d.drain().error
+
+
+def test_a_runtime_env_has_time_to_install():
+    d = Driver(a=1)
+    d.starts_attempts = False
+    d.submit(runtime_env={"pip": ["numpy"]}, task_timeout=5)
+    d.wait(700)
+    assert d.running == ["plan"]
