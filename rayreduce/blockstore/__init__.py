@@ -1,0 +1,9 @@
+"""The replicated block store behind `rrfs://`.
+
+- `catalog`, `log`, `recovery`: what files there are, and how that is kept and found again.
+- `blocks`, `disk`: what one store keeps in its folder.
+- `placement`: which store holds which block, and what to copy next.
+- `service`: what a client asks of the catalog. With no cluster, `standalone` answers in the
+  client's own process. On one, `namenode` does, with `roster` and `members`, run by `actors`.
+- `connection`, `reader`, `writer`: the client. `filesystem`, `fsspec` and `commands` are its faces.
+"""

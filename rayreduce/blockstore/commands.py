@@ -1,0 +1,281 @@
+"""The calls of `rr.fs` and `rayreduce fs`.
+
+A path in the store is `rrfs:///a/b` or just `/a/b`. A source may be a glob, or a list. As with
+`cp` and `mv`, a source goes inside the target if that is a folder, ends with a slash, or has
+several sources to take; otherwise the target is its new name.
+"""
+
+import os
+import shutil
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from threading import Event, Lock
+from typing import IO, Any
+
+from rayreduce.blockstore.catalog import normalize
+from rayreduce.blockstore.connection import connection
+from rayreduce.blockstore.service import Health
+from rayreduce.blockstore.writer import BLOCK_SIZE, REPLICATION, FileWriter, block_size_for
+from rayreduce.errors import RayReduceError
+from rayreduce.fs.listing import Entry, children, glob, stat
+from rayreduce.fs.uris import absolute, is_local, join, resolve
+from rayreduce.sizes import MiB
+
+Name = str | os.PathLike[str]
+Names = Name | Sequence[Name]
+Progress = Callable[[int, int], None]
+"""Called with the bytes copied so far and the bytes in all."""
+
+_PIECE = 1 * MiB  # stays in the cache between being read, checksummed and written
+_THREADS = 8  # a small file's time goes in waiting for syncs, which disks do together
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, RayReduceError | BrokenPipeError):
+            raise
+        where = f": {error.filename}" if error.filename else ""
+        raise RayReduceError(f"{error.strerror or error}{where}") from error
+
+
+@_explained()
+def put(
+    source: Names | IO[bytes],
+    target: Name,
+    *,
+    replication: int = REPLICATION,
+    block_size: int | str | None = None,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> None:
+    """Copy local files and folders, those at any URI, or an open binary file into the store."""
+
+    def create(location: str, size: int | None) -> FileWriter:
+        fitting = BLOCK_SIZE if size is None else block_size_for(size)
+        return FileWriter(
+            connection(),
+            normalize(location),
+            replication=replication,
+            block_size=fitting if block_size is None else block_size,
+            replace=overwrite,
+        )
+
+    if isinstance(source, str | os.PathLike | Sequence):
+        _copy(_pairs(_expand(source, absolute), target, _stored), create, overwrite, progress)
+    else:
+        _refuse_existing([_stored(target)], overwrite)
+        with create(_stored(target), None) as file:
+            shutil.copyfileobj(source, file, _PIECE)
+
+
+@_explained()
+def get(
+    source: Names, target: Name, *, overwrite: bool = False, progress: Progress | None = None
+) -> None:
+    """Copy files and folders from the store to this machine. Each file appears whole."""
+    if not is_local(absolute(target)):
+        raise RayReduceError(f"get copies to this machine, so give it a path, not {target}.")
+    _copy(_pairs(_expand(source, _stored), target, absolute), _local_file, overwrite, progress)
+
+
+@_explained()
+def ls(path: Names = "/", *, recursive: bool = False) -> list[Entry]:
+    """Files, and what folders hold: each with its `location`, `size` and `is_folder`."""
+    found: list[Entry] = []
+    for entry in _expand(path, _stored):
+        if entry.is_folder:
+            found += children(entry.location, recursive=recursive).values()
+        else:
+            found.append(entry)
+    return found
+
+
+def cat(path: Names) -> bytes:
+    """The files' content, one after the other."""
+    return b"".join(pieces(path))
+
+
+def pieces(path: Names) -> Iterator[memoryview]:
+    """What `cat` returns, a little at a time."""
+    with _explained():
+        entries = _expand(path, _stored)
+        if folder := next((entry.location for entry in entries if entry.is_folder), None):
+            raise RayReduceError(
+                f"{folder} is a folder. To read its files, name {join(folder, '*')}"
+            )
+        for entry in entries:
+            yield from _read(entry.location, 4 * _PIECE)
+
+
+@_explained()
+def rm(path: Names, *, recursive: bool = False, missing_ok: bool = False) -> None:
+    """Delete files, and with `recursive` folders too."""
+    entries = _expand(path, _stored, missing_ok)
+    for entry in entries:
+        if normalize(entry.location) == "/":
+            raise RayReduceError("The root cannot be deleted. To empty it, name rrfs:///*")
+        if entry.is_folder and not recursive:
+            raise RayReduceError(
+                f"{entry.location} is a folder. To delete it all, use -r (recursive=True)."
+            )
+    for entry in sorted(entries, reverse=True):  # a match inside another goes first
+        connection().service.delete(normalize(entry.location), entry.is_folder)
+
+
+@_explained()
+def mv(source: Names, target: Name, *, overwrite: bool = False) -> None:
+    """Rename files and folders, each at once. No data is copied."""
+    pairs = _pairs(_expand(source, _stored), target, _stored)
+    _refuse_existing([location for _, location in pairs], overwrite)
+    service = connection().service
+    for entry, location in pairs:
+        if not location.startswith(join(entry.location, "")):
+            service.make_folder(normalize(os.path.dirname(normalize(location))), True)
+        service.move(normalize(entry.location), normalize(location), overwrite)
+
+
+def du(path: Names = "/") -> int:
+    """The bytes in the files under `path`, counting each once however many replicas it has."""
+    return sum(entry.size for entry in set(ls(path, recursive=True)))
+
+
+@_explained()
+def matches(path: Names) -> list[Entry]:
+    """What names and globs stand for in the store."""
+    return _expand(path, _stored)
+
+
+@_explained()
+def fsck(path: Name = "/", *, accept_loss: bool = False) -> Health:
+    """Verify every replica under `path`, start repairs, and collect orphaned blocks.
+
+    `accept_loss` first gives up on copies of the catalog that are out of reach, and with them on
+    whatever only they recorded.
+    """
+    service = connection().service
+    if accept_loss:
+        service.accept_loss()
+    return service.check(normalize(_stored(path)))
+
+
+def _stored(name: Name) -> str:
+    text = os.fspath(name)
+    if not text or not (is_local(text) or text[:7].lower() == "rrfs://"):
+        raise RayReduceError(f"{text!r} is not in the block store. Write rrfs:///path.")
+    return f"rrfs://{normalize(text)}"
+
+
+def _expand(names: Names, locate: Callable[[Name], str], missing_ok: bool = False) -> list[Entry]:
+    found: list[Entry] = []
+    for name in [names] if isinstance(names, str | os.PathLike) else names:
+        if not (matched := glob(locate(name))) and not missing_ok:
+            raise RayReduceError(f"{locate(name)} matches nothing. Check its path or pattern.")
+        found += (entry._replace(location=locate(entry.location)) for entry in matched)
+    return list(dict.fromkeys(found))
+
+
+def _pairs(
+    sources: list[Entry], target: Name, locate: Callable[[Name], str]
+) -> list[tuple[Entry, str]]:
+    """Where each source goes."""
+    location = locate(target)
+    existing = stat(location)
+    if len(sources) == 1 and not os.fspath(target).endswith("/"):  # noqa: SIM102
+        if not (existing and existing.is_folder):
+            return [(sources[0], location)]
+    pairs = [(e, locate(join(location, e.location.rpartition("/")[2]))) for e in sources]
+    for clash, count in Counter(location for _, location in pairs).most_common(1):
+        if count > 1:
+            raise RayReduceError(f"{count} sources would all become {clash}. Take them one by one.")
+    return pairs
+
+
+def _refuse_existing(locations: Iterable[str], overwrite: bool) -> None:
+    for location in () if overwrite else locations:
+        if stat(location):
+            raise RayReduceError(
+                f"{location} exists already. To replace it, use -f (overwrite=True)."
+            )
+
+
+def _copy(
+    pairs: list[tuple[Entry, str]],
+    create: Callable[[str, int], Any],
+    overwrite: bool,
+    progress: Progress | None,
+) -> None:
+    """Nothing is written unless every file has a free name."""
+    _refuse_existing([target for source, target in pairs if not source.is_folder], overwrite)
+    everything = list(pairs)
+    for source, target in pairs:
+        if source.is_folder:
+            inside = children(source.location, recursive=True)
+            taken = [name for name in children(target, recursive=True) if name in inside]
+            _refuse_existing([join(target, n) for n in taken if not inside[n].is_folder], overwrite)
+            everything += ((entry, join(target, name)) for name, entry in inside.items())
+    for source, target in everything:
+        if source.is_folder:
+            filesystem, path = resolve(target)
+            filesystem.create_dir(path)
+    files = [(source, target) for source, target in everything if not source.is_folder]
+    total, copied, lock, stopped = sum(source.size for source, _ in files), 0, Lock(), Event()
+
+    def copy_some(pending: Iterator[tuple[Entry, str]]) -> None:
+        nonlocal copied
+        try:
+            for source, target in pending:
+                with create(target, source.size) as file:
+                    for piece in _read(source.location, min(_PIECE, source.size + 1)):
+                        if stopped.is_set():
+                            raise _Stopped
+                        file.write(piece)
+                        with lock:
+                            copied += len(piece)
+                            if progress:
+                                progress(copied, total)
+                if stopped.is_set():
+                    return
+        except _Stopped:
+            pass
+        except BaseException:
+            stopped.set()
+            raise
+
+    with ThreadPoolExecutor(_THREADS) as threads:
+        work = partial(copy_some, iter(files))
+        try:
+            for worker in [threads.submit(work) for _ in files[:_THREADS]]:
+                worker.result()
+        finally:
+            stopped.set()
+
+
+class _Stopped(Exception):
+    """Another file has failed, or the user has pressed Ctrl-C."""
+
+
+def _read(location: str, piece_size: int) -> Iterator[memoryview]:
+    filesystem, path = resolve(location)
+    with filesystem.open_input_stream(path, compression=None) as file:
+        while piece := file.read_buffer(max(piece_size, 4096)):
+            yield memoryview(piece)
+
+
+@contextmanager
+def _local_file(path: str, size: int) -> Iterator[IO[bytes]]:
+    target = Path(path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    temporary = target.with_name(f".rayreduce-{os.urandom(8).hex()}")
+    try:
+        with temporary.open("xb") as file:
+            yield file
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)

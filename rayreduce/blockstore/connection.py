@@ -1,0 +1,93 @@
+"""Which block store this process uses: its cluster's if it has one, or else this machine's."""
+
+import os
+import sys
+import threading
+from concurrent.futures import Future
+from functools import cache
+from pathlib import Path
+from typing import Any, Protocol
+
+from rayreduce import session
+from rayreduce.blockstore.service import Service, Site
+from rayreduce.blockstore.standalone import Standalone, serving_cluster
+from rayreduce.home import home
+
+
+class Connection(Protocol):
+    @property
+    def service(self) -> Service: ...
+
+    @property
+    def node(self) -> str:
+        """The stores at sites on this node are read and written straight on their disks."""
+
+    @property
+    def is_worker(self) -> bool:
+        """A worker keeps a replica of what it writes. A driver spreads its files evenly."""
+
+    @property
+    def owner(self) -> Any:
+        """Tells the service whether this process is alive."""
+
+    def call(self, site: Site, method: str, *args: Any) -> Future[Any]:
+        """Call a method of the `Disk` at a site on another node."""
+
+    def share(self, content: Any) -> Any:
+        """`content` as an argument for several such calls."""
+
+
+class Local:
+    """Every site is on this node, which has no id."""
+
+    node = ""
+    is_worker = True
+    owner = None
+
+    def __init__(self, root: Path) -> None:
+        self.service = Standalone(root)
+
+    def call(self, site: Site, method: str, *args: Any) -> Future[Any]:
+        raise ConnectionError(f"There is no way to {site.folder} without a cluster.")
+
+    def share(self, content: Any) -> Any:
+        return content
+
+
+_lock = threading.Lock()
+
+
+def connection() -> Connection:
+    with _lock:
+        root = home() / "blocks"
+        if session.current() is None and (address := _cluster(root)):
+            session.connect(address)
+        if (current := session.current()) and not session.is_embedded():
+            return _remote(current)
+        return _local(root, os.getpid())
+
+
+def host(site: Site) -> str:
+    """The Ray node that a site is on, if there is a Ray."""
+    if site.node or session.current() is None:
+        return site.node
+    return str(sys.modules["ray"].get_runtime_context().get_node_id())
+
+
+def _cluster(root: Path) -> str | None:
+    """The one that the environment names, or else the one that serves this machine's stores."""
+    if (named := os.environ.get("RAY_ADDRESS")) and named != "local":
+        return named
+    return serving_cluster(root) if not named and root.is_dir() else None
+
+
+@cache
+def _remote(current: session.Session) -> Connection:
+    from rayreduce.blockstore.actors import Remote
+
+    return Remote()
+
+
+@cache
+def _local(root: Path, process: int) -> Connection:
+    return Local(root)

@@ -1,0 +1,293 @@
+"""One store's folder. Only ids that the store made become file names here, never users' paths.
+
+RAYREDUCE_HOME/blocks/
+    turn                 locked by whoever reads or edits the catalog without a cluster
+    writers/             a locked file for each such process that writes
+    store-0/             and store-1, ... where several Ray nodes share the home
+        id               who this store is, whatever its node is called
+        holder           locked by the BlockStore actor that serves it
+        catalog          the log, if this store is or was one of its keepers
+        mark             the latest clock of the catalog that this store has heard of
+        ballast          given up on a full disk, so that a deletion can still be logged
+        data/3f/3f...-0  blocks
+"""
+
+import errno
+import fcntl
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import pyarrow as pa
+
+from rayreduce.blockstore import blocks, log
+from rayreduce.blockstore.blocks import BadReplica
+from rayreduce.blockstore.catalog import Clock
+from rayreduce.sizes import KiB, MiB
+
+_BLOCK = re.compile(r"[0-9a-f]{32}-[0-9]+(\.\w+\.partial)?")
+_BALLAST = 256 * KiB
+_VERIFY_STEP = 8 * MiB
+
+
+class Survey(NamedTuple):
+    """What a store holds when it joins."""
+
+    store: str
+    folder: str
+    log: bytes
+    mark: Clock
+    blocks: list[str]
+    free: int
+
+
+class Draft:
+    """A file that takes its name only once it is whole and on disk."""
+
+    def __init__(self, path: str) -> None:
+        self._path, self._temporary = path, f"{path}.{secrets.token_hex(4)}.partial"
+        self.file: IO[bytes] = open(self._temporary, "xb", opener=_private)  # noqa: SIM115
+
+    def publish(self) -> None:
+        self.file.flush()
+        os.fsync(self.file.fileno())
+        self.file.close()
+        os.replace(self._temporary, self._path)
+        _sync_folder(os.path.dirname(self._path))
+
+    def discard(self) -> None:
+        with suppress(OSError):  # closing flushes, which fails again on a full disk
+            self.file.close()
+        with suppress(FileNotFoundError):
+            os.unlink(self._temporary)
+
+    def fill(self, content: Any) -> None:
+        try:
+            self.file.write(content)
+            self.publish()
+        except BaseException:
+            self.discard()
+            raise
+
+
+class Disk:
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = str(folder)
+
+    @classmethod
+    def open(cls, folder: Path) -> "Disk":
+        """The store in `folder`, made if there is none. The caller holds the home's turn."""
+        disk = cls(folder)
+        if not disk.exists():
+            (folder / "data").mkdir(parents=True, exist_ok=True)
+            Draft(f"{folder}/id").fill(secrets.token_hex(8).encode())
+            for above in folder.parents[:2]:
+                _sync_folder(above)
+        for unfinished in folder.glob("*.partial"):
+            unfinished.unlink()
+        disk._take_ballast()
+        return disk
+
+    @cached_property
+    def id(self) -> str:
+        return Path(self.folder, "id").read_bytes().decode(errors="replace")
+
+    def exists(self) -> bool:
+        return os.path.exists(f"{self.folder}/id")
+
+    def survey(self) -> Survey:
+        return Survey(
+            self.id, self.folder, self.read_log(), self.read_mark(), self.inventory(), self.free()
+        )
+
+    def free(self) -> int:
+        return shutil.disk_usage(self.folder).free
+
+    # Blocks
+
+    def inventory(self) -> list[str]:
+        """The name of every block, and of every draft of one."""
+        found = (name for _, _, names in os.walk(f"{self.folder}/data") for name in names)
+        return [name for name in found if _BLOCK.fullmatch(name)]
+
+    def has(self, block: str) -> bool:
+        return os.path.exists(self._path(block))
+
+    def draft(self, block: str) -> Draft:
+        try:
+            return Draft(self._path(block))
+        except FileNotFoundError:
+            os.makedirs(os.path.dirname(self._path(block)), exist_ok=True)
+            _sync_folder(f"{self.folder}/data")
+            return Draft(self._path(block))
+
+    def read(self, block: str, size: int, start: int, stop: int) -> Any:
+        with self._replica(block) as file:
+            return blocks.read_range(file.fileno(), block, size, start, stop)
+
+    def verify(self, sizes: Iterable[tuple[str, int]]) -> list[str]:
+        """Those of these blocks that are missing or damaged."""
+        bad = []
+        for block, size in sizes:
+            try:
+                for start in range(0, size, _VERIFY_STEP):
+                    self.read(block, size, start, min(size, start + _VERIFY_STEP))
+            except BadReplica:
+                bad.append(block)
+        return bad
+
+    def export(self, block: str) -> Any:
+        """A block's file, for another store's `receive`."""
+        with self._replica(block) as file:
+            return pa.py_buffer(file.read())
+
+    def receive(self, block: str, size: int, content: Any) -> None:
+        blocks.verify_whole(block, size, content)
+        self.draft(block).fill(content)
+
+    def delete(self, names: Iterable[str]) -> None:
+        """Delete blocks and drafts. A file's bare id stands for all of its own."""
+        for name in names:
+            path = Path(self._path(name))
+            for each in [path] if "-" in name else path.parent.glob(f"{name}-*"):
+                each.unlink(missing_ok=True)
+
+    def _path(self, block: str) -> str:
+        return f"{self.folder}/data/{block[:2]}/{block}"
+
+    @contextmanager
+    def _replica(self, block: str) -> Iterator[IO[bytes]]:
+        try:
+            with open(self._path(block), "rb", buffering=0) as file:
+                yield file
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.EIO):
+                raise BadReplica(f"A replica cannot be read: {error.strerror}.") from None
+            raise
+
+    # The catalog
+
+    def read_log(self, start: int = 0, length: int = -1) -> bytes:
+        try:
+            with open(f"{self.folder}/catalog", "rb") as file:
+                file.seek(start)
+                return file.read(length)
+        except FileNotFoundError:
+            return b""
+
+    def install_log(self, content: bytes, clock: Clock) -> None:
+        Draft(f"{self.folder}/catalog").fill(content)
+        self.write_mark(clock)
+
+    def append_log(self, offset: int, record: bytes, clock: Clock) -> None:
+        """Put a record at `offset`, over whatever a crash left there, and sync it."""
+        try:
+            self._append(offset, record)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            Path(self.folder, "ballast").unlink(missing_ok=True)
+            self._append(offset, record)
+        with suppress(OSError):  # the record stands, and a mark may lag
+            self.write_mark(clock, sync=False)
+
+    def read_mark(self) -> Clock:
+        with suppress(FileNotFoundError), open(f"{self.folder}/mark", "rb", buffering=0) as file:
+            return next((dict(clock) for clock, _ in log.frames(file.read())), {})
+        return {}
+
+    def write_mark(self, clock: Clock, sync: bool = True) -> None:
+        """In place, which takes no room on a full disk."""
+        with _descriptor(f"{self.folder}/mark", os.O_WRONLY | os.O_CREAT) as descriptor:
+            os.write(descriptor, log.frame(clock))
+            if sync:
+                os.fsync(descriptor)
+
+    def heartbeat(self, mark: Clock | None, doomed: list[str]) -> int:
+        """A NameNode's regular call. Returns the free bytes."""
+        self.delete(doomed)
+        if mark is not None:
+            self.write_mark(mark)
+        self._take_ballast()
+        return self.free()
+
+    def _append(self, offset: int, record: bytes) -> None:
+        with _descriptor(f"{self.folder}/catalog", os.O_WRONLY | os.O_APPEND) as descriptor:
+            if (size := os.fstat(descriptor).st_size) < offset:
+                raise OSError(errno.EIO, "The catalog's log was cut short", self.folder)
+            if size > offset:
+                os.ftruncate(descriptor, offset)
+            try:
+                while record:
+                    record = record[os.write(descriptor, record) :]
+                os.fsync(descriptor)
+            except OSError:
+                os.ftruncate(descriptor, offset)
+                raise
+
+    def _take_ballast(self) -> None:
+        if not os.path.exists(path := f"{self.folder}/ballast") and self.free() > 2 * _BALLAST:
+            with suppress(OSError):
+                Draft(path).fill(os.urandom(_BALLAST))  # random, or it might be compressed away
+
+
+@contextmanager
+def turn(root: Path) -> Iterator[None]:
+    """Keep every other thread and process out of the stores under `root`."""
+    if not root.is_dir():
+        root.parent.mkdir(parents=True, exist_ok=True)
+        root.mkdir(mode=0o700, exist_ok=True)
+    with _descriptor(f"{root}/turn", os.O_RDWR | os.O_CREAT) as descriptor:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # a fork may share the descriptor
+
+
+def store_folders(root: Path) -> list[Path]:
+    names = [name for name in os.listdir(root) if name.startswith("store-")]
+    return [root / name for name in sorted(names, key=lambda name: (len(name), name))]
+
+
+def hold(path: Path, note: str = "") -> IO[bytes]:
+    """Lock `path` until the result is closed or the process ends. The caller holds the turn."""
+    file = open(path, "r+b" if path.exists() else "wb", buffering=0)  # noqa: SIM115
+    fcntl.flock(file, fcntl.LOCK_EX)
+    file.write(note.encode())
+    file.truncate()
+    return file
+
+
+def holder(path: Path) -> str | None:
+    """The note of whoever holds `path`, if anybody does."""
+    with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return file.read().decode()
+    return None
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+@contextmanager
+def _descriptor(path: str | Path, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, flags, 0o600)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _sync_folder(path: str | Path) -> None:
+    with _descriptor(path, os.O_RDONLY) as descriptor:
+        os.fsync(descriptor)

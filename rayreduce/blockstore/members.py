@@ -1,0 +1,145 @@
+"""The stores of a cluster as the NameNode sees them, and the log that three of them keep."""
+
+import errno
+import secrets
+from collections.abc import Callable, Collection, Mapping
+from concurrent import futures
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from rayreduce.blockstore import log
+from rayreduce.blockstore.catalog import Catalog, Changes, Clock, Entry
+from rayreduce.blockstore.placement import BlockMap, Store
+from rayreduce.blockstore.service import Site
+
+KEEPERS = 3
+SILENCE = 15.0
+"""Seconds without an answer after which a store is passed over, though its node seems alive."""
+_LAST_HOPE = 60.0  # how long to wait for a store when no other has answered
+_REST = 30.0  # how long a store that could not write the log is not asked to
+
+
+class Link(Protocol):
+    """Calls the methods of one store's `Disk`. A store that is out of reach: ConnectionError."""
+
+    @property
+    def name(self) -> str: ...
+
+    def call(self, method: str, *args: Any) -> Future[Any]: ...
+
+    def export(self, block: str) -> Any:
+        """Stands for the block's file as an argument of another store's call."""
+
+
+class Node(NamedTuple):
+    rack: str
+    link: Link
+
+
+@dataclass(eq=False)
+class Member:
+    store: Store
+    site: Site
+    link: Link
+    log_size: int
+    log_clock: Clock | None
+    """What its log holds. None if it has none."""
+    mark: Clock
+    is_gone: bool = False
+    rests_until: float = 0
+    due: dict[str, float] = field(default_factory=dict)
+    """When each of its regular calls is next made."""
+
+
+class ReplicatedLog:
+    """An edit counts once every keeper has synced it, or has been struck from the keepers."""
+
+    def __init__(self, catalog: Catalog, blocks: BlockMap, now: Callable[[], float]) -> None:
+        self.term = secrets.token_hex(8)
+        self._catalog, self._blocks, self._now = catalog, blocks, now
+        self._changes = 0
+
+    def is_durable(self, members: Collection[Member]) -> bool:
+        return any(member.log_clock == self._catalog.clock for member in members)
+
+    def append(self, changes: Changes, members: Collection[Member]) -> list[Entry]:
+        """Log an edit and apply it. Returns the files that are gone."""
+        catalog = self._catalog
+        keepers = self._equip(self._choose(members))
+        record = catalog.record(self.term, changes, _ids(keepers))
+        frame, clock = log.frame(record), {**catalog.clock, self.term: record.sequence}
+        try:
+            written = self._await(
+                {
+                    each: each.link.call("append_log", each.log_size, frame, clock)
+                    for each in keepers
+                }
+            )
+        except OSError:
+            self.term = secrets.token_hex(8)  # a keeper may yet write the record: never reuse it
+            raise
+        for keeper in written:
+            keeper.log_size += len(frame)
+            keeper.log_clock = keeper.mark = clock
+        self._changes += len(changes) or 1
+        return catalog.apply(record)
+
+    def settle(self, members: Collection[Member]) -> None:
+        """Replace the keepers that have left or failed, and bring the others up to date."""
+        for _ in range(KEEPERS):
+            chosen = self._choose(members)
+            is_level = all(keeper.log_clock == self._catalog.clock for keeper in chosen)
+            if not self._catalog.clock or (is_level and _ids(chosen) == self._catalog.keepers):
+                return
+            self.append([], members)
+
+    def _choose(self, members: Collection[Member]) -> list[Member]:
+        present = [member for member in members if not member.is_gone]
+        rested = [member for member in present if member.rests_until <= self._now()]
+        able = {member.store: member for member in rested or present}
+        kept = [store for store in able if store.id in self._catalog.keepers]
+        return [able[s] for s in kept + self._blocks.choose(KEEPERS - len(kept), 0, able, kept)]
+
+    def _equip(self, keepers: list[Member]) -> list[Member]:
+        """Those whose log holds the whole catalog, once those that need one have a snapshot."""
+        clock = dict(self._catalog.clock)
+        level = [keeper for keeper in keepers if keeper.log_clock == clock]
+        needy = [keeper for keeper in keepers if keeper not in level]
+        if log.is_bloated(self._changes, self._catalog):
+            needy, self._changes = keepers, len(self._catalog.entries)
+        if needy:
+            content = log.snapshot(self._catalog)
+            calls = {keeper: keeper.link.call("install_log", content, clock) for keeper in needy}
+            try:
+                for keeper in self._await(calls):
+                    keeper.log_size, keeper.log_clock = len(content), clock
+            except OSError:
+                if not level:
+                    raise
+        return [keeper for keeper in keepers if keeper.log_clock == clock and not keeper.is_gone]
+
+    def _await(self, calls: Mapping[Member, Future[Any]]) -> list[Member]:
+        """Those whose call succeeded. Raises if none did."""
+        done, pending = futures.wait(calls.values(), SILENCE)
+        if pending and all(call.exception() for call in done):
+            futures.wait(pending, _LAST_HOPE, futures.FIRST_COMPLETED)
+        succeeded = []
+        failure: OSError = ConnectionError("No node could log the change to the block store.")
+        for member, call in calls.items():
+            error = call.exception() if call.done() else TimeoutError()
+            if error is None:
+                succeeded.append(member)
+                continue
+            member.rests_until = self._now() + _REST
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                failure = error
+            else:
+                member.is_gone = True  # nobody knows what its log holds until it joins again
+        if not succeeded:
+            raise failure
+        return succeeded
+
+
+def _ids(members: Collection[Member]) -> tuple[str, ...]:
+    return tuple(sorted(member.store.id for member in members))

@@ -1,0 +1,245 @@
+"""The NameNode's background work: stores join and leave, blocks are repaired and collected.
+
+`tick` starts calls and acts on those that have ended. It waits for none but the log's.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
+
+from rayreduce.blockstore import log
+from rayreduce.blockstore.blocks import BadReplica
+from rayreduce.blockstore.catalog import Catalog, Changes
+from rayreduce.blockstore.disk import Survey
+from rayreduce.blockstore.members import SILENCE, Member, Node, ReplicatedLog
+from rayreduce.blockstore.placement import BlockMap, Store, Transfer
+from rayreduce.blockstore.recovery import Witness, doubt
+from rayreduce.blockstore.service import Site
+
+_HEARTBEAT = 1.0
+_SWEEP = 600.0  # between searches for orphans that no failed write or deletion pointed to
+_RECONSIDER = 30.0  # between looks at the blocks that no store could take
+_SLOW_CALL = 120.0  # for a survey, an inventory or a transfer
+_DELETIONS = 1000  # in one heartbeat, behind which an edit's log record may have to wait
+_FOREVER = float("inf")
+
+
+class _Call(NamedTuple):
+    future: Future[Any]
+    deadline: float
+    then: Callable[[Any, BaseException | None], None]
+
+
+@dataclass
+class _Applicant:
+    """A live node whose store is not a member."""
+
+    since: float
+    is_returning: bool
+    ask_at: float = 0
+    problem: str | None = None
+    arrival: tuple[Member, Witness, list[str]] | None = None
+
+
+class Roster:
+    def __init__(
+        self, leased: Collection[str], now: Callable[[], float], wake: Callable[[], None]
+    ) -> None:
+        self.catalog = Catalog()
+        self.blocks = BlockMap(self.catalog.files)
+        self.members: dict[str, Member] = {}
+        """By node."""
+        self.doubt: str | None = "The block store has not started yet."
+        """Why the catalog cannot be served."""
+        self.has_begun = False
+        self._log = ReplicatedLog(self.catalog, self.blocks, now)
+        self._leased, self._now, self._wake = leased, now, wake
+        self._applicants: dict[str, _Applicant] = {}
+        self._calls: list[_Call] = []
+        self._is_trusted = False
+        self._reconsider_at = 0.0
+
+    def edit(self, changes: Changes) -> None:
+        for entry in self._log.append(changes, self.members.values()):
+            self.blocks.forget(entry)
+        self._is_trusted = True
+        self._settle()
+        self._wake()
+
+    def is_expecting(self, seconds: float, returning: bool) -> bool:
+        """Whether a new (or else a returning) store began to join lately, and still may."""
+        return any(
+            self._now() < each.since + seconds and not each.problem and not each.arrival
+            for each in self._applicants.values()
+            if returning or not each.is_returning
+        )
+
+    def problems(self) -> list[str]:
+        return [
+            f"Node {node[:8]} serves no blocks. "
+            + (each.arrival[1].complaint() if each.arrival else each.problem or "It is starting.")
+            for node, each in self._applicants.items()
+        ]
+
+    def accept_loss(self) -> None:
+        self._admit(lambda _: True)
+        self.edit([])
+        self.doubt = None
+
+    def sweep(self, member: Member) -> Future[Any]:
+        def collect(inventory: list[str], error: BaseException | None) -> None:
+            if not error and self.catalog.clock:
+                self.blocks.doom_orphans(member.store, inventory, self._leased)
+
+        member.due["sweep"] = self._now() + _SWEEP
+        return self._expect(member.link.call("inventory"), _SLOW_CALL, collect)
+
+    def tick(self, nodes: Mapping[str, Node]) -> None:
+        calls, self._calls = self._calls, []
+        for call in calls:
+            if call.future.done():
+                error = call.future.exception()
+                call.then(None if error else call.future.result(), error)
+            elif self._now() > call.deadline:
+                call.then(None, TimeoutError())
+            else:
+                self._calls.append(call)
+        self._follow(nodes)
+        self.has_begun = True
+        if not self._is_trusted:
+            self._judge()
+        if self.doubt is None:
+            self._admit(lambda witness: not witness.is_ahead_of(self.catalog))
+            self._settle()
+            self._maintain()
+
+    def _follow(self, nodes: Mapping[str, Node]) -> None:
+        for name, member in list(self.members.items()):
+            if member.is_gone or name not in nodes or nodes[name].link is not member.link:
+                member.is_gone = True
+                self.blocks.leave(self.members.pop(name).store)
+                self._applicants[name] = _Applicant(self._now(), is_returning=True)
+        self._applicants = {name: each for name, each in self._applicants.items() if name in nodes}
+        for name in nodes.keys() - self.members.keys():
+            applicant = self._applicants.setdefault(name, _Applicant(self._now(), False))
+            if self._now() >= applicant.ask_at:
+                applicant.ask_at = _FOREVER
+                surveyed = partial(self._surveyed, name, nodes[name], applicant)
+                self._expect(nodes[name].link.call("survey"), _SLOW_CALL, surveyed)
+
+    def _surveyed(
+        self,
+        name: str,
+        node: Node,
+        applicant: _Applicant,
+        survey: Survey,
+        error: BaseException | None,
+    ) -> None:
+        try:
+            if error:
+                raise error
+            read = log.replay(survey.log)
+        except Exception as failure:
+            is_passing = isinstance(failure, ConnectionError | TimeoutError | BlockingIOError)
+            if not is_passing or self._now() > applicant.since + SILENCE:
+                applicant.problem = str(failure)
+            applicant.ask_at = self._now() + _HEARTBEAT / 2
+            return
+        for entry in self.catalog.merge(read.catalog, self._log.term):
+            self.blocks.forget(entry)
+        member = Member(
+            Store(survey.store, node.rack, survey.free),
+            Site(survey.store, name, survey.folder, node.link.name),
+            node.link,
+            read.size,
+            read.catalog.clock if read.size else None,
+            survey.mark,
+        )
+        applicant.arrival = member, Witness.of(survey, read), survey.blocks
+
+    def _judge(self) -> None:
+        """An empty catalog is served, but may yet give way to one that a later node brings."""
+        witnesses = [each.arrival[1] for each in self._applicants.values() if each.arrival]
+        if witnesses or self.members:
+            self.doubt = doubt(self.catalog, witnesses)
+            self._is_trusted = self.doubt is None and bool(self.catalog.clock)
+        else:
+            self.doubt = " ".join(["The block store has no node.", *self.problems()])
+
+    def _admit(self, is_fit: Callable[[Witness], bool]) -> None:
+        for name, applicant in list(self._applicants.items()):
+            if applicant.arrival and is_fit(applicant.arrival[1]):
+                member, _, inventory = applicant.arrival
+                if member.store.id in self.blocks.stores:  # or its last node's death is not known
+                    applicant.arrival, applicant.ask_at = None, self._now() + _HEARTBEAT
+                    applicant.problem = f"{member.site.folder} is a copy of another node's store."
+                    continue
+                del self._applicants[name]
+                self.members[name] = member
+                self.blocks.join(member.store, inventory)
+                self.blocks.doom_orphans(member.store, inventory, self._leased)
+                member.due["sweep"] = self._now() + _SWEEP
+
+    def _settle(self) -> None:
+        with suppress(OSError):  # reads go on, and the next edit says what is wrong
+            self._log.settle(self.members.values())
+
+    def _maintain(self) -> None:
+        if self._now() >= self._reconsider_at:
+            self._reconsider_at = self._now() + _RECONSIDER
+            self.blocks.reconsider()
+        is_durable = self._log.is_durable(self.members.values())
+        for member in self.members.values():
+            beat = member.due.get("heartbeat", 0)
+            if beat <= self._now() or (member.store.doomed and is_durable and beat < _FOREVER):
+                self._heartbeat(member, is_durable)
+            if member.due["sweep"] <= self._now():
+                self.sweep(member)
+        if transfers := self.blocks.plan():
+            links = {member.store: member.link for member in self.members.values()}
+            for transfer in transfers:
+                block, size, source, target, _ = transfer
+                if target:
+                    call = links[target].call("receive", block, size, links[source].export(block))
+                else:
+                    call = links[source].call("verify", [(block, size)])
+                self._expect(call, _SLOW_CALL, partial(self._transferred, transfer))
+
+    def _heartbeat(self, member: Member, is_durable: bool) -> None:
+        """Stores hear of a state of the catalog, and act on it, only once it is on a disk."""
+        doomed = list(islice(member.store.doomed, _DELETIONS if is_durable else 0))
+        is_news = is_durable and member.mark != self.catalog.clock
+        mark = dict(self.catalog.clock) if is_news else None
+
+        def answered(free: int, error: BaseException | None) -> None:
+            if error:
+                member.is_gone = True
+                return
+            member.mark = mark or member.mark
+            member.store.free, member.store.is_failing = free, False
+            member.store.doomed.difference_update(doomed)
+            member.due["heartbeat"] = self._now() + _HEARTBEAT
+
+        member.due["heartbeat"] = _FOREVER
+        self._expect(member.link.call("heartbeat", mark, doomed), SILENCE, answered)
+
+    def _transferred(
+        self, transfer: Transfer, bad: list[str] | None, error: BaseException | None
+    ) -> None:
+        if bad or isinstance(error, BadReplica):
+            self.blocks.spoil(transfer.block, transfer.source)
+        elif error:
+            transfer.worker.is_failing = transfer.source.is_failing = True
+            self._reconsider_at = min(self._reconsider_at, self._now() + 2 * _HEARTBEAT)
+        self.blocks.finish(transfer, succeeded=not bad and not error)
+
+    def _expect(
+        self, future: Future[Any], seconds: float, then: Callable[[Any, BaseException | None], None]
+    ) -> Future[Any]:
+        self._calls.append(_Call(future, self._now() + seconds, then))
+        future.add_done_callback(lambda _: self._wake())
+        return future

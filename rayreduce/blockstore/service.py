@@ -1,0 +1,181 @@
+"""What a client asks of the catalog. Data never passes through here."""
+
+import errno
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rayreduce.blockstore.blocks import block_name
+from rayreduce.blockstore.catalog import Catalog, Changes, Entry, parent
+from rayreduce.errors import RayReduceError
+
+
+class BlockLost(RayReduceError, OSError):
+    """No store has a sound replica."""
+
+
+class Site(NamedTuple):
+    """How to reach a store."""
+
+    store: str
+    node: str
+    folder: str
+    actor: str = ""
+
+
+class Damage(NamedTuple):
+    location: str
+    block: int
+    good_replicas: int
+    bad_replicas: int
+
+
+@dataclass(frozen=True)
+class Health:
+    """What `fsck` found."""
+
+    files: int
+    blocks: int
+    size: int
+    stores: int
+    under_replicated: int
+    """Blocks that can be read, and wait for more replicas."""
+    damage: tuple[Damage, ...]
+    """Blocks with a damaged replica, or with no good one."""
+    warnings: tuple[str, ...]
+
+    @property
+    def healthy(self) -> bool:
+        return not self.damage
+
+
+class Scrub(NamedTuple):
+    """The count of good and of bad replicas of each block that is still in a file."""
+
+    replicas: Mapping[str, tuple[int, int]]
+    stores: int
+    warnings: tuple[str, ...] = ()
+
+
+class Service(ABC):
+    """Paths are normalized. A file is written by `begin`, `place` for each block, and `commit`."""
+
+    def stat(self, paths: Sequence[str]) -> list[Entry | None]:
+        with self._turn() as catalog:
+            return [catalog.entries.get(path) for path in paths]
+
+    def listing(self, folder: str, recursive: bool) -> list[tuple[str, Entry]]:
+        with self._turn() as catalog:
+            children = catalog.children(folder)
+            return list(catalog.walk(folder))[1:] if recursive else children
+
+    def make_folder(self, path: str, parents: bool) -> None:
+        with self._turn() as catalog:
+            self._edit(catalog.plan_folder(path, parents))
+
+    def move(self, source: str, target: str, replace: bool) -> None:
+        with self._turn() as catalog:
+            self._edit(catalog.plan_move(source, target, replace))
+
+    def delete(self, path: str, folder: bool, keep_folder: bool = False) -> None:
+        with self._turn() as catalog:
+            self._edit(catalog.plan_delete(path, folder, keep_folder))
+
+    def open(self, path: str, blocks: int | None) -> tuple[Entry, list[list[Site]]]:
+        """A file, and where its first `blocks` are."""
+        with self._turn() as catalog:
+            entry = catalog.file(path)
+            return entry, self._sites(entry.file, entry.blocks[:blocks])
+
+    def locate(self, file: str, blocks: range) -> list[list[Site]] | None:
+        """Where blocks are now, or None if their file has been deleted."""
+        with self._turn() as catalog:
+            return self._sites(file, blocks) if file in catalog.files else None
+
+    def begin(self, path: str, parents: bool, replace: bool, owner: Any) -> str:
+        """The id for a new file, whose blocks are safe from collection while `owner` lives."""
+        with self._turn() as catalog:
+            if parents:
+                self._edit(catalog.plan_folder(parent(path), parents))
+            catalog.plan_file(path, Entry(), replace)  # to fail before any data is written
+            return self._lease(owner)
+
+    def commit(self, path: str, entry: Entry, holders: list[list[str]], replace: bool) -> None:
+        """Make a file appear. `holders` are the stores that have synced each of its blocks."""
+        with self._turn() as catalog:
+            if entry.file in catalog.files:  # the first answer was lost
+                return
+            if not self._is_whole(entry, holders):
+                raise OSError(
+                    errno.EIO,
+                    "The block store lost a node or restarted during the write. Write it again",
+                    f"rrfs://{path}",
+                )
+            self._edit(catalog.plan_file(path, entry, replace))
+            self._committed(entry, holders)
+
+    def check(self, path: str) -> Health:
+        """Read every replica of every block under `path`, and collect orphans."""
+        with self._turn() as catalog:
+            files = [(name, entry) for name, entry in catalog.walk(path) if entry.file]
+        blocks = [(name, entry, index) for name, entry in files for index in entry.blocks]
+        scrub = self._scrub({block_name(e.file, i): e.block_length(i) for _, e, i in blocks})
+        damage, short = [], 0
+        for name, entry, index in blocks:
+            if found := scrub.replicas.get(block_name(entry.file, index)):
+                good, bad = found
+                short += 0 < good < min(entry.replication, scrub.stores)
+                if bad or not good:
+                    damage.append(Damage(f"rrfs://{name}", index, good, bad))
+        size = sum(entry.size for _, entry in files)
+        return Health(
+            len(files), len(blocks), size, scrub.stores, short, tuple(damage), scrub.warnings
+        )
+
+    @abstractmethod
+    def place(
+        self,
+        file: str,
+        size: int,
+        replication: int,
+        near: str | None,
+        have: Collection[str],
+        avoid: Collection[str],
+    ) -> list[Site]:
+        """Where else to write a block that the stores `have`, beginning on the node `near`."""
+
+    @abstractmethod
+    def abandon(self, file: str) -> None:
+        """Delete the blocks of a file that was begun, unless it was committed."""
+
+    @abstractmethod
+    def report_bad(self, block: str, store: str) -> None: ...
+
+    @abstractmethod
+    def accept_loss(self) -> None:
+        """Take the catalog that can be read as the latest."""
+
+    @abstractmethod
+    def _turn(self) -> AbstractContextManager[Catalog]:
+        """The latest catalog, which nobody else changes meanwhile."""
+
+    @abstractmethod
+    def _edit(self, changes: Changes) -> None:
+        """Log durably, apply, and free the blocks of the files that are gone."""
+
+    @abstractmethod
+    def _sites(self, file: str, blocks: range) -> list[list[Site]]: ...
+
+    @abstractmethod
+    def _lease(self, owner: Any) -> str: ...
+
+    @abstractmethod
+    def _is_whole(self, entry: Entry, holders: list[list[str]]) -> bool: ...
+
+    @abstractmethod
+    def _committed(self, entry: Entry, holders: list[list[str]]) -> None: ...
+
+    @abstractmethod
+    def _scrub(self, sizes: Mapping[str, int]) -> Scrub: ...

@@ -1,0 +1,219 @@
+"""Writes a file: sync its blocks on their stores, then commit it to the catalog."""
+
+import errno
+import io
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import IO, Any
+
+import pyarrow as pa
+
+from rayreduce.blockstore.blocks import Encoder, block_name
+from rayreduce.blockstore.catalog import Entry
+from rayreduce.blockstore.connection import Connection
+from rayreduce.blockstore.disk import Disk, Draft
+from rayreduce.blockstore.members import SILENCE
+from rayreduce.blockstore.service import Site
+from rayreduce.errors import RayReduceError
+from rayreduce.sizes import GiB, KiB, MiB, format_size, parse_size
+
+REPLICATION = 3
+BLOCK_SIZE = 32 * MiB
+"""For a stream, whose size is not known when it begins."""
+MAX_BLOCK_SIZE = 1 * GiB  # a block travels between nodes in one piece
+MAX_BLOCKS = 1_000_000
+MAX_REPLICATION = 512
+_SLOWEST = 2 * MiB  # bytes a second, below which a store is passed over
+_FULL = (errno.ENOSPC, errno.EDQUOT)
+
+
+def block_size_for(size: int) -> int:
+    """About 16 blocks, so that a modest file gives enough maps to fill a workstation."""
+    return min(max(-(-size // (16 * 64 * KiB)) * 64 * KiB, 4 * MiB), 128 * MiB)
+
+
+class _Block:
+    """Streams to this node's disk if that is one of its sites, and waits in memory if not."""
+
+    def __init__(self, connection: Connection, name: str, sites: list[Site]) -> None:
+        self.name, self.sites = name, sites
+        self.local = next((site for site in sites if site.node == connection.node), None)
+        self.draft: Draft | None = None
+        try:
+            self.draft = Disk(self.local.folder).draft(name) if self.local else None
+        except PermissionError:  # the node runs as another user
+            if not sites[0].actor:
+                raise
+            self.local = None
+        self.sink: IO[bytes] = self.draft.file if self.draft else io.BytesIO()
+        self.encoder = Encoder(name, self.sink)
+
+    def content(self) -> Any:
+        if isinstance(self.sink, io.BytesIO):
+            return pa.py_buffer(self.sink.getbuffer())
+        assert self.local
+        return Disk(self.local.folder).export(self.name)
+
+
+class FileWriter:
+    """The file appears on `close`. If a write fails, or on `abort`, it never does."""
+
+    closed = True
+
+    def __init__(
+        self,
+        connection: Connection,
+        path: str,
+        *,
+        replication: int | str = REPLICATION,
+        block_size: int | str = BLOCK_SIZE,
+        parents: bool = True,
+        replace: bool = True,
+    ) -> None:
+        self._connection, self._path, self._replace = connection, path, replace
+        self._block_size = parse_size(block_size, "block_size")
+        if self._block_size > MAX_BLOCK_SIZE:
+            raise RayReduceError(f"block_size is at most {format_size(MAX_BLOCK_SIZE)}.")
+        if not (str(replication).isdecimal() and 0 < int(replication) <= MAX_REPLICATION):
+            raise RayReduceError(
+                f"replication is a whole number from 1 to {MAX_REPLICATION}, not {replication!r}."
+            )
+        self._replication = int(replication)
+        self._size = 0
+        self._block: _Block | None = None
+        self._holders: list[list[str]] = []
+        self._avoid: dict[str, OSError] = {}
+        """The stores that have failed this file."""
+        self._background: ThreadPoolExecutor | None = None
+        self._storing: Future[list[str]] | None = None
+        self._file = connection.service.begin(path, parents, replace, connection.owner)
+        self.closed = False
+
+    def __enter__(self) -> "FileWriter":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind:
+            self.abort()
+        self.close()
+
+    def __del__(self) -> None:
+        if not self.closed:
+            with suppress(RuntimeError):  # elsewhere, as this thread may hold the catalog's lock
+                threading.Thread(target=self.abort, daemon=True).start()
+
+    def tell(self) -> int:
+        return self._size
+
+    def flush(self) -> None:
+        """Nothing can be read before `close`, so there is nothing to do."""
+
+    def write(self, data: Any) -> int:
+        if self.closed:
+            raise ValueError(f"rrfs://{self._path} is closed.")
+        rest = memoryview(data).cast("B")
+        count = len(rest)
+        with self._or_abort():
+            while rest:
+                block = self._block = self._block or self._next_block()
+                piece = rest[: self._block_size - block.encoder.size]
+                block.encoder.write(piece)
+                self._size += len(piece)
+                rest = rest[len(piece) :]
+                if block.encoder.size == self._block_size:  # sync it while the next one fills
+                    self._await_stored()
+                    self._background = self._background or ThreadPoolExecutor(1)
+                    self._storing, self._block = self._background.submit(self._store, block), None
+        return count
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        with self._or_abort():
+            last = [self._store(self._block)] if self._block else []
+            self._await_stored()
+            entry = Entry(
+                self._file, self._size, self._block_size, self._replication, time.time_ns()
+            )
+            self._connection.service.commit(self._path, entry, self._holders + last, self._replace)
+        self._end()
+
+    def abort(self) -> None:
+        if self.closed:
+            return
+        self._end()
+        if self._block and self._block.draft:
+            self._block.draft.discard()
+        with suppress(OSError, RayReduceError):  # then its blocks are collected later
+            self._connection.service.abandon(self._file)
+
+    def _end(self) -> None:
+        self.closed = True
+        if self._background:
+            self._background.shutdown()
+
+    @contextmanager
+    def _or_abort(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.abort()
+            if isinstance(error, OSError) and error.errno in _FULL:
+                raise OSError(
+                    error.errno,
+                    f"A disk of the block store is full, so rrfs://{self._path} was not written. "
+                    "Delete files, add a node, or move RAYREDUCE_HOME to a larger disk.",
+                ) from error
+            raise
+
+    def _next_block(self) -> _Block:
+        if (index := self._size // self._block_size) >= MAX_BLOCKS:
+            raise RayReduceError(f"A file has at most {MAX_BLOCKS:,} blocks. Raise block_size.")
+        return _Block(self._connection, block_name(self._file, index), self._place([]))
+
+    def _place(self, have: list[str]) -> list[Site]:
+        near = self._connection.node if self._connection.is_worker else None
+        return self._connection.service.place(
+            self._file, self._block_size, self._replication, near, have, list(self._avoid)
+        )
+
+    def _await_stored(self) -> None:
+        if self._storing:
+            self._holders.append(self._storing.result())
+            self._storing = None
+
+    def _store(self, block: _Block) -> list[str]:
+        """Sync a block on as many stores as it should have, and return their ids."""
+        holders = []
+        try:
+            block.encoder.finish()
+            if block.draft and block.local:
+                block.draft.publish()
+                holders.append(block.local.store)
+        except BaseException:
+            if block.draft:
+                block.draft.discard()
+            raise
+        sites, size = [site for site in block.sites if site is not block.local], block.encoder.size
+        content = self._connection.share(block.content()) if sites else None
+        while sites:
+            calls = [self._connection.call(s, "receive", block.name, size, content) for s in sites]
+            deadline = time.monotonic() + SILENCE + size / _SLOWEST
+            for site, call in zip(sites, calls, strict=True):
+                try:
+                    call.result(max(0, deadline - time.monotonic()))
+                    holders.append(site.store)
+                except OSError as error:
+                    self._avoid[site.store] = error
+            sites = self._place(holders) if any(s.store in self._avoid for s in sites) else []
+        if len(holders) < self._replication:
+            # A node that is gone excuses a replica. One that is there, and full, does not.
+            for failure in self._avoid.values():
+                if failure.errno in _FULL:
+                    raise failure
+        if not holders:
+            raise ConnectionError(f"No node of the block store could take rrfs://{self._path}.")
+        return holders
