@@ -15,6 +15,7 @@ from rayreduce.scheduler.events import (
 )
 from rayreduce.scheduler.ledger import Ledger
 from rayreduce.scheduler.placement import TaskQueue
+from rayreduce.scheduler.speculation import node_for_copy
 from rayreduce.scheduler.stage import Stage, Wave
 from rayreduce.scheduler.status import AttemptId, Checkpoint, Ending, JobState, JobStatus, Kind
 from rayreduce.scheduler.task import Attempt, Task
@@ -85,7 +86,7 @@ class Job:
             )
             if room <= 0 or spent or len(task.running()) > 1:
                 continue
-            if node := self._nodes.elsewhere(task.hosts, {slow.node.id, *task.failed_on()}):
+            if node := node_for_copy(slow, self._nodes, self._policy, self._world.now):
                 self._launch(wave, task, node, speculative=True)
                 self._ledger.count("speculative_attempts")
                 room -= 1
@@ -208,7 +209,7 @@ class Job:
             self.attempts.close(attempt)
         stage = self.stage
         for attempt, wave in {one.task: (one, wave) for one, wave in running}.values():
-            if self.stage is stage:  # or else the last of these made the job fail
+            if self.stage is stage:  # or else an earlier one has made the job fail
                 self._retry(attempt, wave)
         if self.stage:
             self.stage.lose_home(node.id)
@@ -272,9 +273,8 @@ class Job:
                 why = f"it timed out after {limit:g} s without reading, yielding or a new status."
                 self.attempts.kill(attempt, Ending.TIMED_OUT, why)
             else:
-                self.attempts.kill(
-                    attempt, Ending.NEVER_STARTED, f"no slot began it in {limit:g} s."
-                )
+                why = f"no slot began it within {limit:g} s."
+                self.attempts.kill(attempt, Ending.NEVER_STARTED, why)
             self._retry(attempt, wave)
         if self.stage:
             self._give_way(self.stage)

@@ -43,7 +43,9 @@ class Attempt:
     speculative: bool
     launch_time: float
     active_time: float
-    """When it last showed progress."""
+    """When it last read, yielded or set a status."""
+    advance_time: float
+    """When its fraction last grew."""
     start_time: float | None = None
     end_time: float | None = None
     ending: Ending | None = None

@@ -29,6 +29,17 @@ def test_on_a_single_node_the_copy_takes_another_slot_and_there_is_only_one():
     assert d.running == ["m0", "m0.1"]
 
 
+def test_on_a_single_node_a_long_task_that_keeps_moving_is_not_copied():
+    d = one_left()
+    for step in range(1, 60):
+        d.progress("m0", step / 100)
+        d.wait(1)
+    assert d.running == ["m0"]
+    d.join("b", 1)
+    d.wait(1)
+    assert d.node("m0.1") == "b"
+
+
 def test_a_reduce_is_copied_too():
     d = Driver(a=2).start(maps=0, reducers=2)
     d.finish("r1")
@@ -50,8 +61,9 @@ def test_a_large_split_is_not_a_straggler():
 
 def test_an_attempt_near_its_end_is_left_alone_unless_it_hangs_there():
     d = one_left()
-    for _ in range(10):
-        d.progress("m0", 0.99)
+    d.join("b", 1)
+    for step in range(10):
+        d.progress("m0", 0.98 + step / 1000)
         d.wait(1)
     assert d.running == ["m0"]
     d.wait(1)
