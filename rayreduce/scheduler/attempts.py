@@ -46,7 +46,6 @@ class Attempts:
             speculative=speculative,
             launch_time=world.now,
             active_time=world.now,
-            advance_time=world.now,
         )
         task.attempts.append(attempt)
         self.all.append(attempt)

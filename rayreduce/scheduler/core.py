@@ -127,12 +127,11 @@ class Scheduler:
             return
         attempt.active_time = self._world.now
         if attempt.start_time is None:
-            attempt.start_time = attempt.advance_time = self._world.now
+            attempt.start_time = self._world.now
         if isinstance(event, AttemptStarted):
             attempt.slot = event.slot
         else:
-            if (fraction := min(event.fraction, 1.0)) > attempt.fraction:
-                attempt.fraction, attempt.advance_time = fraction, self._world.now
+            attempt.fraction = min(max(attempt.fraction, event.fraction), 1.0)
             attempt.message = event.status
             attempt.peak_memory = max(attempt.peak_memory, event.peak_memory)
 

@@ -43,11 +43,11 @@ class Pace:
 def node_for_copy(slow: Attempt, nodes: NodeChooser, policy: Policy, now: float) -> Node | None:
     """Another node. On its own, a copy would be just as slow, unless the attempt is stuck."""
     node = nodes.elsewhere(slow.task.hosts, {slow.node.id, *slow.task.failed_on()})
-    stuck = now - slow.advance_time >= policy.straggler_age
+    stuck = now - slow.active_time >= policy.straggler_age
     return node if stuck or node is not slow.node else None
 
 
 def _time_left(attempt: Attempt, now: float) -> float:
-    """At its rate so far, or as long again as it has stood still: it may hang at 99%."""
+    """At its rate so far, or as long again as it has been silent: it may hang at 99%."""
     done = max(attempt.fraction, 0.01)
-    return max(attempt.age(now) * (1 - done) / done, now - attempt.advance_time)
+    return max(attempt.age(now) * (1 - done) / done, now - attempt.active_time)

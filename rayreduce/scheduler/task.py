@@ -44,8 +44,6 @@ class Attempt:
     launch_time: float
     active_time: float
     """When it last read, yielded or set a status."""
-    advance_time: float
-    """When its fraction last grew."""
     start_time: float | None = None
     end_time: float | None = None
     ending: Ending | None = None

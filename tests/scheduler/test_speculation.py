@@ -32,7 +32,7 @@ def test_on_a_single_node_the_copy_takes_another_slot_and_there_is_only_one():
 def test_on_a_single_node_a_long_task_that_keeps_moving_is_not_copied():
     d = one_left()
     for step in range(1, 60):
-        d.progress("m0", step / 100)
+        d.progress("m0", max(step - 20, 0) / 100)  # busy at first with nothing to show for it
         d.wait(1)
     assert d.running == ["m0"]
     d.join("b", 1)
