@@ -9,7 +9,7 @@ import click
 from benchmarks.harness.report import medians
 from benchmarks.harness.rows import Row, select
 
-# Each has a contrast of about 4:1 or more with both white and near-black, on no background.
+# Mid-tones, on no background, so that the chart reads on a light page and on a dark one.
 INK, OURS, PEER = "#7a828c", "#1f7ae0", "#7a828c80"
 
 NAMES = {

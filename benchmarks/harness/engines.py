@@ -37,6 +37,7 @@ def _rayreduce() -> Iterator[None]:
 
 def _rayreduce_on_one_core() -> AbstractContextManager[None]:
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    os.environ["RAYREDUCE_SLOTS"] = "1"
     return _rayreduce()
 
 
@@ -74,6 +75,7 @@ def _ray_data() -> Iterator[None]:
 
     settings = DataContext.get_current()
     settings.enable_progress_bars = False
+    settings.default_hash_shuffle_parallelism = 4 * CORES  # its default of 200 costs seconds
     logging.getLogger("ray.data").setLevel(logging.ERROR)
     yield
 
