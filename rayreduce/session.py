@@ -4,6 +4,7 @@ The embedded start leans on Ray's internals, which is why the package pins Ray's
 """
 
 import atexit
+import fcntl
 import logging
 import os
 import shutil
@@ -16,7 +17,8 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import IO, Any
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
@@ -26,7 +28,7 @@ NAMESPACE = "rayreduce"
 """Of the named actors that all drivers share."""
 
 # Ray keeps a smaller result in its caller's heap, where it cannot spill. Its default is 100 KB.
-INLINE_OBJECT_BYTES = 4096
+INLINE_OBJECT_BYTES = 16_384
 
 LEAN_CONFIG = {
     "max_direct_call_object_size": INLINE_OBJECT_BYTES,
@@ -42,6 +44,7 @@ LEAN_CONFIG = {
 }
 
 _CONNECT_SECONDS = 5
+_CLAIM = "rayreduce.lock"
 _EMBEDDED_LABEL = "rayreduce/embedded"
 
 
@@ -54,9 +57,14 @@ class Session:
     """Whether Ray is this process's own, and ends with it."""
     ours: bool = False
     """Whether `connect` made the connection, rather than the user."""
-    jobs: set[str] = field(default_factory=set)
-    """The running jobs that would end with this connection."""
-    _node: object = None
+    jobs: dict[str, Callable[[], None]] = field(default_factory=dict)
+    """How to cancel each running job that ends with this connection."""
+    environ: dict[str, str] = field(default_factory=lambda: dict(os.environ), repr=False)
+    """What the workers of an embedded Ray inherit."""
+    _node: object = field(default=None, repr=False)
+
+    def is_open(self) -> bool:
+        return self._node is _ray_node() and sys.modules["ray"].is_initialized()
 
 
 _lock = threading.RLock()
@@ -75,6 +83,8 @@ def current() -> Session | None:
             if node is None:
                 raise _not_on_a_node("ray://")
             _session = Session(node.gcs_address, embedded=node.ray_init_cluster, _node=node)
+            atexit.unregister(disconnect)
+            atexit.register(disconnect)  # to run before Ray's own hook, which sleeps
         return _session
 
 
@@ -98,10 +108,25 @@ def connect(address: str | None = None) -> Session:
 
 
 def disconnect() -> None:
-    """Undo `connect`, which stops an embedded Ray. The user's own connection is left alone."""
+    """Cancel this process's jobs and undo `connect`. The user's own connection stays."""
     with _lock:
-        if (session := current()) and session.ours:
-            sys.modules["ray"].shutdown()
+        if session := current():
+            try:
+                for cancel in list(session.jobs.values()):
+                    cancel()
+            finally:
+                if session.ours:
+                    sys.modules["ray"].shutdown()
+
+
+def cluster_of_this_machine() -> str | None:
+    """The address that `ray start` left here, if a head still answers at it."""
+    folder = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
+    with suppress(OSError, RayReduceError):
+        address = Path(folder, "ray", "ray_current_cluster").read_text().strip()
+        socket.create_connection(_parse(address), _CONNECT_SECONDS).close()
+        return address
+    return None
 
 
 def is_embedded() -> bool:
@@ -170,8 +195,6 @@ def _on_lasting_thread(start: Callable[[], None]) -> None:
         started.exception()  # a Ctrl-C waits for the start, or it would leave half a Ray behind
         if session := current():
             session.ours = True
-            atexit.unregister(disconnect)
-            atexit.register(disconnect)  # runs before Ray's own hook, which sleeps
 
 
 def _nothing(*_: object, **__: object) -> None:
@@ -218,15 +241,38 @@ def _join(address: str) -> None:
 
 
 def _embed() -> None:
+    slots = os.environ.get("RAYREDUCE_SLOTS")
+    if slots and not (slots.isdecimal() and int(slots) > 0):
+        raise RayReduceError(f"RAYREDUCE_SLOTS must be a whole number above 0, not {slots!r}.")
     with closed_start():
-        _init("local", labels={_EMBEDDED_LABEL: "true"}, _system_config=dict(LEAN_CONFIG))
+        _init(
+            "local",
+            num_cpus=int(slots) if slots else None,
+            labels={_EMBEDDED_LABEL: "true"},
+            _system_config=dict(LEAN_CONFIG),
+        )
     node = _ray_node()
+    folder = Path(node.get_session_dir_path())
+    claim = _claim(folder)
 
     def stop(**_: object) -> None:
         kill_node(node)
-        shutil.rmtree(node.get_session_dir_path(), ignore_errors=True)
+        shutil.rmtree(folder, ignore_errors=True)
+        claim.close()
 
     node.kill_all_processes = stop  # the last step of ray.shutdown()
+
+
+def _claim(folder: Path) -> IO[str]:
+    """Mark Ray's folder as in use, and remove those of killed drivers, with all that they spilled."""
+    for other in folder.parent.glob(f"session_2*/{_CLAIM}"):
+        with suppress(OSError), other.open() as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(other.parent)
+    claim = (folder / "claiming").open("w")
+    fcntl.flock(claim, fcntl.LOCK_EX)
+    (folder / "claiming").rename(folder / _CLAIM)
+    return claim
 
 
 @contextmanager

@@ -13,6 +13,7 @@ import shutil
 import tempfile
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import ray
 import ray.cluster_utils
@@ -66,7 +67,8 @@ class Cluster:
             self.kill(node)
         self._ray.head_node, self._ray.worker_nodes = None, set()
         self._ray.global_state.disconnect()
-        self._ray.shutdown()
+        with patch("ray._common.utils.reset_ray_address"):
+            self._ray.shutdown()
         shutil.rmtree(self._temp, ignore_errors=True)
 
     @property
@@ -84,7 +86,8 @@ class Cluster:
         self._made += 1
         if not self.nodes:
             options |= {"_system_config": dict(self._config), "include_dashboard": False}
-        with session.closed_start():
+        # Left to itself, Ray would tell every process of this machine to join this cluster.
+        with session.closed_start(), patch("ray._private.utils.write_ray_address"):
             node = self._ray.add_node(
                 wait=False,
                 num_cpus=cpus,

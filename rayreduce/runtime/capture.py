@@ -1,0 +1,92 @@
+"""What a slot prints, from Python, C or a child process.
+
+It goes to a file rather than a pipe, so that a writer never waits and a dead slot's last words
+can still be read. The file begins with the number of the slot's current attempt and how far it
+has been read.
+"""
+
+import codecs
+import os
+import shutil
+import struct
+import sys
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import ray
+
+from rayreduce.runtime.record import shorten
+from rayreduce.sizes import KiB
+
+_HEADER = struct.Struct("<QQ")
+_READ_LIMIT = 256 * KiB  # for each heartbeat
+
+
+def slot_folder(slot: str) -> str:
+    """Holds what a slot prints and its temporary files, until `clear_away`."""
+    node: Any = ray._private.worker._global_node
+    return os.path.join(node.get_session_dir_path(), slot[-8:])  # short, for users' Unix sockets
+
+
+def _path(slot: str) -> str:
+    return os.path.join(slot_folder(slot), "printed")
+
+
+class Capture:
+    def __init__(self, slot: str) -> None:
+        self._file = os.open(_path(slot), os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._serial = 0
+        self._rewind()
+        appender = os.open(_path(slot), os.O_WRONLY | os.O_APPEND)
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(appender, stream.fileno())
+        os.close(appender)
+
+    def begin_attempt(self) -> None:
+        self._serial += 1
+        self._rewind()
+
+    def read(self) -> str:
+        """What is new since the last call, less its middle if it is a flood."""
+        start, end = self._offset, os.fstat(self._file).st_size
+        if end <= start:
+            return ""
+        text = self._decoder.decode(_ends(self._file, start, end))
+        self._move_to(end)
+        if end > 4 * _READ_LIMIT:
+            self._rewind()
+        return shorten(text, _READ_LIMIT) if end - start > _READ_LIMIT else text
+
+    def _rewind(self) -> None:
+        os.ftruncate(self._file, _HEADER.size)
+        self._move_to(_HEADER.size)
+
+    def _move_to(self, offset: int) -> None:
+        self._offset = offset
+        with suppress(OSError):  # a full disk is for the task to report
+            os.pwrite(self._file, _HEADER.pack(self._serial, offset), 0)
+
+
+class LastWords(NamedTuple):
+    attempts: int
+    """How many the slot had begun."""
+    text: str
+
+
+def clear_away(slot: str) -> LastWords:
+    """Remove the folder of a dead slot of this node. Return what it printed and nobody read."""
+    try:
+        with open(_path(slot), "rb") as file:
+            serial, offset = _HEADER.unpack(file.read(_HEADER.size))
+            text = _ends(file.fileno(), offset, file.seek(0, 2)).decode(errors="replace")
+    except (OSError, struct.error):
+        serial, text = 0, ""
+    shutil.rmtree(slot_folder(slot), ignore_errors=True)
+    return LastWords(serial, shorten(text, _READ_LIMIT))
+
+
+def _ends(file: int, start: int, end: int) -> bytes:
+    head = os.pread(file, max(min(end - start, _READ_LIMIT), 0), start)
+    rest = max(start + len(head), end - _READ_LIMIT)
+    return head + os.pread(file, max(end - rest, 0), rest)

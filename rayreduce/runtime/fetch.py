@@ -1,0 +1,62 @@
+"""A reduce's side of the shuffle: segments out of the object store, a window at a time."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain, pairwise
+from typing import Any
+
+import ray
+from ray.exceptions import GetTimeoutError, ObjectLostError
+
+from rayreduce.runtime.heartbeat import Pulse
+from rayreduce.runtime.shuffle import Stored
+from rayreduce.scheduler.status import AttemptId
+from rayreduce.sizes import MiB
+
+# Spilled objects come back four times as fast in batches, and a window is pinned while it is read.
+_WINDOW_BYTES = 16 * MiB
+_WINDOW_SEGMENTS = 512
+
+
+class Fetcher:
+    def __init__(self, segments: Sequence[Stored], pulse: Pulse) -> None:
+        self.lost: tuple[AttemptId, ...] = ()
+        """The maps whose output was missing. It stands even if user code caught the error."""
+        self._segments, self._pulse = segments, pulse
+
+    def __iter__(self) -> Iterator[Any]:
+        for window, ahead in pairwise(chain(_windows(self._segments), [[]])):
+            with self._pulse.ctx.phase("fetch"), self._pulse.waiting():
+                buffers = self._get(window)
+                if ahead:  # the pull goes on after the call returns
+                    ray.wait([segment.place for segment in ahead], timeout=0, fetch_local=True)
+            self._pulse.ctx.tick()
+            buffers.reverse()
+            while buffers:
+                yield buffers.pop()
+
+    def _get(self, window: Sequence[Stored]) -> list[Any]:
+        try:
+            return ray.get([segment.place for segment in window])
+        except ObjectLostError:
+            lost = [segment for segment in window if _is_lost(segment)] or window
+            self.lost = tuple(dict.fromkeys(segment.source for segment in lost))
+            raise
+
+
+def _windows(segments: Sequence[Stored]) -> Iterator[Sequence[Stored]]:
+    start = size = 0
+    for stop, segment in enumerate(segments, 1):
+        size += segment.size
+        if size >= _WINDOW_BYTES or stop - start == _WINDOW_SEGMENTS or stop == len(segments):
+            yield segments[start:stop]
+            start, size = stop, 0
+
+
+def _is_lost(segment: Stored) -> bool:
+    try:
+        ray.get(segment.place, timeout=0)
+    except ObjectLostError:
+        return True
+    except GetTimeoutError:
+        pass
+    return False

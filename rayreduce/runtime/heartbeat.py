@@ -1,0 +1,106 @@
+"""A slot's line to the JobTracker while its main thread is busy with an attempt."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from queue import SimpleQueue
+from typing import Any
+
+import psutil
+import ray
+
+from rayreduce.context import TaskContext
+from rayreduce.runtime.capture import Capture
+from rayreduce.runtime.memory import private_memory
+from rayreduce.scheduler.events import AttemptProgressed
+from rayreduce.scheduler.status import AttemptId
+
+_FIRST_BEAT = 0.05  # a shorter attempt sends none
+GRACE = 0.5  # for a killed attempt to stop by itself, which keeps its slot warm
+
+
+class Pulse:
+    """One attempt's signs of life."""
+
+    def __init__(self, attempt: AttemptId, ctx: TaskContext) -> None:
+        self.attempt, self.ctx = attempt, ctx
+        self.over = threading.Event()
+        self._peak_memory = 0
+        self._activity: object = None
+        self._waiting = False
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Time inside goes to the object store, and is not the task's silence."""
+        self._waiting = True
+        try:
+            yield
+        finally:
+            self._waiting = False
+            self._activity = None
+
+    def peak_memory(self) -> int:
+        self._peak_memory = max(self._peak_memory, private_memory())
+        return self._peak_memory
+
+    def progress(self) -> AttemptProgressed | None:
+        before, self._activity = self._activity, self.ctx.activity()
+        peak_memory = self.peak_memory()
+        if self._activity == before and not self._waiting:
+            return None
+        return AttemptProgressed(self.attempt, self.ctx.fraction, self.ctx.status, peak_memory)
+
+
+class Heartbeat:
+    """The tracker holds each beat until the next is due, and answers at once to stop the attempt."""
+
+    def __init__(self, tracker: Any, capture: Capture) -> None:
+        self._tracker, self._capture = tracker, capture
+        self._pulses: SimpleQueue[Pulse] = SimpleQueue()
+        self._lock = threading.Lock()
+        threading.Thread(target=self._run, name="heartbeat", daemon=True).start()
+
+    def begin(self, pulse: Pulse) -> None:
+        self._capture.begin_attempt()
+        self._pulses.put(pulse)
+
+    def end(self, pulse: Pulse) -> str:
+        """Return what the attempt printed after its last beat."""
+        with self._lock:
+            pulse.over.set()
+            return self._capture.read()
+
+    def _run(self) -> None:
+        try:
+            while True:
+                self._follow(self._pulses.get())
+        finally:  # the tracker is gone, and with it all use for this slot
+            _die()
+
+    def _follow(self, pulse: Pulse) -> None:
+        pulse.over.wait(_FIRST_BEAT)
+        stop = False
+        while not stop:
+            with self._lock:
+                if pulse.over.is_set():
+                    return
+                beat = (pulse.attempt, pulse.progress(), self._capture.read())
+                reply = self._tracker.heartbeat.remote(*beat)
+            stop = ray.get(reply)
+        pulse.ctx.cancel()
+        pulse.over.wait(GRACE)
+        with self._lock:
+            if not pulse.over.is_set():
+                _die()
+
+
+def kill_children() -> None:
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            child.kill()
+
+
+def _die() -> None:
+    kill_children()
+    os._exit(1)

@@ -1,0 +1,157 @@
+"""Runs a job in this process, one attempt at a time, under the same scheduler as on Ray."""
+
+import tempfile
+import threading
+import time
+from bdb import BdbQuit
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import IO
+
+import pyarrow as pa
+
+from rayreduce import tasks
+from rayreduce.context import TaskContext
+from rayreduce.runtime.attempt import context_of, perform
+from rayreduce.runtime.clock import now
+from rayreduce.runtime.memory import private_memory
+from rayreduce.runtime.record import JobRecord
+from rayreduce.runtime.shuffle import Shuffle, Stored
+from rayreduce.runtime.tee import tee
+from rayreduce.scheduler import commands, events
+from rayreduce.scheduler.core import Scheduler
+from rayreduce.scheduler.status import AttemptId, AttemptRecord, JobStatus
+from rayreduce.sizes import MiB
+from rayreduce.spec.work import Submission
+
+_NODE = "inline"
+_GRACE = 0.5  # seconds for a cancelled attempt to stop by itself
+_IN_MEMORY = 4 * MiB  # a smaller shuffle never touches the disk
+
+
+class InlineJob:
+    """One thread calls `run`. Any other may ask for the status, or cancel."""
+
+    def __init__(self, submission: Submission) -> None:
+        self.id = submission.id
+        self.outcome: Future[JobStatus] = Future()
+        self._package = submission.package
+        self._lock = threading.RLock()
+        self._scheduler = Scheduler()
+        self._shuffle = Shuffle()
+        self._launches: deque[tuple[commands.Launch, TaskContext]] = deque()
+        self._interrupt: BaseException | None = None
+        self.record = JobRecord(self.id, self._scheduler)
+        self._tell(events.NodeJoined(_NODE, cores=1))
+        self._tell(events.JobSubmitted(submission))
+
+    def run(self) -> JobStatus:
+        """A Ctrl-C, or quitting the debugger, cancels the job and is raised after the clean-up."""
+        with tempfile.SpooledTemporaryFile(_IN_MEMORY) as file:
+            while not self.record.final:
+                if not self._launches:  # the scheduler is waiting something out
+                    time.sleep(0.01)
+                    self._tell(events.Tick())
+                elif not self._run_next(file):
+                    break
+        if self._interrupt:
+            raise self._interrupt
+        return self.outcome.result()
+
+    def status(self) -> JobStatus:
+        with self._lock:
+            for launch, ctx in self._launches:
+                self._tell(events.AttemptProgressed(launch.attempt, ctx.fraction, ctx.status))
+            return self.record.status()
+
+    def attempts(self) -> list[AttemptRecord]:
+        with self._lock:
+            return self.record.attempts()
+
+    def logs(self) -> dict[AttemptId, str]:
+        return dict(self.record.logs)
+
+    def cancel(self) -> None:
+        self._tell(events.CancelRequested(self.id))
+
+    def _run_next(self, file: IO[bytes]) -> bool:
+        """Say whether this thread is still the job's."""
+        launch, ctx = self._launches[0]
+        attempt = launch.attempt
+        ending: events.AttemptEnded
+        try:
+            self._tell(events.AttemptStarted(attempt, _NODE))
+            with tee(partial(self.record.printed, attempt)):
+                ending = self._perform(launch, ctx, file)
+        except (KeyboardInterrupt, BdbQuit) as interrupt:
+            if self._interrupt:  # a second one does not wait for the clean-up
+                raise
+            self._interrupt = interrupt
+            self.cancel()
+            ending = events.AttemptStopped(attempt)
+        except BaseException as error:
+            ending = events.AttemptFailed(attempt, tasks.describe_failure(error), private_memory())
+        return self._end(ending)
+
+    def _end(self, ending: events.AttemptEnded) -> bool:
+        with self._lock:
+            if running := bool(self._launches) and self._launches[0][0].attempt == ending.attempt:
+                self._launches.popleft()
+                self._tell(ending)
+            return running
+
+    def _write_off(self, attempt: AttemptId) -> None:
+        """No thread can be killed. If the attempt has not stopped, this one cleans up instead."""
+        if self._end(events.AttemptStopped(attempt)):
+            self.run()
+
+    def _perform(
+        self, launch: commands.Launch, ctx: TaskContext, file: IO[bytes]
+    ) -> events.AttemptSucceeded:
+        attempt = launch.attempt
+        with self._lock:
+            ctx.tick()  # once cancelled, its inputs may be gone
+            inputs = self._shuffle.segments(launch.inputs, attempt.task)
+            if not self._shuffle.outputs:  # an earlier stage's segments
+                file.truncate(0)
+        work = perform(launch, self._package, _read(file, inputs), ctx)
+        stored = []
+        try:
+            while True:
+                partitions, data = next(work)
+                stored.append(Stored(partitions, data.size, file.seek(0, 2), attempt))
+                file.write(data)
+                del data
+        except StopIteration as done:
+            if attempt.kind == "map":
+                self._shuffle.outputs[attempt] = stored
+            return events.AttemptSucceeded(attempt, done.value, private_memory())
+        finally:
+            work.close()
+
+    def _tell(self, event: events.Event) -> None:
+        with self._lock:
+            for command in self._scheduler.handle(event, now()):
+                match command:
+                    case commands.Launch():
+                        self._launches.append((command, context_of(command)))
+                    case commands.Kill():
+                        self._launches[0][1].cancel()
+                        timer = threading.Timer(_GRACE, self._write_off, [command.attempt])
+                        timer.daemon = True
+                        timer.start()
+                    case commands.Release():
+                        self._shuffle.release(command.sources)
+                    case commands.Finish():
+                        self.record.close(command.status)
+                        self.outcome.set_result(command.status)
+
+
+def _read(file: IO[bytes], segments: Sequence[Stored]) -> Iterator[pa.Buffer]:
+    for segment in segments:
+        data = pa.allocate_buffer(segment.size)
+        file.seek(segment.place)
+        file.readinto(data)  # type: ignore[attr-defined]
+        yield data

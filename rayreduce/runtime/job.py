@@ -1,0 +1,48 @@
+"""The JobTracker's side of one running job."""
+
+import asyncio
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import ray
+
+from rayreduce.runtime.clock import now
+from rayreduce.runtime.order import Order
+from rayreduce.runtime.record import JobRecord
+from rayreduce.runtime.shuffle import Shuffle
+from rayreduce.scheduler.status import AttemptId
+from rayreduce.session import INLINE_OBJECT_BYTES
+
+
+@dataclass(eq=False)
+class TrackedJob:
+    order: Order
+    record: JobRecord
+    shuffle: Shuffle = field(default_factory=Shuffle)
+    prefetched: Counter[str] = field(default_factory=Counter)
+    """Bytes sent ahead to each node."""
+    sharing: set[str] = field(default_factory=set)
+    """The nodes that are known to share its paths."""
+    news: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set when it prints or ends."""
+    began: float = field(default_factory=now)
+    followed: float = field(default_factory=now)
+    """When its driver last asked for news."""
+    pinned: float = 0
+
+    @property
+    def runtime_env(self) -> dict[str, Any]:
+        return self.order.submission.runtime_env or {}
+
+    @cached_property
+    def package(self) -> Any:
+        """A large one goes to each node once, through the object store."""
+        package = self.order.submission.package
+        return ray.put(package) if len(package) > INLINE_OBJECT_BYTES // 2 else package
+
+    def printed(self, attempt: AttemptId, text: str) -> None:
+        if text:
+            self.record.printed(attempt, text)
+            self.news.set()

@@ -1,0 +1,125 @@
+"""The actors that run attempts: each a process, with one attempt at a time on its main thread."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import ray
+
+from rayreduce.runtime.capture import Capture, slot_folder
+from rayreduce.runtime.fetch import Fetcher
+from rayreduce.runtime.heartbeat import Heartbeat, Pulse, kill_children
+from rayreduce.scheduler import events
+from rayreduce.scheduler.commands import Launch
+from rayreduce.spec.work import Cause, Failure
+
+
+class Outcome(NamedTuple):
+    ending: events.AttemptEnded
+    segments: list[tuple[range, int]]
+    """The partitions and size of each object that came before."""
+    printed: str
+
+
+class Slot:
+    def __init__(self, name: str, tracker: Any, local: bool) -> None:
+        # The JobTracker imports this module too, and has no use for the tasks or for Arrow.
+        import pyarrow
+
+        import rayreduce.runtime.attempt  # noqa: F401
+
+        pyarrow.set_cpu_count(1)  # the node's other cores have slots of their own
+        if not local:  # Ray lends every worker the folders of the driver that made the tracker
+            lent = ray._private.worker.global_worker.core_worker.get_job_config().py_driver_sys_path
+            for folder in lent:
+                sys.path.remove(folder)
+        os.environ["TMPDIR"] = tempfile.tempdir = slot_folder(name)
+        os.mkdir(tempfile.tempdir, 0o700)
+        self._heartbeat = Heartbeat(tracker, Capture(name))
+        self._kits: dict[str, dict[str, Any]] = {}
+
+    def stream(self, launch: Launch, fresh: Mapping[str, Any]) -> Iterator[Any]:
+        """Run an attempt. Yield each segment, which becomes the tracker's object, then the Outcome.
+
+        A slot keeps a kit for each job: "package", "workplace", "shared" and "inputs". Only the
+        parts that have changed since its last attempt of the job come in `fresh`.
+        """
+        from rayreduce.runtime.attempt import context_of, perform
+
+        attempt = launch.attempt
+        kit = self._kits.setdefault(attempt.job, {})
+        kit.update(fresh)
+        pulse = Pulse(attempt, context_of(launch))
+        fetcher = Fetcher(kit["inputs"], pulse)
+        segments = []
+        ending: events.AttemptEnded
+        self._heartbeat.begin(pulse)
+        try:
+            if isinstance(kit["package"], ray.ObjectRef):
+                with pulse.waiting():
+                    kit["package"] = ray.get(kit["package"])
+            with ExitStack() as stack:
+                if kit["workplace"]:
+                    stack.enter_context(kit["workplace"].entered())
+                launch = replace(launch, shared=kit["shared"])
+                work = perform(launch, kit["package"], fetcher, pulse.ctx)
+                stack.enter_context(closing(work))
+                while True:
+                    partitions, data = next(work)
+                    segments.append((partitions, data.size))
+                    with pulse.waiting():
+                        yield data
+                    del data
+        except StopIteration as done:
+            ending = events.AttemptSucceeded(attempt, done.value, pulse.peak_memory())
+        except GeneratorExit:  # Ray could not store a segment, and tells the tracker why
+            raise
+        except BaseException as error:
+            kill_children()
+            ending = events.AttemptFailed(attempt, _describe(error), pulse.peak_memory())
+        finally:
+            printed = self._heartbeat.end(pulse)
+        if fetcher.lost:
+            ending = events.FetchFailed(attempt, fetcher.lost)
+        yield Outcome(ending, segments, printed)
+
+    def run(self, launch: Launch, fresh: Mapping[str, Any]) -> Outcome:
+        """Run an attempt that makes no segments."""
+        outcome: Outcome
+        (outcome,) = self.stream(launch, fresh)
+        return outcome
+
+    def forget(self, job: str, parts: Iterable[str]) -> None:
+        for part in parts:
+            self._kits[job].pop(part, None)
+        if not self._kits[job]:
+            del self._kits[job]
+
+
+class MapSlot(Slot):
+    """Runs maps, and each job's plan and commit."""
+
+
+class ReduceSlot(Slot):
+    """Runs reduces."""
+
+
+def store_failure(error: BaseException) -> Failure | None:
+    """What the user is told when the object store has no room, on its disk either."""
+    if not isinstance(error, ray.exceptions.OutOfDiskError | ray.exceptions.ObjectStoreFullError):
+        return None
+    return Failure(
+        Cause.DISK_FULL,
+        "The object store is full, and so is the disk that it spills to. Free some space, or set "
+        "RAY_TMPDIR to a folder on a larger disk before Ray starts.",
+    )
+
+
+def _describe(error: BaseException) -> Failure:
+    from rayreduce import tasks
+
+    return store_failure(error) or tasks.describe_failure(error)
