@@ -1,0 +1,135 @@
+"""Existing Streaming and mrjob jobs, as whole commands: start-up is included."""
+
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from numpy.random import Generator
+
+from benchmarks.harness import CORES, Data, Goal, Row, dataset, datasets, lines_in_order
+from benchmarks.harness.rows import Run
+
+MAPPER = """
+import sys
+
+for line in sys.stdin:
+    for word in line.split():
+        sys.stdout.write(f"{word}\\t1\\n")
+"""
+
+REDUCER = """
+import sys
+
+current, total = None, 0
+for line in sys.stdin:
+    word, count = line.split("\\t")
+    if word != current:
+        if current is not None:
+            sys.stdout.write(f"{current}\\t{total}\\n")
+        current, total = word, 0
+    total += int(count)
+if current is not None:
+    sys.stdout.write(f"{current}\\t{total}\\n")
+"""
+
+MRJOB = """
+from mrjob.job import MRJob
+
+class WordCount(MRJob):
+    def mapper(self, _, line):
+        for word in line.split():
+            yield word, 1
+
+    def combiner(self, word, counts):
+        yield word, sum(counts)
+
+    def reducer(self, word, counts):
+        yield word, sum(counts)
+
+if __name__ == "__main__":
+    WordCount.run()
+"""
+
+PYTHON = shlex.quote(sys.executable)
+RAYREDUCE = f"{PYTHON} -m rayreduce"
+SORT = f"LC_ALL=C sort --parallel={CORES} -S 25%"
+
+
+def text(data: Data, rng: Generator, lines: int) -> None:
+    for path, rows in datasets.parts(data.folder, data.scaled(lines)):
+        datasets.write_lines(path, datasets.sentences(rng, len(rows), 12))
+
+
+@dataset
+def words_200mb(data: Data, rng: Generator) -> None:
+    """Twelve words a line, Zipf over a million words."""
+    text(data, rng, 2_200_000)
+
+
+@dataset
+def words_100mb(data: Data, rng: Generator) -> None:
+    """The same, at half the size."""
+    text(data, rng, 1_100_000)
+
+
+def shell(command: str) -> Run:
+    """A command that reads the folder $IN and writes $OUT, in a folder of the scripts."""
+
+    def run(source: Path, output: Path) -> None:
+        env = os.environ | {"IN": str(source), "OUT": str(output)}
+        env.pop("PYTHONUNBUFFERED", None)
+        with tempfile.TemporaryDirectory() as folder:
+            for name, script in {"mapper": MAPPER, "reducer": REDUCER, "job": MRJOB}.items():
+                Path(folder, f"{name}.py").write_text(script)
+            bash = ["bash", "-o", "pipefail", "-c", command]
+            done = subprocess.run(bash, cwd=folder, env=env, capture_output=True)
+        if done.returncode:
+            raise RuntimeError(done.stderr.decode(errors="replace")[-2000:])
+
+    return run
+
+
+def streaming(mapper: str, reducer: str) -> Run:
+    roles = shlex.join(["-mapper", mapper, "-reducer", reducer])
+    return shell(f'{RAYREDUCE} streaming -input "$IN" -output "$OUT" {roles}')
+
+
+ROWS = [
+    Row(
+        "streaming-wordcount",
+        "Streaming word count with Python scripts, 200 MB",
+        words_200mb,
+        {
+            "cli": streaming(f"{PYTHON} mapper.py", f"{PYTHON} reducer.py"),
+            "pipeline": shell(
+                f'cat "$IN"/part* | {PYTHON} mapper.py | {SORT} | {PYTHON} reducer.py >"$OUT"'
+            ),
+        },
+        [Goal(1.5, "pipeline")],
+        lines_in_order,
+    ),
+    Row(
+        "streaming-sort",
+        "Streaming with cat as mapper and reducer, 1 GB",
+        datasets.records,
+        {"cli": streaming("cat", "cat"), "gnu-sort": shell(f'{SORT} "$IN"/part* -o "$OUT"')},
+        [Goal(1, "gnu-sort")],
+        lines_in_order,
+    ),
+    Row(
+        "mrjob-wordcount",
+        "mrjob word count, 100 MB",
+        words_100mb,
+        {
+            "cli": shell(f'{RAYREDUCE} mrjob job.py "$IN"/part* -o "$OUT"'),
+            "mrjob-local": shell(
+                f'{PYTHON} job.py -r local --num-cores {CORES} "$IN"/part* -o "$OUT"'
+            ),
+        },
+        [Goal(5, "mrjob-local")],
+        lines_in_order,
+    ),
+]

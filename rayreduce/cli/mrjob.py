@@ -1,0 +1,50 @@
+"""`rayreduce mrjob`."""
+
+import logging
+import signal
+import sys
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from rayreduce.api.job import Pipeline, Runner
+    from rayreduce.api.result import JobResult
+
+
+@click.command("mrjob", context_settings={"allow_interspersed_args": False})
+@click.argument("script", type=click.Path(exists=True, dir_okay=False))
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+@click.option("--overwrite", is_flag=True, help="Replace an earlier job's output.")
+@click.option("--address", help="The Ray cluster to join. Default: RAY_ADDRESS, or this machine.")
+@click.option(
+    "--runner",
+    type=click.Choice(["auto", "ray", "inline"]),
+    default="auto",
+    help="inline starts no Ray. auto does so for a tiny job.",
+)
+def command(
+    script: str, arguments: tuple[str, ...], overwrite: bool, address: str | None, runner: "Runner"
+) -> None:
+    """Run an mrjob SCRIPT: write this in place of `python`.
+
+    The ARGUMENTS after the script are mrjob's own. The options below go before it.
+    """
+    from rayreduce import session
+    from rayreduce.api.job import has_cluster
+    from rayreduce.cli.progress import follow
+    from rayreduce.compat.mrjob.script import run_script
+
+    def execute(pipeline: "Pipeline", inputs: list[str], output: str) -> "JobResult":
+        handle = pipeline.submit(inputs, output, overwrite, runner, address)
+        is_quiet = not logging.getLogger("mrjob").isEnabledFor(logging.INFO)
+        return handle.result() if is_quiet else follow(handle)
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # cancel, as Ctrl-C does
+    try:
+        if address:
+            session.connect(address)  # before any rrfs:// location is looked up
+        run_script(script, arguments, execute, is_shared=has_cluster())
+    except KeyboardInterrupt:
+        click.echo("The job was cancelled.", err=True)
+        sys.exit(128 + signal.SIGINT)

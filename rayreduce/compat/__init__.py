@@ -1,0 +1,1 @@
+"""Jobs written for other engines, each translated into an ordinary job."""

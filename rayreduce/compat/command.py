@@ -1,0 +1,171 @@
+"""A program as a mapper, a combiner or a reducer."""
+
+import os
+import re
+import shlex
+import signal
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import chain, groupby
+
+import pyarrow as pa
+
+from rayreduce.compat.environment import inherited, task_variables
+from rayreduce.compat.framing import LineReader, LineWriter
+from rayreduce.compat.process import CommandFailed, Process
+from rayreduce.compat.programs import check_scripts, launch_arguments
+from rayreduce.compat.reporter import Reporter
+from rayreduce.compat.workspace import Layout, Workspace, workspace
+from rayreduce.context import context
+from rayreduce.errors import RayReduceError
+from rayreduce.formats.lines import read_lines
+from rayreduce.formats.protocols import InputFormat
+from rayreduce.formats.text import KeyValueInput, TextInput
+from rayreduce.records.batch import Batch
+from rayreduce.spec.roles import Transform
+
+_NOT_STARTED = (126, 127)  # a shell's exit statuses for a program that it cannot run
+_NEEDS_SHELL = re.compile(r"[|&;<>()$`*?\[~\n]|^\s*\w+=")
+
+
+class Command(Transform):
+    """Pipes a task's records through a program, a line for each, as Hadoop Streaming does.
+
+    The program reads a key, `separator` and a value, or just the line as a mapper of text. Each
+    line that it prints is a record whose key is the first `key_fields` fields: `str`, or `bytes`
+    unless `text`. `command` is a line for the shell, or a list of arguments. It runs in a folder
+    that holds the job's `files`, and an exit status other than 0 fails the attempt if `check`.
+    """
+
+    layout = Layout()
+    report_prefix = "reporter:"
+    file_scheme = "file:"
+
+    def __init__(
+        self,
+        command: str | Sequence[str | os.PathLike[str]],
+        *,
+        separator: str = "\t",
+        key_fields: int = 1,
+        text: bool = True,
+        env: Mapping[str, str] | None = None,
+        check: bool = True,
+    ) -> None:
+        self.arguments = _arguments(command)
+        self.label = command if isinstance(command, str) else shlex.join(self.arguments)
+        if not isinstance(separator, str) or not separator:
+            raise RayReduceError(f"separator must be some text, not {separator!r}.")
+        if type(key_fields) is not int or key_fields < 1:
+            raise RayReduceError(f"key_fields must be 1 or more, not {key_fields!r}.")
+        self.stdin = LineWriter(os.fsencode(separator))
+        self.stdout = LineReader(os.fsencode(separator), key_fields)
+        self.env = {str(name): str(value) for name, value in (env or {}).items()}
+        self.text, self.check = text, check
+        self.role = "mapper"
+
+    def __repr__(self) -> str:
+        return f"Command({self.label!r})"
+
+    def cast(self, role: str, input_format: InputFormat | None) -> None:
+        self.role = role
+        is_text = isinstance(input_format, TextInput)
+        if is_text and not isinstance(input_format, KeyValueInput):
+            self.stdin = replace(self.stdin, keys=False)
+
+    def transform(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        task = context()
+        is_idle = True
+        # A script learns its input file from its environment, so each file has its own process.
+        for _, records in groupby(filter(len, batches), lambda _: task.input_file):
+            is_idle = False
+            yield from self.run(records)
+        if is_idle and self.role != "combiner":
+            yield from self.run_idle()
+
+    def run_idle(self) -> Iterator[Batch]:
+        """What a task with no records does."""
+        return self.run(iter(()))
+
+    def run(self, batches: Iterator[Batch], *, counts: bool = True) -> Iterator[Batch]:
+        """One process, start to end. Its reports are ignored unless it `counts`."""
+        task = context()
+        source = f"partition {task.partition}" if self.role == "reducer" else task.input_file
+        reporter = Reporter(self.report_prefix, listens=counts)
+        with ExitStack() as stack:
+            space = stack.enter_context(workspace(self.layout))
+            env = self.environment(space)
+            arguments = launch_arguments(self.command_line(space), space.folder, env)
+            stdin = map(self.stdin.write, batches)
+            try:
+                process = stack.enter_context(
+                    Process(arguments, stdin, reporter.read, folder=space.folder, env=env)
+                )
+            except (OSError, ValueError) as error:
+                raise CommandFailed(
+                    f"The {self.role} `{self.label}` did not start: {error}"
+                ) from None
+            name = f"the output of `{self.label}`"
+            for lines in read_lines(process.read, name, self.stdout.delimiter):
+                batch = self.stdout.read(lines)
+                yield self._decoded(batch) if self.text else batch
+            if (status := process.wait()) and self.check:
+                if status in _NOT_STARTED:
+                    check_scripts(arguments, space.folder, env)
+                raise CommandFailed(self._describe(status, source, reporter.tail()))
+            space.keep_side_files()
+
+    def command_line(self, space: Workspace) -> Sequence[str]:
+        return self.arguments
+
+    def environment(self, space: Workspace) -> dict[str, str]:
+        return {
+            **self.defaults(),
+            **task_variables(
+                context(),
+                is_map=self.role != "reducer",
+                scratch=space.scratch,
+                output=space.output,
+                file_scheme=self.file_scheme,
+            ),
+            "PWD": space.folder,
+            "TMPDIR": space.scratch,
+            **self.env,
+        }
+
+    def defaults(self) -> dict[str, str]:
+        """The variables that the task's own, and `env`, override."""
+        return inherited()
+
+    def _decoded(self, batch: Batch) -> Batch:
+        try:
+            return Batch(batch.keys.cast(pa.large_string()), batch.values.cast(pa.large_string()))
+        except pa.ArrowInvalid:
+            raise RayReduceError(
+                f"`{self.label}` printed bytes that are not UTF-8. Pass text=False to keep them."
+            ) from None
+
+    def _describe(self, status: int, source: str | None, stderr: list[str]) -> str:
+        if status > 0:
+            ending = f"failed with exit status {status}"
+        else:
+            ending = f"was killed by signal {-status} ({signal.strsignal(-status)})"
+        place = f" on {source}" if source else ""
+        said = "The end of its stderr:" if stderr else "It printed nothing on stderr."
+        first = f"The {self.role} `{self.label}` {ending}{place}. {said}"
+        return "\n    ".join(chain([first], stderr))
+
+
+def _arguments(command: str | Sequence[str | os.PathLike[str]]) -> list[str]:
+    try:
+        if not isinstance(command, str):
+            arguments = [os.fspath(each) for each in command]
+        elif _NEEDS_SHELL.search(command):
+            arguments = ["/bin/sh", "-c", command]
+        else:  # without a shell in between, a program that cannot start gets a better message
+            arguments = shlex.split(command)
+    except (TypeError, ValueError) as error:
+        raise RayReduceError(f"{command!r} is not a command: {error}.") from None
+    if not arguments:
+        raise RayReduceError("A command is empty. Name a program.")
+    return arguments

@@ -1,0 +1,180 @@
+"""Records as the lines that a command reads, and the lines that it prints as records."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from rayreduce.compat.process import Chunk
+from rayreduce.formats.buffers import Offsets, concatenate, gather, int_column, or_else
+from rayreduce.formats.lines import LF, Lines, join_lines
+from rayreduce.formats.printing import or_empty, print_column
+from rayreduce.records.batch import Batch
+
+_NOWHERE = 1 << 62
+
+
+class LineBatch(Batch):
+    """Records that are still lines in a buffer. Columns are cut only if someone asks for them.
+
+    Most lines go from a file to a pipe, or from a pipe to a file, just as they are.
+    """
+
+    def __init__(self, lines: Lines) -> None:
+        self.lines, self.offsets = lines, None
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.lines.ends[-1] - self.lines.starts[0]) + 16 * len(self)
+
+    def as_lines(self) -> Chunk:
+        """The lines, each ended by LF."""
+        lines = self.lines
+        data = np.frombuffer(lines.data, np.uint8)
+        if (
+            lines.ends[-1] < len(data)
+            and (lines.starts[1:] - lines.ends[:-1] == 1).all()
+            and (data[lines.ends] == LF).all()
+        ):
+            return data[lines.starts[0] : lines.ends[-1] + 1].data
+        return join_lines([lines.column()])
+
+
+class InputLines(LineBatch):
+    """A file's lines, keyed by their offsets."""
+
+    def __init__(self, lines: Lines) -> None:
+        self.lines, self.offsets = lines, lines.offsets
+
+    @cached_property
+    def keys(self) -> pa.Array:
+        return int_column(self.lines.offsets)
+
+    @cached_property
+    def values(self) -> pa.Array:
+        return self.lines.column()
+
+
+class WholeLines(LineBatch):
+    """Lines that are all key."""
+
+    @cached_property
+    def keys(self) -> pa.Array:
+        return self.lines.column()
+
+    @cached_property
+    def values(self) -> pa.Array:
+        return pa.nulls(len(self))
+
+
+class SplitLines(LineBatch):
+    """Lines with a `separator` at each of `cuts`, except where that is the line's end."""
+
+    def __init__(self, lines: Lines, cuts: Offsets, separator: bytes) -> None:
+        super().__init__(lines)
+        self.cuts, self.separator = cuts, separator
+
+    @cached_property
+    def keys(self) -> pa.Array:
+        return gather(self.lines.data, self.lines.starts, self.cuts)
+
+    @cached_property
+    def values(self) -> pa.Array:
+        ends = self.lines.ends
+        return gather(self.lines.data, np.minimum(self.cuts + len(self.separator), ends), ends)
+
+
+@dataclass(frozen=True)
+class LineWriter:
+    """Prints a record as its key, `separator` and value."""
+
+    separator: bytes = b"\t"
+    keys: bool = True
+    values: bool = True
+    null: bytes | None = None
+    """What a side that is `None` prints as. By default it is left out, with the separator."""
+
+    def write(self, batch: Batch) -> Chunk:
+        if not len(batch):
+            return b""
+        if isinstance(batch, LineBatch) and self._changes_nothing(batch):
+            return batch.as_lines()
+        sides = [batch.keys] * self.keys + [batch.values] * self.values
+        if self.null is None:
+            sides = [side for side in sides if side.null_count < len(side)] or sides[:1]
+        fields = [print_column(side, self.separator) for side in sides]
+        if self.null is not None:
+            fields = [or_else(field, self.null) for field in fields]
+        elif len(fields) == 2 and any(field.null_count for field in fields):
+            fields = [pc.coalesce(concatenate(fields, self.separator), *fields)]
+        return join_lines([or_empty(field) for field in fields], self.separator)
+
+    def _changes_nothing(self, batch: LineBatch) -> bool:
+        if isinstance(batch, SplitLines):
+            alike = self.keys and self.values and self.separator == batch.separator
+            return alike and (not self.separator or bool((batch.cuts < batch.lines.ends).all()))
+        if isinstance(batch, WholeLines):
+            return self.keys and (not self.values or self.null is None)
+        return not self.keys
+
+
+@dataclass(frozen=True)
+class LineReader:
+    """Ends the key at a line's nth `separator`. A line with too few is all key."""
+
+    separator: bytes = b"\t"
+    key_fields: int | None = 1
+    """With None, the line is the key and the value is None."""
+    fewer_key_fields: int | None = None
+    """What `key_fields` is for a line with too few."""
+    keeps_separator: bool = False
+    """Whether the value begins with the separator, so that the two sides add up to the line."""
+    delimiter: bytes | None = None
+    """What ends a line, if not each of LF, CRLF and CR."""
+
+    def read(self, lines: Lines) -> LineBatch:
+        if self.key_fields is None:
+            return WholeLines(lines)
+        data = np.frombuffer(lines.data, np.uint8)
+        found = occurrences(data, self.separator, int(lines.starts[0]), int(lines.ends[-1]))
+        cuts = self._nth(found, lines, self.key_fields)
+        if self.fewer_key_fields:
+            cuts = np.where(cuts < lines.ends, cuts, self._nth(found, lines, self.fewer_key_fields))
+        return SplitLines(lines, cuts, b"" if self.keeps_separator else self.separator)
+
+    def _nth(self, found: Offsets, lines: Lines, n: int) -> Offsets:
+        starts, ends, width = lines.starts, lines.ends, len(self.separator)
+        if width == 1:
+            each, extra = divmod(len(found), len(starts))
+            if each >= n and not extra:  # a table, most likely, which needs no search
+                table = found.reshape(-1, each)
+                if (table[:, 0] >= starts).all() and (table[:, -1] < ends).all():
+                    return table[:, n - 1]
+            return np.minimum(following(found, starts, n), ends)
+        cuts = starts - width
+        for _ in range(n):  # one at a time, since occurrences of "::" can overlap
+            cuts = following(found, cuts + width)
+            if (cuts >= ends).all():
+                break
+        return np.where(cuts + width <= ends, cuts, ends)
+
+
+def occurrences(data: NDArray[np.uint8], mark: bytes, start: int, end: int) -> Offsets:
+    """Each place in `data[start:end]` where `mark` begins, overlapping ones too."""
+    found = (data[start : max(start, end - len(mark) + 1)] == mark[0]).nonzero()[0]
+    found += start
+    for position, byte in enumerate(mark[1:], 1):
+        found = found[data[found + position] == byte]
+    return found
+
+
+def following(found: Offsets, starts: Offsets, n: int = 1) -> Offsets:
+    """The nth of the sorted positions `found` from each of `starts` on, or else a huge one."""
+    places = np.minimum(found.searchsorted(starts) + (n - 1), len(found))
+    return np.append(found, _NOWHERE)[places]  # type: ignore[no-any-return]

@@ -1,0 +1,1 @@
+"""mrjob: a runner for the real package, which makes each step a Streaming job."""

@@ -1,0 +1,256 @@
+"""What a task runs: `python task.py SCRIPT --step-num=N --mapper ...`.
+
+It runs the user's script as mrjob's own runners do, with the same lines in and out, but spends far
+less on each record. It is shipped with the job and imports nothing of ours, so it starts quickly
+and under any interpreter that has mrjob.
+"""
+
+import gc
+import importlib
+import json
+import os
+import re
+import runpy
+import shlex
+import shutil
+import sys
+import types
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain, islice
+from typing import Any, NoReturn
+
+Pairs = Iterable[tuple[Any, Any]]
+
+# The runner speaks to the task through these variables.
+CLASS = "RAYREDUCE_MRJOB_CLASS"
+ORIGINAL = "RAYREDUCE_MRJOB_SCRIPT"
+COMBINES = "RAYREDUCE_MRJOB_COMBINES"
+
+_NUMBERS = frozenset({int, float, bool, type(None)})
+_IMMUTABLE = _NUMBERS | {str}
+_SPILL_BYTES = 96 << 20  # of a mapper's output, held for its combiner
+_BYTES_PER_GROUP, _BYTES_PER_LINE, _BYTES_PER_NUMBER = 200, 100, 16
+_CHUNK = 4096  # records between looks at the size
+
+
+def import_mrjob(*modules: str) -> None:
+    """Import parts of mrjob, lending them what Python 3.12 and 3.13 removed."""
+    stand_ins: dict[str, dict[str, Any]] = {
+        "pipes": {"quote": shlex.quote},
+        "distutils": {},
+        "distutils.spawn": {"find_executable": partial(shutil.which, mode=os.X_OK)},
+        "distutils.version": {"LooseVersion": lambda text: [*map(int, re.findall(r"\d+", text))]},
+        "pyspark": {},  # mrjob would spend a second on importing the real one, only for Spark steps
+    }
+    lent = [name for name in stand_ins if name not in sys.modules]
+    for name in lent:
+        sys.modules[name] = types.ModuleType(name)
+        vars(sys.modules[name]).update(stand_ins[name])
+    try:
+        for module in modules:
+            importlib.import_module(module)
+    finally:
+        for name in lent:
+            del sys.modules[name]
+
+
+def _speed_up_json() -> None:
+    """The same text as `json.dumps` and `json.loads`, less their set-up for every call."""
+    from mrjob.protocol import StandardJSONProtocol
+
+    encoder: Any = json.encoder
+    if encoder.c_make_encoder is None:
+        return
+    default, quote = json.JSONEncoder().default, encoder.encode_basestring_ascii
+    encode = encoder.c_make_encoder(None, default, quote, None, ": ", ", ", False, False, True)
+    scan = json.JSONDecoder().scan_once  # type: ignore[attr-defined]
+
+    def dumps(_: object, value: Any) -> bytes:
+        return "".join(encode(value, 0)).encode()
+
+    def loads(_: object, raw: bytes) -> Any:
+        text = raw.decode()
+        try:
+            value, end = scan(text, 0)
+        except StopIteration:
+            return json.loads(text)
+        return value if end == len(text) else json.loads(text)
+
+    StandardJSONProtocol._dumps, StandardJSONProtocol._loads = dumps, loads
+
+
+def _stock_protocol(method: Callable[..., Any]) -> str | None:
+    """The name of the protocol that `method` belongs to, if it is mrjob's own and keeps types."""
+    from mrjob.protocol import _KeyCachingProtocol
+
+    kind = type(getattr(method, "__self__", None))
+    is_stock = kind.__module__ == "mrjob.protocol" and issubclass(kind, _KeyCachingProtocol)
+    return kind.__name__ if is_stock else None
+
+
+class _RecentLines(dict[bytes, tuple[Any, Any]]):
+    """The current key's lines, decoded. A reducer's input repeats itself a great deal."""
+
+    def __init__(self, read: Callable[[bytes], tuple[Any, Any]]) -> None:
+        self._read, self._key = read, None
+
+    def __missing__(self, line: bytes) -> tuple[Any, Any]:
+        key, value = pair = self._read(line.rstrip(b"\r\n"))
+        if key is not self._key or len(self) > _CHUNK:
+            self._key = key
+            self.clear()
+        if type(value) in _IMMUTABLE and len(line) < 200:
+            self[line] = pair
+        return pair
+
+
+def _decode(lines: Iterable[bytes], read: Callable[[bytes], tuple[Any, Any]]) -> Pairs:
+    if _stock_protocol(read):
+        return map(_RecentLines(read).__getitem__, lines)
+    return (read(line.rstrip(b"\r\n")) for line in lines)
+
+
+def _emit(job: Any, pairs: Pairs, write: Callable[[Any, Any], bytes]) -> None:
+    out = job.stdout.write
+    is_json = _stock_protocol(write) == "StandardJSONProtocol"
+    quote = json.encoder.encode_basestring_ascii
+    for key, value in pairs:
+        if type(value) is int and type(key) is str and is_json:
+            out(f"{quote(key)}\t{value}\n".encode())
+        else:
+            out(write(key, value) + b"\n")
+
+
+def _run_role(role: str, method: str, job: Any, step_num: int = 0) -> None:
+    read, write = job.pick_protocols(step_num, role)
+    pairs = getattr(job, method)(_decode(job._read_input(), read), step_num=step_num)
+    if role == "mapper" and os.environ.get(COMBINES):
+        _Combiner(job, step_num).run(iter(pairs), write)
+    else:
+        _emit(job, pairs, write)
+
+
+class _Combiner:
+    """Runs a step's combiner in its mapper's process, on a fresh job for each spill."""
+
+    def __init__(self, job: Any, step_num: int) -> None:
+        self._mapper, self._step_num = job, step_num
+        self._read, self._write = job.pick_protocols(step_num, "combiner")
+        self._sorts_values = job.sort_values()
+        self._has_run = False
+
+    def run(self, pairs: Iterator[tuple[Any, Any]], write: Callable[[Any, Any], bytes]) -> None:
+        protocol = _stock_protocol(write)
+        if protocol and protocol == _stock_protocol(self._read) and not self._sorts_values:
+            pairs = self._combine_counts(pairs)
+        lines, size = [], 0
+        for key, value in pairs:
+            lines.append(line := write(key, value))
+            if (size := size + len(line) + _BYTES_PER_LINE) > _SPILL_BYTES:
+                self._combine_lines(lines)
+                lines, size = [], 0
+        if lines or not self._has_run:
+            self._combine_lines(lines)
+
+    def _combine_counts(self, pairs: Iterator[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
+        """Combine for as long as keys are text and values are numbers, and return what is left.
+
+        Those come out of a protocol as they went in, so they need not pass through it.
+        """
+        groups: defaultdict[str, list[Any]] = defaultdict(list)
+        size, numbers = 0, _NUMBERS
+        for first in pairs:
+            known = len(groups)
+            for key, value in chain([first], islice(pairs, _CHUNK)):
+                if type(key) is not str or type(value) not in numbers:
+                    self._combine_groups(groups)
+                    return chain([(key, value)], pairs)
+                groups[key].append(value)
+            new = list(islice(reversed(groups), len(groups) - known))
+            size += _CHUNK * _BYTES_PER_NUMBER + len(new) * _BYTES_PER_GROUP + sum(map(len, new))
+            if size > _SPILL_BYTES:
+                self._combine_groups(groups)
+                groups, size = defaultdict(list), 0
+        self._combine_groups(groups)
+        return pairs
+
+    def _combine_groups(self, groups: dict[str, list[Any]]) -> None:
+        if not groups:
+            return
+        job = self._fresh_job()
+        step = job.steps()[self._step_num]
+        init, combine, final = (step[f"combiner{part}"] for part in ("_init", "", "_final"))
+
+        def combined() -> Pairs:
+            yield from (init and init()) or ()
+            for key, values in groups.items():
+                yield from combine(key, iter(values)) or ()
+            yield from (final and final()) or ()
+
+        _emit(job, combined(), self._write)
+
+    def _combine_lines(self, lines: list[bytes]) -> None:
+        lines.sort(key=None if self._sorts_values else lambda line: line.partition(b"\t")[0])
+        job = self._fresh_job()
+        _emit(job, job.combine_pairs(_decode(lines, self._read), self._step_num), self._write)
+
+    def _fresh_job(self) -> Any:
+        self._has_run = True
+        sys.argv = ["--combiner" if word == "--mapper" else word for word in sys.argv]
+        return type(self._mapper)()
+
+
+def _run_task_instead(job: Any) -> NoReturn:
+    """For a script that makes its own runner, and so never calls `MRJob.run`."""
+    type(job)().execute()
+    sys.exit()
+
+
+def _script_to_run(shipped: str) -> str:
+    """The original if this node has it, so that what lies beside it is found, as when inline."""
+    import filecmp
+
+    original = os.environ[ORIGINAL]
+    is_here = os.path.isfile(original) and filecmp.cmp(original, shipped, shallow=False)
+    return original if is_here else os.path.abspath(shipped)
+
+
+def main() -> None:
+    del sys.argv[0]
+    script = _script_to_run(sys.argv[0])
+    del sys.path[0]  # this file's folder
+    import_mrjob("mrjob.job")
+    sys.path[:0] = [os.getcwd(), os.path.dirname(script)]
+    from mrjob.job import MRJob
+
+    has_run = []
+
+    def role(name: str, method: str) -> Callable[..., None]:
+        stock, wrap = getattr(MRJob, f"run_{name}"), MRJob._wrap_protocols
+
+        def run(job: Any, step_num: int = 0) -> None:
+            is_custom = type(job)._wrap_protocols is not wrap
+            (stock if is_custom else partial(_run_role, name, method))(job, step_num)
+
+        return run
+
+    def construct(job: Any, *args: Any, stock: Any = MRJob.__init__, **kwargs: Any) -> None:
+        stock(job, *args, **kwargs)
+        has_run.append(job.is_task())
+
+    MRJob.__init__ = construct
+    MRJob.run_mapper = role("mapper", "map_pairs")
+    MRJob.run_combiner = role("combiner", "combine_pairs")
+    MRJob.run_reducer = role("reducer", "reduce_pairs")
+    MRJob.make_runner = _run_task_instead
+    _speed_up_json()
+    gc.set_threshold(100_000)  # the default sweeps a spill's groups over and over
+    names = runpy.run_path(script, run_name="__main__")
+    if not any(has_run):  # a module that another script imports needs no __main__ block
+        names[os.environ[CLASS]]().execute()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,223 @@
+"""Hadoop's input formats, by class name."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from typing import BinaryIO
+
+import numpy as np
+import pyarrow as pa
+
+from rayreduce.compat.framing import InputLines, LineReader, following, occurrences
+from rayreduce.compat.streaming.classes import class_named
+from rayreduce.compat.streaming.properties import Properties
+from rayreduce.errors import RayReduceError
+from rayreduce.formats import writables
+from rayreduce.formats.buffers import Offsets, adjacent, concatenate, gather
+from rayreduce.formats.files import FileInputFormat, FileSplit, Pieces, Records
+from rayreduce.formats.lines import Lines
+from rayreduce.formats.protocols import InputFormat
+from rayreduce.formats.sequence_file import Header, SequenceFileInput
+from rayreduce.formats.text import NLineInput, TextInput
+from rayreduce.fs.listing import glob
+from rayreduce.records.batch import Batch
+from rayreduce.sizes import MiB
+
+_MAX_LENGTH = "mapreduce.input.linerecordreader.line.maxlength"
+_PRINTED = ("BooleanWritable", "FloatWritable", "DoubleWritable")
+_HADOOP_ONLY_CODECS = (".snappy", ".lzo", ".lzo_deflate")
+
+
+class Text(TextInput):
+    """TextInputFormat, or KeyValueTextInputFormat if it has a `separator`."""
+
+    def __init__(
+        self, delimiter: bytes | None, separator: bytes | None = None, too_long: int = 0
+    ) -> None:
+        super().__init__(None, delimiter=delimiter)
+        self._pairs = LineReader(separator) if separator else None
+        self._too_long = too_long
+
+    def lines(self, file: BinaryIO, split: FileSplit) -> Iterator[Lines]:
+        # A line that starts just at a cut belongs to the split before it.
+        shift = int(split.start > 0)
+        owned = replace(split, start=split.start + shift, length=split.length + 1 - shift)
+        for lines in super().lines(file, owned):
+            if self._too_long:
+                self._check_lengths(lines, split.source)
+            yield lines
+
+    def read(self, file: BinaryIO, split: FileSplit) -> Iterator[Batch]:
+        return map(self._pairs.read if self._pairs else InputLines, self.lines(file, split))
+
+    def _check_lengths(self, lines: Lines, source: str) -> None:
+        sizes = lines.ends - lines.starts + len(self.delimiter or b"\n")
+        if sizes.max() >= self._too_long:
+            raise RayReduceError(
+                f"The line at offset {lines.offsets[sizes.argmax()]} of {source} reaches "
+                f"{_MAX_LENGTH}. Hadoop would drop it, which is not supported: unset the property, "
+                "and let the mapper skip such lines."
+            )
+
+
+class Marked(Text):
+    """StreamXmlRecordReader: each stretch from `begin` to `end` is a key, with an empty value."""
+
+    def __init__(self, begin: bytes, end: bytes) -> None:
+        super().__init__(end)
+        self._begin, self._end = begin, end
+
+    def read(self, file: BinaryIO, split: FileSplit) -> Iterator[Batch]:
+        for lines in self.lines(file, split):
+            data = np.frombuffer(lines.data, np.uint8)
+            found = occurrences(data, self._begin, int(lines.starts[0]), int(lines.ends[-1]))
+            starts = following(found, lines.starts)
+            kept = starts + len(self._begin) <= lines.ends
+            if kept[-1] and lines.ends[-1] == len(data):
+                raise RayReduceError(
+                    f"The last record of {split.source} has no end mark. Fetch the file again, or "
+                    "correct end= in -inputreader."
+                )
+            keys = concatenate([gather(data, starts[kept], lines.ends[kept]), self._end])
+            yield Batch(keys, _empty(len(keys)))
+
+
+def _empty(rows: int) -> pa.Array:
+    return adjacent(b"", np.zeros(rows + 1, np.int64))
+
+
+class Writables(SequenceFileInput):
+    """SequenceFileInputFormat: bytes and integers as they are, the rest as Java prints it."""
+
+    def __init__(self, sorts_keys: bool) -> None:
+        super().__init__()
+        self._sorts_keys = sorts_keys
+
+    def _decode(
+        self, header: Header, keys: writables.Fields, values: writables.Fields, offsets: Offsets
+    ) -> Iterator[Batch]:
+        if self._sorts_keys and header.key_class in _PRINTED:
+            raise RayReduceError(
+                f"Sorting by {header.key_class} keys is not supported. Add -mapper cat to sort by "
+                "their text."
+            )
+        columns = []
+        for name, fields in ((header.key_class, keys), (header.value_class, values)):
+            column = writables.decode(name, fields)
+            columns.append(writables.as_java_text(name, column) if name in _PRINTED else column)
+        yield Batch(columns[0], columns[1], offsets)
+
+
+@dataclass
+class HadoopInput(InputFormat):
+    """A format with Hadoop's rules for finding and cutting files. No map reads two of them."""
+
+    format: FileInputFormat
+    packs: bool = False
+    skips_folders: bool = False
+    sizes: tuple[int, int, int] | None = None
+    """The least size of a split, the size aimed for, and a block's. None leaves it to the job."""
+
+    def find(self, source: str) -> Sequence[FileSplit]:
+        files = self.format.find(source)
+        if self.skips_folders:
+            named = {entry.location for entry in glob(source)}
+            files = [f for f in files if f.source in named or f.source.rpartition("/")[0] in named]
+        for file in files:
+            if file.source.endswith(_HADOOP_ONLY_CODECS):
+                raise RayReduceError(
+                    f"{file.source} is compressed with a codec that is not supported. "
+                    "Recompress it with gzip, bzip2 or zstd."
+                )
+        return files
+
+    def cut(self, whole: FileSplit, size: int) -> Iterable[FileSplit]:
+        if (
+            self.sizes is None
+            or not self.format.can_cut(whole)
+            or isinstance(self.format, NLineInput)
+        ):
+            return self.format.cut(whole, size)
+        least, goal, block = self.sizes
+        size = max(least, min(goal, whole.block_size or block), 1)
+        cuts = takewhile(
+            lambda at: (whole.length - at + size) / size > 1.1, range(size, whole.length, size)
+        )
+        return Pieces(whole, [0, *cuts])
+
+    def reader(self, split: FileSplit) -> Records:
+        return self.format.reader(split)
+
+
+def input_format(
+    name: str, properties: Properties, sources: Sequence[str], sorts_keys: bool = False
+) -> HadoopInput:
+    """With `sorts_keys`, no mapper stands between the format's keys and the shuffle."""
+    kind = class_named("-inputformat", name, [*_TEXT_FORMATS, *_SEQUENCE_FORMATS])
+    format: FileInputFormat
+    if kind in _TEXT_FORMATS:
+        format = _TEXT_FORMATS[kind](properties)
+    else:
+        format = SequenceFileInput(as_text=True) if "AsText" in kind else Writables(sorts_keys)
+    return hadoop_input(format, properties, sources, packs="Combine" in kind)
+
+
+def hadoop_input(
+    format: FileInputFormat, properties: Properties, sources: Sequence[str], *, packs: bool = False
+) -> HadoopInput:
+    folders = "mapreduce.input.fileinputformat.input.dir"
+    recursive = properties.flag(f"{folders}.recursive", False)
+    skips = properties.flag(f"{folders}.nonrecursive.ignore.subdirs", False) and not recursive
+    result = HadoopInput(format, packs, skips)
+    maps = properties.number("mapreduce.job.maps", 0)
+    least = properties.number("mapreduce.input.fileinputformat.split.minsize", 0)
+    block = properties.number("fs.local.block.size", 0)
+    if maps or least or block:
+        total = sum(file.length for source in sources for file in result.find(source))
+        result.sizes = least, total // max(1, maps), block or 128 * MiB
+    return result
+
+
+def record_reader(reader: str, properties: Properties) -> Marked:
+    """The format for `-inputreader CLASS,NAME=VALUE,...`."""
+    name, *settings = reader.split(",")
+    class_named("-inputreader", name, ["StreamXmlRecordReader"])
+    for setting in settings:
+        key, _, value = setting.partition("=")
+        properties[f"stream.recordreader.{key}"] = value
+    begin, end = (properties.text(f"stream.recordreader.{mark}") for mark in ("begin", "end"))
+    if not (begin and end):
+        raise RayReduceError("StreamXmlRecordReader needs both marks: add ,begin=TEXT,end=TEXT")
+    if properties.flag("stream.recordreader.slowmatch", False) or end in begin:
+        raise RayReduceError(
+            "StreamXmlRecordReader supports neither slowmatch=true nor an end mark that is part of "
+            "the begin mark. Give two plain, different marks."
+        )
+    return Marked(os.fsencode(begin), os.fsencode(end))
+
+
+def _text(properties: Properties) -> Text:
+    delimiter = os.fsencode(properties.text("textinputformat.record.delimiter"))
+    return Text(delimiter or None, too_long=properties.number(_MAX_LENGTH, 0))
+
+
+def _key_value(properties: Properties) -> Text:
+    separator = properties.text(
+        "mapreduce.input.keyvaluelinerecordreader.key.value.separator", "\t"
+    )
+    return Text(None, bytes([ord(separator[0]) & 0xFF]), properties.number(_MAX_LENGTH, 0))
+
+
+def _n_lines(properties: Properties) -> NLineInput:
+    count = properties.number("mapreduce.input.lineinputformat.linespermap", 1, least=1)
+    return NLineInput(count, encoding=None)
+
+
+_TEXT_FORMATS: dict[str, Callable[[Properties], FileInputFormat]] = {
+    "TextInputFormat": _text,
+    "CombineTextInputFormat": _text,
+    "KeyValueTextInputFormat": _key_value,
+    "NLineInputFormat": _n_lines,
+}
+_SEQUENCE_FORMATS = ("SequenceFileInputFormat", "SequenceFileAsTextInputFormat")

@@ -1,0 +1,223 @@
+"""`rayreduce mrjob`, against mrjob's own local runner."""
+
+import gzip
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(importlib.util.find_spec("mrjob").origin).parent / "examples"
+POEMS = sorted((EXAMPLES / "docs-to-classify").iterdir())
+POEM = EXAMPLES / "docs-to-classify" / "happiness-milne.txt"
+
+# What stock mrjob needs in order to import on a Python that no longer has these modules.
+STAND_INS = {
+    "pipes.py": "from shlex import quote",
+    "pyspark.py": "",
+    "distutils/__init__.py": "",
+    "distutils/spawn.py": "from shutil import which as find_executable",
+    "distutils/version.py": "def LooseVersion(text): return [*map(int, text.split('.'))]",
+}
+
+
+@pytest.fixture(scope="session")
+def local_runner(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stand-ins")
+    (folder / "distutils").mkdir()
+    for name, code in STAND_INS.items():
+        (folder / name).write_text(code)
+    env = os.environ | {"PYTHONPATH": str(folder), "SETUPTOOLS_USE_DISTUTILS": "stdlib"}
+    options = ["-r", "local", "--no-conf", "--no-bootstrap-mrjob", "--num-cores", "1"]
+
+    def run(script, *arguments):
+        command = [sys.executable, script, *options, *arguments]
+        done = subprocess.run(command, env=env, capture_output=True)
+        assert done.returncode == 0, done.stderr.decode()
+        return done.stdout
+
+    return run
+
+
+@pytest.fixture
+def mrjob(cli):
+    def run(script, *arguments, runner="inline", **options):
+        return cli("mrjob", "--runner", runner, script, "--no-conf", *arguments, **options)
+
+    return run
+
+
+def job(body, end="Job.run()"):
+    head = "import os\nfrom mrjob import protocol, step\nfrom mrjob.job import MRJob\n"
+    body = textwrap.indent(textwrap.dedent(body), "    ")
+    Path("job.py").write_text(
+        f"{head}class Job(MRJob):{body}\nif __name__ == '__main__':\n    {end}\n"
+    )
+    return "job.py"
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("mr_count_lines_by_file", [POEM]),
+        ("mr_count_lines_right", [POEM]),
+        ("mr_grep", ["-e", "Waterproof", POEM]),
+        ("mr_most_used_word", [POEM]),
+        ("mr_most_used_word", ["--stop-words-file", EXAMPLES / "stop_words.txt", POEMS[0]]),
+        ("mr_next_word_stats", [POEMS[0]]),
+        ("mr_text_classifier", ["--min-df", "1", POEMS[2], POEMS[3]]),
+        ("mr_wc", [POEM]),
+        ("mr_word_freq_count", [POEMS[0]]),
+        ("mr_words_containing_u_freq_count", [POEMS[0]]),
+    ],
+)
+def test_the_examples_print_the_same_bytes(mrjob, local_runner, name, arguments):
+    expected = local_runner(EXAMPLES / f"{name}.py", *arguments)
+    assert expected
+    assert mrjob(EXAMPLES / f"{name}.py", *arguments).stdout_bytes == expected
+
+
+def test_the_sampler_example_reads_stdin(mrjob):
+    lines = [f"line {number}" for number in range(50)]
+    result = mrjob(EXAMPLES / "mr_log_sampler.py", "--sample-size", 5, stdin="\n".join(lines))
+    assert len(set(result.stdout.splitlines()) & set(lines)) == 5
+
+
+def test_a_failure_shows_the_traceback(mrjob):
+    once = "-D", "mapreduce.map.maxattempts=1"
+    report = mrjob(EXAMPLES / "mr_boom.py", *once, POEM, status=1).stderr.rpartition("Error: ")[2]
+    assert "Exception: BOOM" in report
+    assert str(POEM) in report
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "cause"),
+    [
+        ("mr_spark_wordcount", [], "a spark step"),
+        ("mr_jar_step_example", [], "a jar step"),
+        ("mr_nick_nack", [], "nicknack.MultipleValueOutputFormat"),
+        ("mr_wc", ["-r", "emr"], "-r emr"),
+    ],
+)
+def test_what_needs_another_engine_is_refused(mrjob, name, arguments, cause):
+    assert cause in mrjob(EXAMPLES / f"{name}.py", *arguments, POEM, status=1).stderr
+
+
+def test_values_reach_each_role_as_the_protocol_leaves_them(mrjob, local_runner):
+    script = job("""
+        def mapper(self, _, line):
+            shared = []
+            for word in line.split():
+                yield word, 1
+                shared.append(word)
+                yield (word, None), shared
+                yield word, {1: (2.5, "é\\t")}
+        def combiner_init(self):
+            self.is_fresh = not hasattr(self, "is_fresh")
+        def combiner(self, key, values):
+            assert self.is_fresh
+            for value in values:
+                yield key, value
+        def reducer(self, key, values):
+            for value in values:
+                yield key, repr(value)
+                if isinstance(value, list):
+                    value.append("spoilt")
+    """)
+    Path("in.txt.gz").write_bytes(gzip.compress(b"a b a\r\nb\rc caf\xe9\na b a"))
+    assert mrjob(script, "in.txt.gz").stdout_bytes == local_runner(script, "in.txt.gz")
+
+
+def test_commands_filters_and_protocols(mrjob, local_runner):
+    script = job("""
+        INTERNAL_PROTOCOL = protocol.PickleProtocol
+        OUTPUT_PROTOCOL = protocol.RawValueProtocol
+        def steps(self):
+            return [
+                step.MRStep(mapper_cmd="tr A-Z a-z", combiner_cmd="uniq", reducer_cmd="uniq"),
+                step.MRStep(mapper_pre_filter="grep o", mapper=self.size),
+                step.MRStep(reducer_pre_filter="cat", reducer=self.show, reducer_final=self.end),
+            ]
+        def size(self, _, line):
+            yield len(line), {line}
+        def show(self, size, sets):
+            yield None, f"{size} {sorted(set.union(*sets))}"
+        def end(self):
+            self.increment_counter("Reducers", "ended")
+    """)
+    result = mrjob(script, POEM)
+    assert result.stdout_bytes == local_runner(script, POEM)
+    assert "\tReducers\n\t\tended=1\n" in result.stderr
+
+
+def test_files_setup_and_jobconf_on_ray(mrjob):
+    Path("helper.py").write_text("SUFFIX = '!'")
+    Path("data").mkdir()
+    Path("data/word").write_text("shipped")
+    script = job("""
+        import helper
+        DIRS = ["data"]
+        JOBCONF = {"mapreduce.job.reduces": 7, "my.setting": 5}
+        OUTPUT_PROTOCOL = protocol.RawProtocol
+        def mapper(self, _, line):
+            yield line, open("data/word").read() + self.helper.SUFFIX
+        def reducer(self, key, values):
+            yield key, " ".join([*values, *(os.environ[name] for name in ("my_setting", "A", "B"))])
+    """)
+    options = "--cmdenv", "A=a", "--setup", "export B=b", "-o", "out", "-q"
+    result = mrjob(script, *options, stdin="key\n", runner="ray")
+    assert result.stdout == ""
+    parts = [path.read_text() for path in Path("out").glob("part-*")]
+    assert sorted(parts) == [""] * 6 + ["key\tshipped! 5 a b\n"]
+
+
+def test_a_large_output_is_one_sorted_whole_and_no_line_is_mapped_twice(mrjob, folder):
+    script = job("""
+        def mapper(self, _, line):
+            with open(os.environ["SEEN"], "a") as seen:
+                seen.write(".")
+            for number in range(2000):
+                yield f"{number * 7919 % 2000:04}", line * 300
+        def reducer(self, key, values):
+            yield key, len(list(values))
+    """)
+    options = "--cmdenv", f"SEEN={folder}/seen", "-o", "out", "--cat-output"
+    result = mrjob(script, *options, stdin="abcd\n" * 3)
+    assert result.stdout == "".join(f'"{number:04}"\t3\n' for number in range(2000))
+    assert len(list(Path("out").glob("part-*"))) > 1
+    assert Path("seen").read_text() == "..."
+
+
+def test_a_script_may_drive_the_runner_itself(cli):
+    Path("lengths.py").write_text(
+        textwrap.dedent("""
+        from mrjob.job import MRJob
+        class Lengths(MRJob):
+            def mapper_raw(self, path, uri):
+                self.increment_counter("files", "read")
+                yield uri.rpartition("/")[2], len(open(path).read())
+        """)
+    )
+    Path("driver.py").write_text(
+        textwrap.dedent("""
+        import json
+        from lengths import Lengths
+        job = Lengths(["--no-conf", "in.gz"])
+        with job.make_runner() as runner:
+            runner.run()
+            print(json.dumps([list(job.parse_output(runner.cat_output())), runner.counters()]))
+        """)
+    )
+    Path("in.gz").write_bytes(gzip.compress(b"12345"))
+    assert json.loads(cli("mrjob", "driver.py").stdout) == [
+        [["in.gz", 5]],
+        [{"files": {"read": 1}}],
+    ]
+
+
+def test_a_script_that_starts_no_job_is_told_so(mrjob):
+    assert "started no job" in mrjob(job(" pass", end="pass"), status=1).stderr
