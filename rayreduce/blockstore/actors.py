@@ -7,10 +7,13 @@ so two NameNodes can never write to one disk.
 import errno
 import os
 import secrets
+import subprocess
+import sys
 import threading
 import time
 import traceback
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from itertools import count
 from typing import IO, Any, cast
@@ -23,7 +26,7 @@ from rayreduce.blockstore.members import Link, Node
 from rayreduce.blockstore.namenode import NameNode
 from rayreduce.blockstore.service import Service, Site
 from rayreduce.home import home
-from rayreduce.session import NAMESPACE, rack_of
+from rayreduce.session import NAMESPACE, connect, rack_of
 
 _TICK = 0.5
 _OWNER_CHECK = 2.0  # how often to ask whether the writers of open files are alive
@@ -188,6 +191,22 @@ class _Proxy:
 
 
 def _name_node() -> Any:
+    context = ray.get_runtime_context()
+    with suppress(ValueError):
+        return ray.get_actor("NameNode", NAMESPACE)
+    if not context.runtime_env:
+        return _start_name_node()
+    # An actor inherits its maker's runtime_env, whose files go when that job does. So a driver
+    # of its own makes it.
+    environment = {k: v for k, v in os.environ.items() if k != "RAY_JOB_CONFIG_JSON_ENV_VAR"}
+    command = [sys.executable, "-c", f"import {__name__} as it; it._main({context.gcs_address!r})"]
+    made = subprocess.run(command, env=environment, input="", capture_output=True, text=True)
+    if made.returncode:
+        raise ConnectionError(f"The block store's NameNode did not start:\n{made.stderr}")
+    return ray.get_actor("NameNode", NAMESPACE)
+
+
+def _start_name_node() -> Any:
     remote: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(NameNodeActor)
     return remote.options(
         name="NameNode",
@@ -197,6 +216,11 @@ def _name_node() -> Any:
         max_concurrency=32,
         resources={"node:__internal_head__": 0.001},
     ).remote()
+
+
+def _main(address: str) -> None:
+    connect(address)
+    ray.get(_start_name_node().__ray_ready__.remote())
 
 
 def _live_nodes() -> dict[str, str]:

@@ -19,7 +19,7 @@ from typing import IO, Any
 from rayreduce.blockstore.catalog import normalize
 from rayreduce.blockstore.connection import connection
 from rayreduce.blockstore.service import Health
-from rayreduce.blockstore.writer import BLOCK_SIZE, REPLICATION, FileWriter, block_size_for
+from rayreduce.blockstore.writer import BLOCK_SIZE, REPLICATION, FileWriter, block_size_for, checked
 from rayreduce.errors import RayReduceError
 from rayreduce.fs.listing import Entry, children, glob, stat
 from rayreduce.fs.uris import absolute, is_local, join, resolve
@@ -56,6 +56,7 @@ def put(
     progress: Progress | None = None,
 ) -> None:
     """Copy local files and folders, those at any URI, or an open binary file into the store."""
+    checked(replication, BLOCK_SIZE if block_size is None else block_size)
 
     def create(location: str, size: int | None) -> FileWriter:
         fitting = BLOCK_SIZE if size is None else block_size_for(size)

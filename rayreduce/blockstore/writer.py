@@ -35,6 +35,16 @@ def block_size_for(size: int) -> int:
     return min(max(-(-size // (16 * 64 * KiB)) * 64 * KiB, 4 * MiB), 128 * MiB)
 
 
+def checked(replication: int | str, block_size: int | str) -> tuple[int, int]:
+    if not (str(replication).isdecimal() and 0 < int(replication) <= MAX_REPLICATION):
+        raise RayReduceError(
+            f"replication is a whole number from 1 to {MAX_REPLICATION}, not {replication!r}."
+        )
+    if (size := parse_size(block_size, "block_size")) > MAX_BLOCK_SIZE:
+        raise RayReduceError(f"block_size is at most {format_size(MAX_BLOCK_SIZE)}.")
+    return int(replication), size
+
+
 class _Block:
     """Streams to this node's disk if that is one of its sites, and waits in memory if not."""
 
@@ -74,14 +84,7 @@ class FileWriter:
         replace: bool = True,
     ) -> None:
         self._connection, self._path, self._replace = connection, path, replace
-        self._block_size = parse_size(block_size, "block_size")
-        if self._block_size > MAX_BLOCK_SIZE:
-            raise RayReduceError(f"block_size is at most {format_size(MAX_BLOCK_SIZE)}.")
-        if not (str(replication).isdecimal() and 0 < int(replication) <= MAX_REPLICATION):
-            raise RayReduceError(
-                f"replication is a whole number from 1 to {MAX_REPLICATION}, not {replication!r}."
-            )
-        self._replication = int(replication)
+        self._replication, self._block_size = checked(replication, block_size)
         self._size = 0
         self._block: _Block | None = None
         self._holders: list[list[str]] = []

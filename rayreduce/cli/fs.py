@@ -11,9 +11,9 @@ import click
 from rayreduce import session
 from rayreduce.blockstore import commands
 from rayreduce.blockstore.writer import REPLICATION
-from rayreduce.cli.terminal import printable
 from rayreduce.errors import RayReduceError
 from rayreduce.sizes import format_size
+from rayreduce.terminal import printable
 
 _PLAIN_SECONDS = 5  # between lines of progress in a log
 

@@ -1,0 +1,102 @@
+"""A NameNode over real folders, with no Ray, a manual clock and links that a test can cut."""
+
+import errno
+import random
+from concurrent.futures import Future
+from pathlib import Path
+
+from rayreduce.blockstore.disk import Disk
+from rayreduce.blockstore.members import Node
+from rayreduce.blockstore.namenode import NameNode
+from rayreduce.blockstore.reader import FileReader
+from rayreduce.blockstore.writer import FileWriter
+
+
+def content(size, seed=0):
+    return random.Random(seed).randbytes(size)
+
+
+def replicas(folder):
+    """The block files under a home or a store's folder."""
+    return sorted(Path(folder).glob("**/data/*/*"))
+
+
+def flip(path, offset=20):
+    data = bytearray(path.read_bytes())
+    data[offset] ^= 1
+    path.write_bytes(data)
+
+
+class Link:
+    def __init__(self, name, disk):
+        self.name, self.disk = name, disk
+        self.is_cut = self.is_full = False
+        self.calls = []
+
+    def call(self, method, *args):
+        self.calls.append(method)
+        future = Future()
+        try:
+            if self.is_cut:
+                raise ConnectionError("cut")
+            if self.is_full and method in ("receive", "append_log", "install_log"):
+                raise OSError(errno.ENOSPC, "No space left on device")
+            args = [arg.result() if isinstance(arg, Future) else arg for arg in args]
+            future.set_result(getattr(self.disk, method)(*args))
+        except OSError as error:
+            future.set_exception(error)
+        return future
+
+    def export(self, block):
+        return self.call("export", block)
+
+
+class Stores:
+    """Also a client's connection, on the node `node`. A name's first letter is its rack."""
+
+    node, is_worker, owner = "elsewhere", False, None
+
+    def __init__(self, folder, *names):
+        self.folder, self.time = folder, 0.0
+        self.restart(*names)
+
+    def restart(self, *names):
+        self.service = NameNode(lambda: self.time, patience=0)
+        self.links = {}
+        self.start(*names)
+
+    def start(self, *names):
+        self.links |= {name: Link(name, Disk.open(self.folder / name)) for name in names}
+        self.settle()
+
+    def stop(self, *names):
+        for name in names:
+            self.links.pop(name).is_cut = True
+        self.settle()
+
+    def settle(self, ticks=12):
+        for _ in range(ticks):
+            self.time += 1
+            self.service.tick({name: Node(name[0], link) for name, link in self.links.items()})
+
+    def call(self, site, method, *args):
+        return self.links[site.actor].call(method, *args)
+
+    def share(self, content):
+        return content
+
+    def write(self, path, data, block_size=100, **settings):
+        with FileWriter(self, path, block_size=block_size, **settings) as file:
+            file.write(data)
+
+    def read(self, path):
+        return FileReader(self, path).read().to_pybytes()
+
+    def paths(self):
+        return [path for path, _ in self.service.listing("/", True)]
+
+    def holders(self, path):
+        return [sorted(site.node for site in sites) for sites in self.service.open(path, None)[1]]
+
+    def counts(self):
+        return {name: len(replicas(self.folder / name)) for name in self.links}

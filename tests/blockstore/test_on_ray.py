@@ -1,0 +1,144 @@
+"""The actors, on real Ray nodes."""
+
+import io
+import os
+import signal
+import subprocess
+import sys
+from collections import Counter
+
+import psutil
+import pytest
+import ray
+from blockstore.stores import content, flip, replicas
+from clusters import Cluster, wait_until
+
+import rayreduce as rr
+from rayreduce.fs.locations import block_locations
+
+DATA = content(600_000)
+
+
+def put(path, data=DATA, **settings):
+    rr.fs.put(io.BytesIO(data), path, **{"block_size": 100_000} | settings)
+
+
+def hosts(path):
+    return [set(block.hosts) for block in block_locations(f"rrfs://{path}")]
+
+
+def actors(cluster, node, name):
+    workers = psutil.Process(cluster.raylet_pid(node)).children(recursive=True)
+    return [w for w in workers if w.status() != "zombie" and f"ray::{name}" in "".join(w.cmdline())]
+
+
+def driver(cluster, code, **environment):
+    command = [sys.executable, "-c", f"import ray, rayreduce as rr\n{code}"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, env=cluster.environ | environment, **pipes)
+
+
+class TestOneCluster:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def cluster(tmp_path_factory):
+        with Cluster(tmp_path_factory.mktemp("cluster"), nodes=3) as cluster:
+            yield cluster
+
+    @pytest.fixture(autouse=True)
+    def _leaves_no_block(self, cluster):
+        yield
+        rr.fs.delete_dir_contents("/", accept_root_dir=True)
+        wait_until(lambda: not replicas(cluster.folder))
+
+    def test_actors_that_a_task_starts_outlive_it_and_take_none_of_its_environment(self, cluster):
+        code = """
+from rayreduce import session
+session.connect()
+@ray.remote(runtime_env={"env_vars": {"RAYREDUCE_HOME": "/nonexistent"}})
+def first_use():
+    with rr.fs.open_output_stream("/f", metadata={"replication": "1"}) as file:
+        file.write(b"from a task")
+    return ray.get_runtime_context().get_node_id()
+print(ray.get(first_use.remote()))
+"""
+        node = driver(cluster, code).communicate()[0].strip()
+        assert rr.fs.cat("/f") == b"from a task"
+        assert hosts("/f") == [{node}]
+        assert len(replicas(cluster.folder)) == 1
+
+    def test_a_damaged_replica_is_bypassed_and_repaired(self, cluster):
+        put("/f")
+        block = replicas(cluster.nodes[0].home)[2]
+        sound = block.read_bytes()
+        flip(block)
+        assert rr.fs.cat("/f") == DATA
+        wait_until(lambda: block.read_bytes() == sound)
+        assert rr.fs.fsck().healthy
+
+    def test_errors_keep_their_types(self):
+        with pytest.raises(FileNotFoundError, match="rrfs:///missing") as caught:
+            rr.fs.open_input_file("/missing")
+        assert type(caught.value) is FileNotFoundError
+
+    def test_a_killed_writers_blocks_are_collected_and_a_slow_ones_are_not(self, cluster):
+        slow = rr.fs.open_output_stream("/slow", metadata={"block_size": "100000"})
+        slow.write(DATA)
+        code = """
+file = rr.fs.open_output_stream("/half", metadata={"block_size": "1000"})
+file.write(bytes(5500))
+print(flush=True)
+input()
+"""
+        # With no address, it finds the cluster that holds this machine's store.
+        with driver(cluster, code, RAY_ADDRESS="") as writer:
+            writer.stdout.readline()
+            wait_until(lambda: len(replicas(cluster.folder)) > 18 + 12)
+            writer.kill()
+        wait_until(lambda: len(replicas(cluster.folder)) == 18)
+        slow.close()
+        assert [entry.location for entry in rr.fs.ls()] == ["rrfs:///slow"]
+        assert rr.fs.cat("/slow") == DATA
+
+    @pytest.mark.parametrize("name", ["BlockStore", "NameNode"])
+    def test_killed_actors_come_back(self, cluster, name):
+        put("/f", replication=1)
+        victims = [each for node in cluster.nodes for each in actors(cluster, node, name)]
+        assert victims
+        for victim in victims:
+            os.kill(victim.pid, signal.SIGKILL)
+        assert rr.fs.cat("/f") == DATA
+        assert rr.fs.fsck().stores == 3
+
+    @pytest.mark.parametrize("replication", [1, 2])
+    def test_maps_run_on_their_blocks(self, replication):
+        put(
+            "/in",
+            b"".join(b"%07d\n" % n for n in range(12_000)),
+            block_size=8000,
+            replication=replication,
+        )
+        job = rr.Job(mapper=lambda _, line: [(line[-1], 1)], reducer=rr.Sum(), reducers=2)
+        result = job.run("rrfs:///in", "rrfs:///out")
+        assert dict(result.records()) == dict.fromkeys("0123456789", "1200")
+        assert result.counters["job"]["maps"] == 12
+        assert result.counters["job"]["data_local_maps"] >= 9
+
+
+def test_files_outlast_the_head_and_a_restart_and_a_new_node_takes_its_share(tmp_path):
+    with Cluster(tmp_path / "first", nodes=3) as cluster:
+        _, second, third = cluster.nodes
+        put("/kept", replication=2), put("/deleted")
+        cluster.kill(third)
+        assert rr.fs.cat("/deleted") == DATA
+        rr.fs.rm("/deleted")
+        wait_until(lambda: hosts("/kept") == [{node.node_id for node in cluster.nodes}] * 6)
+
+    with Cluster(tmp_path / "again", nodes=1) as cluster:
+        cluster.add_node(home=third.home), cluster.add_node(home=second.home)
+        wait_until(lambda: sum(node["Alive"] for node in ray.nodes()) == 3)
+        assert [entry.location for entry in rr.fs.ls()] == ["rrfs:///kept"]
+        assert rr.fs.cat("/kept") == DATA
+        cluster.add_node(home=second.home)  # two nodes of one machine
+        wait_until(lambda: [*Counter(h for b in hosts("/kept") for h in b).values()] == [3] * 4)
+        wait_until(lambda: sum(len(replicas(node.home)) for node in cluster.nodes[:3]) == 12)
