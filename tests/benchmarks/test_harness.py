@@ -1,0 +1,144 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from benchmarks import chart
+from benchmarks.harness import (
+    Data,
+    Figure,
+    Goal,
+    Probe,
+    Row,
+    dataset,
+    datasets,
+    lines_in_any_order,
+    lines_in_order,
+    numbers_by_key,
+)
+from benchmarks.harness.answers import agree
+from benchmarks.harness.report import Report
+from benchmarks.harness.rows import rows_of, suite_names
+
+ROW = Row(
+    "job", "A job", datasets.words, dict.fromkeys(["us", "slow", "fast"]), [Goal(2, "slow", "fast")]
+)
+
+
+def timed(*seconds, answer=(1, 7)):
+    return {"seconds": seconds, "memory": 5e8, "answer": answer}
+
+
+def benchmark(folder, *arguments):
+    options = ["--repeat", "1", "--data", folder, "--json", folder / "results.json"]
+    return subprocess.run(
+        [sys.executable, "-m", "benchmarks", *arguments, *options],
+        cwd=Path(__file__).parents[2],
+        stdout=subprocess.PIPE,
+        check=False,
+    ).returncode
+
+
+def saved(folder):
+    return json.loads((folder / "results.json").read_text())["results"]
+
+
+@pytest.mark.parametrize(
+    ("answer", "other", "same"),
+    [
+        (lines_in_any_order, "b\t2.0\na\t1.0\n", True),
+        (lines_in_any_order, "a\t2.0\nb\t1.0\n", False),
+        (lines_in_order, "a\t1.0\nb\t2.0\n", True),
+        (lines_in_order, "b\t2.0\na\t1.0\n", False),
+        (numbers_by_key, "b\t2.0000000000001\na\t1\n", True),
+        (numbers_by_key, "a\t2.0\nb\t1.0\n", False),
+    ],
+)
+def test_answers_tell_outputs_apart(tmp_path, answer, other, same):
+    (parts := tmp_path / "parts").mkdir()
+    for name, text in {
+        "part-0": "a\t1.0\n",
+        "part-1": "b\t2.0\n",
+        ".crc": "x",
+        "_log": "x",
+    }.items():
+        (parts / name).write_text(text)
+    (tmp_path / "other").write_text(other)
+    assert agree(answer(parts), answer(tmp_path / "other")) == same
+
+
+def test_a_goal_is_judged_on_medians_against_the_fastest_peer():
+    results = {"us": timed(1, 2, 90), "slow": timed(10), "fast": timed(3)}
+    report = Report([ROW], {"job": results}, 1)
+    assert report.markdown().splitlines()[2:] == [
+        "| A job | us | 2 | 500 |  |  |",
+        "|  | slow | 10 | 500 | 5.00x |  |",
+        "|  | fast | 3 | 500 | 1.50x | 2x: MISSED |",
+    ]
+    assert not list(report.problems())
+
+
+def test_a_probe_is_judged_by_its_bounds():
+    figure = Figure("Local maps", 97, "%", at_least=95)
+    results = {"probe": {"rayreduce": {"figures": [vars(figure)]}}}
+    table = Report([Probe("probe", "Locality", list)], results, 1).markdown()
+    assert "| Locality | Local maps | 97 % | at least 95: met |" in table
+
+
+@pytest.mark.parametrize(
+    ("result", "problem"),
+    [
+        (timed(1, answer=(1, 8)), "us and slow disagree"),
+        (timed(1, answer=(0, 0)), "slow wrote nothing"),
+        ({"error": "No Java."}, "slow failed. No Java."),
+    ],
+)
+def test_a_wrong_answer_or_a_failure_is_a_problem(result, problem):
+    (found,) = Report([ROW], {"job": {"us": timed(1), "slow": result}}, 1).problems()
+    assert problem in found
+
+
+def test_data_is_seeded_and_kept(tmp_path):
+    one, other = (datasets.events(Data(tmp_path / name, 0.0001)) for name in "ab")
+    assert lines_in_order(one) == lines_in_order(other)
+    assert lines_in_order(one)[0] == 1000
+    (one / "mark").touch()
+    assert (datasets.events(Data(tmp_path / "a", 0.0001)) / "mark").exists()
+
+
+def test_half_made_data_is_not_kept(tmp_path):
+    @dataset
+    def interrupted(data, rng):
+        (data.folder / "half").touch()
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        interrupted(Data(tmp_path, 1))
+    assert not list(tmp_path.iterdir())
+
+
+def test_names_are_unique_across_suites():
+    names = [row.name for suite in suite_names() for row in rows_of(suite)]
+    assert len(names) == len(set(names))
+
+
+def test_rayreduce_agrees_with_duckdb_and_polars_and_the_chart_is_drawn(tmp_path):
+    assert benchmark(tmp_path, "--scale", "0.001", "--only", "rayreduce") == 0
+    assert benchmark(tmp_path, "--scale", "0.001", "--only", "duckdb,polars") == 0
+    assert set(saved(tmp_path)["sort"]) == {"rayreduce", "duckdb", "polars"}
+    assert saved(tmp_path)["sort"]["rayreduce"]["answer"][0] == 10_000
+    assert benchmark(tmp_path, "--scale", "0.002") == 2  # it would mix scales in one file
+
+    chart.main([f"{tmp_path}/results.json", f"{tmp_path}/chart.svg"], standalone_mode=False)
+    assert ElementTree.parse(tmp_path / "chart.svg").getroot().tag.endswith("svg")
+    assert "DuckDB" in (tmp_path / "chart.svg").read_text()
+
+
+@pytest.mark.system
+def test_every_peer_agrees_with_rayreduce(tmp_path):
+    assert benchmark(tmp_path, "engine", "classics", "--scale", "0.001") == 0
+    ran = {name: set(results) for name, results in saved(tmp_path).items()}
+    assert ran == {row.name: set(row.runs) for row in [*rows_of("engine"), *rows_of("classics")]}

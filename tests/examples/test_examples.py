@@ -1,0 +1,167 @@
+"""Each example, run by the command in its docstring, against an answer found another way."""
+
+import csv
+import gzip
+import json
+import re
+import shlex
+import sqlite3
+import subprocess
+import sys
+from collections import Counter, defaultdict
+from contextlib import closing
+from html.parser import HTMLParser
+from itertools import groupby
+from pathlib import Path
+
+import networkx
+import pyarrow.parquet as pq
+import pytest
+
+ROOT = Path(__file__).parents[2]
+EXAMPLES = ROOT / "examples"
+DATA = EXAMPLES / "data"
+
+
+def command_of(example):
+    return re.search(r"^(rayreduce run|python) (.*\\\n)*.*", example.read_text(), re.M)[0]
+
+
+@pytest.fixture
+def run(tmp_path):
+    (tmp_path / "examples").symlink_to(EXAMPLES)
+
+    def run(name, output):
+        program, *arguments = shlex.split(command_of(EXAMPLES / f"{name}.py").replace("\\\n", ""))
+        python = [sys.executable] if program == "python" else [sys.executable, "-m", program]
+        subprocess.run([*python, *arguments], cwd=tmp_path, check=True)
+        return tmp_path / output
+
+    return run
+
+
+@pytest.fixture
+def sql():
+    with closing(sqlite3.connect(":memory:")) as database:
+        database.executescript("""
+            create table customers (id integer, name, city);
+            create table clicks (user, time, page);
+            create table orders ("order", customer, product, cents);
+        """)
+        for table in "customers", "clicks":
+            _, *rows = csv.reader(lines_of(DATA / f"{table}.csv"))
+            database.executemany(f"insert into {table} values (?, ?, ?)", rows)
+        orders = map(json.loads, lines_of(DATA / "orders.jsonl"))
+        database.executemany(
+            "insert into orders values (:order, :customer, :product, :cents)", orders
+        )
+        yield lambda query: database.execute(query).fetchall()
+
+
+def lines_of(path):
+    return path.read_text(encoding="utf-8").splitlines()
+
+
+def parts(output):
+    return [lines_of(part) for part in sorted(output.glob("part-*"))]
+
+
+def pairs(output):
+    return dict(line.split("\t") for part in parts(output) for line in part)
+
+
+def csv_rows(output):
+    return [tuple(row.values()) for part in parts(output) for row in csv.DictReader(part)]
+
+
+def as_text(rows):
+    return [tuple(map(str, row)) for row in rows]
+
+
+def words_in(text):
+    return ["".join(run) for letters, run in groupby(text.lower(), str.isalpha) if letters]
+
+
+def test_wordcount(run):
+    text = " ".join(book.read_text(encoding="utf-8") for book in DATA.glob("books/*.txt"))
+    counts = {word: int(count) for word, count in pairs(run("wordcount", "counts")).items()}
+    assert counts == Counter(words_in(text))
+
+
+def test_page_hits(run):
+    logs = b"".join(gzip.decompress(log.read_bytes()) for log in DATA.glob("logs/*"))
+    requests = [line.split() for line in logs.decode("latin-1").splitlines()]
+    assert sum(len(fields) != 10 for fields in requests) == 4
+    hits = Counter(fields[6].partition("?")[0] for fields in requests if fields[8:9] == ["200"])
+    assert {page: int(count) for page, count in pairs(run("page_hits", "hits")).items()} == hits
+
+
+def test_inverted_index(run):
+    expected = defaultdict(lambda: defaultdict(list))
+    for book in DATA.glob("books/*.txt"):
+        with book.open("rb") as file:
+            while line := file.readline():
+                for word in set(words_in(line.decode())):
+                    expected[word][book.name].append(file.tell() - len(line))
+    entries = [json.loads(line) for part in parts(run("inverted_index", "index")) for line in part]
+    assert {entry["word"]: entry["postings"] for entry in entries} == expected
+
+
+def test_reverse_links(run):
+    site = networkx.DiGraph()
+
+    class Links(HTMLParser):
+        def handle_starttag(self, tag, attributes):
+            if tag == "a":
+                site.add_edge(page.name, dict(attributes)["href"])
+
+    for page in DATA.glob("site/*"):
+        Links().feed(page.read_text())
+    expected = {page: " ".join(sorted(sources)) for page, sources in site.pred.items() if sources}
+    assert pairs(run("reverse_links", "backlinks")) == expected
+
+
+def test_pagerank(run):
+    graph = networkx.read_edgelist(DATA / "links.txt", create_using=networkx.DiGraph)
+    assert any(not links for links in graph.succ.values())
+    expected = networkx.pagerank(graph, tol=1e-12)
+    ranks = pairs(run("pagerank", "ranks/final"))
+    shares = {page: float(rank) / len(graph) for page, rank in ranks.items()}
+    assert shares == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(("side", "output"), [("reduce", "joined"), ("map", "enriched")])
+def test_join(run, sql, side, output):
+    expected = sql("select orders.*, name, city from orders left join customers on id = customer")
+    assert any(city is None for *_, city in expected)
+    joined = pq.read_table(run(f"{side}_side_join", output)).to_pylist()
+    assert sorted(tuple(row.values()) for row in joined) == sorted(expected)
+
+
+def test_sessions(run, sql):
+    expected = sql("""
+        with starts as (
+            select *, strftime('%s', time) - strftime('%s', lag(time, 1, time) over w) > 1800 as new
+            from clicks window w as (partition by user order by time)
+        ), numbered as (
+            select *, sum(new) over (partition by user order by time) as session from starts
+        )
+        select user, datetime(min(time)), datetime(max(time)), count(*)
+        from numbered group by user, session order by user, session
+    """)
+    assert sorted(csv_rows(run("sessions", "sessions"))) == as_text(expected)
+
+
+def test_top_n(run, sql):
+    expected = sql("""
+        select product, cents, "order" from (
+            select *, row_number() over (partition by product order by cents desc) as place
+            from orders
+        ) where place <= 3 order by product, place
+    """)
+    assert csv_rows(run("top_n", "top")) == as_text(expected)
+
+
+def test_the_manual_gives_every_command():
+    manual = (ROOT / "docs" / "examples.md").read_text()
+    assert [each.name for each in EXAMPLES.glob("*.py") if command_of(each) not in manual] == []
