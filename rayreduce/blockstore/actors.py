@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -25,8 +26,9 @@ from rayreduce.blockstore.disk import Disk, hold, holder, turn
 from rayreduce.blockstore.members import Link, Node
 from rayreduce.blockstore.namenode import NameNode
 from rayreduce.blockstore.service import Service, Site
+from rayreduce.errors import RayReduceError
 from rayreduce.home import home
-from rayreduce.session import NAMESPACE, connect, rack_of
+from rayreduce.session import NAMESPACE, Session, connect, rack_of
 
 _TICK = 0.5
 _OWNER_CHECK = 2.0  # how often to ask whether the writers of open files are alive
@@ -145,21 +147,23 @@ class NameNodeActor:
 class Remote:
     """A process's way to the block store of the cluster that it is connected to."""
 
-    def __init__(self) -> None:
+    def __init__(self, session: Session) -> None:
         context = ray.get_runtime_context()
-        self.service = cast(Service, _Proxy())
+        self._session = session
+        self._name_node = _name_node()
+        self._links: dict[str, Link] = {}
+        self.service = cast(Service, _Proxy(self._ask))
         self.node: str = context.get_node_id()
         self.is_worker: bool = context.worker.mode == ray.WORKER_MODE
         self.owner = [ray.put(b"")]
         """Ray loses an object with the process that made it, even one that holds the GIL."""
-        self._links: dict[str, Link] = {}
 
     def call(self, site: Site, method: str, *args: Any) -> Future[Any]:
+        self._check_open()
         try:
             if site.actor not in self._links:
-                self._links[site.actor] = ActorLink(
-                    site.actor, ray.get_actor(site.actor, NAMESPACE)
-                )
+                actor = ray.get_actor(site.actor, NAMESPACE)
+                self._links[site.actor] = ActorLink(site.actor, actor)
         except ValueError:
             gone: Future[Any] = Future()
             gone.set_exception(ConnectionError(f"The store on node {site.node[:8]} has stopped."))
@@ -167,27 +171,34 @@ class Remote:
         return self._links[site.actor].call(method, *args)
 
     def share(self, content: Any) -> Any:
+        self._check_open()
         return ray.put(content)
+
+    def _ask(self, method: str, *args: Any) -> Any:
+        """Ray makes a call again if a restart of the NameNode cut it."""
+        self._check_open()
+        try:
+            try:
+                return ray.get(self._name_node.call.remote(method, *args))
+            except ActorDiedError:  # somebody has ended it with ray.kill
+                self._name_node = _name_node()
+                return ray.get(self._name_node.call.remote(method, *args))
+        except RayError as error:
+            raise _unwrapped(error) from None
+
+    def _check_open(self) -> None:
+        if not self._session.is_open():  # or Ray would start itself again, and not on loopback
+            raise RayReduceError(
+                f"This process has left the Ray at {self._session.address}. Open the file again."
+            )
 
 
 class _Proxy:
-    """Has the methods of `Service`. A call that a restart of the NameNode cut is made again."""
-
-    def __init__(self) -> None:
-        self._actor = _name_node()
+    def __init__(self, ask: Callable[..., Any]) -> None:
+        self._ask = ask
 
     def __getattr__(self, method: str) -> Any:
-        return partial(self._call, method)
-
-    def _call(self, method: str, *args: Any) -> Any:
-        try:
-            try:
-                return ray.get(self._actor.call.remote(method, *args))
-            except ActorDiedError:  # somebody has ended it with ray.kill
-                self._actor = _name_node()
-                return ray.get(self._actor.call.remote(method, *args))
-        except RayError as error:
-            raise _unwrapped(error) from None
+        return partial(self._ask, method)
 
 
 def _name_node() -> Any:
@@ -200,7 +211,7 @@ def _name_node() -> Any:
     # of its own makes it.
     environment = {k: v for k, v in os.environ.items() if k != "RAY_JOB_CONFIG_JSON_ENV_VAR"}
     command = [sys.executable, "-c", f"import {__name__} as it; it._main({context.gcs_address!r})"]
-    made = subprocess.run(command, env=environment, input="", capture_output=True, text=True)
+    made = subprocess.run(command, env=environment, cwd="/", capture_output=True, text=True)
     if made.returncode:
         raise ConnectionError(f"The block store's NameNode did not start:\n{made.stderr}")
     return ray.get_actor("NameNode", NAMESPACE)
@@ -237,7 +248,7 @@ def _unwrapped(error: BaseException) -> BaseException:
     return error
 
 
-def _or_restart(loop: Any) -> None:
+def _or_restart(loop: Callable[[], None]) -> None:
     """A NameNode whose background work has failed starts afresh from the stores' disks."""
     try:
         loop()

@@ -58,8 +58,8 @@ def put(
     """Copy local files and folders, those at any URI, or an open binary file into the store."""
     checked(replication, BLOCK_SIZE if block_size is None else block_size)
 
-    def create(location: str, size: int | None) -> FileWriter:
-        fitting = BLOCK_SIZE if size is None else block_size_for(size)
+    def create(location: str, total: int | None) -> FileWriter:
+        fitting = BLOCK_SIZE if total is None else block_size_for(total)
         return FileWriter(
             connection(),
             normalize(location),
@@ -212,7 +212,7 @@ def _copy(
     overwrite: bool,
     progress: Progress | None,
 ) -> None:
-    """Nothing is written unless every file has a free name."""
+    """`create` gets a target and the bytes in all. Nothing is written unless every name is free."""
     _refuse_existing([target for source, target in pairs if not source.is_folder], overwrite)
     everything = list(pairs)
     for source, target in pairs:
@@ -232,7 +232,7 @@ def _copy(
         nonlocal copied
         try:
             for source, target in pending:
-                with create(target, source.size) as file:
+                with create(target, total) as file:
                     for piece in _read(source.location, min(_PIECE, source.size + 1)):
                         if stopped.is_set():
                             raise _Stopped
@@ -270,7 +270,7 @@ def _read(location: str, piece_size: int) -> Iterator[memoryview]:
 
 
 @contextmanager
-def _local_file(path: str, size: int) -> Iterator[IO[bytes]]:
+def _local_file(path: str, total: int) -> Iterator[IO[bytes]]:
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     temporary = target.with_name(f".rayreduce-{os.urandom(8).hex()}")

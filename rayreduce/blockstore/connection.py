@@ -85,7 +85,7 @@ def _cluster(root: Path) -> str | None:
 def _remote(current: session.Session) -> Connection:
     from rayreduce.blockstore.actors import Remote
 
-    return Remote()
+    return Remote(current)
 
 
 @cache

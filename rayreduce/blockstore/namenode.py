@@ -83,7 +83,6 @@ class NameNode(Service):
                 members[near].store if near in members else None,
                 shares,
             )
-            shares.update(store.id for store in chosen)
             return [sites[store] for store in chosen]
 
     def abandon(self, file: str) -> None:

@@ -3,6 +3,7 @@
 None of this is logged: stores say what they hold when they join. There is no I/O here.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -26,6 +27,8 @@ class Store:
     doomed: set[str] = field(default_factory=set)
     """What it is to delete. Nothing is copied over these until it has."""
     transfers: int = 0
+    last_placed: int = 0
+    """When a writer was last sent to it, by a count of placements."""
     is_new: bool = True
     """It has yet to take its share."""
     is_failing: bool = False
@@ -61,6 +64,7 @@ class BlockMap:
         self._moving: set[str] = set()
         self._moves: list[Transfer] = []
         self._most_replicas = 0
+        self._placements = itertools.count(1)
 
     def good(self, block: str) -> list[Store]:
         return self._good.get(block, [])
@@ -132,23 +136,29 @@ class BlockMap:
         candidates: Iterable[Store],
         have: Collection[Store] = (),
         near: Store | None = None,
-        shares: Mapping[str, int] = {},
+        shares: Counter[str] | None = None,
     ) -> list[Store]:
         """Up to `count` stores to add to `have`: `near` first, then each on the least used rack.
 
-        Ties go to the store with the least in `shares`, which spreads one file's blocks evenly.
+        A writer gives the `shares` of its file's blocks that stores have had. Its ties go to the
+        least of those and then by turns, so that any input is spread evenly. Others' go to the
+        emptiest store.
         """
         racks = Counter(store.rack for store in have)
         left = [store for store in candidates if store not in have]
 
         def cost(s: Store) -> tuple[int, ...]:
-            return not s.has_room(size), s is not near, racks[s.rack], shares.get(s.id, 0), s.used
+            turn = () if shares is None else (shares[s.id], s.last_placed)
+            return not s.has_room(size), s is not near, racks[s.rack], *turn, s.used
 
         chosen: list[Store] = []
         while left and len(chosen) < count:
             chosen.append(best := min(left, key=cost))
             left.remove(best)
             racks[best.rack] += 1
+            if shares is not None:
+                shares[best.id] += 1
+                best.last_placed = next(self._placements)
         return chosen
 
     def plan(self) -> list[Transfer]:

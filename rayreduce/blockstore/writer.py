@@ -31,8 +31,8 @@ _FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 def block_size_for(size: int) -> int:
-    """About 16 blocks, so that a modest file gives enough maps to fill a workstation."""
-    return min(max(-(-size // (16 * 64 * KiB)) * 64 * KiB, 4 * MiB), 128 * MiB)
+    """About 16 blocks, so that a modest input gives enough maps to fill a workstation."""
+    return min(max(-(-size // (16 * 64 * KiB)) * 64 * KiB, 2 * MiB), 128 * MiB)
 
 
 def checked(replication: int | str, block_size: int | str) -> tuple[int, int]:

@@ -45,7 +45,7 @@ def command() -> None:
 @_sources
 @click.argument("target")
 @click.option("--replication", type=int, default=REPLICATION, show_default=True, help="Replicas.")
-@click.option("--block-size", metavar="SIZE", help="By default a 16th of the file, 4 to 128 MiB.")
+@click.option("--block-size", metavar="SIZE", help="By default a 16th of all, 2 to 128 MiB.")
 @_overwrite
 @_address
 def put(sources: tuple[str, ...], target: str, **settings: Any) -> None:
