@@ -4,8 +4,12 @@ The public names are listed in `__init__.pyi` and load on first use, so that a s
 pays for importing Ray.
 """
 
+import sys
+from types import ModuleType
+
 import lazy_loader
 
 from rayreduce.context import context as context  # now, or its module would take the name
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+sys.modules[__name__].__class__ = ModuleType  # cloudpickle refuses lazy_loader's subclass

@@ -103,7 +103,7 @@ class Runnable(ABC):
         submission = replace(self._submission(program), profile=profile)
         if runner == "inline" and submission.runtime_env:
             raise RayReduceError('A runtime_env needs Ray. Use runner="ray", or leave it out.')
-        if runner == "inline" or _has_cluster():
+        if runner == "inline" or has_cluster():
             return submission, runner == "inline"
         check_output(program)  # plain mistakes need not wait for Ray to start
         layout = lay_out(program.stage(0), TaskContext())
@@ -156,7 +156,7 @@ def _new_id() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
 
 
-def _has_cluster() -> bool:
+def has_cluster() -> bool:
     if connection := session.current():
         return not connection.embedded
     return os.environ.get("RAY_ADDRESS", "") not in ("", "local")
@@ -173,7 +173,7 @@ def _sources(inputs: Inputs, job: Job) -> tuple[Source, ...]:
             each.mapper or job.mapper,
         )
         if isinstance(source, JobResult):
-            source, format = source.output, format or source.input_format()
+            format, source = format or source.input_format(), source.output
         format = format or text
         route = routes.setdefault((id(format), id(mapper)), Route(format, mapper))
         if route.reads_files and not isinstance(source, str | os.PathLike):

@@ -24,7 +24,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except RayReduceError as error:
-            from rayreduce.cli.terminal import printable
+            from rayreduce.terminal import printable
 
             raise click.ClickException(printable(str(error))) from error
 

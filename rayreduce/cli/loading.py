@@ -15,7 +15,7 @@ from rayreduce.errors import RayReduceError, brief
 from rayreduce.jobs import BUILT_INS
 from rayreduce.tasks import describe_failure
 
-_TYPES: dict[Any, click.ParamType] = {int: click.INT, float: click.FLOAT, bool: click.BOOL}
+_TYPES: dict[Any, Any] = {int: click.INT, float: click.FLOAT, bool: click.BOOL}
 
 
 def load_job(reference: str, params: Mapping[str, str]) -> Runnable:
@@ -58,7 +58,7 @@ def _find(reference: str) -> Any:
 
 
 def _import(path: Path) -> Any:
-    """As a module beside its siblings, from its source: bytecode can miss an edit within a second."""
+    """As a module beside its siblings, and from source: bytecode can miss a quick edit."""
     name = path.stem.replace(".", "_")
     while name in sys.modules or name in sys.stdlib_module_names:
         name += "_"

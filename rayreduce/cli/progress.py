@@ -10,9 +10,9 @@ import click
 
 from rayreduce.api.handle import JobHandle
 from rayreduce.api.result import JobResult
-from rayreduce.cli.terminal import printable
 from rayreduce.scheduler.status import JobStatus, Progress
 from rayreduce.sizes import format_size
+from rayreduce.terminal import printable
 
 _PLAIN_SECONDS = 2  # between lines of a log
 

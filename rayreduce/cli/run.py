@@ -79,7 +79,9 @@ def command(
     except (RayReduceError, KeyboardInterrupt) as error:
         interrupted = isinstance(error, KeyboardInterrupt)
         if as_json:
-            _print_json(handle and handle.status(), "cancelled" if interrupted else str(error))
+            _print_json(
+                handle.status() if handle else None, "cancelled" if interrupted else str(error)
+            )
         if not interrupted:
             raise
         click.echo("The job was cancelled.", err=True)
@@ -94,7 +96,7 @@ def command(
 
 def _print_json(status: JobStatus | None, error: str | None) -> None:
     """A job that was refused before it began has no id."""
-    told = {"id": None, "state": "failed", "counters": {}, "output": None}
+    told: dict[str, object] = {"id": None, "state": "failed", "counters": {}, "output": None}
     if status:
         told = {name: getattr(status, name) for name in told}
     click.echo(json.dumps({**told, "error": error}))

@@ -77,6 +77,7 @@ class OutputFormat(Protocol):
 
     def reconcile(self, files: Sequence[str]) -> None:
         """Make the finished parts agree, before they are published. It may run more than once."""
+        return
 
     def input_format(self) -> InputFormat | None:
         """The format that reads the parts back, for `result.records()` and the next job."""

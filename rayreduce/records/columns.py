@@ -179,5 +179,6 @@ def row_sizes(column: pa.Array) -> NDArray[np.int64] | int:
         return sum(row_sizes(adopt(column.field(i))) for i in range(len(kind)))
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
         item = column.values.nbytes // max(len(column.values), 1) + 1
-        return np.diff(column.offsets.to_numpy().astype(np.int64)) * int(item) + 8
+        offsets: NDArray[np.int64] = column.offsets.to_numpy().astype(np.int64)
+        return np.diff(offsets) * int(item) + 8
     return int(column.nbytes) // max(len(column), 1)

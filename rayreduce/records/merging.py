@@ -196,7 +196,7 @@ def _merge(runs: Sequence[_Run]) -> Iterator[Columns]:
             cut = bisect(range(1), bound, key=code) and bisect(range(count), bound, 1, key=code)
             if cut:
                 taken.append([column[:cut] for column in window])
-            rest = [[column[cut:] for column in window]] if cut < count else []
+            rest: list[Columns] = [[column[cut:] for column in window]] if cut < count else []
             if runs[number].has_more and 2 * (count - cut) < full[number]:
                 rest.append(runs[number].read())
                 full[number] = len(rest[-1][0])

@@ -208,7 +208,8 @@ def _number_words(keys: pa.Array) -> Words:
     bits = values.view(np.int64)
     if values.dtype == np.float64:  # negative floats order backwards as integers
         bits = bits ^ ((bits >> 63) & np.iinfo(np.int64).max)
-    return (bits - bits.min()).view(np.uint64)
+    words: Words = (bits - bits.min()).view(np.uint64)
+    return words
 
 
 def _byte_words(data: np.ndarray, starts: Rows, lengths: Rows, depth: int) -> Words:

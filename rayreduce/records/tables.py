@@ -20,7 +20,7 @@ def to_record_batch(batch: Batch) -> pa.RecordBatch:
 
 
 def unpickled(column: pa.Array) -> pa.Array:
-    """`column` in Arrow's own types: dicts as structs, lists as lists, ints among floats as floats."""
+    """`column` in Arrow's own types: dicts as structs, and ints among floats as floats."""
     if is_tuple(column.type) and not column.null_count:
         return tuple_column(list(map(unpickled, column.flatten())))
     if column.type != PICKLED:

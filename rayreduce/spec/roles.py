@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from rayreduce.formats.protocols import InputFormat
 from rayreduce.records.batch import Batch
 
 _Role = TypeVar("_Role", bound=Callable[..., Any])
@@ -19,6 +20,9 @@ class Transform(ABC):
 
     columnar = True
     """Whether it reads a batch's Arrow columns, rather than its Python objects."""
+
+    def cast(self, role: str, input_format: InputFormat | None) -> None:  # noqa: B027
+        """Learn its role ("mapper", "combiner" or "reducer") and, as a mapper, its format."""
 
     @abstractmethod
     def transform(self, batches: Iterator[Batch]) -> Iterator[Batch]: ...

@@ -87,9 +87,9 @@ class RecordFunction(Transform):
         return *lengths, len(self._collector.keys)
 
     def _call(self) -> Call:
-        function = self._function
+        function: Callable[[Any, Any], Any] = self._function
         if not inspect.isroutine(function) and inspect.isfunction(type(function).__call__):
-            function = function.__call__
+            function = self._function.__call__
         if inspect.isgeneratorfunction(function):
             return function
 

@@ -9,6 +9,7 @@ import importlib.abc
 import importlib.util
 import io
 import linecache
+import marshal
 import os
 import pickle
 import site
@@ -21,7 +22,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 from weakref import WeakSet
 
@@ -104,12 +105,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.latest = ""
 
     def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, CodeType):  # cloudpickle would drop its file name from tracebacks
+            return marshal.loads, (marshal.dumps(obj),)
         if isinstance(obj, FunctionType | type | ModuleType):
             module = obj if isinstance(obj, ModuleType) else sys.modules.get(obj.__module__)
             if module and (root := _import_root(module)):
                 self.latest = getattr(obj, "__qualname__", obj.__name__)
                 self.roots[root] = None
                 self._take_by_value(module)
+        if isinstance(obj, ModuleType) and type(obj) is not ModuleType:  # a lazy package
+            return importlib.import_module, (obj.__name__,)
         reduced = super().reducer_override(obj)
         if isinstance(obj, type) and isinstance(reduced, tuple) and len(reduced) == 6:
             _native_classes.add(obj)
@@ -180,7 +185,7 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self._classes: dict[str, dict[str, type]] = {}
         self._imported: list[str] = []
         for path, text in sources.values():  # for tracebacks on nodes that lack the file
-            linecache.cache[path] = (partial(importlib.util.decode_source, text),)  # type: ignore[assignment]
+            linecache.cache[path] = (partial(importlib.util.decode_source, text),)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None

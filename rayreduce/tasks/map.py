@@ -44,7 +44,7 @@ def run_map(
         bad = BadRecords(job.max_bad_records, context)
         checksum = xxhash.xxh3_64()
 
-        mapper = mapper_of(job, route.mapper, bad)
+        mapper = mapper_of(job, route, bad)
         records = read_splits(route.format, pieces, mapper.columnar, bad, context)
         mapped = context.timed("mapper", mapper.transform(context.timed("read", records)))
         mapped = counted(mapped, "map_output_records", context)

@@ -1,6 +1,7 @@
 """Gives each kind of mapper, combiner and reducer the one shape: batches in, batches out."""
 
 from collections.abc import Callable, Iterator
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import pyarrow as pa
 
 from rayreduce.context import context
 from rayreduce.errors import brief
+from rayreduce.formats.protocols import InputFormat
 from rayreduce.records.batch import Batch
 from rayreduce.records.columns import PICKLED, concat, to_python
 from rayreduce.records.grouping import Groups, whole_groups, with_first_keys
@@ -16,7 +18,8 @@ from rayreduce.records.merging import batch_bytes
 from rayreduce.records.sorting import sort
 from rayreduce.records.tables import from_user, to_record_batch
 from rayreduce.spec.aggregators import Aggregator
-from rayreduce.spec.job import JobSpec, Role
+from rayreduce.spec.job import JobSpec
+from rayreduce.spec.program import Route
 from rayreduce.spec.roles import Transform, takes_batches
 from rayreduce.tasks.calls import (
     RecordCombiner,
@@ -28,11 +31,12 @@ from rayreduce.tasks.calls import (
 from rayreduce.tasks.reading import BadRecords, position
 
 
-def mapper_of(job: JobSpec, role: Role | None, bad: BadRecords) -> Transform:
+def mapper_of(job: JobSpec, route: Route, bad: BadRecords) -> Transform:
+    role = route.mapper
     if role is None:
         return _IdentityMapper(shuffles=job.reducers != 0)
     if isinstance(role, Transform):
-        return role
+        return _cast(role, "mapper", route.format)
     if takes_batches(role):
         return _BatchMapper(role, bad)
     return RecordMapper(role, batch_bytes(job.memory), bad)
@@ -45,8 +49,10 @@ def combiner_of(job: JobSpec) -> Transform | None:
         return _Fold(reducer, lift=True, finish=False)
     if isinstance(role, Aggregator):
         return _Fold(role, lift=True, finish=True)
-    if role is None or isinstance(role, Transform):
-        return role
+    if role is None:
+        return None
+    if isinstance(role, Transform):
+        return _cast(role, "combiner")
     if takes_batches(role):
         return _BatchCombiner(role, "combiner")
     return _SkippingLoneValues(RecordCombiner(role, "combiner", batch_bytes(job.memory)))
@@ -57,12 +63,18 @@ def reducer_of(job: JobSpec) -> Transform:
     if role is None:
         return _IdentityReducer()
     if isinstance(role, Transform):
-        return role
+        return _cast(role, "reducer")
     if isinstance(role, Aggregator):
         return _Fold(role, lift=job.combiner not in (None, role), finish=True)
     if takes_batches(role):
         return _BatchReducer(role, "reducer")
     return RecordReducer(role, "reducer", batch_bytes(job.memory))
+
+
+def _cast(transform: Transform, role: str, input_format: InputFormat | None = None) -> Transform:
+    transform = copy(transform)  # one object may have been given for two roles
+    transform.cast(role, input_format)
+    return transform
 
 
 def sort_keys_of(job: JobSpec) -> Callable[[pa.Array], pa.Array] | None:

@@ -38,7 +38,7 @@ def sample_keys(
         if chosen:
             # The maps will meet the same bad records, and judge them against the real limit.
             bad = BadRecords(1.0 if stage.job.max_bad_records else 0, context)
-            mapper = mapper_of(stage.job, route.mapper, bad)
+            mapper = mapper_of(stage.job, route, bad)
             context.split, context.input_file = chosen[0][0], chosen[0][0].source
             for batch in mapper.transform(_records(route, chosen, mapper.columnar, bad, context)):
                 keys.append(batch.keys.take(_spread(len(batch), _KEYS_PER_BATCH)))

@@ -1,0 +1,100 @@
+import random
+from itertools import groupby
+
+import pytest
+from hypothesis import given, settings
+from model import key_lists, rank
+
+from rayreduce.records import merging
+from rayreduce.records.batch import Batch
+from rayreduce.records.columns import to_column
+from rayreduce.records.grouping import key_values, whole_groups
+from rayreduce.records.keys import key_column
+from rayreduce.records.merging import Sorter
+from rayreduce.records.sorting import sort
+
+KINDS = {
+    "words": lambda r: "".join(r.choices("abc\0", k=r.randrange(12))),
+    "random bytes": lambda r: r.randbytes(r.randrange(1, 20)),
+    "urls": lambda r: f"https://example.org/{'deep/' * r.randrange(14)}{r.randrange(300)}",
+    "ints": lambda r: r.getrandbits(64) - 2**63 if r.random() < 0.5 else r.randrange(-99, 99),
+    "floats": lambda r: 1 + r.randrange(999) * 2.0**-52 if r.random() < 0.5 else r.gauss(0, 1e9),
+    "tuples": lambda r: (r.randrange(40), r.choice(["a", "bb", None]), r.getrandbits(62)),
+    "mixed": lambda r: r.choice([r.randrange(500), r.randrange(500) / 2, str(r.randrange(500))]),
+    "one key": lambda r: "the",
+}
+
+
+def check_sort(keys):
+    ordering, ranks = sort(key_column(keys)), list(map(rank, keys))
+    rows = sorted(range(len(keys)), key=ranks.__getitem__)
+    assert ordering.rows.tolist() == rows
+    expected = [at == 0 or ranks[row] != ranks[rows[at - 1]] for at, row in enumerate(rows)]
+    assert ordering.firsts.tolist() == expected
+
+
+@settings(max_examples=500)
+@given(key_lists())
+def test_the_sort_is_pythons_stable_sort(keys):
+    check_sort(keys)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_enough_keys_to_need_several_passes(kind):
+    generator = random.Random(1)
+    check_sort([KINDS[kind](generator) for _ in range(40_000)])
+
+
+def filled(sorter, keys, batch=100):
+    for start in range(0, len(keys), batch):
+        some = keys[start : start + batch]
+        sorter.add(Batch(key_column(some), to_column(range(start, start + len(some)))))
+    return sorter
+
+
+def groups_of(keys, order=None):
+    rows = sorted(range(len(keys)), key=lambda row: (rank(keys[row]), order(row) if order else 0))
+    return [(key, list(group)) for key, group in groupby(rows, lambda row: rank(keys[row]))]
+
+
+def read(groups, take=list):
+    chunks = key_values(groups, lambda _: None)
+    return [
+        (rank(k), take(v)) for keys, values in chunks for k, v in zip(keys, values, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("fan_in", [3, 32])
+def test_runs_on_disk_merge_into_the_same_groups(kind, fan_in, monkeypatch):
+    monkeypatch.setattr(merging, "FAN_IN", fan_in)
+    generator = random.Random(2)
+    keys = [KINDS[kind](generator) for _ in range(8000)]
+    with filled(Sorter(100_000), keys) as sorter:
+        assert read(sorter.groups()) == groups_of(keys)
+        assert sorter.spilled_records >= len(keys)
+
+
+def test_values_are_sorted_across_runs_and_ties_keep_their_order():
+    keys = ["hot" if n % 5 else f"cold {n % 35}" for n in range(8000)]
+
+    def sort_keys(values):
+        return key_column([-(value % 7) for value in values.to_pylist()])
+
+    with filled(Sorter(100_000, sort_keys), keys) as sorter:
+        assert read(sorter.groups()) == groups_of(keys, lambda row: -(row % 7))
+
+
+def test_values_left_unread_do_not_reach_the_next_key():
+    keys = [n % 3 for n in range(5000)]
+    with filled(Sorter(100_000), keys) as sorter:
+        assert read(sorter.groups(), take=next) == [(rank(n), n) for n in range(3)]
+
+
+def test_whole_groups_are_never_cut():
+    keys = [n % 4 if n % 2 else n for n in range(5000)]
+    with filled(Sorter(100_000), keys) as sorter:
+        batches = [batch.keys.to_pylist() for batch in whole_groups(sorter.groups())]
+    assert [key for batch in batches for key in batch] == sorted(keys)
+    assert len(batches) > 3
+    assert sum(len(set(batch)) for batch in batches) == len(set(keys))

@@ -1,0 +1,27 @@
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from rayreduce.records.batch import Batch
+from rayreduce.sizes import MiB
+from rayreduce.tasks.segments import cut_segments, open_segment
+
+
+def spill(rows):
+    return Batch(pa.array(np.arange(rows)), pa.array(["v" * 84] * rows, pa.large_string()))
+
+
+@pytest.mark.parametrize(
+    ("rows", "reducers"), [(10, 500), (200_000, 500), (400_000, 1), (90_000, 3)]
+)
+def test_segments_follow_the_bytes_and_give_each_partition_its_records(rows, reducers):
+    batch = spill(rows)
+    partitions = np.random.default_rng(0).zipf(1.5, rows) % reducers
+    segments = list(cut_segments(batch, partitions, reducers, 512 * MiB, label=None))
+    assert len(segments) <= batch.nbytes // MiB + 1
+    assert sum(segment.data.size for segment in segments) < 1.01 * batch.nbytes + 5000
+    assert max(segment.data.size for segment in segments) < 20 * MiB
+    for partition in range(reducers):
+        mine = [open_segment(s.data, partition)[0] for s in segments if partition in s.partitions]
+        keys = np.concatenate([each.keys for each in mine])
+        assert np.array_equal(keys, np.flatnonzero(partitions == partition))
