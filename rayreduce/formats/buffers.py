@@ -1,6 +1,6 @@
 """Between plain bytes and Arrow's columns of bytes, without a Python object per row."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,18 @@ from rayreduce.records.columns import byte_ranges
 
 Offsets = NDArray[np.int64]
 
+BYTES = pa.large_binary()
 
-def int_column(numbers: Offsets) -> pa.Array:
-    data = pa.py_buffer(np.ascontiguousarray(numbers, np.int64))
-    return pa.Array.from_buffers(pa.int64(), len(numbers), [None, data])
+
+def int_column(values: Offsets) -> pa.Array:
+    data = pa.py_buffer(np.ascontiguousarray(values, np.int64))
+    return pa.Array.from_buffers(pa.int64(), len(values), [None, data])
 
 
 def adjacent(data: Any, bounds: Offsets) -> pa.Array:
     """The bytes between each bound and the next, as large_binary, uncopied."""
     buffers = [None, pa.py_buffer(bounds), pa.py_buffer(data)]
-    return pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers)
+    return pa.Array.from_buffers(BYTES, len(bounds) - 1, buffers)
 
 
 def gather(data: Any, starts: Offsets, ends: Offsets) -> pa.Array:
@@ -47,6 +49,57 @@ def concatenate(pieces: Sequence[pa.Array | bytes], separator: bytes = b"") -> p
     """Row by row, large_binary columns and constants joined. A null makes its row null."""
     arguments = [constant(each) if isinstance(each, bytes) else each for each in pieces]
     return pc.binary_join_element_wise(*arguments, constant(separator))
+
+
+def numbers(column: pa.Array, dtype: Any) -> NDArray[Any]:
+    """A column of fixed-width numbers, uncopied. What lies under a null is undefined."""
+    width = np.dtype(dtype).itemsize
+    return np.frombuffer(column.buffers()[1] or b"", dtype, len(column), column.offset * width)
+
+
+def mask_column(flags: NDArray[np.bool_]) -> pa.Array:
+    bits = pa.py_buffer(np.packbits(flags, bitorder="little"))
+    return pa.Array.from_buffers(pa.bool_(), len(flags), [None, bits])
+
+
+def bytes_column(values: Sequence[bytes | None]) -> pa.Array:
+    present = [value or b"" for value in values] if None in values else values
+    bounds = np.zeros(len(values) + 1, np.int64)
+    np.cumsum(np.fromiter(map(len, present), np.int64, len(values)), out=bounds[1:])  # type: ignore[arg-type]
+    column = adjacent(b"".join(present), bounds)  # type: ignore[arg-type]
+    if present is values:
+        return column
+    valid = mask_column(np.array([value is not None for value in values]))
+    return pa.Array.from_buffers(BYTES, len(values), [valid.buffers()[1], *column.buffers()[1:]])
+
+
+def rows_holding(column: pa.Array, marks: bytes, below: int = 0) -> NDArray[np.bool_] | None:
+    """Which rows of a column of bytes hold one of `marks`, or a byte `below`. None if none does."""
+    data = content(column)
+    if not len(data) or data.min() > max(below, *marks):
+        return None
+    found = data < below
+    for mark in marks:
+        found |= data == mark
+    if not found.any():
+        return None
+    offsets = byte_ranges(column)[0]
+    return np.diff(found.nonzero()[0].searchsorted(offsets - offsets[0])).astype(bool)
+
+
+def rewrite_rows(
+    column: pa.Array, rows: NDArray[np.bool_], rewrite: Callable[[pa.Array], pa.Array]
+) -> pa.Array:
+    """`column`, with a costly change made to only the rows that need it."""
+    if rows.all():
+        return rewrite(column)
+    mask = mask_column(rows)
+    return pc.replace_with_mask(column, mask, rewrite(column.filter(mask)))
+
+
+def or_else(column: pa.Array, default: bytes) -> pa.Array:
+    """A large_binary column with `default` for its nulls."""
+    return pc.coalesce(column, constant(default)) if column.null_count else column
 
 
 def is_utf8(data: bytes) -> bool:

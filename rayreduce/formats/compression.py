@@ -21,11 +21,11 @@ _CODECS = {extension[1:]: codec for codec, extension in EXTENSIONS.items()} | {
     codec: codec for codec in EXTENSIONS
 }
 
-# Arrow's gzip decoder reads zlib streams too.
-_ARROW_DECODERS = {"gzip": "gzip", "deflate": "gzip", "bzip2": "bz2", "zstd": "zstd", "lz4": "lz4"}
+# Arrow's gzip decoder reads zlib streams too. Its bzip2 one fails on some runs of members.
+_ARROW_DECODERS = {"gzip": "gzip", "deflate": "gzip", "zstd": "zstd", "lz4": "lz4"}
 
 # Arrow raises OSError for a damaged stream and for a failing store, which deserves a retry.
-_DAMAGE = re.compile(r"truncated compressed|zlib|zstd|lz4|bz2|bzip2", re.IGNORECASE)
+_DAMAGE = re.compile(r"truncated compressed|zlib|zstd|lz4|bzip2|xz", re.IGNORECASE)
 
 
 def codec_named(name: str | None) -> str | None:
@@ -57,15 +57,11 @@ def compressing(file: BinaryIO, codec: str) -> BinaryIO:
 class _Decompressor(io.RawIOBase):
     def __init__(self, file: BinaryIO, codec: str, location: str) -> None:
         self._file, self._codec, self._location = file, codec, location
-        self._stream: Any
-        self._damage: tuple[type[Exception], ...] = ()
-        if codec == "xz":
-            import lzma
-
-            self._stream = lzma.LZMAFile(file) if file.peek(1) else file  # type: ignore[attr-defined]  # noqa: SIM115
-            self._damage = (lzma.LZMAError, EOFError)
-        else:
-            self._stream = pa.CompressedInputStream(file, _ARROW_DECODERS[codec])
+        self._stream = (
+            pa.CompressedInputStream(file, _ARROW_DECODERS[codec])
+            if codec in _ARROW_DECODERS
+            else _Members(file, codec)
+        )
 
     def readable(self) -> bool:
         return True
@@ -73,8 +69,8 @@ class _Decompressor(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         try:
             return int(self._stream.readinto(buffer))
-        except (OSError, *self._damage) as error:
-            if isinstance(error, OSError) and not _DAMAGE.match(str(error)):
+        except OSError as error:
+            if not _DAMAGE.match(str(error)):
                 raise
             raise RayReduceError(
                 f"{self._location} is cut short, damaged or not {self._codec} data "
@@ -84,6 +80,39 @@ class _Decompressor(io.RawIOBase):
     def close(self) -> None:
         self._file.close()
         super().close()
+
+
+class _Members:
+    """bzip2 or xz. `BZ2File` and `LZMAFile` would pass over a damaged later member in silence."""
+
+    def __init__(self, file: BinaryIO, codec: str) -> None:
+        import bz2
+        import lzma
+
+        self._file, self._codec, self._errors = file, codec, (OSError, lzma.LZMAError)
+        self._begin = bz2.BZ2Decompressor if codec == "bzip2" else lzma.LZMADecompressor
+        self._member: Any = None
+        self._unused = b""
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            data = b""
+            if self._member is None or self._member.needs_input:
+                data, self._unused = self._unused or self._file.read(1 << 16), b""
+                if not data and self._member:
+                    raise OSError("Truncated compressed stream")
+                if not data:
+                    return 0
+            member = self._member = self._member or self._begin()
+            try:
+                content = member.decompress(data, len(buffer))
+            except self._errors as error:
+                raise OSError(f"{self._codec}: {error}") from None
+            if member.eof:
+                self._member, self._unused = None, member.unused_data
+            if content:
+                buffer[: len(content)] = content
+                return len(content)
 
 
 class _Compressor(io.RawIOBase):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO, overload
 
+from rayreduce.context import context
 from rayreduce.errors import RayReduceError
 from rayreduce.formats.compression import EXTENSIONS, codec_named, codec_of
 from rayreduce.formats.protocols import BadRecord, InputFormat, OutputFormat, RecordWriter
@@ -18,6 +19,7 @@ from rayreduce.sizes import MiB, format_size, parse_size
 
 BATCH_BYTES = MiB  # small enough for the cache, large enough to hide the cost of a call
 MAX_RECORD_SIZE = 256 * MiB
+MAX_NESTING = 200  # pickling a record takes a few of Python's 1,000 stack frames for each level
 
 Records = Iterator[Batch | tuple[Any, Any] | BadRecord]
 Directory = Callable[[Any, Any], Any]
@@ -112,6 +114,15 @@ class FileInputFormat(InputFormat):
             yield from self.read(file, split)
 
 
+def tick() -> None:
+    """Tell the running task, if there is one, that work with no records to show goes on."""
+    try:
+        task = context()
+    except RayReduceError:
+        return
+    task.tick()
+
+
 def too_large(source: str, offset: int, limit: int) -> RayReduceError:
     return RayReduceError(
         f"The record at offset {offset} of {source} is larger than {format_size(limit)}. "
@@ -148,7 +159,12 @@ class FileOutputFormat(OutputFormat):
             return self.open(join(folder, name))
         from rayreduce.formats.directories import DirectoryWriter
 
-        return DirectoryWriter(self.directory, lambda path: self.open(join(folder, path, name)))
+        return DirectoryWriter(self.directory, self.open, folder, name)
+
+
+def parts_among(files: Sequence[str]) -> list[str]:
+    """The files that a writer made, without those that a task put beside them."""
+    return [file for file in files if file.rpartition("/")[2].startswith("part-")]
 
 
 class _PlainWriter:

@@ -7,13 +7,23 @@ import re
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import BinaryIO
+from functools import partial
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayreduce.formats.buffers import Offsets, concatenate, content, gather
+from rayreduce.formats.buffers import (
+    BYTES,
+    Offsets,
+    concatenate,
+    content,
+    gather,
+    numbers,
+    or_else,
+    rows_holding,
+)
 from rayreduce.formats.files import BATCH_BYTES, MAX_RECORD_SIZE, FileSplit, too_large
 from rayreduce.records.columns import byte_ranges
 from rayreduce.sizes import KiB
@@ -37,7 +47,7 @@ class Lines:
     def __len__(self) -> int:
         return len(self.starts)
 
-    def __getitem__(self, rows: slice) -> "Lines":
+    def __getitem__(self, rows: Any) -> "Lines":
         return Lines(self.data, self.starts[rows], self.ends[rows], self.offsets[rows])
 
     def __iter__(self) -> Iterator[bytes]:
@@ -84,6 +94,10 @@ def _terminators(data: bytes, delimiter: bytes | None, final: bool) -> tuple[Off
     return ends, lasts + 1
 
 
+class Splitter(Protocol):
+    def __call__(self, data: bytes, *, final: bool, position: int) -> tuple[Lines, int]: ...
+
+
 def read_lines(
     read: Callable[[int], bytes],
     source: str,
@@ -94,18 +108,20 @@ def read_lines(
     end: int | None = None,
     limit: int = MAX_RECORD_SIZE,
     skip_bom: bool = False,
+    splitter: Splitter | None = None,
 ) -> Iterator[Lines]:
     """The lines of a stream that start in `[start, end)`. The stream stands at `position`.
 
     `read(n)` may return fewer bytes, as a pipe does, but none only at the end.
     """
     rest, final = b"", False
+    splitter = splitter or partial(split_lines, delimiter=delimiter)
     slack = len(BOM_UTF8) + len(delimiter or b"\r")
     while not final and (end is None or position < end):
         wanted = BATCH_BYTES if end is None else min(BATCH_BYTES, end - position + _OVERRUN)
         # Doubling keeps the cost of a very long line linear.
         data, final = _extend(rest, read, max(wanted, min(len(rest), limit + slack - len(rest))))
-        lines, used = split_lines(data, delimiter, final=final, position=position)
+        lines, used = splitter(data, final=final, position=position)
         if skip_bom and position == 0 and used and data.startswith(BOM_UTF8):
             lines.starts[0] = min(len(BOM_UTF8), lines.ends[0])
             lines = lines[: 0 if data == BOM_UTF8 else None]
@@ -119,9 +135,10 @@ def read_lines(
         elif len(lines):
             yield lines
         rest, position = data[used:], position + used
-        if end is not None and position < start and position + len(rest) > end:
-            return  # the whole range lies inside an earlier split's line
-        if len(rest) > limit + slack and (end is None or position < end):
+        too_long = len(rest) > limit + slack
+        if end is not None and position < start and (too_long or position + len(rest) > end):
+            return  # the line is an earlier split's, and fills this one or fails there
+        if too_long and (end is None or position < end):
             raise too_large(source, position, limit)
 
 
@@ -175,7 +192,7 @@ def _seek_before(file: BinaryIO, start: int, delimiter: bytes | None) -> int:
 def split_pairs(lines: pa.Array, separator: bytes) -> tuple[pa.Array, pa.Array]:
     """Each line before and after its first separator. With none, the second half is empty."""
     offsets, data = byte_ranges(lines)
-    found = pc.find_substring(lines.view(pa.large_binary()), separator).to_numpy()
+    found = numbers(pc.find_substring(lines.view(BYTES), separator), np.int64)
     starts, ends = offsets[:-1], offsets[1:]
     middles = np.where(found < 0, ends, starts + found)
     keys = gather(data, starts, middles)
@@ -191,8 +208,5 @@ def join_lines(fields: Sequence[pa.Array], separator: bytes = b"\t") -> memoryvi
 
 def find_line_break(column: pa.Array) -> int | None:
     """The first row of a large_binary column that holds a CR or an LF."""
-    data = content(column)
-    if not len(data) or data.min() > CR or not ((data == LF).any() or (data == CR).any()):
-        return None
-    rows = pc.indices_nonzero(pc.match_substring_regex(column, "[\r\n]"))
-    return int(rows[0].as_py()) if len(rows) else None
+    rows = rows_holding(or_else(column, b""), b"\r\n")
+    return None if rows is None else int(rows.argmax())

@@ -8,10 +8,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayreduce.errors import RayReduceError, brief
-from rayreduce.formats.buffers import concatenate, constant
+from rayreduce.formats.buffers import (
+    BYTES,
+    bytes_column,
+    concatenate,
+    constant,
+    mask_column,
+    numbers,
+    or_else,
+    rewrite_rows,
+)
 from rayreduce.records.columns import is_tuple, to_python
-
-BYTES = pa.large_binary()
 
 # Between these, Arrow prints a float with Python's digits and, like Python, with no exponent.
 _PLAIN_FLOATS = 1e-4, 1e10
@@ -46,7 +53,7 @@ def print_column(column: pa.Array, separator: bytes = b"\t") -> pa.Array:
 
 
 def print_each(values: Sequence[Any], printer: Callable[[Any], bytes]) -> pa.Array:
-    return pa.array([None if value is None else printer(value) for value in values], BYTES)
+    return bytes_column([None if value is None else printer(value) for value in values])
 
 
 def print_scalars(column: pa.Array) -> pa.Array | None:
@@ -63,27 +70,28 @@ def print_scalars(column: pa.Array) -> pa.Array | None:
     if types.is_boolean(kind):
         return pc.if_else(column, constant(b"True"), constant(b"False"))
     if types.is_floating(kind):
-        return _print_floats(column.cast(pa.float64()))
+        return print_floats(column)
     if types.is_timestamp(kind) and kind.tz is None and kind.unit != "ns":
         printed = column.cast(pa.timestamp("us")).cast(pa.large_string())
         return pc.replace_substring(printed, ".000000", "").view(BYTES)
     return None
 
 
-def _print_floats(column: pa.Array) -> pa.Array:
-    printed = column.cast(pa.large_string()).view(BYTES)
-    numbers = (column.fill_null(0.5) if column.null_count else column).to_numpy()
-    size = np.abs(numbers)
+def print_floats(column: pa.Array, printer: Callable[[float], bytes] = print_value) -> pa.Array:
+    """Floats as Python prints them, but `printer` takes the tiny, the huge and the not finite."""
+    column = column.cast(pa.float64())
+    printed, values = column.cast(pa.large_string()).view(BYTES), numbers(column, np.float64)
     with np.errstate(invalid="ignore"):
+        size = np.abs(values)
         plain = (size >= _PLAIN_FLOATS[0]) & (size < _PLAIN_FLOATS[1]) | (size == 0)
-        whole = plain & (numbers == np.floor(numbers))
+        whole = plain & (values == np.floor(values))
     if whole.any():
-        printed = concatenate([printed, pc.if_else(whole, constant(b".0"), constant(b""))])
+        printed = rewrite_rows(printed, whole, lambda rows: concatenate([rows, b".0"]))
     if not plain.all():
-        others = pa.array(list(map(repr, numbers[~plain].tolist())), BYTES)
-        printed = pc.replace_with_mask(printed, ~plain, others)
+        others = column.filter(mask_column(~plain)).to_pylist()
+        printed = rewrite_rows(printed, ~plain, lambda _: print_each(others, printer))
     return printed
 
 
 def or_empty(printed: pa.Array) -> pa.Array:
-    return printed.fill_null(constant(b"")) if printed.null_count else printed
+    return or_else(printed, b"")

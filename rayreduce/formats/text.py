@@ -16,6 +16,7 @@ from rayreduce.formats.files import (
     FileOutputFormat,
     FileSplit,
     Pieces,
+    tick,
 )
 from rayreduce.formats.lines import (
     Lines,
@@ -93,6 +94,7 @@ class NLineInput(TextInput):
             for lines in self.lines(file, whole):
                 starts += lines.offsets[-count % self.n :: self.n].tolist()
                 count, end = count + len(lines), int(lines.offsets[-1]) + 1
+                tick()
         # The offsets of a compressed file count its content, which may be the longer.
         return Pieces(replace(whole, length=max(whole.length, end)), starts)
 

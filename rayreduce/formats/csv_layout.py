@@ -1,0 +1,131 @@
+"""What the top of a CSV file says about the rest: its delimiter and its columns."""
+
+import re
+from codecs import BOM_UTF8
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from rayreduce.errors import RayReduceError, brief
+from rayreduce.formats.csv_rows import Dialect
+from rayreduce.formats.files import too_large
+from rayreduce.formats.rows import Names, first_repeated
+from rayreduce.sizes import KiB
+
+DELIMITERS = (b",", b";", b"\t")
+
+_SAMPLE_BYTES, _SAMPLE_ROWS = 16 * KiB, 20
+_LINE = re.compile(rb"[^\r\n]*+(?:\r\n?|\n|\Z)")
+_BLANK_LINES = re.compile(rb"(?:[ \t,;]*+(?:[\r\n]|\Z))*+")
+_EXCEL_HINT = re.compile(rb"sep=([^\r\n])[\r\n]")
+
+TITLE_MEND = "If there is a title above the header, pass skip_rows=."
+
+
+@dataclass(frozen=True)
+class Layout:
+    dialect: Dialect
+    names: tuple[str, ...]
+    padding: int
+    """How many columns after those have no name, and must stay empty."""
+    start: int
+    """The offset of the first row of data."""
+
+
+@dataclass(frozen=True)
+class LayoutOptions:
+    delimiter: bytes | None
+    quote: bytes
+    header: bool
+    names: Names
+    skip_rows: int
+
+    def read(
+        self, file: BinaryIO, source: str, decode: Callable[[bytes], str], limit: int
+    ) -> tuple[Layout | None, bytes]:
+        """The file's layout, None if it has no rows, and the bytes that were read to learn it."""
+        head = b""
+        while True:
+            wanted = max(_SAMPLE_BYTES, len(head))
+            head += (more := file.read(wanted))
+            final = len(more) < wanted
+            if (layout := self._layout(head, final, source, decode)) or final:
+                return layout, head
+            if len(head) > limit:
+                raise too_large(source, 0, limit)
+
+    def _layout(
+        self, head: bytes, final: bool, source: str, decode: Callable[[bytes], str]
+    ) -> Layout | None:
+        top, delimiter = len(BOM_UTF8) * head.startswith(BOM_UTF8), self.delimiter
+        if hint := _EXCEL_HINT.match(head, top):
+            top, delimiter = _skip(_LINE, head, top), delimiter or hint[1]
+        for _ in range(min(self.skip_rows, len(head))):
+            top = _skip(_LINE, head, top)
+        if self.header:
+            top = _skip(_BLANK_LINES, head, top)
+        samples: dict[bytes, tuple[list[list[bytes]], int]] = {}
+        for each in [delimiter] if delimiter else DELIMITERS:
+            if each in head or not samples:
+                dialect = Dialect(each, self.quote)
+                rows, used = dialect.rows(head[top:], final=final)
+                if not rows:
+                    return None
+                after = int(rows.starts[1]) if len(rows) > 1 else used
+                cells = [dialect.cells(row) for row in rows[:_SAMPLE_ROWS]]
+                samples[each] = [row for row in cells if any(row)] or cells[:1], after
+        decode(b"".join(next(iter(samples.values()))[0][0]) if self.header else b"")
+        chosen = _choose({each: rows for each, (rows, _) in samples.items()}, source, delimiter)
+        (first, *others), after = samples[chosen]
+        dialect, start = Dialect(chosen, self.quote), top + after * self.header
+        if self.names:
+            return Layout(dialect, self.names, 0, start)
+        if not self.header:
+            return Layout(dialect, tuple(f"column_{n}" for n in range(len(first))), 0, start)
+        names, width = list(map(decode, first)), len(first)
+        while len(names) > 1 and not names[-1]:
+            if any(any(row[len(names) - 1 :]) for row in others):
+                raise RayReduceError(
+                    f"The header of {source}, {brief(names)}, has no name for column "
+                    f"{len(names)}. {TITLE_MEND} Or name every column with names=."
+                )
+            names.pop()
+        if (name := first_repeated(names)) is not None:
+            raise RayReduceError(
+                f"The header of {source} has the repeated column name {brief(name)}. Name every "
+                f"column with names=, or pass header=False if it is no header. {TITLE_MEND}"
+            )
+        return Layout(dialect, tuple(names), width - len(names), start)
+
+
+def _skip(pattern: re.Pattern[bytes], head: bytes, position: int) -> int:
+    match = pattern.match(head, position)
+    assert match
+    return match.end()
+
+
+def _choose(samples: dict[bytes, list[list[bytes]]], source: str, given: bytes | None) -> bytes:
+    """The one delimiter that cuts the first row into cells, and the next rows into as many."""
+    widths = {each: list(map(len, rows)) for each, rows in samples.items()}
+    in_first = [each for each in widths if widths[each][0] > 1]
+    if given or len(in_first) == 1:
+        return given or in_first[0]
+    if in_first:
+        agreeing = {each: widths[each].count(widths[each][0]) for each in in_first}
+        best = [each for each in in_first if agreeing[each] == max(agreeing.values())]
+        if len(best) > 1:
+            raise RayReduceError(
+                f"The cells of {source} could be separated by "
+                f"{' or by '.join(repr(each.decode()) for each in best)}. Pass delimiter=. {TITLE_MEND}"
+            )
+        return best[0]
+    for each, (_, *below) in widths.items():
+        for width, count in Counter(below).most_common(1):
+            if width > 1 and 2 * count >= len(below):
+                raise RayReduceError(
+                    f"The first row of {source} is one cell, but those below it have {width}, "
+                    f"separated by {each.decode()!r}. {TITLE_MEND} If the file has one column, "
+                    "pass a delimiter= that it does not use."
+                )
+    return DELIMITERS[0]

@@ -1,0 +1,192 @@
+"""Writing CSV."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rayreduce.errors import RayReduceError
+from rayreduce.formats.buffers import (
+    BYTES,
+    bytes_column,
+    concatenate,
+    constant,
+    rewrite_rows,
+    rows_holding,
+)
+from rayreduce.formats.csv_input import CsvInput, checked_mark, parse
+from rayreduce.formats.csv_rows import Dialect
+from rayreduce.formats.files import MAX_RECORD_SIZE, Directory, FileSplit
+from rayreduce.formats.json_printing import print_json
+from rayreduce.formats.lines import join_lines
+from rayreduce.formats.printing import or_empty, print_each, print_scalars, print_value
+from rayreduce.formats.protocols import BadRecord
+from rayreduce.formats.rows import Column, as_scalars, checked_names
+from rayreduce.formats.streams import create_file, open_file
+from rayreduce.formats.tables import TableFile, TableOutputFormat
+from rayreduce.records.batch import Batch
+from rayreduce.records.columns import byte_ranges, to_python
+
+# Text that a spreadsheet would run: anything after "=", and after "+", "-" or "@" a function call,
+# a link to another program, a cell's address or a sum. Numbers, @names and most prose are not.
+_FORMULA = (
+    r"(?s)'*[\t\r\n ]*(?:=.|[-+@](?:.*[A-Za-z][\w.]*\(|.*\|.*!|[-+@=( ]*\$?[A-Z]{1,3}\$?\d+\b"
+    r"|[-+@=( ]*[\d.]+[ )]*[+*/^&]))"
+)
+_FORMULA_STARTS = np.isin(np.arange(256), list(b"'\t\r\n =-+@"))
+
+_WIDEST = 4 * MAX_RECORD_SIZE  # of the rows that are read back
+
+
+def _escape_formulas(cells: pa.Array) -> pa.Array:
+    """An apostrophe, the spreadsheets' own mark of text, before each cell that looks runnable."""
+    offsets, data = byte_ranges(cells)
+    if not len(data) or not (rows := _FORMULA_STARTS[data.take(offsets[:-1], mode="clip")]).any():
+        return cells
+
+    def escape(suspects: pa.Array) -> pa.Array:
+        runnable = pc.match_substring_regex(suspects, f"^{_FORMULA}")
+        return pc.if_else(runnable, concatenate([b"'", suspects]), suspects)
+
+    return rewrite_rows(cells, rows, escape)
+
+
+def _print_cell(value: Any) -> bytes:
+    return print_json(value) if isinstance(value, list | tuple | dict) else print_value(value)
+
+
+class CsvOutput(TableOutputFormat):
+    """A row for each record, in UTF-8, under the same header in every part.
+
+    A cell is what `str` gives, or JSON for a list or a dict. None is an empty cell.
+    """
+
+    def __init__(
+        self,
+        columns: Iterable[str] | None = None,
+        *,
+        delimiter: str = ",",
+        header: bool = True,
+        escape_formulas: bool = True,
+        compression: str | None = None,
+        directory: Directory | None = None,
+    ) -> None:
+        super().__init__(compression=compression, directory=directory)
+        self.columns = checked_names(columns, "columns")
+        self.dialect = Dialect(checked_mark(delimiter, "delimiter"), b'"')
+        self.header, self.escape_formulas = bool(header), bool(escape_formulas)
+        if delimiter in "\"'":
+            raise RayReduceError("The delimiter cannot be a quote. Choose another.")
+        if not header and not self.columns:
+            raise RayReduceError("Without a header, columns= must fix the order of the fields.")
+
+    def stored(self, name: str, column: Column) -> pa.Array:
+        scalars = as_scalars(column) if isinstance(column, list) else column
+        cells = None if scalars is None else print_scalars(scalars)
+        if cells is None:
+            cells = print_each(
+                column if isinstance(column, list) else to_python(column), _print_cell
+            )
+        elif scalars is not None and pa.types.is_primitive(scalars.type):  # numbers and dates
+            return cells
+        return _escape_formulas(cells) if self.escape_formulas else cells
+
+    def create(self, location: str, schema: pa.Schema) -> TableFile:
+        file = _File(location, self.compression, self.dialect)
+        if self.header and schema.names:
+            file.write_cells([self.stored(name, [name]) for name in schema.names])
+        return file
+
+    def reconcile(self, files: Sequence[str]) -> None:
+        if not self.columns:
+            super().reconcile(files)
+
+    def schema_of(self, location: str) -> pa.Schema:
+        with open_file(location, 0) as file:
+            blocks = self.dialect.blocks(
+                file.read, location, position=0, start=0, end=1, limit=_WIDEST
+            )
+            names = [name for _, row in blocks for name in self.dialect.cells(row)]
+        plain = self._unescaped(bytes_column(names)).cast(pa.string()).to_pylist()
+        return pa.schema([(name, BYTES) for name in plain])
+
+    def rows_in(self, location: str) -> Iterator[pa.RecordBatch]:
+        schema = self.schema_of(location)
+        nulls = {
+            "null_values": [""],
+            "strings_can_be_null": True,
+            "quoted_strings_can_be_null": False,
+        }
+        with open_file(location) as file:
+            blocks = self.dialect.blocks(
+                file.read, location, position=0, start=1, end=None, limit=_WIDEST
+            )
+            yield from (parse(data, self.dialect, schema, **nulls) for _, data in blocks)
+
+    def _unescaped(self, cells: pa.Array) -> pa.Array:
+        return _unescape_formulas(cells) if self.escape_formulas else cells
+
+    def input_format(self) -> CsvInput:
+        return (_UnescapingInput if self.escape_formulas else CsvInput)(
+            delimiter=self.dialect.delimiter.decode(), header=self.header, names=self.columns
+        )
+
+
+def _unescape_formulas(cells: pa.Array) -> pa.Array:
+    if not pc.starts_with(cells, "'").true_count:
+        return cells
+    return pc.replace_substring_regex(cells, f"^'({_FORMULA})", r"\1", max_replacements=1)
+
+
+class _UnescapingInput(CsvInput):
+    """Reads back the very text that the job yielded."""
+
+    def batch_reader(self, split: FileSplit) -> Iterator[Batch | BadRecord]:
+        for item in super().batch_reader(split):
+            if isinstance(item, Batch):
+                names = bytes_column([name.encode() for name in item.values.type.names])
+                rows = pa.RecordBatch.from_arrays(
+                    list(map(_unescape_formulas, item.values.flatten())),
+                    _unescape_formulas(names.view(pa.large_string())).to_pylist(),
+                )
+                item = Batch.of_table(rows, item.offsets)
+            yield item
+
+
+class _File:
+    def __init__(self, location: str, codec: str | None, dialect: Dialect) -> None:
+        self._file, self._delimiter = create_file(location, codec), dialect.delimiter
+        # A spreadsheet may guess another delimiter, and find a formula after it.
+        self._special = bytes({*b'"\r\n;\t', *dialect.delimiter})
+
+    def write(self, rows: pa.Table) -> None:
+        for batch in rows.to_batches():
+            self.write_cells(batch.columns)
+
+    def write_cells(self, columns: list[pa.Array]) -> None:
+        fields = list(map(self._quoted, columns))
+        if all(field.null_count for field in fields):  # a row of bare delimiters reads as blank
+            blank = pc.is_null(pc.coalesce(*fields))
+            fields[0] = pc.if_else(blank, constant(b'""'), fields[0])
+        self._file.write(join_lines(list(map(or_empty, fields)), self._delimiter))
+
+    def _quoted(self, cells: pa.Array) -> pa.Array:
+        """Quotes where they are needed, and around blank text, to tell it from None."""
+        offsets, data = byte_ranges(cells)
+        rows = offsets[1:] == offsets[:-1]
+        if len(data):
+            rows |= data.take(offsets[:-1], mode="clip") == ord(" ")
+        if (special := rows_holding(cells, self._special)) is not None:
+            rows |= special
+        return rewrite_rows(cells, rows, _quote) if rows.any() else cells
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _quote(cells: pa.Array) -> pa.Array:
+    if rows_holding(cells, b'"') is not None:
+        cells = pc.replace_substring(cells, '"', '""')
+    return concatenate([b'"', cells, b'"'])

@@ -1,0 +1,192 @@
+"""From keys and values to a table's named columns, and from a table's rows to records.
+
+A dict is its own columns, and a tuple is a column for each field. Other keys and values are the
+columns `key` and `value`. With `names`, the key's fields take the first and the value's the rest.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, repeat
+from typing import Any, TypeAlias
+
+import pyarrow as pa
+
+from rayreduce.errors import RayReduceError, brief
+from rayreduce.formats.protocols import BadRecord
+from rayreduce.records.batch import Batch
+from rayreduce.records.columns import PICKLED, is_tuple, native_column, to_column, to_python
+
+MAX_COLUMNS = 10_000  # more means that data, such as ids, has become the names
+
+Names = tuple[str, ...] | None
+Column: TypeAlias = pa.Array | list[Any]
+Row = Mapping[str, Any]
+
+
+def checked_names(names: Iterable[str] | None, option: str) -> Names:
+    if names is None:
+        return None
+    found = () if isinstance(names, str) or not isinstance(names, Iterable) else tuple(names)
+    if not found or not all(isinstance(name, str) for name in found):
+        raise RayReduceError(f"{option} must be a list of columns' names, not {names!r}.")
+    if (name := first_repeated(found)) is not None:
+        raise RayReduceError(f"{option} names {name!r} twice. Give each column its own name.")
+    return found
+
+
+def first_repeated(names: Iterable[str]) -> str | None:
+    seen = set()
+    for name in names:
+        if name in seen:
+            return name
+        seen.add(name)
+    return None
+
+
+def as_records(items: Iterable[Batch | BadRecord]) -> Iterator[Batch | BadRecord]:
+    """A table's batches for a mapper of records, whose rows are dicts whatever the names.
+
+    Columns named "0", "1", ..., as pandas names them by default, would otherwise read as tuples.
+    """
+    for item in items:
+        if isinstance(item, Batch) and is_tuple(item.values.type):
+            item = Batch.of([None] * len(item), item.values.to_pylist(), item.offsets)
+        yield item
+
+
+def columns_of(batch: Batch, names: Names) -> dict[str, Column]:
+    """A batch as named columns, each in Arrow if it was so already."""
+    if (columns := arrow_columns(batch, names)) is not None:
+        return {name: to_python(c) if c.type == PICKLED else c for name, c in columns.items()}
+    return transpose(rows_of(batch, names), names)
+
+
+def transpose(rows: Sequence[Row], names: Names = None) -> dict[str, Column]:
+    """The rows' fields as columns, in the order of their first appearance."""
+    found = names or dict.fromkeys(chain.from_iterable(rows))
+    if len(found) > MAX_COLUMNS:
+        raise too_many_columns()
+    for name in found:
+        if not isinstance(name, str):
+            raise RayReduceError(
+                f"A dict's keys name a table's columns, so they must be text, not {brief(name)}. "
+                'To keep a dict in one cell, yield {"column": the_dict}.'
+            )
+    return {name: [row.get(name) for row in rows] for name in found}
+
+
+def too_many_columns() -> RayReduceError:
+    return RayReduceError(
+        f"The records have more than {MAX_COLUMNS:,} different fields. If a dict's keys are data, "
+        "yield a record for each of its items, or a list of them."
+    )
+
+
+def as_scalars(values: list[Any]) -> pa.Array | None:
+    """Python values as an Arrow column, if they are all of one plain type."""
+    kinds = set(map(type, values))
+    return None if tuple in kinds else native_column(values, kinds, to_column)
+
+
+def arrow_columns(batch: Batch, names: Names) -> dict[str, pa.Array] | None:
+    """`columns_of` without a Python object per row, or None if the rows may differ in shape."""
+    if type(batch).objects is not Batch.objects:  # it holds objects, which may need pickling
+        return None
+    key, value = _shape(batch.keys, whole=True), _shape(batch.values, whole=True)
+    if key is _RAGGED or value is _RAGGED:
+        return None
+    try:
+        row = _row(key, value, names)
+    except RayReduceError:
+        return None  # for the rows to fail, with a record to show
+    row = row or {"value": None}
+    return {name: pa.nulls(len(batch)) if row[name] is None else row[name] for name in row}
+
+
+_RAGGED = object()
+
+
+def _shape(column: pa.Array, *, whole: bool = False) -> Any:
+    """A column as the tuple or the dict that each of its rows is, with columns for fields."""
+    kind = column.type
+    if whole and (kind == pa.null() or 0 < len(column) == column.null_count):
+        return None
+    if kind == PICKLED:
+        return _RAGGED
+    if not pa.types.is_struct(kind) or not (whole or is_tuple(kind)):
+        return _RAGGED if whole and column.null_count else column
+    if column.null_count:
+        return _RAGGED
+    if not is_tuple(kind):
+        if (name := first_repeated(kind.names)) is not None:
+            raise RayReduceError(f"A batch has two columns named {name!r}. Rename one.")
+        return dict(zip(kind.names, column.flatten(), strict=True))
+    fields = tuple(map(_shape, column.flatten()))
+    return _RAGGED if any(field is _RAGGED for field in fields) else fields
+
+
+def rows_of(batch: Batch, names: Names) -> Sequence[Row]:
+    keys, values = batch.objects()
+    are_rows = set(map(type, keys)) == {type(None)} and set(map(type, values)) == {dict}
+    if are_rows and (names is None or set(map(tuple, values)) == {names}):
+        return values
+    return list(map(_row, keys, values, repeat(names)))
+
+
+def _row(key: Any, value: Any, names: Names) -> Row:
+    if names is None:
+        return _merged(_self_named(key, "key"), _self_named(value, "value"))
+    row = dict.fromkeys(names)
+    if isinstance(key, Mapping) or isinstance(value, Mapping):
+        row.update(_merged(_named(key, names, front=True), _named(value, names, front=False)))
+        if len(row) > len(names):
+            raise RayReduceError(
+                f"The record {brief((key, value))} has the field {list(row)[len(names)]!r}, which "
+                f"is not among columns={list(names)}. Add it there, or leave it out of the record."
+            )
+        return row
+    fields = _fields(value)
+    if key is not None or len(fields) != len(names):
+        fields = _fields(key) + fields
+    if value is None and len(fields) <= len(names) + 1:
+        return row | dict(zip(names, fields, strict=False))
+    if len(fields) != len(names):
+        count = len(fields) - (key is None) - (value is None)
+        raise RayReduceError(
+            f"The record {brief((key, value))} has {count} fields, but "
+            f"columns={list(names)} names {len(names)}. Name the key's and then the value's."
+        )
+    return dict(zip(names, fields, strict=True))
+
+
+def _fields(side: Any) -> list[Any]:
+    if not isinstance(side, tuple):
+        return [side]
+    return [field for each in side for field in _fields(each)]
+
+
+def _named(side: Any, names: tuple[str, ...], *, front: bool) -> Row:
+    if side is None or isinstance(side, Mapping):
+        return side or {}
+    if len(fields := _fields(side)) > len(names):
+        raise RayReduceError(f"{brief(side)} has more fields than columns={list(names)} names.")
+    return dict(zip(names if front else names[-len(fields) :], fields, strict=False))
+
+
+def _self_named(side: Any, name: str) -> Row:
+    if side is None or isinstance(side, Mapping):
+        return side or {}
+    if not isinstance(side, tuple):
+        return {name: side}
+    if hasattr(side, "_fields"):
+        return dict(zip(side._fields, side, strict=True))
+    return {f"{name}_{position}": field for position, field in enumerate(_fields(side))}
+
+
+def _merged(key: Row, value: Row) -> Row:
+    for name, field in key.items():
+        if name in value and value[name] != field:
+            raise RayReduceError(
+                f"The key and the value both fill the column {name!r}, with {brief(field)} and "
+                f"{brief(value[name])}. Yield None as the key, or name the key's in columns=."
+            )
+    return {**key, **value}

@@ -1,0 +1,121 @@
+"""Outputs with one schema over all their parts, though records show it only bit by bit."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import Protocol
+
+import pyarrow as pa
+
+from rayreduce.formats.files import FileOutputFormat, parts_among, tick
+from rayreduce.formats.protocols import RecordWriter
+from rayreduce.formats.rows import Column, Names, columns_of
+from rayreduce.formats.schemas import conform, merge_schemas
+from rayreduce.formats.streams import delete_file, move_file, scratch_beside
+from rayreduce.records.batch import Batch
+
+
+class TableFile(Protocol):
+    def write(self, rows: pa.Table) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class TableOutputFormat(FileOutputFormat, ABC):
+    """A file's schema comes before its rows, so a file is rewritten if its schema must widen."""
+
+    columns: Names = None
+    buffer_size = 0
+    """How many bytes of rows to gather for each write."""
+
+    @abstractmethod
+    def stored(self, name: str, column: Column) -> pa.Array:
+        """A column in the type that the file stores."""
+
+    @abstractmethod
+    def create(self, location: str, schema: pa.Schema) -> TableFile: ...
+
+    @abstractmethod
+    def schema_of(self, location: str) -> pa.Schema: ...
+
+    @abstractmethod
+    def rows_in(self, location: str) -> Iterator[pa.RecordBatch]:
+        """What was written to a file."""
+
+    def table(self, columns: dict[str, Column]) -> pa.RecordBatch:
+        stored = [self.stored(name, column) for name, column in columns.items()]
+        return pa.RecordBatch.from_arrays(stored, list(columns))
+
+    def open(self, location: str) -> RecordWriter:
+        return _Writer(self, location)
+
+    def reconcile(self, files: Sequence[str]) -> None:
+        schemas = {}
+        for part in parts_among(files):
+            schemas[part] = self.schema_of(part)
+            tick()
+        merged = merge_schemas(dict.fromkeys(schemas.values()))
+        for part, schema in schemas.items():
+            if schema != merged:
+                self.rewrite([part], part, merged)
+
+    def rewrite(self, sources: Sequence[str], target: str, schema: pa.Schema) -> None:
+        """Replace `target`, in one step, by the rows of `sources` in a wider schema."""
+        scratch = scratch_beside(target)
+        with closing(_Writer(self, scratch, schema)) as writer:
+            for source in sources:
+                for rows in self.rows_in(source):
+                    writer.add(rows)
+                    tick()
+        move_file(scratch, target)
+
+
+class _Writer:
+    """Starts a new file whenever the schema widens, and joins the files when it closes."""
+
+    def __init__(
+        self, format: TableOutputFormat, location: str, schema: pa.Schema | None = None
+    ) -> None:
+        self._format, self._location = format, location
+        if schema is None:
+            schema = format.table({name: [] for name in format.columns or ()}).schema
+        self._schema = schema
+        self._buffer: list[pa.RecordBatch] = []
+        self._buffered = 0
+        self._file: TableFile | None = None
+        self._files: list[str] = []
+
+    def write(self, batch: Batch) -> None:
+        columns = columns_of(batch, self._format.columns)
+        self.add(self._format.table(columns or ({"value": [None] * len(batch)} if batch else {})))
+
+    def add(self, rows: pa.RecordBatch) -> None:
+        if rows.schema != self._schema:
+            merged = merge_schemas([self._schema, rows.schema])
+            if merged != self._schema and self._file:
+                self._file.close()
+                self._file = None
+            self._schema = merged
+        self._buffer.append(rows)
+        self._buffered += rows.nbytes
+        if self._buffered > self._format.buffer_size:
+            self._flush()
+
+    def _flush(self) -> None:
+        buffer, self._buffer, self._buffered = self._buffer, [], 0
+        if self._file is None:
+            self._files.append(scratch_beside(self._location) if self._files else self._location)
+            self._file = self._format.create(self._files[-1], self._schema)
+        if batches := [conform(rows, self._schema) for rows in buffer if len(rows)]:
+            self._file.write(pa.Table.from_batches(batches))
+
+    def close(self) -> None:
+        try:
+            self._flush()
+        finally:
+            if self._file:
+                self._file.close()
+        if len(self._files) > 1:
+            self._format.rewrite(self._files, self._location, self._schema)
+            for scratch in self._files[1:]:
+                delete_file(scratch)

@@ -1,0 +1,189 @@
+import csv
+import gzip
+import io
+from datetime import date
+from decimal import Decimal
+
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import rayreduce as rr
+from rayreduce.formats import csv_rows, lines
+
+from .helpers import items, objects, read, table, values, write, write_parts
+
+CELLS = st.text('a,"\n\r é', max_size=6)
+PEOPLE = [{"id": "007", "name": "NA"}, {"id": "8", "name": "Zoë"}]
+
+
+@pytest.fixture
+def tiny_blocks(monkeypatch):
+    """Small files then cross the edges that large ones do."""
+    monkeypatch.setattr(csv_rows, "_NEARBY", 3)
+    monkeypatch.setattr(lines, "BATCH_BYTES", 16)
+
+
+def dicts(text):
+    return list(csv.DictReader(io.StringIO(text, newline="")))
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(st.tuples(CELLS, CELLS).filter(lambda row: "".join(row).strip()), max_size=6),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    st.integers(1, 40),
+)
+def test_rows_are_the_same_at_every_split_size(tiny_blocks, file, rows, quoting, size):
+    text = io.StringIO(newline="")
+    csv.writer(text, quoting=quoting).writerows([("x\n", "y"), *rows])
+    assert values(rr.CsvInput(), file(text.getvalue()), size) == dicts(text.getvalue())
+
+
+@settings(max_examples=200)
+@given(st.text('a,"\n\r', max_size=30), st.integers(1, 20))
+def test_even_nonsense_is_the_same_at_every_split_size(tiny_blocks, file, text, size):
+    path, format = file("x,y\n" + text), rr.CsvInput()
+    found = values(format, path, size)
+    assert found == values(format, path)
+    if not any(isinstance(row, rr.BadRecord) for row in found):
+        filled = [row for row in dicts("x,y\n" + text) if row["x"] or row["y"]]
+        assert [row for row in found if any(row.values())] == filled
+
+
+def test_a_large_file_is_read_in_parallel_with_true_offsets(file):
+    rows = [f'{n},"line one\n{n},""two""\n"\n' for n in range(60_000)]
+    path, format = file("n,text\n" + "".join(rows)), rr.CsvInput({"n": int})
+    batches = list(items(format, path, 1_200_000, batches=True))
+    assert len(format.cut(*format.find(str(path)), 1_200_000)) == 2
+    assert [n for b in batches for n in b.values.field("n").to_pylist()] == list(range(60_000))
+    assert batches[-1].offsets[-1] == path.stat().st_size - len(rows[-1])
+
+
+@pytest.mark.parametrize("size", [3, 1000])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,name\n007,NA\n8,Zoë",
+        "id;name\r\n007;NA\r\n8;Zoë\r\n",
+        "id\tname\r007\tNA\r8\tZoë\r",
+        '\ufeff"id","name"\n"007","NA"\n"8","Zoë"\n',
+        "\n,\nid,name\n\n007,NA\n,\n  \n,,,\n8,Zoë\n\n",
+        "id,name,,\n007,NA,,\n8,Zoë,,\n",
+        "sep=|\nid|name\n007|NA\n8|Zoë\n",
+    ],
+)
+def test_files_as_people_save_them(file, text, size):
+    assert values(rr.CsvInput(), file(text), size) == PEOPLE
+    assert values(rr.CsvInput(), file(gzip.compress(text.encode()), "a.gz"), size) == PEOPLE
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_other_encodings(file, encoding):
+    path = file("id,name\n007,NA\n8,Zoë\n".encode(encoding))
+    assert values(rr.CsvInput(encoding=encoding), path, 5) == PEOPLE
+    assert "encoding=" in complaint(rr.CsvInput(), path)
+
+
+def complaint(format, path):
+    try:
+        return next(row.reason for row in values(format, path) if isinstance(row, rr.BadRecord))
+    except rr.RayReduceError as error:
+        return str(error)
+
+
+@pytest.mark.parametrize("title", ["Staff", "Staff{0}", 'The "staff, 2024; all, really'])
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_a_title_is_noticed_and_can_be_skipped(file, title, delimiter):
+    path = file((title + "\nid{0}name\n007{0}NA\n8{0}Zoë\n").format(delimiter))
+    if not (delimiter == ";" and ";" in title):  # that one reads as a header
+        assert "skip_rows=" in complaint(rr.CsvInput(), path)
+    assert values(rr.CsvInput(skip_rows=1), path, 4) == PEOPLE
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a,b,a\n1,2,3\n", "repeated column name 'a'"),
+        ("a,b;c\n1,2;3\n", "Pass delimiter="),
+        ("a,b\n1,2,3\n", "3 fields, but the file has 2"),
+        ("a,b\n1\n", "1 fields, but the file has 2"),
+        ('a,b\n1,"open\n2,x\n', "quote=None"),
+        ('a,b\n0,x\n1,"open', "quote=None"),
+        ('a,b\n1,"open\n2,"x\n3,y\n', "quote=None"),
+    ],
+)
+def test_what_cannot_be_read_says_why(file, text, message):
+    assert message in complaint(rr.CsvInput(), file(text))
+
+
+def test_bad_rows_keep_their_place_among_the_good(file):
+    path = file("n,day\n1,2020-01-02\nx,\n3\n,2020-01-03\n")
+    good, wrong, short, last = values(rr.CsvInput({"n": int, "day": date}), path)
+    assert good == {"n": 1, "day": date(2020, 1, 2)}
+    assert last == {"n": None, "day": date(2020, 1, 3)}
+    assert (wrong.offset, short.offset) == (19, 22)
+    assert "'x' in the column 'n' is not int64" in wrong.reason
+
+
+def test_options(file):
+    path = file('1,"a\nNA,b"\n')
+    format = rr.CsvInput({"n": float, "t": str}, header=False, quote=None, nulls=["NA"])
+    assert values(format, path, 2) == [{"n": 1.0, "t": '"a'}, {"n": None, "t": 'b"'}]
+    assert values(rr.CsvInput(header=False), path) == [{"column_0": "1", "column_1": "a\nNA,b"}]
+    assert values(rr.CsvInput(names=["a", "b"]), file("x,x\n1,2\n")) == [{"a": "1", "b": "2"}]
+    assert values(rr.CsvInput(), file("0,1\na,b\n")) == [{"0": "a", "1": "b"}]
+    assert "'age'" in complaint(rr.CsvInput({"age": int}), file("a,b\n1,2\n"))
+
+
+@pytest.mark.parametrize("size", [50, 10_000])
+def test_a_row_past_the_limit(file, size):
+    path = file('a,b\n1,"' + "x,y\n" * 100 + '"\n')
+    with pytest.raises(rr.RayReduceError, match=r"offset 4 of .*max_record_size"):
+        read(rr.CsvInput(max_record_size=200), path, size)
+
+
+@given(st.lists(st.tuples(*[st.text("a,;\"\n\r '=(\t", max_size=5)] * 2), max_size=5))
+def test_any_text_survives(folder, pairs):
+    expected = [{"k": key, "v": value} for key, value in pairs]
+    exact = write(rr.CsvOutput(["k", "v"], escape_formulas=False), folder(), pairs)
+    assert dicts(exact.read_bytes().decode()) == expected
+    format = rr.CsvOutput(["k", "v"])
+    assert values(format.input_format(), write(format, folder(), pairs)) == expected
+
+
+def test_cells(folder):
+    row = {"i": -1, "f": 2.0, "b": True, "n": None, "d": Decimal("1.50"), "l": [1, 2], "s": ""}
+    expected = 'i,f,b,n,d,l,s\n-1,2.0,True,,1.50,"[1,2]",""\n'
+    arrow = table(**{name: [value] for name, value in row.items()})
+    for batch in [(None, row)], objects([(None, row)]), arrow:
+        assert write(rr.CsvOutput(), folder(), batch).read_text() == expected
+
+
+def test_formulas_are_escaped_and_other_text_is_not(tmp_path):
+    formulas = ["=1+1", "+1+1", "-2+3", "@SUM(A1)", "\t=A1", "-cmd|'/C calc'!A0", "+A1", "'=1"]
+    others = ["-5", "-1e+22", "+1 (555) 010-2000", "@ada hi!", "-", "=", "- a list", "'quoted'"]
+    format = rr.CsvOutput(["=name"])
+    path = write(format, tmp_path, [(None, cell) for cell in formulas + others])
+    assert [row["'=name"] for row in dicts(path.read_text())] == [
+        "'" + f for f in formulas
+    ] + others
+    assert [row["=name"] for row in values(format.input_format(), path)] == formulas + others
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_all_parts_have_one_header(tmp_path, compression):
+    format = rr.CsvOutput(compression=compression)
+    first = [[(None, {"a": "x\ny"})], [(None, {"=b": "=1", "a": ""})]]
+    parts = write_parts(format, tmp_path, [], first, [[(None, {"c": None})]])
+    format.reconcile(list(map(str, parts)))
+    texts = [pa.input_stream(str(part)).read().decode() for part in parts]
+    assert texts == [f"a,'=b,c\n{rows}" for rows in ("", '"x\ny",,\n"",\'=1,\n', ',,""\n')]
+    assert sorted(tmp_path.iterdir()) == parts
+
+
+def test_no_header(tmp_path):
+    format = rr.CsvOutput(["a", "b"], delimiter="\t", header=False)
+    assert write(format, tmp_path, [(1, 2)]).read_text() == "1\t2\n"
+    assert values(format.input_format(), tmp_path) == [{"a": "1", "b": "2"}]

@@ -1,0 +1,150 @@
+from datetime import UTC, date, datetime
+from decimal import Decimal
+from uuid import UUID
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import rayreduce as rr
+
+from .helpers import items, read, table, values, write, write_parts
+
+ROWS = pa.table({"n": range(1000), "text": [f"row {n}" for n in range(1000)]})
+
+
+@pytest.fixture
+def source(tmp_path):
+    pq.write_table(ROWS, path := tmp_path / "rows.parquet.gzip", row_group_size=100)
+    return path
+
+
+@pytest.mark.parametrize("size", [1, 3000, 1 << 30])
+def test_rows_are_the_same_at_every_split_size(source, size):
+    assert read(rr.ParquetInput(), source, size) == [(None, row) for row in ROWS.to_pylist()]
+
+
+def test_a_split_is_a_row_group_and_a_batch_the_columns_asked_for(source):
+    format = rr.ParquetInput(["text"])
+    assert len(format.cut(*format.find(str(source)), 1)) == 10
+    assert all(b.is_table and b.values.type.names == ["text"] for b in items(format, source))
+    assert list(values(rr.ParquetInput(["text", "n"]), source)[0]) == ["text", "n"]
+    with pytest.raises(rr.RayReduceError, match=r"no column 'txt'.*\['n', 'text'\]"):
+        read(rr.ParquetInput(["txt"]), source)
+
+
+def test_batches_stay_small_when_the_file_compresses_well(tmp_path):
+    pq.write_table(pa.table({"x": ["x" * 10_000] * 3000}), tmp_path / "a")
+    assert max(batch.nbytes for batch in items(rr.ParquetInput(), tmp_path)) < 3 << 20
+
+
+def test_a_file_with_no_rows(tmp_path):
+    pq.write_table(ROWS.slice(0, 0), tmp_path / "a")
+    assert read(rr.ParquetInput(), write(rr.ParquetOutput(), tmp_path).parent, 1) == []
+
+
+def test_damage_is_named(tmp_path, file):
+    data = write(rr.ParquetOutput(), tmp_path / "good", table(n=range(1000))).read_bytes()
+    for damaged in data[:-9], b"n\n1\n", data[:200] + b"\xff\xff" + data[202:]:
+        with pytest.raises(rr.RayReduceError, match="input is cut short, damaged or not Parquet"):
+            read(rr.ParquetInput(), file(damaged))
+
+
+def rows(*cells):
+    return [(None, {"x": cell}) for cell in cells]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        [None, 1, 2.5],
+        [1, 2**70],
+        [Decimal("1.5"), 2, Decimal("-0.125")],
+        [[], None, [None], ["a"]],
+        [None, {"a": 1, "b": [{"c": b"x"}]}],
+        [date(2020, 1, 2), None],
+        [datetime(2020, 1, 2, 3, tzinfo=UTC)],
+        [UUID(int=5), None],
+        [np.float32(0.5), np.int64(3)],
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("spread", ["one batch", "batches", "row groups", "parts"])
+def test_types_widen_and_values_stay(tmp_path, cells, spread):
+    format, batches = rr.ParquetOutput(), [rows(cell) for cell in cells]
+    if spread == "row groups":
+        format.buffer_size = 0
+    parts = {"one batch": [[rows(*cells)]], "parts": [[b] for b in batches]}.get(spread, [batches])
+    files = write_parts(format, tmp_path, [], *parts)
+    assert len({pq.read_schema(part) for part in files}) == 1
+    assert sorted(tmp_path.iterdir()) == files
+    assert pq.read_table(tmp_path)["x"].to_pylist() == cells
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        [1, "a"],
+        ["a", b"a"],
+        [True, 1],
+        [1.5, True],
+        [2**53 + 1, 0.5],
+        [Decimal(1), 0.5],
+        [date(2020, 1, 2), datetime(2020, 1, 2, 3)],
+        [datetime(2020, 1, 2), datetime(2020, 1, 2, tzinfo=UTC)],
+        [[1], ["a"]],
+        [1j],
+    ],
+    ids=str,
+)
+def test_values_are_never_coerced_to_share_a_column(folder, cells):
+    for parts in [[rows(*cells)]], [[rows(cell)] for cell in cells]:
+        with pytest.raises(rr.RayReduceError, match="column 'x' do not fit one type"):
+            write_parts(rr.ParquetOutput(), folder(), *parts)
+
+
+def test_new_fields_become_columns_of_every_part(tmp_path):
+    format = rr.ParquetOutput()
+    first, second = [(None, {"a": {"p": 1}})], [(None, {"b": "x", "a": {"q": 2}})]
+    files = write_parts(format, tmp_path, [first], [second])
+    before = [part.read_bytes() for part in files]
+    format.reconcile(list(map(str, files)))
+    assert [part.read_bytes() for part in files] == before
+    assert values(format.input_format(), tmp_path) == [
+        {"a": {"p": 1, "q": None}, "b": None},
+        {"a": {"p": None, "q": 2}, "b": "x"},
+    ]
+
+
+def test_a_batchs_own_types_are_kept(tmp_path):
+    columns = {
+        "small": pa.array([1], pa.int8()),
+        "at": pa.array([1], pa.timestamp("ns", "Europe/Paris")),
+        "map": pa.array([[("a", 1)]], pa.map_(pa.string(), pa.int32())),
+    }
+    write_parts(rr.ParquetOutput(), tmp_path, [], [table(**columns)])
+    assert pq.read_table(tmp_path).equals(pa.table(columns))
+
+
+def test_a_schema_names_and_types_the_columns(folder):
+    schema = pa.schema({"n": pa.int16(), "counts": pa.map_(pa.string(), pa.int64())})
+    format = rr.ParquetOutput(schema=schema)
+    assert pq.read_schema(write(format, folder())) == schema
+    path = write(format, folder(), [(None, {"n": 1, "counts": {"a": 2}})])
+    assert pq.read_table(path).to_pylist() == [{"n": 1, "counts": [("a", 2)]}]
+    with pytest.raises(rr.RayReduceError, match="column 'n'"):
+        write(format, folder(), [(2.5, None)])
+
+
+def test_limits(folder):
+    deep = 1
+    for _ in range(32):
+        deep = [deep]
+    assert values(rr.ParquetInput(), write(rr.ParquetOutput(), folder(), rows(deep))) == [
+        {"x": deep}
+    ]
+    with pytest.raises(rr.RayReduceError, match="32 deep"):
+        write(rr.ParquetOutput(), folder(), rows([deep]))
+    with pytest.raises(rr.RayReduceError, match="10,000 different fields"):
+        write(rr.ParquetOutput(), folder(), [(None, {str(n): n}) for n in range(10_001)])
