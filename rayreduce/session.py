@@ -222,7 +222,7 @@ def _join(address: str) -> None:
             address = services.get_ray_address_from_environment(address, None)
         host, port = _parse(address)
         socket.create_connection((host, port), _CONNECT_SECONDS).close()  # Ray retries for minutes
-        if not services.find_node_ids():
+        if not services.find_node_ids():  # type: ignore[no-untyped-call]
             raise _not_on_a_node(address)
         # Ray would swap a loopback address for the public one, where the head may not listen.
         public = ray_constants.ENABLE_RAY_CLUSTER and host not in ("localhost", "127.0.0.1")
@@ -264,7 +264,7 @@ def _embed() -> None:
 
 
 def _claim(folder: Path) -> IO[str]:
-    """Mark Ray's folder as in use, and remove those of killed drivers, with all that they spilled."""
+    """Mark Ray's folder as in use, and remove those that killed drivers left."""
     for other in folder.parent.glob(f"session_2*/{_CLAIM}"):
         with suppress(OSError), other.open() as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -282,10 +282,10 @@ def closed_start() -> Iterator[None]:
     Ray's dashboard process asks the cloud's metadata service where it is, even when it is told
     to serve no dashboard. So it never starts, nor do the monitors and the dashboard's agent.
     """
-    from ray import _raylet
     from ray._private import services
     from ray._private.node import Node
 
+    _raylet = sys.modules["ray._raylet"]
     real_process, real_raylet = services.start_ray_process, Node.start_raylet
     idle = subprocess.list2cmdline([sys.executable, "-IS", "-c", "import sys; sys.stdin.read()"])
 

@@ -8,7 +8,7 @@ import ray
 
 
 @cache
-def actor_class(cls: type) -> Any:
+def actor_class(cls: Any) -> Any:
     return ray.remote(cls)
 
 

@@ -64,7 +64,8 @@ class Agents:
         actor = self._on(node)
         self._calls += 1
         try:
-            return await asyncio.wait_for(actor.call.remote(function, *args), _ANSWER_SECONDS)
+            answer: T = await asyncio.wait_for(actor.call.remote(function, *args), _ANSWER_SECONDS)
+            return answer
         except (RayActorError, TimeoutError):
             if self._actors.get(node) is actor:
                 kill(self._actors.pop(node))

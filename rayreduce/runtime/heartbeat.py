@@ -53,7 +53,7 @@ class Pulse:
 
 
 class Heartbeat:
-    """The tracker holds each beat until the next is due, and answers at once to stop the attempt."""
+    """The tracker holds each beat until the next is due, or until the attempt must stop."""
 
     def __init__(self, tracker: Any, capture: Capture) -> None:
         self._tracker, self._capture = tracker, capture

@@ -28,8 +28,6 @@ class TrackedJob:
     news: asyncio.Event = field(default_factory=asyncio.Event)
     """Set when it prints or ends."""
     began: float = field(default_factory=now)
-    followed: float = field(default_factory=now)
-    """When its driver last asked for news."""
     pinned: float = 0
 
     @property

@@ -17,6 +17,7 @@ from rayreduce.session import rack_of
 
 SLOTS_LABEL = "rayreduce/slots"
 
+_state: Any = ray._private.state  # it has no annotations
 _LEASE = "rayreduce-lease-"
 _MEMORY = 3  # surveys: Ray's view of free CPUs lags, and a job's need has gaps
 _MAX_DEMAND = 10_000  # CPUs; the autoscaler is sent a list with an entry for each
@@ -53,9 +54,9 @@ class Leases:
 
     def survey(self, running: Mapping[str, int]) -> dict[str, Node]:
         """The living nodes that have slots. Leases follow `running`, the attempts on each."""
-        free = ray._private.state.available_resources_per_node()
+        free = _state.available_resources_per_node()
         nodes = {}
-        for node in ray.nodes():
+        for node in _state.state.node_table():
             name, cpus = node["NodeID"], node["Resources"].get("CPU", 0)
             label = node["Labels"].get(SLOTS_LABEL, "")
             slots = int(label) if label.isdecimal() else math.ceil(cpus)
@@ -105,7 +106,8 @@ class Leases:
 
 
 def has_left(driver: str) -> bool:
-    jobs = ray._private.worker.global_worker.gcs_client.get_all_job_info(
+    worker: Any = ray._private.worker.global_worker
+    jobs = worker.gcs_client.get_all_job_info(
         job_or_submission_id=driver,
         skip_submission_job_info_field=True,
         skip_is_running_tasks_field=True,
@@ -114,7 +116,7 @@ def has_left(driver: str) -> bool:
 
 
 def keep_code(runtime_env: Mapping[str, Any], seconds: int) -> None:
-    """Ray deletes uploaded folders some minutes after their driver leaves, unless they are pinned."""
+    """Unless it is pinned, Ray deletes an uploaded folder soon after its driver leaves."""
     for uri in (runtime_env.get("working_dir", ""), *runtime_env.get("py_modules", ())):
         if uri.startswith("gcs://"):
             ray.experimental.internal_kv._pin_runtime_env_uri(uri, expiration_s=seconds)

@@ -189,5 +189,5 @@ def _with_small_objects_stored(runtime_env: Mapping[str, Any]) -> dict[str, Any]
 
 @cache
 def _inline_limit() -> float:
-    config = ray._private.state.state.get_system_config()
+    config = ray._private.state.state.get_system_config()  # type: ignore[no-untyped-call]
     return float(config.get("max_direct_call_object_size", "inf"))

@@ -18,8 +18,8 @@ import ray
 from ray.exceptions import RayActorError, RayTaskError
 
 from rayreduce.errors import RayReduceError
-from rayreduce.runtime.order import Order
 from rayreduce.runtime.actors import actor_class
+from rayreduce.runtime.order import Order
 from rayreduce.runtime.sharing import SharedPaths
 from rayreduce.runtime.tracker import JobTracker, News
 from rayreduce.runtime.workplace import Workplace

@@ -56,7 +56,7 @@ class SharedPaths:
                 witnesses += [Witness.of(location, file.location) for file in sample]
         marker = None
         if os.path.isabs(output := submission.output):
-            folder = next(filter(Path.is_dir, Path(output).resolve().parents))
+            folder = next(filter(Path.is_dir, Path(output).parents))
             marker = str(folder / f".rayreduce-{submission.id}.shared")
             try:
                 Path(marker).touch()

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import ray
 
@@ -34,8 +34,8 @@ class Slot:
 
         pyarrow.set_cpu_count(1)  # the node's other cores have slots of their own
         if not local:  # Ray lends every worker the folders of the driver that made the tracker
-            lent = ray._private.worker.global_worker.core_worker.get_job_config().py_driver_sys_path
-            for folder in lent:
+            worker: Any = ray._private.worker.global_worker
+            for folder in worker.core_worker.get_job_config().py_driver_sys_path:
                 sys.path.remove(folder)
         os.environ["TMPDIR"] = tempfile.tempdir = slot_folder(name)
         os.mkdir(tempfile.tempdir, 0o700)
@@ -89,9 +89,8 @@ class Slot:
 
     def run(self, launch: Launch, fresh: Mapping[str, Any]) -> Outcome:
         """Run an attempt that makes no segments."""
-        outcome: Outcome
         (outcome,) = self.stream(launch, fresh)
-        return outcome
+        return cast(Outcome, outcome)
 
     def forget(self, job: str, parts: Iterable[str]) -> None:
         for part in parts:

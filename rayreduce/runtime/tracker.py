@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import ray
 
 from rayreduce.errors import RayReduceError
-
 from rayreduce.runtime.agent import Agents
 from rayreduce.runtime.clock import now
 from rayreduce.runtime.dispatch import Dispatcher
@@ -34,7 +33,7 @@ from rayreduce.scheduler.status import AttemptId, AttemptRecord, Checkpoint, Job
 
 _TICK = 0.1
 _SURVEY_EVERY = 0.5
-_FOLLOW_SECONDS = 1  # a driver that has not asked again within twice this may be dead
+_FOLLOW_SECONDS = 1
 _CHECK_SECONDS = 10  # a node that takes longer to look at a job's paths does so before its tasks
 _PIN_SECONDS = 600
 _IDLE_SECONDS = 60  # until an idle slot exits, so that the autoscaler can take its node away
@@ -85,13 +84,12 @@ class JobTracker:
             self._begin(job, None)
 
     async def follow(self, name: str, cursor: tuple[float, int], cancel: bool) -> News:
-        """Wait a while for the job to print or end. A driver shows that it lives by asking."""
+        """Wait a while for the job to print or end."""
         record = self._record(name)
         position = cursor[1] if cursor[0] == self._began else 0
         if cancel:
             await self.cancel(name)
         if (job := self._jobs.get(name)) and not record.printed_since(position)[0]:
-            job.followed = now() + _FOLLOW_SECONDS
             job.news.clear()
             with suppress(TimeoutError):
                 await asyncio.wait_for(job.news.wait(), _FOLLOW_SECONDS)
@@ -248,8 +246,7 @@ class JobTracker:
             self._agents.keep_only(self._nodes if self._jobs else self._pool.nodes())
 
     async def _watch_driver(self, job: TrackedJob) -> None:
-        driver, silent = job.order.driver, now() > job.followed + _FOLLOW_SECONDS
-        if driver and silent and await asyncio.to_thread(has_left, driver):
+        if job.order.driver and await asyncio.to_thread(has_left, job.order.driver):
             reason = "The job was cancelled because its driver left. To outlive it, use --detach."
             self._tell(events.CancelRequested(job.record.id, reason))
         if job.runtime_env and now() > job.pinned + _PIN_SECONDS / 4:
