@@ -14,14 +14,15 @@ from rayreduce.records.words import Rows
 
 
 class Groups(Batch):
-    """A batch in key order. Its columns are gathered from unsorted ones only when asked for."""
+    """A batch in which equal keys are adjacent. Its columns are gathered only when asked for."""
 
-    def __init__(self, source: Batch, rows: Rows, starts: Rows, continues: bool) -> None:
+    def __init__(self, source: Batch, rows: Rows, firsts: np.ndarray) -> None:
+        """`firsts` says for each of `rows` whether it begins a group."""
         self._source, self._rows = source, rows
         self.offsets, self.key_type = None, source.keys.type
-        self.starts = starts
+        self.starts = np.flatnonzero(np.append(True, firsts[1:]))
         """Where each group begins. The first is always 0."""
-        self.continues = continues
+        self.continues = not firsts[0]
         """Whether the first group began in the batch before."""
 
     def __len__(self) -> int:
@@ -42,11 +43,6 @@ class Groups(Batch):
     def group_keys(self, groups: Any = slice(None)) -> pa.Array:
         """The first key of each group, or of the chosen ones."""
         return self._source.keys.take(self._rows[self.starts[groups]])
-
-    def only(self, chosen: np.ndarray) -> "Groups":
-        sizes = self.sizes[chosen]
-        rows = self._rows[np.repeat(chosen, self.sizes)]
-        return Groups(self._source, rows, np.cumsum(sizes) - sizes, self.continues and chosen[0])
 
 
 def key_values(

@@ -12,9 +12,8 @@ import xxhash
 
 from rayreduce.records.columns import PICKLED, byte_ranges, is_bytes, to_column, to_python
 from rayreduce.records.keys import EPOCH, encode, is_nan, microseconds, nearest_float
-from rayreduce.records.words import Words, blocks, numbers, read_words
+from rayreduce.records.words import ODD, Words, blocks, numbers, read_words
 
-_ODD = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio
 _LONG = 128  # bytes: past this, one xxHash call is cheaper than a NumPy pass per word
 
 
@@ -38,7 +37,7 @@ def _mix(words: Words) -> Words:
     """In place, make every bit depend on every other."""
     for _ in range(2):
         words ^= words >> 32
-        words *= _ODD
+        words *= ODD
     words ^= words >> 29
     return words
 
@@ -46,7 +45,7 @@ def _mix(words: Words) -> Words:
 def _hash_tuples(count: int, fields: Iterable[Words]) -> Words:
     hashes = np.ones(count, np.uint64)
     for field in fields:
-        hashes = _mix(hashes * _ODD + field)
+        hashes = _mix(hashes * ODD + field)
     return hashes
 
 

@@ -26,6 +26,7 @@ from rayreduce.records.columns import (
     adopt,
     native_column,
     pickled_column,
+    short_text_column,
     to_python,
     tuple_column,
 )
@@ -50,6 +51,8 @@ class UnsupportedKey(RayReduceError):
 
 def key_column(keys: Sequence[Any], depth: int = 0) -> pa.Array:
     """`keys` as Arrow, with NumPy scalars as their Python values. Refuses what is not a key."""
+    if (column := short_text_column(keys)) is not None:
+        return column
     kinds = set(map(type, keys))
     if not kinds <= _EXACT_SCALARS and (kinds != {tuple} or depth >= MAX_NESTING):
         keys = [_checked(key, depth) for key in keys]

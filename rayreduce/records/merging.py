@@ -5,15 +5,17 @@ import tempfile
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import pairwise
 from typing import Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rayreduce.records.batch import Batch
-from rayreduce.records.columns import concat, row_sizes
+from rayreduce.records.columns import concat, is_bytes, row_sizes
 from rayreduce.records.grouping import Groups
 from rayreduce.records.ipc import deserialise, serialise
 from rayreduce.records.keys import encode, key_at
@@ -23,8 +25,11 @@ from rayreduce.sizes import KiB, MiB
 
 Columns = Sequence[pa.Array]
 """The keys, then the values' sort keys if there are any, then the values."""
+_Round = tuple[Columns, Rows, np.ndarray]
+"""Some records, their order, and whether each in that order has a new key."""
 
 FAN_IN = 32
+_MAX_STRETCHES = FAN_IN // 4  # in one spill: with more, the longer merge costs more than a sort
 _MAX_BATCH_ROWS = 1 << 16  # as Python objects, this many take a few megabytes
 _SCRATCH_PER_ROW = 80  # the sort's words, row numbers and ties, at their worst
 _COST_PER_PIECE = 2 * KiB  # the Python and Arrow objects around a batch, however few its rows
@@ -67,12 +72,14 @@ class Sorter:
         self._held: list[Columns] = []
         self._cost = 0
         self._runs: list[_Run] = []
+        self._helper = ThreadPoolExecutor(1, "merge")
         self.records = self.spilled_records = 0
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._helper.shutdown()
         for run in self._runs:
             run.close()
 
@@ -95,17 +102,27 @@ class Sorter:
             while len(self._runs) > FAN_IN:
                 self._merge_last(min(FAN_IN, len(self._runs) - FAN_IN + 1))
         last_key = None
-        for columns in _merge(self._runs) if self._runs else self._release():
+        rounds = map(self._sorted, _merge(self._runs) if self._runs else self._release())
+        for columns, rows, firsts in self._ahead(rounds) if self._runs else rounds:
             keys = columns[0]
-            ordering = sort(keys)
-            firsts = ordering.firsts.copy()
-            rows = ordering.refine(columns[1]).rows if self._sort_values else ordering.rows
             firsts[0] = encode(key_at(keys, rows[0])) != last_key
             last_key = encode(key_at(keys, rows[-1]))
             source = Batch(keys, columns[-1])
             for piece in self._pieces(columns, rows):
-                starts = np.flatnonzero(np.append(True, firsts[piece][1:]))
-                yield Groups(source, rows[piece], starts, continues=not firsts[piece.start])
+                yield Groups(source, rows[piece], firsts[piece])
+
+    def _sorted(self, columns: Columns) -> _Round:
+        ordering = sort(columns[0])
+        firsts = ordering.firsts.copy()
+        rows = ordering.refine(columns[1]).rows if self._sort_values else ordering.rows
+        return columns, rows, firsts
+
+    def _ahead(self, rounds: Iterator[_Round]) -> Iterator[_Round]:
+        """Prepare each round while the one before is used. A job's last reducers have spare cores."""
+        coming = self._helper.submit(next, rounds, None)
+        while ready := coming.result():
+            coming = self._helper.submit(next, rounds, None)
+            yield ready
 
     def _release(self) -> Iterator[Columns]:
         """What is held in memory, as one set of columns."""
@@ -123,7 +140,20 @@ class Sorter:
             yield slice(start, stop)
 
     def _spill(self) -> None:
-        self._runs.append(self._write_run(self._release(), level=0))
+        if not (stretches := _sorted_stretches(self._held)):
+            self._add_run(self._write_run(self._release(), level=0))
+            return
+        self._held, self._cost = [], 0
+        for stretch in stretches:
+            run = _Run(level=0)
+            for columns in stretch:
+                for piece in self._pieces(columns, np.arange(len(columns[0]))):
+                    run.append([column[piece] for column in columns])
+                self.spilled_records += len(columns[0])
+            self._add_run(run)
+
+    def _add_run(self, run: "_Run") -> None:
+        self._runs.append(run)
         # Merging equals with equals rewrites a record once per FAN_IN-fold growth of the data.
         while len(self._runs) >= FAN_IN and self._runs[-FAN_IN].level == self._runs[-1].level:
             self._merge_last(FAN_IN)
@@ -137,9 +167,7 @@ class Sorter:
 
     def _write_run(self, rounds: Iterable[Columns], level: int) -> "_Run":
         run = _Run(level)
-        for columns in rounds:
-            ordering = sort(columns[0])
-            rows = ordering.refine(columns[1]).rows if self._sort_values else ordering.rows
+        for columns, rows, _ in map(self._sorted, rounds):
             for piece in self._pieces(columns, rows):
                 run.append([column.take(rows[piece]) for column in columns])
             self.spilled_records += len(rows)
@@ -176,6 +204,29 @@ def _join(pieces: Sequence[Columns]) -> Columns:
 
 def _code(columns: Columns, row: int) -> bytes:
     return encode(tuple(key_at(column, row) for column in columns[:-1]))
+
+
+def _sorted_stretches(pieces: Sequence[Columns]) -> list[list[Columns]]:
+    """The pieces as a few runs, if they are in order already, as combined spills are. Else none."""
+    stretches: list[list[Columns]] = []
+    last = b""
+    for columns in pieces:
+        if len(columns) > 2 or not _is_sorted(columns[0]):
+            return []
+        if not stretches or _code(columns, 0) < last:
+            if len(stretches) == _MAX_STRETCHES:
+                return []
+            stretches.append([])
+        stretches[-1].append(columns)
+        last = _code(columns, len(columns[0]) - 1)
+    return stretches
+
+
+def _is_sorted(keys: pa.Array) -> bool:
+    """Whether text or bytes are in order. Other keys are not worth the look."""
+    if not is_bytes(keys.type) or keys.null_count:
+        return False
+    return not any(pc.any(pc.greater(some[:-1], some[1:])).as_py() for some in (keys[:64], keys))
 
 
 def _merge(runs: Sequence[_Run]) -> Iterator[Columns]:

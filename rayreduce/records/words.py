@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 Words = NDArray[np.uint64]
 Rows = NDArray[np.int64]
 
+ODD = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio: a multiplier that mixes well
+
 _BLOCK = 1 << 14  # rows: a chain of NumPy calls on this many words stays in the cache
 _LEADING_BYTES = np.array([~((1 << 64 - 8 * n) - 1) % (1 << 64) for n in range(9)], np.uint64)
 

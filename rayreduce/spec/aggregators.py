@@ -9,7 +9,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import reduce
-from itertools import pairwise
 from typing import Any, ClassVar
 
 import numpy as np
@@ -29,35 +28,35 @@ class Aggregator(ABC):
         return values
 
     @abstractmethod
-    def fold(self, partials: pa.Array, starts: Rows) -> pa.Array:
-        """One partial result for each group, given where the groups start."""
+    def fold(self, partials: pa.Array, groups: Rows, count: int) -> pa.Array:
+        """One partial result for each of `count` groups, given the group of each row."""
 
     def finish(self, partials: pa.Array) -> pa.Array:
         return partials
 
     def __call__(self, key: Any, values: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
         """As an ordinary reducer, for a reducer of your own to delegate to."""
-        partial = self.fold(self.lift(to_column(list(values))), np.zeros(1, np.int64))
-        yield key, to_python(self.finish(partial))[0]
+        partials = self.lift(to_column(list(values)))
+        yield key, to_python(self.finish(self.fold(partials, np.zeros(len(partials), int), 1)))[0]
 
     def _fold_objects(
-        self, fold: Callable[[list[Any]], Any], partials: pa.Array, starts: Rows
+        self, fold: Callable[[list[Any]], Any], partials: pa.Array, groups: Rows, count: int
     ) -> pa.Array:
-        objects = to_python(partials)
         if partials.null_count:
             raise self._refusal(None, "Leave such records out in the mapper")
-        groups = (objects[a:b] for a, b in pairwise([*starts.tolist(), len(objects)]))
-        return to_column(list(map(fold, groups)))
+        members: list[list[Any]] = [[] for _ in range(count)]
+        for group, value in zip(groups.tolist(), to_python(partials), strict=True):
+            members[group].append(value)
+        return to_column(list(map(fold, members)))
 
     def _refusal(self, value: object, mend: str) -> RayReduceError:
         return RayReduceError(f"rr.{self!r} cannot take the value {brief(value)}. {mend}.")
 
-    def _add(self, partials: pa.Array, starts: Rows) -> pa.Array:
+    def _add(self, partials: pa.Array, groups: Rows, count: int) -> pa.Array:
         numbers = _numbers(partials.cast(pa.int64()) if partials.type == pa.bool_() else partials)
         if numbers is not None and not _may_wrap(numbers):
-            with np.errstate(over="ignore", invalid="ignore"):
-                return pa.array(np.add.reduceat(numbers, starts))
-        return self._fold_objects(self._add_objects, partials, starts)
+            return _accumulate(np.add, np.zeros(count, numbers.dtype), numbers, groups)
+        return self._fold_objects(self._add_objects, partials, groups, count)
 
     def _add_objects(self, values: list[Any]) -> Any:
         first = values[0]
@@ -77,6 +76,12 @@ def _numbers(column: pa.Array) -> np.ndarray | None:
     return np.asarray(column.to_numpy(), wide)
 
 
+def _accumulate(step: np.ufunc, totals: np.ndarray, numbers: np.ndarray, groups: Rows) -> pa.Array:
+    with np.errstate(over="ignore", invalid="ignore"):
+        step.at(totals, groups, numbers)
+    return pa.array(totals)
+
+
 def _magnitude(integers: np.ndarray) -> int:
     return max(int(integers.max(initial=0)), -int(integers.min(initial=0)))
 
@@ -92,8 +97,8 @@ def _ones(count: int) -> pa.Array:
 class Sum(Aggregator):
     """The sum of a key's values. Integers are exact at any size."""
 
-    def fold(self, partials: pa.Array, starts: Rows) -> pa.Array:
-        return self._add(partials, starts)
+    def fold(self, partials: pa.Array, groups: Rows, count: int) -> pa.Array:
+        return self._add(partials, groups, count)
 
 
 class Count(Sum):
@@ -113,8 +118,8 @@ class Mean(Aggregator):
     def lift(self, values: pa.Array) -> pa.Array:
         return tuple_column([values, _ones(len(values))])
 
-    def fold(self, partials: pa.Array, starts: Rows) -> pa.Array:
-        return tuple_column([self._add(field, starts) for field in partials.flatten()])
+    def fold(self, partials: pa.Array, groups: Rows, count: int) -> pa.Array:
+        return tuple_column([self._add(field, groups, count) for field in partials.flatten()])
 
     def finish(self, partials: pa.Array) -> pa.Array:
         totals, counts = partials.flatten()
@@ -128,10 +133,12 @@ class _Extreme(Aggregator):
     _of_numbers: ClassVar[np.ufunc]
     _of_objects: ClassVar[Callable[..., Any]]
 
-    def fold(self, partials: pa.Array, starts: Rows) -> pa.Array:
+    def fold(self, partials: pa.Array, groups: Rows, count: int) -> pa.Array:
         if (numbers := _numbers(partials)) is not None:
-            return pa.array(self._of_numbers.reduceat(numbers, starts))
-        return self._fold_objects(self._pick, partials, starts)
+            some = np.empty(count, numbers.dtype)
+            some[groups] = numbers
+            return _accumulate(self._of_numbers, some, numbers, groups)
+        return self._fold_objects(self._pick, partials, groups, count)
 
     def _pick(self, values: list[Any]) -> Any:
         return type(self)._of_objects(values, key=lambda value: (value != value, value))

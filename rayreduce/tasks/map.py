@@ -9,7 +9,7 @@ import xxhash
 from rayreduce.context import TaskContext
 from rayreduce.records.batch import Batch
 from rayreduce.records.grouping import concat_batches
-from rayreduce.records.merging import Sorter, sorting_cost
+from rayreduce.records.merging import sorting_cost
 from rayreduce.spec.job import JobSpec
 from rayreduce.spec.partitioners import (
     FunctionPartitioner,
@@ -17,13 +17,13 @@ from rayreduce.spec.partitioners import (
     Partitioner,
     RangePartitioner,
 )
-from rayreduce.spec.roles import Transform
 from rayreduce.spec.work import Segment, TaskReport
+from rayreduce.tasks.combining import Combining
 from rayreduce.tasks.counting import counted, start_counters
 from rayreduce.tasks.joins import key_families
 from rayreduce.tasks.package import opened
 from rayreduce.tasks.reading import BadRecords, read_splits
-from rayreduce.tasks.roles import combiner_of, mapper_of, sort_keys_of
+from rayreduce.tasks.roles import mapper_of
 from rayreduce.tasks.segments import cut_segments
 from rayreduce.tasks.writing import AttemptOutput
 
@@ -76,7 +76,7 @@ class _Spiller:
         self, job: JobSpec, bounds: pa.Array | None, route: int | None, context: TaskContext
     ) -> None:
         self._job, self._route, self._context = job, route, context
-        self._combiner = combiner_of(job)
+        self._combine = Combining(job, context)
         self._partitioner = _partitioner_of(job, bounds)
         self._buffer: list[Batch] = []
 
@@ -91,8 +91,8 @@ class _Spiller:
 
     def _spill(self) -> Iterator[Segment]:
         context = self._context
-        if self._buffer and self._combiner:
-            self._combine(self._combiner)
+        if self._buffer:
+            self._buffer = self._combine(self._drain())
         if not self._buffer:
             return
         spill, label = self._drain(), None
@@ -105,19 +105,9 @@ class _Spiller:
             context.tick()
             yield segment
 
-    def _combine(self, combiner: Transform) -> None:
-        context = self._context
-        with Sorter(self._job.memory, sort_keys_of(self._job), context.tick) as sorter:
-            sorter.add(self._drain())
-            groups = counted(
-                context.timed("sort", sorter.groups()), "combine_input_records", context
-            )
-            combined = context.timed("combiner", combiner.transform(groups))
-            self._buffer.extend(counted(combined, "combine_output_records", context))
-
     def _drain(self) -> Batch:
         batches, self._buffer = self._buffer, []
-        return concat_batches(batches)
+        return batches[0] if len(batches) == 1 else concat_batches(batches)
 
 
 def _partitioner_of(job: JobSpec, bounds: pa.Array | None) -> Partitioner:

@@ -42,20 +42,15 @@ def mapper_of(job: JobSpec, route: Route, bad: BadRecords) -> Transform:
     return RecordMapper(role, batch_bytes(job.memory), bad)
 
 
-def combiner_of(job: JobSpec) -> Transform | None:
-    """What a spill's groups go through. For a built-in reducer, the result is partial results."""
-    role, reducer = job.combiner, job.reducer
-    if isinstance(reducer, Aggregator) and role in (None, reducer):
-        return _Fold(reducer, lift=True, finish=False)
-    if isinstance(role, Aggregator):
-        return _Fold(role, lift=True, finish=True)
-    if role is None:
-        return None
+def combiner_of(job: JobSpec) -> Transform | Aggregator | None:
+    role = job.combiner or (job.reducer if isinstance(job.reducer, Aggregator) else None)
+    if role is None or isinstance(role, Aggregator):
+        return role
     if isinstance(role, Transform):
         return _cast(role, "combiner")
     if takes_batches(role):
         return _BatchCombiner(role, "combiner")
-    return _SkippingLoneValues(RecordCombiner(role, "combiner", batch_bytes(job.memory)))
+    return RecordCombiner(role, "combiner", batch_bytes(job.memory))
 
 
 def reducer_of(job: JobSpec) -> Transform:
@@ -65,7 +60,7 @@ def reducer_of(job: JobSpec) -> Transform:
     if isinstance(role, Transform):
         return _cast(role, "reducer")
     if isinstance(role, Aggregator):
-        return _Fold(role, lift=job.combiner not in (None, role), finish=True)
+        return _Fold(role, lift=job.combiner not in (None, role))
     if takes_batches(role):
         return _BatchReducer(role, "reducer")
     return RecordReducer(role, "reducer", batch_bytes(job.memory))
@@ -190,49 +185,28 @@ class _BatchCombiner(_BatchReducer):
             yield result
 
 
-class _SkippingLoneValues(Transform):
-    """Most keys have one value in a spill, and no combiner can improve on that."""
-
-    def __init__(self, combiner: Transform) -> None:
-        self._combiner = combiner
-
-    def transform(self, batches: Any) -> Iterator[Batch]:
-        lone: list[Batch] = []
-        yield from self._combiner.transform(self._crowded(batches, lone))
-        for name in ("combine_input_records", "combine_output_records"):
-            context().counter("task", name).add(-sum(map(len, lone)))
-        yield from lone
-
-    def _crowded(self, batches: Iterator[Groups], lone: list[Batch]) -> Iterator[Groups]:
-        yield next(batches)  # whole, so that a faulty combiner shows on the smallest input
-        for batch in batches:
-            crowded = batch.sizes > 1
-            crowded[[0, -1]] = True  # they may have more values in the batches on either side
-            if not crowded.all():
-                alone = batch.only(~crowded)
-                lone.append(Batch(alone.keys, alone.values))
-            yield batch.only(crowded)
-
-
 class _Fold(Transform):
-    def __init__(self, aggregator: Aggregator, *, lift: bool, finish: bool) -> None:
-        self._aggregator, self._lift, self._finish = aggregator, lift, finish
+    """A built-in reducer. Its input is partial results, unless a combiner of the user's ran."""
+
+    def __init__(self, aggregator: Aggregator, *, lift: bool) -> None:
+        self._aggregator, self._lift = aggregator, lift
 
     def transform(self, batches: Any) -> Iterator[Batch]:
-        for batch in self._partials(batches):
-            if batch:
-                values = self._aggregator.finish(batch.values) if self._finish else batch.values
-                yield Batch(batch.keys, values)
+        for batch in filter(len, self._partials(batches)):
+            yield Batch(batch.keys, self._aggregator.finish(batch.values))
 
     def _partials(self, batches: Iterator[Groups]) -> Iterator[Batch]:
-        fold = self._aggregator.fold
         held = Batch(pa.nulls(0), pa.nulls(0))  # until we know whether its last group goes on
         for batch in batches:
+            keys, sizes = batch.group_keys(), batch.sizes.copy()
             values = self._aggregator.lift(batch.values) if self._lift else batch.values
-            keys, partials = batch.group_keys(), fold(values, batch.starts)
             if batch.continues:
-                joined = fold(concat([held.values[-1:], partials[:1]]), np.zeros(1, np.int64))
-                keys, partials = concat([held.keys[-1:], keys[1:]]), concat([joined, partials[1:]])
+                keys, values = (
+                    concat([held.keys[-1:], keys[1:]]),
+                    concat([held.values[-1:], values]),
+                )
+                sizes[0] += 1
             yield held.slice(0, len(held) - batch.continues)
-            held = Batch(keys, partials)
+            numbers = np.repeat(np.arange(len(sizes)), sizes)
+            held = Batch(keys, self._aggregator.fold(values, numbers, len(sizes)))
         yield held

@@ -39,7 +39,8 @@ def cut_segments(
         for begin, end in pairwise([start, *inner, stop]):
             index = np.clip(edges[covered.start : covered.stop + 1], begin, end) - begin
             note = msgpack.packb([covered.start, index.astype("<i8").tobytes(), label])
-            yield Segment(covered, serialise([c.take(rows[begin:end]) for c in columns], note))
+            chosen = [c.take(rows[begin:end]) if reducers > 1 else c[begin:end] for c in columns]
+            yield Segment(covered, serialise(chosen, note))
 
 
 def _ranges(edges: np.ndarray, smallest_rows: int) -> Iterator[range]:

@@ -1,0 +1,84 @@
+"""Shrinks a spill before the shuffle, by the job's combiner or by its built-in reducer."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from rayreduce.context import TaskContext
+from rayreduce.records.batch import Batch
+from rayreduce.records.grouping import Groups
+from rayreduce.records.merging import Sorter, batch_bytes, cut_points
+from rayreduce.records.numbering import number_keys
+from rayreduce.records.sorting import sort
+from rayreduce.spec.aggregators import Aggregator
+from rayreduce.spec.job import JobSpec
+from rayreduce.spec.roles import Transform
+from rayreduce.tasks.calls import RecordCombiner
+from rayreduce.tasks.counting import counted
+from rayreduce.tasks.roles import combiner_of, sort_keys_of
+
+_ALWAYS_COMBINED = 4096  # keys, so that a faulty combiner shows on the smallest input
+_MAX_BATCH_ROWS = 1 << 16
+
+
+class Combining:
+    def __init__(self, job: JobSpec, context: TaskContext) -> None:
+        self._job, self._context = job, context
+        self._combiner = combiner_of(job)
+
+    def __call__(self, spill: Batch) -> list[Batch]:
+        combiner = self._combiner
+        if combiner is None:
+            return [spill]
+        with self._context.phase("combiner"):
+            if isinstance(combiner, Aggregator):
+                return self._fold(combiner, spill)
+            if isinstance(combiner, RecordCombiner) and not self._job.sort_values:
+                return self._call_in_any_order(combiner, spill)
+            with Sorter(self._job.memory, sort_keys_of(self._job), self._context.tick) as sorter:
+                sorter.add(spill)
+                return self._call(combiner, sorter.groups())
+
+    def _fold(self, aggregator: Aggregator, spill: Batch) -> list[Batch]:
+        numbers, examples = number_keys(spill.keys)
+        partials = aggregator.fold(aggregator.lift(spill.values), numbers, len(examples))
+        self._context.counter("task", "combine_input_records").add(len(spill))
+        self._context.counter("task", "combine_output_records").add(len(examples))
+        return [Batch(spill.keys.take(examples), partials)]
+
+    def _call(self, combiner: Transform, groups: Iterator[Groups]) -> list[Batch]:
+        context = self._context
+        groups = counted(context.timed("sort", groups), "combine_input_records", context)
+        return list(counted(combiner.transform(groups), "combine_output_records", context))
+
+    def _call_in_any_order(self, combiner: Transform, spill: Batch) -> list[Batch]:
+        """Most keys have one value in a spill. No combiner can improve on that, so they skip it."""
+        with self._context.phase("sort"):
+            numbers, examples = number_keys(spill.keys)
+            sizes = np.bincount(numbers)
+            alone = sizes == 1
+            alone[:_ALWAYS_COMBINED] = False
+            if _is_constant(spill.values):  # a tally: any row of a group can stand for the others
+                rows = np.repeat(examples[~alone], sizes[~alone])
+            else:
+                rows = sort(pa.array(numbers)).rows[np.repeat(~alone, sizes)]
+            del numbers
+        combined = self._call(combiner, self._groups(spill, rows, sizes[~alone]))
+        return [*combined, spill.take(examples[alone])] if alone.any() else combined
+
+    def _groups(self, spill: Batch, rows: np.ndarray, sizes: np.ndarray) -> Iterator[Groups]:
+        firsts = np.zeros(len(rows), np.bool_)
+        firsts[np.cumsum(sizes) - sizes] = True
+        size = batch_bytes(self._job.memory)
+        cuts = cut_points([spill.keys, spill.values], rows, size, min(size // 16, _MAX_BATCH_ROWS))
+        for start, stop in pairwise(cuts):
+            yield Groups(spill, rows[start:stop], firsts[start:stop])
+
+
+def _is_constant(values: pa.Array) -> bool:
+    if values.type != pa.int64() or values.null_count:
+        return bool(values.null_count == len(values))
+    numbers = values.to_numpy()
+    return bool(numbers[0] == numbers[-1] and (numbers == numbers[0]).all())
