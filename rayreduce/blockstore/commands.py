@@ -10,10 +10,10 @@ import shutil
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from threading import Event, Lock
+from threading import Event, Lock, Semaphore
 from typing import IO, Any
 
 from rayreduce.blockstore.catalog import normalize
@@ -31,6 +31,7 @@ Progress = Callable[[int, int], None]
 """Called with the bytes copied so far and the bytes in all."""
 
 _PIECE = 1 * MiB  # stays in the cache between being read, checksummed and written
+_LARGE = 16 * MiB  # only two such files go at a time, as each may hold two blocks in memory
 _THREADS = 8  # a small file's time goes in waiting for syncs, which disks do together
 
 
@@ -57,11 +58,12 @@ def put(
 ) -> None:
     """Copy local files and folders, those at any URI, or an open binary file into the store."""
     checked(replication, BLOCK_SIZE if block_size is None else block_size)
+    store = connection()
 
     def create(location: str, total: int | None) -> FileWriter:
         fitting = BLOCK_SIZE if total is None else block_size_for(total)
         return FileWriter(
-            connection(),
+            store,
             normalize(location),
             replication=replication,
             block_size=fitting if block_size is None else block_size,
@@ -217,22 +219,27 @@ def _copy(
     everything = list(pairs)
     for source, target in pairs:
         if source.is_folder:
-            inside = children(source.location, recursive=True)
+            inside = children(source.location, recursive=True, strict=True)
             taken = [name for name in children(target, recursive=True) if name in inside]
             _refuse_existing([join(target, n) for n in taken if not inside[n].is_folder], overwrite)
             everything += ((entry, join(target, name)) for name, entry in inside.items())
-    for source, target in everything:
+    targets = [(resolve(target), source) for source, target in everything]  # checks the names
+    for (filesystem, path), source in targets:
         if source.is_folder:
-            filesystem, path = resolve(target)
             filesystem.create_dir(path)
     files = [(source, target) for source, target in everything if not source.is_folder]
     total, copied, lock, stopped = sum(source.size for source, _ in files), 0, Lock(), Event()
+
+    large = Semaphore(2)
 
     def copy_some(pending: Iterator[tuple[Entry, str]]) -> None:
         nonlocal copied
         try:
             for source, target in pending:
-                with create(target, total) as file:
+                with (
+                    large if source.size > _LARGE else nullcontext(),
+                    create(target, total) as file,
+                ):
                     for piece in _read(source.location, min(_PIECE, source.size + 1)):
                         if stopped.is_set():
                             raise _Stopped

@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import time
 from concurrent.futures import Future
 from functools import cache
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any, Protocol
 from rayreduce import session
 from rayreduce.blockstore.service import Service, Site
 from rayreduce.blockstore.standalone import Standalone, serving_cluster
+from rayreduce.errors import RayReduceError
 from rayreduce.home import home
 
 
@@ -54,14 +56,16 @@ class Local:
         return content
 
 
+_LINGER = 5  # seconds for which the actors of a Ray that has stopped may still hold their stores
+
 _lock = threading.Lock()
 
 
 def connection() -> Connection:
     with _lock:
         root = home() / "blocks"
-        if session.current() is None and (address := _cluster(root)):
-            session.connect(address)
+        if session.current() is None:
+            _join(root)
         if (current := session.current()) and not session.is_embedded():
             return _remote(current)
         return _local(root, os.getpid())
@@ -74,11 +78,20 @@ def host(site: Site) -> str:
     return str(sys.modules["ray"].get_runtime_context().get_node_id())
 
 
-def _cluster(root: Path) -> str | None:
-    """The one that the environment names, or else the one that serves this machine's stores."""
-    if (named := os.environ.get("RAY_ADDRESS")) and named != "local":
-        return named
-    return serving_cluster(root) if not named and root.is_dir() else None
+def _join(root: Path) -> None:
+    """Join the cluster that RAY_ADDRESS names, or else one that serves this machine's stores."""
+    if named := os.environ.get("RAY_ADDRESS"):
+        if named != "local":
+            session.connect(named)
+    elif root.is_dir() and (address := serving_cluster(root)):
+        try:
+            session.connect(address)
+        except RayReduceError:
+            deadline = time.monotonic() + _LINGER
+            while serving_cluster(root):
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.05)
 
 
 @cache

@@ -21,6 +21,7 @@ import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -101,20 +102,19 @@ class Disk:
     def exists(self) -> bool:
         return os.path.exists(f"{self.folder}/id")
 
-    def survey(self) -> Survey:
-        return Survey(
-            self.id, self.folder, self.read_log(), self.read_mark(), self.inventory(), self.free()
-        )
+    def survey(self, most_blocks: int | None = None) -> Survey:
+        found = self.inventory(most_blocks)
+        return Survey(self.id, self.folder, self.read_log(), self.read_mark(), found, self.free())
 
     def free(self) -> int:
         return shutil.disk_usage(self.folder).free
 
     # Blocks
 
-    def inventory(self) -> list[str]:
+    def inventory(self, most: int | None = None) -> list[str]:
         """The name of every block, and of every draft of one."""
         found = (name for _, _, names in os.walk(f"{self.folder}/data") for name in names)
-        return [name for name in found if _BLOCK.fullmatch(name)]
+        return list(islice(filter(_BLOCK.fullmatch, found), most))
 
     def has(self, block: str) -> bool:
         return os.path.exists(self._path(block))
@@ -213,7 +213,8 @@ class Disk:
         """A NameNode's regular call. Returns the free bytes."""
         self.delete(doomed)
         if mark is not None:
-            self.write_mark(mark)
+            with suppress(OSError):  # a store that cannot write can still be read
+                self.write_mark(mark)
         self._take_ballast()
         return self.free()
 
@@ -251,9 +252,9 @@ def turn(root: Path) -> Iterator[None]:
             fcntl.flock(descriptor, fcntl.LOCK_UN)  # a fork may share the descriptor
 
 
-def store_folders(root: Path) -> list[Path]:
+def store_folders(root: Path) -> list[str]:
     names = [name for name in os.listdir(root) if name.startswith("store-")]
-    return [root / name for name in sorted(names, key=lambda name: (len(name), name))]
+    return [f"{root}/{name}" for name in sorted(names, key=lambda name: (len(name), name))]
 
 
 def hold(path: Path, note: str = "") -> IO[bytes]:
@@ -265,7 +266,7 @@ def hold(path: Path, note: str = "") -> IO[bytes]:
     return file
 
 
-def holder(path: Path) -> str | None:
+def holder(path: str | Path) -> str | None:
     """The note of whoever holds `path`, if anybody does."""
     with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
         try:

@@ -50,6 +50,7 @@ class Member:
     rests_until: float = 0
     due: dict[str, float] = field(default_factory=dict)
     """When each of its regular calls is next made."""
+    unpatrolled: list[str] = field(default_factory=list)
 
 
 class ReplicatedLog:

@@ -5,14 +5,15 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from rayreduce.blockstore.blocks import block_name
 from rayreduce.blockstore.catalog import Catalog, Changes, Entry
-from rayreduce.blockstore.members import Member, Node
+from rayreduce.blockstore.members import SILENCE, Member, Node
 from rayreduce.blockstore.placement import Store
 from rayreduce.blockstore.roster import Roster
 from rayreduce.blockstore.service import Scrub, Service, Site
@@ -22,7 +23,7 @@ from rayreduce.sizes import MiB
 PATIENCE = 30.0
 """Seconds that a call waits for nodes that are starting, as they are just after `ray up`."""
 _SCRUB_BATCH = 256 * MiB
-_SCRUB_SECONDS = 120.0
+_SCRUB_SECONDS = 60.0
 
 
 @dataclass
@@ -160,46 +161,50 @@ class NameNode(Service):
         return [self._blocks.stores[each] for each in ids if each in self._blocks.stores]
 
     def _scrub(self, sizes: Mapping[str, int]) -> Scrub:
+        """Replicas that were thought damaged are read too: they may have been restored."""
         with self._changed:
             self._wait_for_stores(returning=True)
             members = list(self._roster.members.values())
             sweeps = [self._roster.sweep(member) for member in members]
-            held = [[(b, sizes[b]) for b in m.store.blocks if b in sizes] for m in members]
-            bad = {
-                block: set(self._blocks.bad(block)) for block in sizes if self._blocks.bad(block)
-            }
+            held: dict[Store, dict[str, int]] = {member.store: {} for member in members}
+            for block, size in sizes.items():
+                for store in self._blocks.good(block) + self._blocks.bad(block):
+                    held[store][block] = size
         with ThreadPoolExecutor(64) as threads:
-            results = list(threads.map(_verify, members, held))
-        for sweep in sweeps:
-            with suppress(OSError):
-                sweep.result(_SCRUB_SECONDS)
+            results = list(threads.map(_verify, members, held.values()))
+        futures.wait(sweeps, SILENCE)
         with self._turn() as catalog:
-            for member, found in zip(members, results, strict=True):
-                member.is_gone |= found is None
-                for block in member.store.blocks.intersection(found or ()):
-                    self._blocks.spoil(block, member.store)
-                    bad.setdefault(block, set()).add(member.store)
+            bad: Counter[str] = Counter()
+            for member, damaged in zip(members, results, strict=True):
+                if damaged is None:
+                    member.is_gone = True
+                    continue
+                for block in held[store := member.store]:
+                    if block in damaged:
+                        self._blocks.spoil(block, store)
+                        bad[block] += store in self._blocks.bad(block)
+                    elif store in self._blocks.bad(block):
+                        self._blocks.add(block, store)
             self.woken.set()
-            silent = {member.store for member in members if member.is_gone}
+            present = {m.store for m in self._roster.members.values() if not m.is_gone}
             replicas = {
-                block: (len(set(self._blocks.good(block)) - silent), len(bad.get(block, ())))
+                block: (len(present.intersection(self._blocks.good(block))), bad[block])
                 for block in sizes
                 if block.partition("-")[0] in catalog.files
             }
-            stores = sum(not member.is_gone for member in self._roster.members.values())
-            return Scrub(replicas, stores, tuple(self._roster.problems()))
+            return Scrub(replicas, len(present), tuple(self._roster.problems()))
 
 
-def _verify(member: Member, sizes: list[tuple[str, int]]) -> list[str] | None:
+def _verify(member: Member, blocks: Mapping[str, int]) -> set[str] | None:
     """The damaged ones among a store's blocks, or None if it does not answer."""
-    bad = []
+    sizes, bad = list(blocks.items()), set()
     try:
         while sizes:
             batch, total = [], 0
             while sizes and total < _SCRUB_BATCH:
                 batch.append(sizes.pop())
                 total += max(batch[-1][1], MiB // 4)  # a small block costs a seek all the same
-            bad += member.link.call("verify", batch).result(_SCRUB_SECONDS)
+            bad.update(member.link.call("verify", batch).result(_SCRUB_SECONDS))
     except OSError:
         return None
     return bad

@@ -73,6 +73,10 @@ class BlockMap:
         """Damaged replicas. They stay until there are enough good ones: most of each is sound."""
         return self._bad.get(block, [])
 
+    def size(self, block: str) -> int:
+        file, _, index = block.partition("-")
+        return self._files[file].block_length(int(index))
+
     def join(self, store: Store, inventory: Iterable[str]) -> None:
         is_new_rack = all(store.rack != other.rack for other in self.stores.values())
         if is_new_rack or len(self.stores) < self._most_replicas:
@@ -242,7 +246,7 @@ class BlockMap:
             for block in source.blocks:
                 if filled >= mean or left <= mean:
                     break
-                move = Transfer(block, size := self._size(block), source, target, source)
+                move = Transfer(block, size := self.size(block), source, target, source)
                 if left - size >= filled + size and block not in taken and self._can_move(move):
                     left, filled = left - size, filled + size
                     taken.add(block)
@@ -270,13 +274,9 @@ class BlockMap:
 
     def _remove(self, block: str, store: Store) -> None:
         store.blocks.remove(block)
-        store.used -= self._size(block)
+        store.used -= self.size(block)
         _discard(self._good, block, store)
         self._unchecked[block] = None
-
-    def _size(self, block: str) -> int:
-        file, _, index = block.partition("-")
-        return self._files[file].block_length(int(index))
 
     def _describe(self, name: str) -> tuple[int, int] | None:
         """The size and replication of a block, if `name` is one of a file in the catalog."""

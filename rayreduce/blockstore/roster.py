@@ -19,12 +19,14 @@ from rayreduce.blockstore.members import SILENCE, Member, Node, ReplicatedLog
 from rayreduce.blockstore.placement import BlockMap, Store, Transfer
 from rayreduce.blockstore.recovery import Witness, doubt
 from rayreduce.blockstore.service import Site
+from rayreduce.sizes import MiB
 
 _HEARTBEAT = 1.0
 _SWEEP = 600.0  # between searches for orphans that no failed write or deletion pointed to
 _RECONSIDER = 30.0  # between looks at the blocks that no store could take
 _SLOW_CALL = 120.0  # for a survey, an inventory or a transfer
 _DELETIONS = 1000  # in one heartbeat, behind which an edit's log record may have to wait
+_PATROL_SPEED, _PATROL_REST = 4 * MiB, 24 * 3600.0  # bytes a second; seconds between rounds
 _FOREVER = float("inf")
 
 
@@ -182,7 +184,7 @@ class Roster:
                 self.members[name] = member
                 self.blocks.join(member.store, inventory)
                 self.blocks.doom_orphans(member.store, inventory, self._leased)
-                member.due["sweep"] = self._now() + _SWEEP
+                member.due["sweep"] = member.due["patrol"] = self._now() + _SWEEP
 
     def _settle(self) -> None:
         with suppress(OSError):  # reads go on, and the next edit says what is wrong
@@ -199,6 +201,8 @@ class Roster:
                 self._heartbeat(member, is_durable)
             if member.due["sweep"] <= self._now():
                 self.sweep(member)
+            if member.due["patrol"] <= self._now():
+                self._patrol(member)
         if transfers := self.blocks.plan():
             links = {member.store: member.link for member in self.members.values()}
             for transfer in transfers:
@@ -226,6 +230,21 @@ class Roster:
 
         member.due["heartbeat"] = _FOREVER
         self._expect(member.link.call("heartbeat", mark, doomed), SILENCE, answered)
+
+    def _patrol(self, member: Member) -> None:
+        """Verify the store's next block, so that rot is mended even where nobody reads."""
+
+        def verified(bad: list[str] | None, error: BaseException | None) -> None:
+            for block in bad or ():
+                self.blocks.spoil(block, member.store)
+
+        member.unpatrolled = member.unpatrolled or list(member.store.blocks)
+        pause = 0.0
+        if member.unpatrolled and (block := member.unpatrolled.pop()) in member.store.blocks:
+            size = self.blocks.size(block)
+            self._expect(member.link.call("verify", [(block, size)]), _SLOW_CALL, verified)
+            pause = max(size / _PATROL_SPEED, _HEARTBEAT / 2)
+        member.due["patrol"] = self._now() + (pause if member.unpatrolled else _PATROL_REST)
 
     def _transferred(
         self, transfer: Transfer, bad: list[str] | None, error: BaseException | None

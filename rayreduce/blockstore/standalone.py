@@ -5,6 +5,7 @@ what the others have added to the log.
 """
 
 import atexit
+import os
 import secrets
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -24,7 +25,7 @@ _WRITER = slice(-12, None)  # the end of a file's id names the process that wrot
 
 def serving_cluster(root: Path) -> str | None:
     """The address of the Ray cluster whose actors hold the stores under `root`, if one does."""
-    notes = (holder(folder / "holder") for folder in store_folders(root))
+    notes = (holder(f"{folder}/holder") for folder in store_folders(root))
     return next((note.partition(" ")[2] for note in notes if note is not None), None)
 
 
@@ -112,9 +113,9 @@ class Standalone(Service):
 
     def _load(self, trust: bool = False) -> None:
         self._head = None
-        folders = store_folders(self._root) or [self._root / "store-0"]
-        self._disks = [Disk.open(folder) for folder in folders]
-        surveys = [disk.survey() for disk in self._disks]
+        folders = store_folders(self._root) or [f"{self._root}/store-0"]
+        self._disks = [Disk.open(Path(folder)) for folder in folders]
+        surveys = [disk.survey(most_blocks=1) for disk in self._disks]
         reads = [log.replay(survey.log) for survey in surveys]
         self._read, catalog = reads[0], reads[0].catalog
         logged = dict(catalog.clock)
@@ -187,7 +188,7 @@ class Standalone(Service):
             return Scrub({b: n for b, n in replicas.items() if b.split("-")[0] in catalog.files}, 1)
 
     def _show_life(self) -> None:
-        if not (self._sign_of_life and Path(self._sign_of_life.name).exists()):
+        if not (self._sign_of_life and os.path.exists(self._sign_of_life.name)):
             self.close()
             (self._root / "writers").mkdir(exist_ok=True)
             self._sign_of_life = hold(self._root / "writers" / self._writer)

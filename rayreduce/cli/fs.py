@@ -1,5 +1,6 @@
 """`rayreduce fs`: the block store from the shell."""
 
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -8,7 +9,6 @@ from typing import Any
 
 import click
 
-from rayreduce import session
 from rayreduce.blockstore import commands
 from rayreduce.blockstore.writer import REPLICATION
 from rayreduce.errors import RayReduceError
@@ -18,15 +18,15 @@ from rayreduce.terminal import printable
 _PLAIN_SECONDS = 5  # between lines of progress in a log
 
 
-def _connect(_: click.Context, __: click.Parameter, address: str | None) -> None:
-    if address and address != "local":
-        session.connect(address)
+def _use(_: click.Context, __: click.Parameter, address: str | None) -> None:
+    if address:
+        os.environ["RAY_ADDRESS"] = address
 
 
 _address = click.option(
     "--address",
     metavar="HOST:PORT",
-    callback=_connect,
+    callback=_use,
     expose_value=False,
     help="The Ray cluster. By default RAY_ADDRESS, or else this machine.",
 )

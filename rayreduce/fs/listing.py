@@ -1,14 +1,17 @@
 """Which files a path, a folder or a glob names."""
 
+import os
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
+from pathlib import Path
+from stat import S_ISDIR, S_ISREG
 from typing import NamedTuple
 
 from pyarrow.fs import FileSelector, FileType
 
 from rayreduce.errors import RayReduceError
-from rayreduce.fs.uris import join, resolve
+from rayreduce.fs.uris import is_local, join, resolve
 
 _WILDCARD = re.compile(r"[*?\[]")
 _ALTERNATIVES = re.compile(r"\{([^{}]*,[^{}]*)\}")
@@ -34,8 +37,14 @@ def stat(location: str) -> Entry | None:
     return Entry(location, info.size or 0, info.type == FileType.Directory)
 
 
-def children(folder: str, *, recursive: bool = False) -> dict[str, Entry]:
-    """What a folder holds, hidden names too, by sorted relative path. Nothing if it is missing."""
+def children(folder: str, *, recursive: bool = False, strict: bool = False) -> dict[str, Entry]:
+    """What a folder holds, hidden names too, by sorted relative path. Nothing if it is missing.
+
+    Links are followed, but not back up to a folder that holds them. With `strict`, a visible
+    one that leads nowhere is an error, where otherwise it is left out.
+    """
+    if is_local(folder):
+        return dict(sorted(_local_children(folder, recursive, strict)))
     filesystem, path = resolve(folder)
     found = {}
     for info in filesystem.get_file_info(FileSelector(path, True, recursive)):
@@ -43,6 +52,41 @@ def children(folder: str, *, recursive: bool = False) -> dict[str, Entry]:
             name = info.path.removeprefix(path).strip("/")
             found[name] = Entry(join(folder, name), info.size or 0, not info.is_file)
     return dict(sorted(found.items()))
+
+
+def _local_children(folder: str, recursive: bool, strict: bool) -> Iterator[tuple[str, Entry]]:
+    pending = [""]
+    while pending:
+        prefix = pending.pop()
+        try:
+            items = list(os.scandir(join(folder, prefix)))
+        except FileNotFoundError:
+            continue
+        for item in items:
+            name = prefix + item.name
+            try:
+                status = item.stat()
+            except OSError as error:
+                if not item.is_symlink() and not isinstance(error, FileNotFoundError):
+                    raise
+                if strict and item.is_symlink() and not _is_under_hidden(name):
+                    raise RayReduceError(
+                        f"The link {item.path} leads nowhere. Mend it or delete it."
+                    ) from None
+                continue
+            if S_ISREG(status.st_mode):
+                yield name, Entry(item.path, status.st_size)
+            elif S_ISDIR(status.st_mode) and not (item.is_symlink() and _is_loop(Path(item.path))):
+                yield name, Entry(item.path, 0, is_folder=True)
+                pending += [f"{name}/"] * recursive
+
+
+def _is_loop(link: Path) -> bool:
+    return any(map(link.samefile, link.parents))
+
+
+def _is_under_hidden(path: str) -> bool:
+    return any(map(is_hidden, path.split("/")))
 
 
 def glob(pattern: str) -> list[Entry]:
@@ -80,7 +124,7 @@ def list_files(source: str) -> list[Entry]:
     for folder in (entry.location for entry in matches if entry.is_folder):
         files.update(
             entry
-            for name, entry in children(folder, recursive=True).items()
-            if not entry.is_folder and not any(map(is_hidden, name.split("/")))
+            for name, entry in children(folder, recursive=True, strict=True).items()
+            if not entry.is_folder and not _is_under_hidden(name)
         )
     return sorted(files)

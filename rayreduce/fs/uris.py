@@ -15,6 +15,7 @@ import pyarrow.fs
 from rayreduce.errors import RayReduceError
 
 _URI = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]*)://([^/]*)(.*)", re.DOTALL)
+_UNDECODED = re.compile(r"[\ud800-\udfff]")  # how Python holds a name's bytes that are not UTF-8
 
 # File systems of our own, as `module:factory`. They live in higher layers and load on first use.
 _OWN_SCHEMES = {"rrfs": "rayreduce.blockstore.filesystem:arrow_filesystem"}
@@ -38,6 +39,8 @@ def join(location: str, *names: str) -> str:
 
 def resolve(location: str) -> tuple[pa.fs.FileSystem, str]:
     """The file system of an absolute location, and its path there."""
+    if _UNDECODED.search(location):
+        raise RayReduceError(f"The name {location!r} is not UTF-8. Rename it.")
     if not (match := _URI.match(location)):
         return pa.fs.LocalFileSystem(), location
     scheme, authority, path = match.groups()

@@ -134,6 +134,30 @@ def test_fsck_finds_damage_that_nobody_has_read(stores, tmp_path):
     assert (health.healthy, health.under_replicated, health.blocks) == (True, 0, 6)
 
 
+def test_rot_is_mended_though_nobody_reads(stores, tmp_path):
+    stores.write("/f", DATA)
+    sound = (block := replicas(tmp_path / "a2")[3]).read_bytes()
+    flip(block)
+    stores.time += 600
+    stores.settle()
+    assert block.read_bytes() == sound
+
+
+def test_fsck_takes_back_a_replica_that_was_restored(stores, tmp_path):
+    stores.write("/f", DATA, replication=1)
+    flip(block := replicas(tmp_path)[0])
+    assert not stores.service.check("/").healthy
+    flip(block)
+    assert stores.service.check("/").healthy
+
+
+def test_small_files_are_spread_by_turns_whatever_the_stores_hold(stores):
+    stores.write("/large", DATA, block_size=1000, replication=1)
+    for name in range(6):
+        stores.write(f"/{name}", b"x", replication=1)
+    assert sorted(stores.counts().values()) == [2, 2, 3]
+
+
 @pytest.mark.parametrize("lost", THREE)
 def test_the_catalog_survives_any_one_disk(stores, tmp_path, lost):
     stores.write("/d/f", DATA, replication=2)

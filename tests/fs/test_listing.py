@@ -52,6 +52,26 @@ def test_a_glob_at_the_stores_root(root):
     assert ("rrfs:///top", 1, False) in list_files("rrfs:///")
 
 
+def test_links_are_followed_and_each_file_is_listed_once(tmp_path):
+    (folder := tmp_path / "in").mkdir(), (tmp_path / "other").mkdir()
+    (folder / "a").touch(), (tmp_path / "other/b").touch()
+    links = {"in/self": ".", "in/out": "../other", "other/back": "../in", "in/.#lock": "nowhere"}
+    for link, target in links.items():
+        (tmp_path / link).symlink_to(target)
+    for source in (str(folder), f"{folder}/**/?"):
+        assert [file.location for file in list_files(source)] == [f"{folder}/a", f"{folder}/out/b"]
+    (folder / "broken").symlink_to("nowhere")
+    with pytest.raises(rr.RayReduceError, match="broken leads nowhere"):
+        list_files(str(folder))
+
+
+def test_a_name_that_is_not_utf8_is_named(tmp_path):
+    (tmp_path / "caf\udce9").touch()
+    with pytest.raises(rr.RayReduceError, match=r"caf.udce9' is not UTF-8"):
+        rr.fs.put(tmp_path, "/latin")
+    assert stat("rrfs:///latin") is None
+
+
 def test_locations(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert absolute("a/../b") == absolute(f"file://{tmp_path}/b") == str(tmp_path / "b")
