@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayreduce.records.columns import PICKLED, byte_ranges, is_bytes, to_python
+from rayreduce.records.columns import PICKLED, byte_ranges, concat, is_bytes, to_python
 from rayreduce.records.keys import encode
 from rayreduce.records.words import Rows, Words, blocks, numbers, read_words
 
@@ -144,6 +144,29 @@ class _Ties:
 
 def sort(keys: pa.Array) -> Ordering:
     return Ordering(len(keys)).refine(keys)
+
+
+def search(bounds: pa.Array, keys: pa.Array) -> Rows:
+    """For each key, how many of the sorted `bounds` are less than it or equal to it."""
+    if keys.type != bounds.type or not is_bytes(keys.type) or keys.null_count + bounds.null_count:
+        return _search_by_sorting(bounds, keys)
+    bound_words, words = _first_words(bounds), _first_words(keys)
+    places = np.searchsorted(bound_words, words, side="right")
+    if len(unsure := np.flatnonzero(bound_words[places - 1] == words)):
+        places[unsure] = _search_by_sorting(bounds, keys.take(unsure))
+    return places
+
+
+def _search_by_sorting(bounds: pa.Array, keys: pa.Array) -> Rows:
+    rows = sort(concat([bounds, keys])).rows
+    places = np.empty(len(rows), np.int64)
+    places[rows] = np.cumsum(rows < len(bounds))
+    return places[len(bounds) :]
+
+
+def _first_words(keys: pa.Array) -> Words:
+    offsets, data = byte_ranges(keys)
+    return _byte_words(data, offsets[:-1], np.diff(offsets), depth=0)
 
 
 def _sort_words(words: Words, ties: _Ties) -> tuple[Rows, np.ndarray, bool]:

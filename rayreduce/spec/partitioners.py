@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from rayreduce.errors import RayReduceError, brief
-from rayreduce.records.columns import concat, to_python
+from rayreduce.records.columns import to_python
 from rayreduce.records.hashing import hash_keys
-from rayreduce.records.sorting import sort
+from rayreduce.records.sorting import search, sort
 
 
 class Partitioner(ABC):
@@ -53,10 +53,7 @@ class RangePartitioner(Partitioner):
     def assign(self, keys: pa.Array, reducers: int) -> np.ndarray:
         if not self.bounds:
             return np.zeros(len(keys), np.int64)
-        rows = sort(concat([self.bounds, keys])).rows
-        partitions = np.empty(len(rows), np.int64)
-        partitions[rows] = np.cumsum(rows < len(self.bounds))
-        return partitions[len(self.bounds) :]
+        return search(self.bounds, keys)
 
 
 @dataclass(frozen=True)

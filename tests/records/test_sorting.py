@@ -1,4 +1,5 @@
 import random
+from bisect import bisect_right
 from itertools import groupby
 
 import pytest
@@ -11,7 +12,7 @@ from rayreduce.records.columns import to_column
 from rayreduce.records.grouping import key_values, whole_groups
 from rayreduce.records.keys import key_column
 from rayreduce.records.merging import Sorter
-from rayreduce.records.sorting import sort
+from rayreduce.records.sorting import search, sort
 
 KINDS = {
     "words": lambda r: "".join(r.choices("abc\0", k=r.randrange(12))),
@@ -43,6 +44,14 @@ def test_the_sort_is_pythons_stable_sort(keys):
 def test_enough_keys_to_need_several_passes(kind):
     generator = random.Random(1)
     check_sort([KINDS[kind](generator) for _ in range(40_000)])
+
+
+@settings(max_examples=200)
+@given(key_lists())
+def test_keys_find_their_place_among_sorted_bounds(keys):
+    bounds = sorted(keys[::3], key=rank)
+    places = search(key_column(bounds), key_column(keys))
+    assert places.tolist() == [bisect_right(bounds, rank(key), key=rank) for key in keys]
 
 
 def filled(sorter, keys, batch=100):
