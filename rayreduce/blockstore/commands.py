@@ -32,6 +32,7 @@ Progress = Callable[[int, int], None]
 
 _PIECE = 1 * MiB  # stays in the cache between being read, checksummed and written
 _LARGE = 16 * MiB  # only two such files go at a time, as each may hold two blocks in memory
+_BATCH = 256  # small files that share one record in the log, and so one sync
 _THREADS = 8  # a small file's time goes in waiting for syncs, which disks do together
 
 
@@ -60,22 +61,43 @@ def put(
     checked(replication, BLOCK_SIZE if block_size is None else block_size)
     store = connection()
 
-    def create(location: str, total: int | None) -> FileWriter:
+    sealed: list[FileWriter] = []
+    lock = Lock()
+
+    def commit(at_least: int) -> None:
+        with lock:
+            batch = [sealed.pop() for _ in range(len(sealed) if len(sealed) >= at_least else 0)]
+        if batch:
+            FileWriter.commit(batch)
+
+    @contextmanager
+    def create(location: str, total: int | None) -> Iterator[FileWriter]:
         fitting = BLOCK_SIZE if total is None else block_size_for(total)
-        return FileWriter(
+        file = FileWriter(
             store,
             normalize(location),
             replication=replication,
             block_size=fitting if block_size is None else block_size,
             replace=overwrite,
         )
+        try:
+            yield file
+        except BaseException:
+            file.abort()
+            raise
+        file.seal()
+        sealed.append(file)
+        commit(1 if file.tell() > _PIECE else _BATCH)
 
-    if isinstance(source, str | os.PathLike | Sequence):
-        _copy(_pairs(_expand(source, absolute), target, _stored), create, overwrite, progress)
-    else:
-        _refuse_existing([_stored(target)], overwrite)
-        with create(_stored(target), None) as file:
-            shutil.copyfileobj(source, file, _PIECE)
+    try:
+        if isinstance(source, str | os.PathLike | Sequence):
+            _copy(_pairs(_expand(source, absolute), target, _stored), create, overwrite, progress)
+        else:
+            _refuse_existing([_stored(target)], overwrite)
+            with create(_stored(target), None) as file:
+                shutil.copyfileobj(source, file, _PIECE)
+    finally:
+        commit(1)
 
 
 @_explained()

@@ -4,7 +4,7 @@ import secrets
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rayreduce.blockstore.blocks import block_name
-from rayreduce.blockstore.catalog import Catalog, Changes, Entry
+from rayreduce.blockstore.catalog import Catalog, Changes
 from rayreduce.blockstore.members import SILENCE, Member, Node
 from rayreduce.blockstore.placement import Store
 from rayreduce.blockstore.roster import Roster
-from rayreduce.blockstore.service import Scrub, Service, Site
+from rayreduce.blockstore.service import Scrub, Service, Site, Upload
 from rayreduce.errors import RayReduceError
 from rayreduce.sizes import MiB
 
@@ -147,15 +147,20 @@ class NameNode(Service):
         self._leases[file := secrets.token_hex(16)] = _Lease(owner, self._now())
         return file
 
-    def _is_whole(self, entry: Entry, holders: list[list[str]]) -> bool:
-        self._wait_for_stores(True, unless=lambda: all(map(self._stores, holders)))
-        return entry.file in self._leases and all(map(self._stores, holders))
+    def _first_broken(self, uploads: Sequence[Upload]) -> Upload | None:
+        def is_broken(upload: Upload) -> bool:
+            return upload.entry.file not in self._leases or not all(
+                map(self._stores, upload.holders)
+            )
 
-    def _committed(self, entry: Entry, holders: list[list[str]]) -> None:
-        del self._leases[entry.file]
-        for index, stores in enumerate(holders):
+        self._wait_for_stores(True, unless=lambda: not any(map(is_broken, uploads)))
+        return next(filter(is_broken, uploads), None)
+
+    def _committed(self, upload: Upload) -> None:
+        del self._leases[file := upload.entry.file]
+        for index, stores in enumerate(upload.holders):
             for store in self._stores(stores):
-                self._blocks.add(block_name(entry.file, index), store)
+                self._blocks.add(block_name(file, index), store)
 
     def _stores(self, ids: Collection[str]) -> list[Store]:
         return [self._blocks.stores[each] for each in ids if each in self._blocks.stores]

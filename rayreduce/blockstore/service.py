@@ -25,6 +25,16 @@ class Site(NamedTuple):
     actor: str = ""
 
 
+class Upload(NamedTuple):
+    """A file whose blocks are written."""
+
+    path: str
+    entry: Entry
+    holders: list[list[str]]
+    """The stores that have synced each block."""
+    replace: bool
+
+
 class Damage(NamedTuple):
     location: str
     block: int
@@ -102,19 +112,21 @@ class Service(ABC):
             catalog.plan_file(path, Entry(), replace)  # to fail before any data is written
             return self._lease(owner)
 
-    def commit(self, path: str, entry: Entry, holders: list[list[str]], replace: bool) -> None:
-        """Make a file appear. `holders` are the stores that have synced each of its blocks."""
+    def commit(self, uploads: Sequence[Upload]) -> None:
+        """Make files appear, all in one edit."""
         with self._turn() as catalog:
-            if entry.file in catalog.files:  # the first answer was lost
+            if uploads[0].entry.file in catalog.files:  # the first answer was lost
                 return
-            if not self._is_whole(entry, holders):
+            if broken := self._first_broken(uploads):
                 raise OSError(
                     errno.EIO,
                     "The block store lost a node or restarted during the write. Write it again",
-                    f"rrfs://{path}",
+                    f"rrfs://{broken.path}",
                 )
-            self._edit(catalog.plan_file(path, entry, replace))
-            self._committed(entry, holders)
+            planned = (catalog.plan_file(each.path, each.entry, each.replace) for each in uploads)
+            self._edit([change for changes in planned for change in changes])
+            for upload in uploads:
+                self._committed(upload)
 
     def check(self, path: str) -> Health:
         """Read every replica of every block under `path`, and collect orphans."""
@@ -172,10 +184,11 @@ class Service(ABC):
     def _lease(self, owner: Any) -> str: ...
 
     @abstractmethod
-    def _is_whole(self, entry: Entry, holders: list[list[str]]) -> bool: ...
+    def _first_broken(self, uploads: Sequence[Upload]) -> Upload | None:
+        """One whose blocks are not all safe on a store."""
 
     @abstractmethod
-    def _committed(self, entry: Entry, holders: list[list[str]]) -> None: ...
+    def _committed(self, upload: Upload) -> None: ...
 
     @abstractmethod
     def _scrub(self, sizes: Mapping[str, int]) -> Scrub: ...

@@ -7,17 +7,17 @@ what the others have added to the log.
 import atexit
 import os
 import secrets
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from rayreduce.blockstore import log
 from rayreduce.blockstore.blocks import block_name
-from rayreduce.blockstore.catalog import Catalog, Changes, Entry, covers
+from rayreduce.blockstore.catalog import Catalog, Changes, covers
 from rayreduce.blockstore.disk import Disk, hold, holder, store_folders, turn
 from rayreduce.blockstore.recovery import Witness, doubt
-from rayreduce.blockstore.service import Scrub, Service, Site
+from rayreduce.blockstore.service import Scrub, Service, Site, Upload
 from rayreduce.errors import RayReduceError
 
 _WRITER = slice(-12, None)  # the end of a file's id names the process that wrote it
@@ -172,11 +172,15 @@ class Standalone(Service):
         self._writing.add(file := secrets.token_hex(10) + self._writer)
         return file
 
-    def _is_whole(self, entry: Entry, holders: list[list[str]]) -> bool:
-        return all(self._disks[0].has(block_name(entry.file, index)) for index in entry.blocks)
+    def _first_broken(self, uploads: Sequence[Upload]) -> Upload | None:
+        def is_broken(upload: Upload) -> bool:
+            entry = upload.entry
+            return not all(self._disks[0].has(block_name(entry.file, i)) for i in entry.blocks)
 
-    def _committed(self, entry: Entry, holders: list[list[str]]) -> None:
-        self._writing.discard(entry.file)
+        return next(filter(is_broken, uploads), None)
+
+    def _committed(self, upload: Upload) -> None:
+        self._writing.discard(upload.entry.file)
 
     def _scrub(self, sizes: Mapping[str, int]) -> Scrub:
         replicas = {}

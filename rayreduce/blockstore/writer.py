@@ -4,9 +4,9 @@ import errno
 import io
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any
 
 import pyarrow as pa
@@ -16,7 +16,7 @@ from rayreduce.blockstore.catalog import Entry
 from rayreduce.blockstore.connection import Connection
 from rayreduce.blockstore.disk import Disk, Draft
 from rayreduce.blockstore.members import SILENCE
-from rayreduce.blockstore.service import Site
+from rayreduce.blockstore.service import Site, Upload
 from rayreduce.errors import RayReduceError
 from rayreduce.sizes import GiB, KiB, MiB, format_size, parse_size
 
@@ -133,16 +133,28 @@ class FileWriter:
         return count
 
     def close(self) -> None:
-        if self.closed:
-            return
+        if not self.closed:
+            self.commit([self])
+
+    @staticmethod
+    def commit(writers: Sequence["FileWriter"]) -> None:
+        """Close several files with one record in the log."""
+        with ExitStack() as stack:
+            for writer in writers:
+                stack.enter_context(writer._or_abort())
+            writers[0]._connection.service.commit([writer.seal() for writer in writers])
+        for writer in writers:
+            writer._end()
+
+    def seal(self) -> Upload:
+        """Sync the last block. What remains is to `commit`."""
         with self._or_abort():
             last = [self._store(self._block)] if self._block else []
             self._await_stored()
-            entry = Entry(
-                self._file, self._size, self._block_size, self._replication, time.time_ns()
-            )
-            self._connection.service.commit(self._path, entry, self._holders + last, self._replace)
-        self._end()
+        self._block = None
+        self._holders += last
+        entry = Entry(self._file, self._size, self._block_size, self._replication, time.time_ns())
+        return Upload(self._path, entry, self._holders, self._replace)
 
     def abort(self) -> None:
         if self.closed:
@@ -164,7 +176,7 @@ class FileWriter:
             yield
         except BaseException as error:
             self.abort()
-            if isinstance(error, OSError) and error.errno in _FULL:
+            if isinstance(error, OSError) and error.errno in _FULL and not error.__cause__:
                 raise OSError(
                     error.errno,
                     f"A disk of the block store is full, so rrfs://{self._path} was not written. "
