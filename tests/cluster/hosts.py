@@ -8,9 +8,11 @@ import shutil
 import site
 import subprocess
 import sys
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import psutil
+import yaml
 
 CHECKOUT = Path(__file__).parents[2]
 HOME = "/run/home"
@@ -140,3 +142,42 @@ def output_of(process):
     output, errors = process.communicate(timeout=180)
     assert process.returncode == 0, output + errors
     return output
+
+
+@contextmanager
+def network(folder):
+    """The launcher, from which `ray up` is run, and three hosts."""
+    make_home(folder / "image")
+    with ExitStack() as stack:
+        hosts = []
+        for number, name in enumerate(["launcher", "first", "second", "third"], 1):
+            hosts.append(Host(folder / name, f"10.77.0.{number}", folder / "image"))
+            stack.callback(hosts[-1].power_off)
+        launcher, *others = hosts
+        launcher.run(f"""
+            ip link add bridge0 up type bridge; ip address add {launcher.address}/24 dev bridge0
+            echo 'PATH=~/.rayreduce/venv/bin:$PATH' >> ~/.bashrc
+        """)
+        for host in others:
+            launcher.plug(host)
+        for host in hosts:
+            assert [route.split()[0] for route in host.run("ip route").splitlines()] == [
+                "10.77.0.0/24"
+            ]
+        yield hosts
+
+
+def ray_up(launcher, head, workers, exports=""):
+    """Start the shipped cluster.yaml on these hosts, and wait until all have joined."""
+    text = (CHECKOUT / "cluster.yaml").read_text()
+    config = yaml.safe_load(text.replace("    END\n", f"    {exports}\n    END\n"))
+    config["provider"] |= {"head_ip": head.address, "worker_ips": [w.address for w in workers]}
+    config["auth"]["ssh_user"] = "root"
+    (launcher.home / "cluster.yaml").write_text(yaml.safe_dump(config))
+    launcher.run(f"cd {CHECKOUT}; ray up -y ~/cluster.yaml")
+    head.run(f"""python -c "if True:
+        import ray, time
+        ray.init()
+        while sum(node['Alive'] for node in ray.nodes()) <= {len(workers)}:
+            time.sleep(0.2)
+    " """)

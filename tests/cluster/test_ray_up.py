@@ -3,15 +3,12 @@
 import hashlib
 import json
 import random
-import shutil
 from collections import Counter
-from contextlib import ExitStack
 from types import SimpleNamespace
 
 import psutil
 import pytest
-import yaml
-from cluster.hosts import CHECKOUT, Host, make_home, output_of
+from cluster.hosts import CHECKOUT, network, output_of, ray_up
 from clusters import wait_until
 
 pytestmark = pytest.mark.cluster
@@ -53,43 +50,15 @@ def stores(host):
     return int(host.run("rayreduce fs fsck").partition("stores: ")[2].split()[0])
 
 
-def ray_up(cluster):
-    cluster.launcher.run(f"cd {CHECKOUT}; ray up -y --no-config-cache ~/cluster.yaml")
-    count = "import ray; ray.init(); print(sum(node['Alive'] for node in ray.nodes()))"
-    wait_until(lambda: cluster.head.run(f'sleep 1; python -c "{count}"').strip() == "3", 150)
-
-
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("hosts")
-    make_home(folder / "image")
-    with ExitStack() as stack:
-        stack.callback(shutil.rmtree, folder / "image")
-        hosts = []
-        for number, name in enumerate(["launcher", "head", "first", "second"], 1):
-            hosts.append(Host(folder / name, f"10.77.0.{number}", folder / "image"))
-            stack.callback(hosts[-1].power_off)
-        launcher, head, *workers = hosts
-        launcher.run(f"""
-            ip link add bridge0 up type bridge; ip address add {launcher.address}/24 dev bridge0
-            echo 'PATH=~/.rayreduce/venv/bin:$PATH' >> ~/.bashrc
-        """)
-        for host in head, *workers:
-            launcher.plug(host)
-            assert host.run("ip route").split()[0] == "10.77.0.0/24"
-
-        config = yaml.safe_load((CHECKOUT / "cluster.yaml").read_text())
-        config["provider"] |= {"head_ip": head.address, "worker_ips": [w.address for w in workers]}
-        config["auth"]["ssh_user"] = "root"
-        (launcher.home / "cluster.yaml").write_text(yaml.safe_dump(config))
-        cluster = SimpleNamespace(launcher=launcher, head=head, workers=workers)
-        ray_up(cluster)
-
+    with network(tmp_path_factory.mktemp("hosts")) as (launcher, head, *workers):
+        ray_up(launcher, head, workers)
         (head.home / "book.txt").write_text(BOOK)
         (head.home / "job.py").write_text(JOB)
         size = -(-len(BOOK) // BLOCKS)
         head.run(f"rayreduce fs put book.txt rrfs:///book --replication 2 --block-size {size}")
-        yield cluster
+        yield SimpleNamespace(launcher=launcher, head=head, workers=workers)
 
 
 @pytest.fixture(scope="module")
