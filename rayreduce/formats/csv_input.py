@@ -167,6 +167,8 @@ class _Parser:
 
     def _parse(self, data: bytes) -> pa.RecordBatch:
         text = self._format.to_utf8(data)
+        if self._layout.is_spaced:
+            text = self._dialect.without_spaces(text)
         rows = parse(text, self._dialect, self._schema, null_values=self._format.nulls)
         return rows.select(range(len(self._layout.names))) if self._layout.padding else rows
 

@@ -31,6 +31,8 @@ class Layout:
     """How many columns after those have no name, and must stay empty."""
     start: int
     """The offset of the first row of data."""
+    is_spaced: bool = False
+    """Whether a space follows each delimiter, as in `id, name`."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,9 @@ class LayoutOptions:
             return Layout(dialect, self.names, 0, start)
         if not self.header:
             return Layout(dialect, tuple(f"column_{n}" for n in range(len(first))), 0, start)
+        header = head[top:start].rstrip(b"\r\n")
+        if is_spaced := 0 < header.count(chosen) == header.count(chosen + b" ") and len(first) > 1:
+            first = dialect.cells(dialect.without_spaces(header))
         names, width = list(map(decode, first)), len(first)
         while len(names) > 1 and not names[-1]:
             if any(any(row[len(names) - 1 :]) for row in others):
@@ -96,7 +101,7 @@ class LayoutOptions:
                 f"The header of {source} has the repeated column name {brief(name)}. Name every "
                 f"column with names=, or pass header=False if it is no header. {TITLE_MEND}"
             )
-        return Layout(dialect, tuple(names), width - len(names), start)
+        return Layout(dialect, tuple(names), width - len(names), start, is_spaced)
 
 
 def _skip(pattern: re.Pattern[bytes], head: bytes, position: int) -> int:

@@ -98,6 +98,14 @@ class Dialect:
         found = re.findall(cell, row + self.delimiter)
         return [quoted.replace(2 * self.quote, self.quote) + bare for quoted, bare in found]
 
+    def without_spaces(self, data: bytes) -> bytes:
+        """Rows without the space after each delimiter."""
+        if not self.has_quotes(data):
+            return data.replace(self.delimiter + b" ", self.delimiter)
+        d, q = re.escape(self.delimiter), re.escape(self.quote)
+        quoted = b"%s(?:[^%s]|%s%s)*+%s" % (q, q, q, q, q)
+        return re.sub(rb"(\A|[\r\n]|%s)(?:(?<=%s) )?(%s)?" % (d, d, quoted), rb"\1\2", data)
+
     def seek_before(self, file: BinaryIO, start: int, floor: int, limit: int) -> tuple[int, bool]:
         """Go to a byte before `start` that is no quote: its offset, and whether it is quoted.
 

@@ -17,7 +17,7 @@ from rayreduce.formats.files import (
     FileSplit,
 )
 from rayreduce.formats.json_printing import object_pieces, print_json_lines
-from rayreduce.formats.json_tables import TableParser, parse_line
+from rayreduce.formats.json_tables import TableParser, parse_slowly
 from rayreduce.formats.lines import Lines, lines_of_split
 from rayreduce.formats.protocols import BadRecord
 from rayreduce.formats.rows import arrow_columns, as_records, checked_names, rows_of
@@ -83,24 +83,9 @@ class JsonLinesInput(FileInputFormat):
         try:
             rows = list(map(msgspec.json.Decoder(dict).decode, lines))
         except (msgspec.MsgspecError, ValueError):
-            pass
+            yield from parse_slowly(lines, self.errors)
         else:
             yield Batch.of([None] * len(rows), rows, lines.offsets)
-            return
-        rows = []
-        offsets: list[int] = []
-        for offset, line in zip(lines.offsets.tolist(), lines, strict=True):
-            row = parse_line(line, offset, self.errors)
-            if isinstance(row, BadRecord):
-                if rows:
-                    yield Batch.of([None] * len(rows), rows, offsets)
-                rows, offsets = [], []
-                yield row
-            elif row is not None:
-                rows.append(row)
-                offsets.append(offset)
-        if rows:
-            yield Batch.of([None] * len(rows), rows, offsets)
 
     def batch_reader(self, split: FileSplit) -> Iterator[Batch | BadRecord]:
         parser = TableParser(self.schema, self.errors)

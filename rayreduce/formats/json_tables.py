@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import groupby, repeat
 from typing import Any
 
 import numpy as np
@@ -15,17 +16,27 @@ from rayreduce.formats.decoding import UTF8, undecodable
 from rayreduce.formats.lines import Lines
 from rayreduce.formats.protocols import BadRecord
 from rayreduce.formats.rows import MAX_COLUMNS
-from rayreduce.formats.schemas import merge_schemas
+from rayreduce.formats.schemas import conform, inferred_column, merge_types
 from rayreduce.records.batch import Batch
 
 _MAX_CELLS = 4_000_000  # in a batch, where each row has a cell for every field of the others
-_INFERRED_ROWS = 1024
+_FEW = 512  # lines
 _EXACT = 2**53  # past this, a float may not hold an int
 _LONG_INT = re.compile(rb"[:,\[]\s*(-?\d{16,300})\s*(?=[,\]}])")
 
 
-def parse_line(line: bytes, offset: int, errors: str) -> dict[str, Any] | BadRecord | None:
-    """A line's object, or None if it is blank. This parser is slow, but reads `NaN` too."""
+def parse_slowly(lines: Lines, errors: str) -> Iterator[Batch | BadRecord]:
+    """Batches of dicts, by the standard library's parser, which reads `NaN` too."""
+    offsets = lines.offsets.tolist()
+    parsed = zip(offsets, map(_parse_line, lines, offsets, repeat(errors)), strict=True)
+    present = (each for each in parsed if each[1] is not None)
+    for are_good, run in groupby(present, lambda each: isinstance(each[1], dict)):
+        places, rows = zip(*run, strict=True)
+        yield from [Batch.of([None] * len(rows), rows, places)] if are_good else rows
+
+
+def _parse_line(line: bytes, offset: int, errors: str) -> dict[str, Any] | BadRecord | None:
+    """A line's object, or None if it is blank."""
     try:
         text = line.decode(UTF8, errors)
         if not text.strip():
@@ -45,7 +56,8 @@ def parse_line(line: bytes, offset: int, errors: str) -> dict[str, Any] | BadRec
 
 
 class TableParser:
-    """Parses with the schema so far, and widens it when a line has a new field or type."""
+    """Arrow parses the lines that fit the schema so far. Python parses a few that do not, and
+    the schema widens to suit them."""
 
     def __init__(self, schema: pa.Schema | None, errors: str) -> None:
         self._fixed, self._errors = schema is not None, errors
@@ -59,99 +71,99 @@ class TableParser:
         """The lines in as few batches as will parse, found by halving."""
         if not lines:
             return
-        if len(lines) * _width(self._schema) <= _MAX_CELLS or len(lines) == 1:
-            try:
-                rows = self._parse(lines)
-            except (pa.ArrowException, ValueError) as error:
-                if len(lines) == 1:
-                    yield from self._alone(lines, error)
-                    return
-            else:
+        middle = len(lines) // 2 if self._schema else min(len(lines) // 2, _FEW)
+        if len(lines) == 1 or len(lines) * _width(self._schema) <= _MAX_CELLS:
+            rows = self._parse_fitting(lines)
+            if rows is not None:
                 yield Batch.of_table(rows, lines.offsets)
                 return
-        middle = min(len(lines) // 2, _INFERRED_ROWS) if not self._schema else len(lines) // 2
+            if len(lines) <= _FEW and (items := self._parse_any(lines)) is not None:
+                yield from items
+                return
         yield from self.batches(lines[:middle])
         yield from self.batches(lines[middle:])
 
-    def _parse(self, lines: Lines) -> pa.RecordBatch:
-        if not _look_like_objects(lines):  # Arrow takes null, or an object over several lines
-            raise ValueError("the lines are not one object each")
-        data = lines.data[lines.starts[0] : lines.ends[-1]]
-        if not is_utf8(data):
-            data = data.decode(UTF8, self._errors).encode()
-        schema = self._schema
-        try:
-            table = _read(data, schema, "ignore" if self._fixed else "error")
-        except pa.ArrowInvalid:
-            if self._fixed or len(lines) > _INFERRED_ROWS:
-                raise
-            schema = self._widened(_read(data, None, "infer").schema)
-            table = _read(data, schema, "error")
-        if len(table) != len(lines):  # Arrow takes several objects on a line
-            raise ValueError("the lines are not one object each")
-        rows = table.combine_chunks().to_batches()[0]
-        if not self._fixed and _rounds_an_int(rows.columns, data):
-            raise ValueError("an integer is too large for its column")
-        self._schema = schema
-        return rows
+    def _parse_fitting(self, lines: Lines) -> pa.RecordBatch | None:
+        from pyarrow import json as arrow_json
 
-    def _widened(self, inferred: pa.Schema) -> pa.Schema:
-        found = {field.name: field.with_type(_as_written(field.type)) for field in inferred}
-        fields = {field.name: field for field in self._schema}
-        for name, field in found.items():
-            try:
-                fields[name] = merge_schemas(
-                    pa.schema([f]) for f in (fields.get(name, field), field)
-                )[0]
-            except RayReduceError:  # the field has changed its type for good, or for a while
-                fields[name] = field
-        schema = pa.schema(fields.values())
-        if _width(schema) > MAX_COLUMNS:
+        data = lines.data[lines.starts[0] : lines.ends[-1]]
+        # Arrow would take any bytes in a string, null for an object, or one over several lines.
+        if not (self._schema and is_utf8(data) and _look_like_objects(lines)):
+            return None
+        try:
+            table = arrow_json.read_json(
+                pa.BufferReader(data),
+                arrow_json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+                arrow_json.ParseOptions(
+                    explicit_schema=self._schema,
+                    unexpected_field_behavior="ignore" if self._fixed else "error",
+                ),
+            )
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            return None
+        if len(table) != len(lines):
+            return None
+        rows = table.combine_chunks().to_batches()[0]
+        return None if not self._fixed and _rounds_an_int(rows.columns, data) else rows
+
+    def _parse_any(self, lines: Lines) -> list[Batch | BadRecord] | None:
+        """The lines' records, or None if there are several that do not fit one table."""
+        items: list[Batch | BadRecord] = []
+        for item in parse_slowly(lines, self._errors):
+            if isinstance(item, Batch):
+                objects = item.objects()[1]
+                try:
+                    item = Batch.of_table(self._table(objects), item.offsets)
+                except (pa.ArrowException, ValueError, OverflowError, RayReduceError) as error:
+                    if len(lines) > 1:
+                        return None
+                    item = BadRecord(
+                        item.offsets[0],
+                        f"The object {brief(objects[0])} does not fit a table's columns: {error}. "
+                        "Pass a schema= that it fits, or none and read it with a mapper of records.",
+                    )
+            items.append(item)
+        if _width(self._schema) > MAX_COLUMNS:
             raise RayReduceError(
                 f"The JSON lines have more than {MAX_COLUMNS:,} different fields, too many for a "
                 "table. Choose some with JsonLinesInput(schema=), or use a mapper of records."
             )
-        return schema
+        return items
 
-    def _alone(self, line: Lines, error: Exception) -> Iterator[Batch | BadRecord]:
-        """A line that did not parse. Whether it is bad must not depend on those before it."""
-        row = parse_line(next(iter(line)), offset := int(line.offsets[0]), self._errors)
-        if isinstance(row, BadRecord):
-            yield row
-        elif row is not None and self._schema and not self._fixed:
-            yield from TableParser(None, self._errors).batches(line)
-        elif row is not None:
-            cause = str(error).removeprefix("JSON parse error: ").removesuffix(" in row 0")
-            yield BadRecord(
-                offset,
-                f"The object {brief(row)} does not fit a table's columns ({brief(cause)}). Give "
-                "JsonLinesInput a schema= that it fits, or read it as records without one.",
-            )
+    def _table(self, objects: Sequence[Any]) -> pa.RecordBatch:
+        if self._fixed:
+            objects = [{name: row.get(name) for name in self._schema.names} for row in objects]
+        rows = pa.RecordBatch.from_struct_array(inferred_column(objects))
+        types = dict(zip(self._schema.names, self._schema.types, strict=True))
+        for name, column in zip(rows.schema.names, rows.columns, strict=True):
+            known = types.get(name, column.type)
+            try:
+                column.cast(wider := merge_types(known, column.type))
+            except (pa.ArrowException, RayReduceError):  # the field has changed its type
+                wider = column.type
+            if self._fixed and wider != known and not _converts(column.type, known):
+                raise ValueError(f"{brief(name)} is not {known}")
+            types[name] = known if self._fixed else wider
+        rows = conform(rows, schema := pa.schema(types.items()))
+        self._schema = schema
+        return rows
+
+
+def _converts(found: pa.DataType, wanted: pa.DataType) -> bool:
+    """Whether Arrow's parser would have read the one as the other, values permitting."""
+    types = pa.types
+    if types.is_string(found):
+        return bool(types.is_temporal(wanted) or types.is_decimal(wanted))
+    if types.is_floating(found):
+        return bool(types.is_floating(wanted))
+    numeric = types.is_integer(wanted) or types.is_floating(wanted) or types.is_decimal(wanted)
+    return bool(numeric and (types.is_integer(found) or types.is_decimal(found)))
 
 
 def _look_like_objects(lines: Lines) -> bool:
     view = np.frombuffer(lines.data, np.uint8)
     unusual = (view[lines.starts] != ord("{")) | (view[lines.ends - 1] != ord("}"))
     return all(line[:1] + line[-1:] == b"{}" for line in map(bytes.strip, lines[unusual]))
-
-
-def _read(data: bytes, schema: pa.Schema | None, unexpected: str) -> pa.Table:
-    from pyarrow import json as arrow_json
-
-    return arrow_json.read_json(
-        pa.BufferReader(data),
-        arrow_json.ReadOptions(use_threads=False, block_size=len(data) + 1),
-        arrow_json.ParseOptions(schema, unexpected_field_behavior=unexpected),
-    )
-
-
-def _as_written(kind: pa.DataType) -> pa.DataType:
-    """Arrow takes text that looks like a date for one."""
-    if pa.types.is_struct(kind):
-        return pa.struct([(field.name, _as_written(field.type)) for field in kind])
-    if pa.types.is_list(kind):
-        return pa.list_(_as_written(kind.value_type))
-    return pa.string() if pa.types.is_timestamp(kind) else kind
 
 
 def _width(kind: pa.Schema | pa.DataType) -> int:

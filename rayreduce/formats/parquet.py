@@ -144,7 +144,7 @@ class ParquetOutput(TableOutputFormat):
             raise RayReduceError(f"schema has {unknown[0]!r}, but columns does not. Add it there.")
 
     def stored(self, name: str, column: Column) -> pa.Array:
-        return to_arrow(name, column, self.types.get(name))
+        return _storable(to_arrow(name, column, self.types.get(name)))
 
     def create(self, location: str, schema: pa.Schema) -> TableFile:
         return _File(location, schema, self.codec)
@@ -159,6 +159,20 @@ class ParquetOutput(TableOutputFormat):
 
     def input_format(self) -> ParquetInput:
         return ParquetInput()
+
+
+def _storable(column: pa.Array) -> pa.Array:
+    """Parquet has no struct without fields, so a column of nothing but empty dicts is null."""
+    kind = column.type
+    if "struct<>" not in str(kind):
+        return column
+    if pa.types.is_list(kind):
+        offsets = pa.concat_arrays([column.offsets])  # unsliced, as a mask requires
+        return pa.ListArray.from_arrays(offsets, _storable(column.values), mask=column.is_null())
+    if pa.types.is_struct(kind) and len(kind):
+        fields = list(map(_storable, column.flatten()))
+        return pa.StructArray.from_arrays(fields, kind.names, mask=column.is_null())
+    return pa.nulls(len(column)) if pa.types.is_struct(kind) else column
 
 
 class _File:

@@ -60,9 +60,14 @@ def to_arrow(name: str, values: Column, wanted: pa.DataType | None = None) -> pa
         if isinstance(values, list):
             is_map = wanted is not None and pa.types.is_map(wanted)
             values = _build(values, 0, as_map=is_map)
-        return values.cast(plain(values.type) if wanted is None else wanted)
+        return values if values.type == (kind := plain(values.type) if wanted is None else wanted) else values.cast(kind)
     except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
         raise unfit(name, error) from None
+
+
+def inferred_column(values: Sequence[Any]) -> pa.Array:
+    """Python values in the plainest type that holds them. Raises ValueError if none does."""
+    return _build(values, -1)
 
 
 def unfit(name: str, error: Exception) -> RayReduceError:
@@ -137,7 +142,7 @@ def _build_dicts(values: Sequence[Any], depth: int, as_map: bool) -> pa.Array:
         labels = _build(keys, depth + 1) if keys else pa.array([], pa.string())
         return pa.MapArray.from_arrays(_bounds(dicts), labels, items, mask=_nulls(values))
     if not keys:
-        return pa.nulls(len(values))  # Parquet has no struct without fields
+        return pa.array(values, pa.struct([]))
     columns = transpose(dicts)
     fields = [_build(column, depth + 1) for column in columns.values()]
     return pa.StructArray.from_arrays(fields, list(columns), mask=_nulls(values))
@@ -159,7 +164,7 @@ def merge_schemas(schemas: Iterable[pa.Schema]) -> pa.Schema:
     merged: dict[str, pa.DataType] = {}
     for field in chain.from_iterable(schemas):
         try:
-            merged[field.name] = _merge(merged.get(field.name, pa.null()), field.type)
+            merged[field.name] = merge_types(merged.get(field.name, pa.null()), field.type)
         except pa.ArrowException:
             raise unfit(field.name, TypeError(f"{merged[field.name]} and {field.type}")) from None
     if len(merged) > MAX_COLUMNS:
@@ -167,7 +172,7 @@ def merge_schemas(schemas: Iterable[pa.Schema]) -> pa.Schema:
     return pa.schema(merged.items())
 
 
-def _merge(one: pa.DataType, other: pa.DataType) -> pa.DataType:
+def merge_types(one: pa.DataType, other: pa.DataType) -> pa.DataType:
     kinds, types = (one, other), pa.types
     if one == other or types.is_null(other):
         return one
@@ -176,7 +181,7 @@ def _merge(one: pa.DataType, other: pa.DataType) -> pa.DataType:
     if all(map(types.is_struct, kinds)):
         return pa.struct(list(merge_schemas(map(pa.schema, kinds))))
     if all(map(types.is_list, kinds)):
-        return pa.list_(_merge(one.value_type, other.value_type))
+        return pa.list_(merge_types(one.value_type, other.value_type))
     if any(map(types.is_decimal128, kinds)):
         if all(types.is_decimal128(kind) or types.is_integer(kind) for kind in kinds):
             return pa.decimal128(_DIGITS, max(getattr(kind, "scale", 0) for kind in kinds))

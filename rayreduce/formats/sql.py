@@ -111,7 +111,7 @@ class SqlInput(InputFormat):
     def _statements(self, split: SqlSplit) -> Iterator[tuple[str, list[Any]]]:
         database = split.database
         if self.split_by is None:
-            yield self._text(database), []
+            yield self._text(database) + "\n", []  # a driver may add to a last line of comment
             return
         table, column = self._parts(database)
         if split.low is None:

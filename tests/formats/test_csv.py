@@ -71,6 +71,7 @@ def test_a_large_file_is_read_in_parallel_with_true_offsets(file):
         '\ufeff"id","name"\n"007","NA"\n"8","Zoë"\n',
         "\n,\nid,name\n\n007,NA\n,\n  \n,,,\n8,Zoë\n\n",
         "id,name,,\n007,NA,,\n8,Zoë,,\n",
+        'id, "name"\n007, NA\n8, "Zoë"\n',
         "sep=|\nid|name\n007|NA\n8|Zoë\n",
     ],
 )

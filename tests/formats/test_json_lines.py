@@ -53,16 +53,21 @@ def test_a_table_keeps_text_and_large_integers_and_has_the_usual_fields(file):
         rr.JsonLinesInput(), file(lines(rows[:1] * 2 + rows[1:])), 35, batches=True
     )[1:]
     assert first == rows[0]
-    assert second == {"n": 2**53 + 1}
+    assert second == {"at": None, "n": 2**53 + 1}
     late = values(rr.JsonLinesInput(), file(lines([rows[0], {"n": 2}])), 30, batches=True)[1]
     assert repr(late) == repr({"at": None, "n": 2.0})
-    assert "schema=" in third.reason
+    assert third["n"] == 2**64 - 1
 
 
 def test_regular_lines_make_large_batches(file):
     path = file(lines({"n": n, "tags": ["a"]} for n in range(20_000)))
     batches = list(items(rr.JsonLinesInput(), path, batches=True))
     assert len(batches) <= 3 and sum(map(len, batches)) == 20_000
+
+
+def test_an_object_that_no_table_can_hold(file):
+    good, bad = values(rr.JsonLinesInput(), file('{"a": {}}\n{"b": [1, "x"]}'), batches=True)
+    assert good == {"a": {}} and "mapper of records" in bad.reason
 
 
 @both_readers

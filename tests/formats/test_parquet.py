@@ -117,6 +117,11 @@ def test_new_fields_become_columns_of_every_part(tmp_path):
     ]
 
 
+def test_dicts_that_are_always_empty(tmp_path):
+    path = write(rr.ParquetOutput(), tmp_path, rows({"a": {}, "b": [{}]}, None))
+    assert pq.read_table(path)["x"].to_pylist() == [{"a": None, "b": [None]}, None]
+
+
 def test_a_batchs_own_types_are_kept(tmp_path):
     columns = {
         "small": pa.array([1], pa.int8()),

@@ -26,7 +26,7 @@ WRITABLES = {
     "LongWritable": {2**63 - 1: "9223372036854775807"},
     "VIntWritable": {n: str(n) for n in (-113, -112, 127, 128, 2**31 - 1)},
     "VLongWritable": {n: str(n) for n in (-(2**63), -257, 65536, 2**63 - 1)},
-    "FloatWritable": {0.5: "0.5", 2.0**30: "1.0737418E9"},
+    "FloatWritable": {0.5: "0.5", 2.0**24: "1.6777216E7"},
     "DoubleWritable": {3.0: "3.0", 1e7: "1.0E7", -1.5e-4: "-1.5E-4", float("inf"): "Infinity"},
 }
 MANY = [(n, f"value {n} " * (n % 50)) for n in range(9000)] + [(-1, "long " * 100_000)]
@@ -38,7 +38,7 @@ CASES = {
 }
 CASES["plain"] = rr.SequenceFileOutput(), MANY, {}
 CASES["empty"] = rr.SequenceFileOutput(), [], {}
-for codec in CLASSES:
+for codec in sorted(CLASSES.keys() - {"zstd"}):  # which needs Hadoop's native library
     CASES[f"{codec}-block"] = rr.SequenceFileOutput(compression=codec), MANY, {}
     CASES[f"{codec}-record"] = rr.SequenceFileOutput(compression=codec, block=False), FEW, {}
 
@@ -49,7 +49,7 @@ def exchanged(tmp_path_factory):
     for name, (format, pairs, _) in CASES.items():
         write(format, folder, pairs, name=name)
     jars = Path(importlib.util.find_spec("pyspark").origin).parent / "jars"
-    names = "hadoop-client-*", "slf4j-api-*", "jcl-over-*", "snappy-*", "lz4-*", "zstd-*"
+    names = "hadoop-client-*", "slf4j-api-*", "jcl-over-*", "snappy-*", "lz4-*"
     classes = os.pathsep.join(str(jar) for name in names for jar in jars.glob(name))
     source = Path(__file__).with_name("SequenceFiles.java")
     subprocess.run(["java", "-cp", classes, source, folder], check=True)
