@@ -7,6 +7,7 @@ import atexit
 import fcntl
 import logging
 import os
+import pickle
 import shutil
 import socket
 import subprocess
@@ -17,6 +18,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 from unittest.mock import patch
@@ -34,14 +36,23 @@ LEAN_CONFIG = {
     "max_direct_call_object_size": INLINE_OBJECT_BYTES,
     "worker_niceness": 0,
     "local_fs_capacity_threshold": 0.99,  # the last 5% of a large disk is room enough to spill
-    # The agents exit when their pipe from the raylet closes, however the raylet ends.
-    "enable_pipe_based_agent_to_parent_health_check": True,
+    "enable_pipe_based_agent_to_parent_health_check": True,  # the stand-in's stdin
     # Only a dashboard would read these.
     "enable_metrics_collection": False,
     "enable_timeline": False,
     "event_stats": False,
     "task_events_report_interval_ms": 0,
 }
+
+# The raylet insists on running a dashboard agent. This one waits for the raylet to end, however
+# it does, and then ends the rest of its process group, which would linger for a minute.
+_STAND_IN = "import os, sys; sys.stdin.read(); os.killpg(0, 9)"
+
+_MAKER = """
+import pickle, sys, ray, rayreduce.session
+rayreduce.session.connect(sys.argv[1])
+ray.get(pickle.load(sys.stdin.buffer)().__ray_ready__.remote())
+"""
 
 _CONNECT_SECONDS = 5
 _CLAIM = "rayreduce.lock"
@@ -137,6 +148,32 @@ def is_embedded() -> bool:
 def rack_of(labels: Mapping[str, str]) -> str:
     """The failure domain that a node's labels name, if any."""
     return labels.get("rack") or labels.get("zone") or labels.get("ray.io/availability-zone", "")
+
+
+def shared_actor(name: str, make: Callable[[], Any]) -> Any:
+    """The cluster's actor of that name. If there is none, `make`, which must pickle, creates it.
+
+    An actor and all that it starts inherit their maker's `runtime_env`, whose files go when that
+    driver does. So a driver that has one leaves the making to a driver that has none.
+    """
+    ray = sys.modules["ray"]
+    with suppress(ValueError):
+        return ray.get_actor(name, NAMESPACE)
+    if not ray.get_runtime_context().runtime_env or _ray_node().ray_init_cluster:
+        return make()
+    made = subprocess.run(
+        [sys.executable, "-c", _MAKER, _ray_node().gcs_address],
+        input=pickle.dumps(make),
+        env={key: value for key, value in os.environ.items() if "JOB_CONFIG" not in key},
+        cwd="/",
+        capture_output=True,
+    )
+    if made.returncode:
+        raise RayReduceError(
+            f"The {name} did not start. Is rayreduce installed on the head itself, and not only "
+            f"in a runtime_env?\n{made.stderr.decode(errors='replace')[-2000:]}"
+        )
+    return ray.get_actor(name, NAMESPACE)
 
 
 def _ray_node() -> Any:
@@ -287,11 +324,11 @@ def closed_start() -> Iterator[None]:
 
     _raylet = sys.modules["ray._raylet"]
     real_process, real_raylet = services.start_ray_process, Node.start_raylet
-    idle = subprocess.list2cmdline([sys.executable, "-IS", "-c", "import sys; sys.stdin.read()"])
+    stand_in = subprocess.list2cmdline([sys.executable, "-IS", "-c", _STAND_IN])
 
     def start_process(command: list[str], *args: Any, **options: Any) -> Any:
-        flag = "--dashboard_agent_command="  # the raylet insists on running something
-        command = [flag + idle if part.startswith(flag) else part for part in command]
+        flag = "--dashboard_agent_command="
+        command = [flag + stand_in if part.startswith(flag) else part for part in command]
         return real_process(command, *args, **options)
 
     def start_raylet(node: Any, *args: Any, **options: Any) -> None:
@@ -314,6 +351,7 @@ def closed_start() -> Iterator[None]:
             "node.Node.start_log_monitor": _nothing,
             "node.Node.start_raylet": start_raylet,
             "services.start_ray_process": start_process,
+            "services.ConsolePopen": partial(subprocess.Popen, process_group=0),
         }.items():
             patches.enter_context(patch(f"ray._private.{target}", value))
         yield

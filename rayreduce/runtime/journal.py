@@ -88,15 +88,24 @@ class Journal:
 
 
 def _pack(entry: dict[str, Any]) -> bytes:
-    packed: bytes = msgpack.packb(entry, unicode_errors="surrogatepass")
+    packed: bytes = msgpack.packb(entry, default=_pack_big_int, unicode_errors="surrogatepass")
     return packed
+
+
+def _pack_big_int(counter: int) -> Any:
+    return msgpack.ExtType(0, hex(counter).encode())
 
 
 def _merged(path: Path) -> dict[str, Any]:
     """A file's entries, each over those before it. Nothing if its first is missing or torn."""
     merged: dict[str, Any] = {}
     with suppress(FileNotFoundError), open(path, "rb") as file:
-        for entry in msgpack.Unpacker(file, max_buffer_size=0, unicode_errors="surrogatepass"):
+        for entry in msgpack.Unpacker(
+            file,
+            max_buffer_size=0,
+            ext_hook=lambda _, digits: int(digits, 16),
+            unicode_errors="surrogatepass",
+        ):
             merged |= entry
     if merged.get("version", VERSION) > VERSION:
         raise RayReduceError(

@@ -34,13 +34,22 @@ class _Tee:
         return getattr(self.stream, name)
 
 
+_tees: dict[tuple[int, int], _Tee] = {}
+
+
+def _of(stream: Any, errors: Any) -> _Tee:
+    """A tee is never freed: another thread's `print` may be using it with no reference to it."""
+    stream, errors = (each.stream if isinstance(each, _Tee) else each for each in (stream, errors))
+    return _tees.setdefault((id(stream), id(errors)), _Tee(stream, errors))
+
+
 @contextmanager
 def tee(listener: Callable[[str], None]) -> Iterator[None]:
     """What this thread prints goes to `listener` and, as it would from a slot, to stderr."""
     thread = threading.get_ident()
     with _lock:
         if not _listeners and sys.stdout and sys.stderr:
-            sys.stdout, sys.stderr = _Tee(sys.stdout, sys.stderr), _Tee(sys.stderr, sys.stderr)
+            sys.stdout, sys.stderr = _of(sys.stdout, sys.stderr), _of(sys.stderr, sys.stderr)
         outer = {thread: _listeners[thread]} if thread in _listeners else {}
         _listeners[thread] = listener
     try:
