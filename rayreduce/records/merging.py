@@ -118,7 +118,7 @@ class Sorter:
         return columns, rows, firsts
 
     def _ahead(self, rounds: Iterator[_Round]) -> Iterator[_Round]:
-        """Prepare each round while the one before is used. A job's last reducers have spare cores."""
+        """Prepare each round while the one before is used: the last reducers have spare cores."""
         coming = self._helper.submit(next, rounds, None)
         while ready := coming.result():
             coming = self._helper.submit(next, rounds, None)

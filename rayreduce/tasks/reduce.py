@@ -3,6 +3,7 @@
 import heapq
 import pickle
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,7 @@ from rayreduce.records.columns import to_python
 from rayreduce.records.grouping import Groups, concat_batches
 from rayreduce.records.merging import Sorter
 from rayreduce.sizes import MiB
+from rayreduce.spec.roles import Transform
 from rayreduce.spec.work import HeavyKey, TaskReport
 from rayreduce.tasks.counting import counted, start_counters
 from rayreduce.tasks.joins import KeyCensus
@@ -36,7 +38,8 @@ def run_reduce(
         context.reducers, _ = pickle.loads(shared)
         start_counters(context)
         output = AttemptOutput(program.staging, context)
-        census, tally = KeyCensus(), _Tally(context)
+        reducer = reducer_of(job)
+        census, tally = KeyCensus(), _Tally(reducer, context)
 
         with Sorter(job.memory, sort_keys_of(job), context.tick) as sorter:
             with context.phase("sort"):
@@ -46,8 +49,7 @@ def run_reduce(
                     sorter.add(batch)
             census.check(this)
             groups = tally.watch(context.timed("sort", sorter.groups()), sorter.records)
-            groups = counted(groups, "reduce_input_records", context)
-            reduced = context.timed("reducer", reducer_of(job).transform(groups))
+            reduced = context.timed("reducer", reducer.transform(groups))
             output.write_part(
                 this.output_format, counted(reduced, "reduce_output_records", context)
             )
@@ -86,9 +88,11 @@ def _fetch(
 
 
 class _Tally:
-    """Counts the groups as they pass, and remembers the largest."""
+    """Counts the groups and their records as they pass, and remembers the largest."""
 
-    def __init__(self, context: TaskContext) -> None:
+    def __init__(self, reducer: Transform, context: TaskContext) -> None:
+        # A reducer whose values each hold several records says how many each group has.
+        self._sizes_of = getattr(reducer, "group_sizes", attrgetter("sizes"))
         self._context = context
         self._heaviest: dict[int, HeavyKey] = {}  # by the group's number
 
@@ -96,7 +100,8 @@ class _Tally:
         groups = self._context.counter("task", "reduce_input_groups")
         passed = open_size = 0
         for batch in batches:
-            sizes = batch.sizes.copy()
+            sizes = self._sizes_of(batch).copy()
+            self._context.counter("task", "reduce_input_records").add(int(sizes.sum()))
             sizes[0] += open_size * batch.continues
             self._note_largest(batch, sizes, int(groups.value) - batch.continues)
             groups.add(len(sizes) - batch.continues)

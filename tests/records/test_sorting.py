@@ -84,6 +84,18 @@ def test_runs_on_disk_merge_into_the_same_groups(kind, fan_in, monkeypatch):
         assert sorter.spilled_records >= len(keys)
 
 
+@pytest.mark.parametrize("stretch", [30, 700, 8000])
+@pytest.mark.parametrize("fan_in", [3, 32])
+def test_stretches_that_are_in_order_merge_into_the_same_groups(stretch, fan_in, monkeypatch):
+    monkeypatch.setattr(merging, "FAN_IN", fan_in)
+    generator = random.Random(3)
+    words = [KINDS["words"](generator) for _ in range(8000)]
+    keys = [word for at in range(0, 8000, stretch) for word in sorted(words[at : at + stretch])]
+    with filled(Sorter(100_000), keys) as sorter:
+        assert read(sorter.groups()) == groups_of(keys)
+        assert sorter.spilled_records >= len(keys)
+
+
 def test_values_are_sorted_across_runs_and_ties_keep_their_order():
     keys = ["hot" if n % 5 else f"cold {n % 35}" for n in range(8000)]
 
