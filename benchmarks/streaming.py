@@ -12,27 +12,33 @@ from numpy.random import Generator
 from benchmarks.harness import CORES, Data, Goal, Row, dataset, datasets, lines_in_order
 from benchmarks.harness.rows import Run
 
-MAPPER = """
+MAPPER = r"""
 import sys
 
-for line in sys.stdin:
-    for word in line.split():
-        sys.stdout.write(f"{word}\\t1\\n")
+def main(write=sys.stdout.buffer.write):
+    for line in sys.stdin.buffer:
+        for word in line.split():
+            write(word + b"\t1\n")
+
+main()
 """
 
-REDUCER = """
+REDUCER = r"""
 import sys
 
-current, total = None, 0
-for line in sys.stdin:
-    word, count = line.split("\\t")
-    if word != current:
-        if current is not None:
-            sys.stdout.write(f"{current}\\t{total}\\n")
-        current, total = word, 0
-    total += int(count)
-if current is not None:
-    sys.stdout.write(f"{current}\\t{total}\\n")
+def main(write=sys.stdout.buffer.write):
+    current, total = None, 0
+    for line in sys.stdin.buffer:
+        word, _, count = line.partition(b"\t")
+        if word != current:
+            if current is not None:
+                write(b"%b\t%d\n" % (current, total))
+            current, total = word, 0
+        total += int(count)
+    if current is not None:
+        write(b"%b\t%d\n" % (current, total))
+
+main()
 """
 
 MRJOB = """
@@ -55,7 +61,8 @@ if __name__ == "__main__":
 
 PYTHON = shlex.quote(sys.executable)
 RAYREDUCE = f"{PYTHON} -m rayreduce"
-SORT = f"LC_ALL=C sort --parallel={CORES} -S 25%"
+SORT = f"LC_ALL=C sort --parallel={CORES}"
+COUNT = f"{PYTHON} mapper.py", f"{PYTHON} reducer.py"
 
 
 def text(data: Data, rng: Generator, lines: int) -> None:
@@ -92,9 +99,13 @@ def shell(command: str) -> Run:
     return run
 
 
-def streaming(mapper: str, reducer: str) -> Run:
-    roles = shlex.join(["-mapper", mapper, "-reducer", reducer])
+def streaming(mapper: str, reducer: str, *flags: str) -> Run:
+    roles = shlex.join(["-mapper", mapper, "-reducer", reducer, *flags])
     return shell(f'{RAYREDUCE} streaming -input "$IN" -output "$OUT" {roles}')
+
+
+def pipeline(sort: str) -> Run:
+    return shell(f'cat "$IN"/part* | {COUNT[0]} | {sort} | {COUNT[1]} >"$OUT"')
 
 
 ROWS = [
@@ -103,19 +114,18 @@ ROWS = [
         "Streaming word count with Python scripts, 200 MB",
         words_200mb,
         {
-            "cli": streaming(f"{PYTHON} mapper.py", f"{PYTHON} reducer.py"),
-            "pipeline": shell(
-                f'cat "$IN"/part* | {PYTHON} mapper.py | {SORT} | {PYTHON} reducer.py >"$OUT"'
-            ),
+            "cli": streaming(*COUNT),
+            "cli:a reducer per core": streaming(*COUNT, "-numReduceTasks", str(CORES)),
+            "pipeline": pipeline(SORT),
+            "pipeline:sort -S 25%": pipeline(f"{SORT} -S 25%"),
         },
         [Goal(1.5, "pipeline")],
-        lines_in_order,
     ),
     Row(
         "streaming-sort",
         "Streaming with cat as mapper and reducer, 1 GB",
         datasets.records,
-        {"cli": streaming("cat", "cat"), "gnu-sort": shell(f'{SORT} "$IN"/part* -o "$OUT"')},
+        {"cli": streaming("cat", "cat"), "gnu-sort": shell(f'{SORT} -S 25% "$IN"/part* -o "$OUT"')},
         [Goal(1, "gnu-sort")],
         lines_in_order,
     ),

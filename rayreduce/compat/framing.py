@@ -9,8 +9,16 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from rayreduce.compat.process import Chunk
-from rayreduce.formats.buffers import Offsets, concatenate, gather, int_column, or_else
-from rayreduce.formats.lines import LF, Lines, join_lines
+from rayreduce.formats.buffers import (
+    Offsets,
+    adjacent,
+    concatenate,
+    content,
+    gather,
+    int_column,
+    or_else,
+)
+from rayreduce.formats.lines import LF, Lines
 from rayreduce.formats.printing import or_empty, print_column
 from rayreduce.records.batch import Batch
 
@@ -33,8 +41,8 @@ class LineBatch(Batch):
     def nbytes(self) -> int:
         return int(self.lines.ends[-1] - self.lines.starts[0]) + 16 * len(self)
 
-    def as_lines(self) -> Chunk:
-        """The lines, each ended by LF."""
+    def as_rows(self) -> pa.Array:
+        """The lines as large_binary, each ended by LF. Uncopied, if that is how they lie."""
         lines = self.lines
         data = np.frombuffer(lines.data, np.uint8)
         if (
@@ -42,8 +50,8 @@ class LineBatch(Batch):
             and (lines.starts[1:] - lines.ends[:-1] == 1).all()
             and (data[lines.ends] == LF).all()
         ):
-            return data[lines.starts[0] : lines.ends[-1] + 1].data
-        return join_lines([lines.column()])
+            return adjacent(lines.data, np.append(lines.starts, lines.ends[-1] + 1))
+        return concatenate([lines.column(), b"\n"])
 
 
 class InputLines(LineBatch):
@@ -101,10 +109,12 @@ class LineWriter:
     """What a side that is `None` prints as. By default it is left out, with the separator."""
 
     def write(self, batch: Batch) -> Chunk:
-        if not len(batch):
-            return b""
+        return content(self.rows(batch)).data if len(batch) else b""
+
+    def rows(self, batch: Batch) -> pa.Array:
+        """Each record's line, ended by LF."""
         if isinstance(batch, LineBatch) and self._changes_nothing(batch):
-            return batch.as_lines()
+            return batch.as_rows()
         sides = [batch.keys] * self.keys + [batch.values] * self.values
         if self.null is None:
             sides = [side for side in sides if side.null_count < len(side)] or sides[:1]
@@ -113,7 +123,8 @@ class LineWriter:
             fields = [or_else(field, self.null) for field in fields]
         elif len(fields) == 2 and any(field.null_count for field in fields):
             fields = [pc.coalesce(concatenate(fields, self.separator), *fields)]
-        return join_lines([or_empty(field) for field in fields], self.separator)
+        pieces = [piece for field in fields for piece in (or_empty(field), self.separator)]
+        return concatenate([*pieces[:-1], b"\n"])
 
     def _changes_nothing(self, batch: LineBatch) -> bool:
         if isinstance(batch, SplitLines):
@@ -167,7 +178,7 @@ class LineReader:
 
 def occurrences(data: NDArray[np.uint8], mark: bytes, start: int, end: int) -> Offsets:
     """Each place in `data[start:end]` where `mark` begins, overlapping ones too."""
-    found = (data[start : max(start, end - len(mark) + 1)] == mark[0]).nonzero()[0]
+    found: Offsets = (data[start : max(start, end - len(mark) + 1)] == mark[0]).nonzero()[0]
     found += start
     for position, byte in enumerate(mark[1:], 1):
         found = found[data[found + position] == byte]
@@ -177,4 +188,4 @@ def occurrences(data: NDArray[np.uint8], mark: bytes, start: int, end: int) -> O
 def following(found: Offsets, starts: Offsets, n: int = 1) -> Offsets:
     """The nth of the sorted positions `found` from each of `starts` on, or else a huge one."""
     places = np.minimum(found.searchsorted(starts) + (n - 1), len(found))
-    return np.append(found, _NOWHERE)[places]  # type: ignore[no-any-return]
+    return np.append(found, _NOWHERE)[places]

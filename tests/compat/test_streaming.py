@@ -2,6 +2,7 @@
 
 import gzip
 import random
+import re
 import tarfile
 from collections import Counter
 from pathlib import Path
@@ -108,6 +109,8 @@ def test_files_that_a_command_names_are_shipped(stream):
     Path("bin").mkdir()
     Path("bin/up.sh").write_text("tr a A\n")
     assert stream(b"a\n", "-mapper", "sh bin/up.sh", "-reducer", "./bin/up.sh").text == b"A\t\n"
+    Path("cat").write_text("not a program")
+    assert stream(b"a\n", "-mapper", "cat").text == b"a\t\n"
     path = Path("bin/up.sh").absolute()
     assert stream(b"a\n", "-file", path, "-mapper", path).text == b"A\t\n"
 
@@ -138,6 +141,21 @@ def test_a_combiner_leaves_a_longer_key_in_its_place(stream):
     for part in plain.parts.values():
         numbers = [int(line.split()[1]) for line in part.splitlines()]
         assert numbers == sorted(numbers, reverse=True)
+
+
+@pytest.mark.parametrize("reducers", [1, 3])
+def test_bundling_changes_neither_lines_nor_counters(stream, reducers, monkeypatch):
+    monkeypatch.setattr("rayreduce.compat.streaming.bundling._TALLY_BYTES", 4_000_000)
+    rng = random.Random(0)
+    keys = [b"key%d" % rng.paretovariate(0.5) for _ in range(500_000)]
+    data = b"".join(b"%b\t%d\n" % (k, max(n - 450_000, 0)) for n, k in enumerate(keys))
+    job = "-mapper", "cat", "-numReduceTasks", reducers
+    bundled = stream(data, *job, "-reducer", "cat", mapred_map_tasks=1)
+    assert rr.Client().jobs()[-1].stages[0].heavy_keys[0].records == keys.count(b"key1")
+    plain = stream(data, *job, mapred_map_tasks=1)
+    assert bundled.parts == plain.parts
+    counts = [re.findall(r"\w+ \w+put \w+=\d+", each.stderr) for each in (bundled, plain)]
+    assert counts[0] == counts[1] != []
 
 
 def test_aggregate_over_many_batches(stream):

@@ -20,7 +20,7 @@ from mrjob.logs.counters import _format_counters
 from rayreduce.api.job import Pipeline
 from rayreduce.api.result import JobResult
 from rayreduce.compat.mrjob import task
-from rayreduce.compat.mrjob.steps import PYTHON, Plan, Step
+from rayreduce.compat.mrjob.steps import PYTHON, TASK, Plan, Step
 from rayreduce.compat.streaming.properties import Properties
 from rayreduce.compat.streaming.shipping import Shipment
 from rayreduce.context import Counters
@@ -35,7 +35,6 @@ Execute = Callable[[Pipeline, list[str], str], JobResult]
 
 log = logging.getLogger("mrjob.rayreduce")  # under mrjob's, so that -q and -v apply
 
-_TASK = ".task.py"
 _ROLES = ("mapper", "combiner", "reducer")
 _ENGINE_GROUPS = ("task", "job")
 
@@ -135,7 +134,7 @@ class Runner(MRJobBinRunner):  # type: ignore[misc]
 
     def _shipment(self) -> Shipment:
         shipment = Shipment()
-        shipment.add(task.__file__, _TASK)
+        shipment.add(task.__file__, TASK)
         for kind in ("file", "archive"):
             for name, path in self._working_dir_mgr.name_to_path(kind).items():
                 shipment.add(absolute(path), name, unpack=kind == "archive")
@@ -174,7 +173,7 @@ class Runner(MRJobBinRunner):  # type: ignore[misc]
         return ["python3"]
 
     def _task_python_bin(self) -> list[str]:
-        return [*(self._opts["task_python_bin"] or self._opts["python_bin"] or [PYTHON]), _TASK]
+        return [*(self._opts["task_python_bin"] or self._opts["python_bin"] or [PYTHON]), TASK]
 
     def _default_sh_bin(self) -> list[str]:
         return ["/bin/sh", "-e"]

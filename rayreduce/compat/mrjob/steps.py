@@ -31,6 +31,9 @@ from rayreduce.spec.partitioners import Partitioner, RangePartitioner
 PYTHON = "@python"
 """In a command, the interpreter of whichever slot runs it."""
 
+TASK = ".task.py"
+"""The name that task.py is shipped under."""
+
 _WHOLE_LINES = LineReader(key_fields=None, delimiter=b"\n")
 
 
@@ -123,6 +126,7 @@ class Plan:
     def _task(self, role: str, step: Step) -> _Task:
         kind = _RawMapper if step.is_raw and role == "mapper" else _Task
         task = kind(role, step.commands[role], step.properties, step.env, self.shipment.layout)
+        task.label = task.label.replace(f"{PYTHON} {TASK}", "python")
         task.stdin, task.stdout = LineWriter(b""), step.reader()
         return task
 

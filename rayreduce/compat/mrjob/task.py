@@ -32,6 +32,8 @@ _NUMBERS = frozenset({int, float, bool, type(None)})
 _IMMUTABLE = _NUMBERS | {str}
 _SPILL_BYTES = 96 << 20  # of a mapper's output, held for its combiner
 _BYTES_PER_GROUP, _BYTES_PER_LINE, _BYTES_PER_NUMBER = 200, 100, 16
+_BLOCK = 256  # lines that are parsed at once
+_COMMAS = bytes.maketrans(b"\t\n", b",,")
 _CHUNK = 4096  # records between looks at the size
 
 
@@ -106,10 +108,27 @@ class _RecentLines(dict[bytes, tuple[Any, Any]]):
         return pair
 
 
-def _decode(lines: Iterable[bytes], read: Callable[[bytes], tuple[Any, Any]]) -> Pairs:
-    if _stock_protocol(read):
-        return map(_RecentLines(read).__getitem__, lines)
-    return (read(line.rstrip(b"\r\n")) for line in lines)
+def _decode(lines: Iterator[bytes], read: Callable[[bytes], tuple[Any, Any]]) -> Pairs:
+    if not (protocol := _stock_protocol(read)):
+        return (read(line.rstrip(b"\r\n")) for line in lines)
+    one_by_one = partial(map, _RecentLines(read).__getitem__)
+    if protocol != "StandardJSONProtocol":
+        return one_by_one(lines)
+    blocks = iter(lambda: list(islice(lines, _BLOCK)), [])
+    return chain.from_iterable(_parse_block(block) or one_by_one(block) for block in blocks)
+
+
+def _parse_block(lines: list[bytes]) -> Pairs | None:
+    """Lines of two JSON values each, in one call, if their keys are scalars and all is well."""
+    text = b"\n" + b"".join(lines)
+    if b"\n[" in text or b"\n{" in text:  # mrjob gives a group's records one and the same key
+        return None
+    try:
+        flat = json.loads(f"[{text[1:-1].translate(_COMMAS).decode()}]")
+    except ValueError:
+        return None
+    is_regular = len(flat) == 2 * len(lines) == 2 * text.count(b"\t") == 2 * text.count(b"\n") - 2
+    return zip(flat[::2], flat[1::2], strict=True) if is_regular else None
 
 
 def _emit(job: Any, pairs: Pairs, write: Callable[[Any, Any], bytes]) -> None:
@@ -125,7 +144,7 @@ def _emit(job: Any, pairs: Pairs, write: Callable[[Any, Any], bytes]) -> None:
 
 def _run_role(role: str, method: str, job: Any, step_num: int = 0) -> None:
     read, write = job.pick_protocols(step_num, role)
-    pairs = getattr(job, method)(_decode(job._read_input(), read), step_num=step_num)
+    pairs = getattr(job, method)(_decode(iter(job._read_input()), read), step_num=step_num)
     if role == "mapper" and os.environ.get(COMBINES):
         _Combiner(job, step_num).run(iter(pairs), write)
     else:
@@ -147,7 +166,7 @@ class _Combiner:
             pairs = self._combine_counts(pairs)
         lines, size = [], 0
         for key, value in pairs:
-            lines.append(line := write(key, value))
+            lines.append(line := write(key, value) + b"\n")
             if (size := size + len(line) + _BYTES_PER_LINE) > _SPILL_BYTES:
                 self._combine_lines(lines)
                 lines, size = [], 0
@@ -194,7 +213,7 @@ class _Combiner:
     def _combine_lines(self, lines: list[bytes]) -> None:
         lines.sort(key=None if self._sorts_values else lambda line: line.partition(b"\t")[0])
         job = self._fresh_job()
-        _emit(job, job.combine_pairs(_decode(lines, self._read), self._step_num), self._write)
+        _emit(job, job.combine_pairs(_decode(iter(lines), self._read), self._step_num), self._write)
 
     def _fresh_job(self) -> Any:
         self._has_run = True

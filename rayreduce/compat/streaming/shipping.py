@@ -1,6 +1,7 @@
 """The files that go with a Streaming job."""
 
 import os
+import shutil
 from urllib.parse import quote
 
 from rayreduce.compat.workspace import Layout
@@ -51,6 +52,7 @@ class Shipment:
             arguments = [names.get(os.path.abspath(arguments[0]), arguments[0]), *arguments[1:]]
         for word in dict.fromkeys([*arguments, *" ".join(arguments).split()]):
             is_local = _is_inside(os.path.normpath(word)) and os.path.isfile(word)
+            is_local &= "/" in word or not shutil.which(word)  # a stray file must not hide `sort`
             if is_local and not self.holds(word) and os.path.getsize(word) <= _LARGEST_SCRIPT:
                 self.ship(word, os.path.abspath(word))
         return arguments
