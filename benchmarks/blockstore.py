@@ -16,7 +16,7 @@ import rayreduce as rr
 from benchmarks.harness import Data, Figure, Probe, datasets
 from benchmarks.jobs import ours
 
-REPEAT = 3
+REPEAT = 4
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -26,12 +26,14 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def race(*works: Callable[[], object], clean: Callable[[], object]) -> list[float]:
-    """The median time of each. They take turns, and each starts with nothing left to sync."""
-    rounds = []
-    for _ in range(REPEAT):
+    """Median times. They take turns to go first, and each starts with nothing left to sync."""
+    times: list[list[float]] = [[] for _ in works]
+    for first in range(REPEAT):
         clean()
-        rounds.append([(os.sync(), seconds(work))[1] for work in works])
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+        for turn in range(len(works)):
+            os.sync()
+            times[number := (first + turn) % len(works)].append(seconds(works[number]))
+    return list(map(statistics.median, times))
 
 
 def command(*arguments: Any) -> None:

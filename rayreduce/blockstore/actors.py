@@ -29,7 +29,9 @@ from rayreduce.blockstore.service import Service, Site
 from rayreduce.errors import RayReduceError
 from rayreduce.home import home
 from rayreduce.session import NAMESPACE, Session, connect, rack_of
+from rayreduce.sizes import KiB
 
+_INLINE = 64 * KiB  # a smaller block travels inside the call
 _TICK = 0.5
 _OWNER_CHECK = 2.0  # how often to ask whether the writers of open files are alive
 
@@ -172,7 +174,7 @@ class Remote:
 
     def share(self, content: Any) -> Any:
         self._check_open()
-        return ray.put(content)
+        return ray.put(content) if len(content) > _INLINE else content
 
     def _ask(self, method: str, *args: Any) -> Any:
         """Ray makes a call again if a restart of the NameNode cut it."""

@@ -8,13 +8,15 @@ several sources to take; otherwise the target is its new name.
 import os
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from threading import Event, Lock, Semaphore
 from typing import IO, Any
+
+from pyarrow.fs import FileType
 
 from rayreduce.blockstore.catalog import normalize
 from rayreduce.blockstore.connection import connection
@@ -222,12 +224,15 @@ def _pairs(
     return pairs
 
 
-def _refuse_existing(locations: Iterable[str], overwrite: bool) -> None:
-    for location in () if overwrite else locations:
-        if stat(location):
-            raise RayReduceError(
-                f"{location} exists already. To replace it, use -f (overwrite=True)."
-            )
+def _refuse_existing(locations: Sequence[str], overwrite: bool) -> None:
+    """The locations are all in one file system."""
+    if locations and not overwrite:
+        found = resolve(locations[0])[0].get_file_info([resolve(each)[1] for each in locations])
+        for location, info in zip(locations, found, strict=True):
+            if info.type != FileType.NotFound:
+                raise RayReduceError(
+                    f"{location} exists already. To replace it, use -f (overwrite=True)."
+                )
 
 
 def _copy(

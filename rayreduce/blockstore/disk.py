@@ -34,6 +34,7 @@ from rayreduce.sizes import KiB, MiB
 
 _BLOCK = re.compile(r"[0-9a-f]{32}-[0-9]+(\.\w+\.partial)?")
 _BALLAST = 256 * KiB
+_WRITE_BEHIND = 4 * MiB
 _VERIFY_STEP = 8 * MiB
 
 
@@ -54,6 +55,15 @@ class Draft:
     def __init__(self, path: str) -> None:
         self._path, self._temporary = path, f"{path}.{secrets.token_hex(4)}.partial"
         self.file: IO[bytes] = open(self._temporary, "xb", opener=_private)  # noqa: SIM115
+        self._hastened = 0
+
+    def hasten(self) -> None:
+        """Have Linux start writing what has piled up, so that `publish` has little to wait for."""
+        if (size := self.file.tell()) >= self._hastened + _WRITE_BEHIND:
+            if hasattr(os, "posix_fadvise"):  # pages that are not yet on disk stay in the cache
+                length = size - self._hastened
+                os.posix_fadvise(self.file.fileno(), self._hastened, length, os.POSIX_FADV_DONTNEED)
+            self._hastened = size
 
     def publish(self) -> None:
         self.file.flush()

@@ -13,11 +13,14 @@ from pyarrow.fs import FileInfo, FileSystemHandler, FileType, PyFileSystem
 from rayreduce.blockstore.catalog import Entry, normalize
 from rayreduce.blockstore.connection import connection, host
 from rayreduce.blockstore.reader import FileReader
+from rayreduce.blockstore.service import Site
 from rayreduce.blockstore.writer import FileWriter
 from rayreduce.context import context
 from rayreduce.errors import RayReduceError
 from rayreduce.fs.locations import BlockLocation
 from rayreduce.sizes import MiB
+
+_FILES_A_CALL = 1000
 
 
 @cache
@@ -44,15 +47,12 @@ class Handler(FileSystemHandler):  # type: ignore[misc]
     def normalize_path(self, path: str) -> str:
         return normalize(path)
 
-    def block_locations(self, path: str) -> Sequence[BlockLocation]:
-        entry, sites = connection().service.open(normalize(path), None)
+    def block_locations(self, paths: Sequence[str]) -> list[Sequence[BlockLocation]]:
+        service, clean = connection().service, list(map(normalize, paths))
         return [
-            BlockLocation(
-                index * entry.block_size,
-                entry.block_length(index),
-                tuple(sorted({host(site) for site in found} - {""})),
-            )
-            for index, found in enumerate(sites)
+            _locations(entry, sites)
+            for start in range(0, len(clean), _FILES_A_CALL)
+            for entry, sites in service.open_all(clean[start : start + _FILES_A_CALL])
         ]
 
     def get_file_info(self, paths: list[str]) -> list[Any]:
@@ -118,6 +118,17 @@ def create(path: str, **settings: Any) -> FileWriter:
     except RayReduceError:
         return FileWriter(connection(), normalize(path), parents=True, **settings)
     return FileWriter(connection(), normalize(path), parents=False, **settings)
+
+
+def _locations(entry: Entry, sites: list[list[Site]]) -> list[BlockLocation]:
+    return [
+        BlockLocation(
+            index * entry.block_size,
+            entry.block_length(index),
+            tuple(sorted({host(site) for site in found} - {""})),
+        )
+        for index, found in enumerate(sites)
+    ]
 
 
 def _info(path: str, entry: Entry | None) -> Any:

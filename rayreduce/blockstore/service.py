@@ -99,6 +99,11 @@ class Service(ABC):
             entry = catalog.file(path)
             return entry, self._sites(entry.file, entry.blocks[:blocks])
 
+    def open_all(self, paths: Sequence[str]) -> list[tuple[Entry, list[list[Site]]]]:
+        """Files, and where all their blocks are."""
+        with self._turn() as catalog:
+            return [(e, self._sites(e.file, e.blocks)) for e in map(catalog.file, paths)]
+
     def locate(self, file: str, blocks: range) -> list[list[Site]] | None:
         """Where blocks are now, or None if their file has been deleted."""
         with self._turn() as catalog:

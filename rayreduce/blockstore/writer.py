@@ -124,6 +124,8 @@ class FileWriter:
                 block = self._block = self._block or self._next_block()
                 piece = rest[: self._block_size - block.encoder.size]
                 block.encoder.write(piece)
+                if block.draft:
+                    block.draft.hasten()
                 self._size += len(piece)
                 rest = rest[len(piece) :]
                 if block.encoder.size == self._block_size:  # sync it while the next one fills
