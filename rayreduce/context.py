@@ -24,6 +24,7 @@ class Counter:
 
     def add(self, amount: int | float = 1) -> None:
         if type(amount) is not int:
+            amount = amount.item() if hasattr(amount, "item") else amount  # NumPy's scalars
             if not isinstance(amount, numbers.Real):
                 raise RayReduceError(f"A counter adds an int or a float, not {amount!r}.")
             amount = int(amount) if isinstance(amount, numbers.Integral) else float(amount)

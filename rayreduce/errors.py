@@ -21,4 +21,7 @@ _brief.maxstring = _brief.maxother = 200
 
 def brief(value: object) -> str:
     """A user's key or record as it appears in a message: escaped, and cut if long."""
-    return _brief.repr(value)
+    try:
+        return _brief.repr(value)
+    except ValueError:  # Python will not print an int of thousands of digits
+        return f"<a very large {type(value).__name__}>"

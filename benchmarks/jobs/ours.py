@@ -7,6 +7,7 @@ import pyarrow.compute as pc
 
 import rayreduce as rr
 from benchmarks.jobs.logic import DAMPING, ROUNDS, count_sessions, postings
+from rayreduce.jobs import text
 
 
 def words(offset, line):
@@ -53,8 +54,7 @@ def mean(source: Path, output: Path) -> None:
 
 
 def sort(source: Path, output: Path) -> None:
-    job = rr.Job(input_format=rr.KeyValueInput(), partitioner=rr.RangePartitioner())
-    job.run(source, output, runner="ray")
+    text.sort().run(source, output, runner="ray")  # what `rayreduce run sort` runs
 
 
 def join(source: Path, output: Path) -> None:
@@ -80,9 +80,9 @@ def join(source: Path, output: Path) -> None:
 
 def index(source: Path, output: Path) -> None:
     def occurrences(offset, line):
-        number, text = line.split("\t")
+        number, body = line.split("\t")
         document = int(number)
-        for word in set(text.split()):
+        for word in set(body.split()):
             yield word, document
 
     def gather(word, documents):

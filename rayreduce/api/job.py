@@ -81,7 +81,9 @@ class Runnable(ABC):
         jobs = (*earlier, replace(last, output_format=RecordOutput()))
         source = Source("the pairs", Route(PairsInput(list(pairs)), jobs[0].mapper))
         with tempfile.TemporaryDirectory(prefix="rayreduce-") as folder:
-            program = Program(_new_id(), jobs, (source,), os.path.join(folder, "output"))
+            program = Program(
+                _new_id(), jobs, (source,), os.path.join(folder, "output"), rehearsal=True
+            )
             return list(run_inline(replace(self._submission(program), recorded=False)).records())
 
     def _prepare(
@@ -172,6 +174,7 @@ def _sources(inputs: Inputs, job: Job) -> tuple[Source, ...]:
             each.format or job.input_format,
             each.mapper or job.mapper,
         )
+        classes = source.classes() if isinstance(source, JobResult) else ()
         if isinstance(source, JobResult):
             format, source = format or source.input_format(), source.output
         format = format or text
@@ -181,7 +184,8 @@ def _sources(inputs: Inputs, job: Job) -> tuple[Source, ...]:
                 f"An input is a path, a URI, a result, an rr.Input or a list of these, not "
                 f"{brief(source)}. For pairs in memory, use job.apply(pairs)."
             )
-        sources.append(Source(absolute(source) if route.reads_files else str(source), route))
+        location = absolute(source) if route.reads_files else str(source)
+        sources.append(Source(location, route, classes))
     if not sources:
         raise RayReduceError("The list of inputs is empty. Name at least one file or folder.")
     return tuple(sources)

@@ -1,5 +1,6 @@
 """What a finished job gives back."""
 
+import pkgutil
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,11 +9,12 @@ import pyarrow as pa
 from rayreduce.context import Counters, TaskContext
 from rayreduce.errors import RayReduceError
 from rayreduce.formats.protocols import InputFormat
+from rayreduce.history.diagnosis import Finding, diagnose
 from rayreduce.records.batch import Batch
 from rayreduce.records.tables import to_record_batch
-from rayreduce.scheduler.status import JobStatus, KeyLoad, PartitionLoad, StageStatus
+from rayreduce.scheduler.status import HotLine, JobStatus, KeyLoad, PartitionLoad, StageStatus
 from rayreduce.spec.work import Submission
-from rayreduce.tasks.package import opened
+from rayreduce.tasks.package import classes_of, opened
 from rayreduce.tasks.reading import BadRecords, read_split
 
 
@@ -25,6 +27,10 @@ class JobResult:
 
     def __repr__(self) -> str:
         return f"<JobResult {self.id}: {self.status.name} wrote {self.output}>"
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows. The pages are a higher layer, so they load by name."""
+        return str(pkgutil.resolve_name("rayreduce.web.pages:notebook_summary")(self.status))
 
     @property
     def id(self) -> str:
@@ -61,6 +67,16 @@ class JobResult:
         """A sample of the records that were skipped, each with its file, offset and reason."""
         return tuple(sample for stage in self.stages for sample in stage.bad_records)
 
+    @property
+    def diagnosis(self) -> list[Finding]:
+        """What the figures say of why the job took its time: each a `fact` and some `advice`."""
+        return diagnose(self.status)
+
+    @property
+    def profile(self) -> tuple[HotLine, ...]:
+        """The slowest lines of the job's own code, if it was run with `profile=True`."""
+        return self.status.profile
+
     def input_format(self) -> InputFormat:
         """The format that reads the output back."""
         format: InputFormat | None = None
@@ -75,6 +91,10 @@ class JobResult:
                 "rr.Input(path, format=...), or give the output format an input_format() method."
             )
         return format
+
+    def classes(self) -> tuple[type, ...]:
+        """The job's own classes, which the next job needs in order to unpickle their instances."""
+        return classes_of(self._submission.package) if self._submission else ()
 
     def records(self) -> Iterator[tuple[Any, Any]]:
         """The output's pairs, part by part, as its format reads them: strings for text."""

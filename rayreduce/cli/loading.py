@@ -5,12 +5,13 @@ import inspect
 import pkgutil
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
 import click
 
-from rayreduce.api.job import Runnable
+from rayreduce.api.job import Job, Runnable
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.jobs import BUILT_INS
 from rayreduce.tasks import describe_failure
@@ -37,6 +38,8 @@ def load_job(reference: str, params: Mapping[str, str]) -> Runnable:
         ) from None
     if not isinstance(found, Runnable):
         raise RayReduceError(f"{reference} gives {brief(found)}, not an rr.Job or an rr.Pipeline.")
+    if isinstance(found, Job) and not found.name:
+        return replace(found, name=Path(reference).name.replace(".py", "", 1))
     return found
 
 
@@ -59,10 +62,12 @@ def _find(reference: str) -> Any:
 
 def _import(path: Path) -> Any:
     """As a module beside its siblings, and from source: bytecode can miss a quick edit."""
-    name = path.stem.replace(".", "_")
+    root, name = path.parent, path.stem.replace(".", "_")
+    while (root / "__init__.py").is_file():  # so that relative imports work
+        root, name = root.parent, f"{root.name}.{name}"
     while name in sys.modules or name in sys.stdlib_module_names:
         name += "_"
-    sys.path.insert(0, str(path.parent))
+    sys.path[:0] = dict.fromkeys([str(path.parent), str(root)])
     sys.dont_write_bytecode = True
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None

@@ -1,25 +1,30 @@
 """Follows a job on stderr: live bars on a terminal, plain lines elsewhere, then a summary."""
 
 import sys
+import textwrap
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import click
 
-from rayreduce.api.handle import JobHandle
-from rayreduce.api.result import JobResult
+from rayreduce.history import wording
+from rayreduce.history.diagnosis import diagnose
 from rayreduce.scheduler.status import JobStatus, Progress
-from rayreduce.sizes import format_size
 from rayreduce.terminal import printable
+
+if TYPE_CHECKING:  # they import Arrow, which `rayreduce job` does without
+    from rayreduce.api.handle import JobHandle
+    from rayreduce.api.result import JobResult
 
 _PLAIN_SECONDS = 2  # between lines of a log
 
 Show = Callable[[JobStatus], None]
 
 
-def follow(handle: JobHandle) -> JobResult:
+def follow(handle: "JobHandle") -> "JobResult":
     """Show the job's progress until it ends, and return what `handle.result()` does."""
     ended = threading.Event()
 
@@ -90,16 +95,27 @@ def _rows(status: JobStatus) -> Iterator[tuple[str, Progress]]:
 
 
 def summary(status: JobStatus) -> str:
-    """A finished job in a few lines: its time, its output, its counters, what it skipped."""
-    seconds = (status.end_time or time.time()) - status.start_time
-    lines = [f"Job {status.id} ({status.name}) {status.state} in {seconds:.1f} s: {status.output}"]
-    width = max((len(name) for names in status.counters.values() for name in names), default=0)
-    for group, counters in status.counters.items():
-        built_in = group in ("task", "job")
-        shown = {name: value for name, value in counters.items() if value or not built_in}
-        lines += [f"  {group}"] * bool(shown)
-        for name, value in shown.items():
-            text = format_size(value) if built_in and name.endswith("_bytes") else f"{value:,}"
-            lines.append(f"    {name:{min(width, 40)}}  {text:>14}")
+    """A job in a few lines: its time, output and counters, what it skipped, and why it was slow."""
+    state = "has been running for" if status.state == "running" else f"{status.state} in"
+    took = wording.duration(wording.elapsed(status))
+    lines = [f"Job {status.id} ({status.name}) {state} {took}: {status.output}"]
+    counters = wording.counters(status)
+    width = max((len(name) for names in counters.values() for name in names), default=0)
+    for group, named in counters.items():
+        lines.append(f"  {group}")
+        lines += (f"    {name:{min(width, 40)}}  {text:>14}" for name, text in named.items())
     lines += [f"Skipped {sample}" for stage in status.stages for sample in stage.bad_records]
+    if status.profile:
+        lines.append("Where your code spent its time, over all tasks:")
+        lines += _profile(status)
+    for fact, advice in diagnose(status):
+        lines += [fact, textwrap.fill(advice, 80, initial_indent="  ", subsequent_indent="  ")]
     return printable("\n".join(lines))
+
+
+def _profile(status: JobStatus) -> Iterator[str]:
+    total, hottest = wording.task_seconds(status), status.profile[:10]
+    places = [f"{line.function} ({line.file}:{line.line})" for line in hottest]
+    for line, place in zip(hottest, places, strict=True):
+        share, took = min(line.seconds / total, 1), wording.duration(line.seconds)
+        yield f"  {share:4.0%} {took:>8}  {place:{max(map(len, places))}}  {line.source}".rstrip()

@@ -78,7 +78,8 @@ def _local_children(folder: str, recursive: bool, strict: bool) -> Iterator[tupl
                 yield name, Entry(item.path, status.st_size)
             elif S_ISDIR(status.st_mode) and not (item.is_symlink() and _is_loop(Path(item.path))):
                 yield name, Entry(item.path, 0, is_folder=True)
-                pending += [f"{name}/"] * recursive
+                if recursive:
+                    pending.append(f"{name}/")
 
 
 def _is_loop(link: Path) -> bool:
@@ -111,7 +112,7 @@ def _match(entry: Entry, parts: list[str]) -> Iterator[Entry]:
         if part == "**":
             yield from _match(entry, rest)
         for name, child in children(entry.location).items():
-            if fnmatchcase(name, part) and (is_hidden(part) or not is_hidden(name)):
+            if (name == part or fnmatchcase(name, part)) and (is_hidden(part) or not is_hidden(name)):
                 yield from _match(child, parts if part == "**" else rest)
 
 

@@ -8,6 +8,7 @@ import os
 import pkgutil
 import re
 from functools import cache
+from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.fs
@@ -23,7 +24,9 @@ _OWN_SCHEMES = {"rrfs": "rayreduce.blockstore.filesystem:arrow_filesystem"}
 
 def absolute(location: str | os.PathLike[str]) -> str:
     """The form of a location that means the same in any working directory."""
-    text = os.fspath(location).removeprefix("file://")
+    text = os.fspath(location)
+    if text.startswith("file://"):
+        text = unquote(text.removeprefix("file://"), errors="surrogateescape")
     if not text:
         raise RayReduceError("A path is empty. Name a file, a folder or a URI.")
     return text if _URI.match(text) else os.path.abspath(os.path.expanduser(text))

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from rayreduce.records.columns import to_column, to_python
+from rayreduce.records.mixtures import unmixed
 
 
 class Batch:
@@ -53,6 +54,11 @@ class Batch:
     def slice(self, start: int, stop: int) -> "Batch":
         return Batch(self.keys[start:stop], self.values[start:stop])
 
+    def unmixed(self) -> "Batch":
+        """The same records in the column types of `columns`, for code outside the shuffle."""
+        self.keys, self.values = unmixed(self.keys), unmixed(self.values)
+        return self
+
     def take(self, rows: Any) -> "Batch":
         batch = Batch(self.keys.take(rows), self.values.take(rows), self._offsets_at(rows))
         batch.is_table = self.is_table
@@ -79,6 +85,9 @@ class _ObjectBatch(Batch):
 
     def objects(self) -> tuple[Sequence[Any], Sequence[Any]]:
         return self._objects
+
+    def unmixed(self) -> Batch:
+        return self
 
     def take(self, rows: Any) -> Batch:
         keys, values = ([column[row] for row in rows] for column in self._objects)

@@ -7,6 +7,8 @@ Arrow is never left to infer or coerce. A column's Arrow type says what Python t
     tuples of one length                  a struct with the fields "0", "1", ...
     anything else, or a mixture           PICKLED
 
+Within the shuffle, a mixture has a faster form: see `mixtures`.
+
 `None` is a null in any of them. Columns that users make may have any other Arrow type, and read
 as `to_pylist` reads them.
 """
@@ -15,7 +17,8 @@ import pickle
 import struct
 from collections.abc import Callable, Sequence
 from datetime import date, datetime
-from operator import attrgetter, itemgetter
+from functools import reduce
+from operator import add, attrgetter, itemgetter
 from types import NoneType
 from typing import Any
 
@@ -63,18 +66,26 @@ def is_tuple(kind: pa.DataType) -> bool:
     return pa.types.is_struct(kind) and len(kind) > 0 and kind.names == _names(len(kind))
 
 
-def tuple_column(fields: Sequence[pa.Array]) -> pa.Array:
-    return pa.StructArray.from_arrays(fields, _names(len(fields)))
+def is_mixture(kind: pa.DataType) -> bool:
+    return pa.types.is_struct(kind) and len(kind) > 0 and kind.field(0).name == "mixed 0"
+
+
+def holds_objects(kind: pa.DataType) -> bool:
+    """Whether the rows of such a column can have any Python type."""
+    return kind == PICKLED or is_mixture(kind)
+
+
+def tuple_column(fields: Sequence[pa.Array], nulls_of: pa.Array | None = None) -> pa.Array:
+    mask = nulls_of.is_null() if nulls_of is not None and nulls_of.null_count else None
+    return pa.StructArray.from_arrays(fields, _names(len(fields)), mask=mask)
 
 
 def _names(count: int) -> list[str]:
     return [str(position) for position in range(count)]
 
 
-def to_column(values: Sequence[Any], kinds: set[type] | None = None) -> pa.Array:
-    """`values` as Arrow. Pass `kinds`, their exact types, if you know them already."""
-    kinds = set(map(type, values)) if kinds is None else kinds
-    column = native_column(values, kinds, to_column)
+def to_column(values: Sequence[Any]) -> pa.Array:
+    column = native_column(values, set(map(type, values)), to_column)
     return pickled_column(values) if column is None else column
 
 
@@ -135,6 +146,12 @@ def to_python(column: pa.Array) -> list[Any]:
     kind = column.type
     if kind == PICKLED:
         return [blob and pickle.loads(blob) for blob in to_python(column.flatten()[0])]
+    if is_mixture(kind):
+        objects = np.full(len(column), None)
+        for member in column.flatten():
+            present = to_python(member.drop_null())
+            objects[np.asarray(member.is_valid())] = np.fromiter(present, object, len(present))
+        return objects.tolist()  # type: ignore[no-any-return]
     if is_tuple(kind):
         rows: list[Any] = list(zip(*map(to_python, column.flatten()), strict=True))
         if column.null_count:
@@ -169,30 +186,14 @@ def adopt(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
 
 
-def concat(columns: Sequence[pa.Array]) -> pa.Array:
-    """One new column with every value of `columns`, whose types may differ."""
-    kinds = {column.type for column in columns}
-    if len(kinds) == 1:
-        return pa.concat_arrays(columns)
-    if len(solid := kinds - {pa.null()}) == 1:
-        (kind,) = solid
-        return pa.concat_arrays([c if c.type == kind else pa.nulls(len(c), kind) for c in columns])
-    same_width = all(map(is_tuple, kinds)) and len(set(map(len, kinds))) == 1
-    if same_width and not any(column.null_count for column in columns):
-        fields = zip(*(column.flatten() for column in columns), strict=True)
-        return tuple_column(list(map(concat, fields)))
-    return pa.concat_arrays(
-        [c if c.type == PICKLED else pickled_column(to_python(c)) for c in columns]
-    )
-
-
 def row_sizes(column: pa.Array) -> NDArray[np.int64] | int:
     """About how many bytes each row takes: one number, if they are all alike."""
     kind = column.type
     if is_bytes(kind):
         return np.diff(byte_ranges(column)[0]) + 8
     if pa.types.is_struct(kind):
-        return sum(row_sizes(adopt(column.field(i))) for i in range(len(kind)))
+        fields: list[Any] = [row_sizes(adopt(column.field(i))) for i in range(len(kind))]
+        return reduce(add, fields, 0)
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
         item = column.values.nbytes // max(len(column.values), 1) + 1
         offsets: NDArray[np.int64] = column.offsets.to_numpy().astype(np.int64)

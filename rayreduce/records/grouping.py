@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from rayreduce.records.batch import Batch
-from rayreduce.records.columns import concat, is_bytes, to_python
+from rayreduce.records.columns import is_bytes, to_python
+from rayreduce.records.mixtures import concat
 from rayreduce.records.words import Rows
 
 
@@ -56,7 +57,7 @@ def key_values(
     ahead = next(batches, None)
 
     def watched(lists: Iterator[list[Any]]) -> Iterator[Iterator[Any]]:
-        return filterfalse(watch, map(iter, lists))
+        return filterfalse(watch, map(iter, lists))  # `watch` returns None, so all pass
 
     def rest_of_group(first: list[Any]) -> Iterator[list[Any]]:
         nonlocal ahead
@@ -109,3 +110,8 @@ def whole_groups(batches: Iterator[Groups]) -> Iterator[Batch]:
 
 def concat_batches(batches: list[Batch]) -> Batch:
     return Batch(concat([b.keys for b in batches]), concat([b.values for b in batches]))
+
+
+def joined(batches: list[Batch]) -> Batch:
+    """As `concat_batches`, where a copy is not wanted for its own sake."""
+    return batches[0] if len(batches) == 1 else concat_batches(batches)

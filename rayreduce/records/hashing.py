@@ -10,7 +10,14 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from rayreduce.records.columns import PICKLED, byte_ranges, is_bytes, to_column, to_python
+from rayreduce.records.columns import (
+    PICKLED,
+    byte_ranges,
+    is_bytes,
+    is_mixture,
+    to_column,
+    to_python,
+)
 from rayreduce.records.keys import EPOCH, encode, is_nan, microseconds, nearest_float
 from rayreduce.records.words import ODD, Words, blocks, numbers, read_words
 
@@ -20,9 +27,11 @@ _LONG = 128  # bytes: past this, one xxHash call is cheaper than a NumPy pass pe
 def hash_keys(keys: pa.Array, fields: int | None = None) -> Words:
     """With `fields`, a tuple counts up to that field, and any other key as a tuple of one."""
     kind = keys.type
-    if kind == PICKLED or (fields and keys.null_count):
+    if kind == PICKLED or (fields and (keys.null_count or is_mixture(kind))):
         return _hash_objects(to_python(keys), fields)
-    if pa.types.is_struct(kind):
+    if is_mixture(kind):  # a null's hash is zero
+        hashes: Words = np.bitwise_or.reduce(list(map(hash_keys, keys.flatten())))
+    elif pa.types.is_struct(kind):
         hashes = _hash_tuples(len(keys), map(hash_keys, keys.flatten()[:fields]))
     elif fields:
         hashes = _hash_tuples(len(keys), [hash_keys(keys)])

@@ -21,15 +21,15 @@ import pyarrow as pa
 
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.records.columns import (
-    PICKLED,
     SCALAR_TYPES,
     adopt,
-    native_column,
+    holds_objects,
     pickled_column,
     short_text_column,
     to_python,
     tuple_column,
 )
+from rayreduce.records.mixtures import mixed_column
 
 MAX_NESTING = 64
 EPOCH = datetime(1970, 1, 1)
@@ -54,22 +54,24 @@ def key_column(keys: Sequence[Any], depth: int = 0) -> pa.Array:
     if (column := short_text_column(keys)) is not None:
         return column
     kinds = set(map(type, keys))
-    if not kinds <= _EXACT_SCALARS and (kinds != {tuple} or depth >= MAX_NESTING):
-        keys = [_checked(key, depth) for key in keys]
+    if not kinds <= _EXACT_SCALARS | {tuple} or depth >= MAX_NESTING:
+        keys = [checked_key(key, depth) for key in keys]
         kinds = set(map(type, keys))
-    column = native_column(keys, kinds, lambda field: key_column(field, depth + 1))
-    if column is not None:
-        return column
-    return pickled_column([_checked(key, depth) for key in keys] if kinds == {tuple} else keys)
+    return mixed_column(
+        keys,
+        kinds,
+        field=lambda field: key_column(field, depth + 1),
+        other=lambda other: pickled_column([checked_key(key, depth) for key in other]),
+    )
 
 
-def _checked(key: Any, depth: int) -> Any:
+def checked_key(key: Any, depth: int = 0) -> Any:
     if type(key) in _EXACT_SCALARS:
         return key
     if isinstance(key, tuple):
         if depth >= MAX_NESTING:
             raise UnsupportedKey(key, f"it nests more than {MAX_NESTING} tuples deep")
-        fields = [_checked(field, depth + 1) for field in key]
+        fields = [checked_key(field, depth + 1) for field in key]
         return getattr(key, "_make", tuple)(fields)
     if isinstance(key, np.datetime64 | np.timedelta64):
         moment = key.item() if not isinstance(key.item(), int) else key.astype("M8[us]").item()
@@ -78,6 +80,8 @@ def _checked(key: Any, depth: int) -> Any:
         return moment
     if isinstance(key, np.generic):
         key = key.item()
+    if isinstance(key, datetime) and key != key:
+        raise UnsupportedKey(key, "it is not a time. Yield None for a missing one")
     if not isinstance(key, _SCALARS):
         raise UnsupportedKey(key)
     return key
@@ -95,10 +99,8 @@ def adopt_keys(column: pa.Array | pa.ChunkedArray) -> pa.Array:
         return column.cast(pa.int64())
     if pa.types.is_fixed_size_binary(kind):
         return column.cast(pa.large_binary())
-    if pa.types.is_struct(kind) and kind != PICKLED and len(kind):
-        mask = column.is_null() if column.null_count else None
-        fields = tuple_column(list(map(adopt_keys, column.flatten())))
-        return pa.StructArray.from_arrays(fields.flatten(), type=fields.type, mask=mask)
+    if pa.types.is_struct(kind) and len(kind) and not holds_objects(kind):
+        return tuple_column(list(map(adopt_keys, column.flatten())), nulls_of=column)
     return key_column(to_python(column))
 
 
@@ -127,7 +129,12 @@ def encode(key: Any) -> bytes:
             return b"\x06" + key.toordinal().to_bytes(4)
         case UUID():
             return b"\x09" + key.bytes
-    return encode(_checked(key, 0))
+    return encode(checked_key(key))
+
+
+def family(key: Any) -> int:
+    """Keys of different families are never equal, and sort by this number."""
+    return 2 if (tag := encode(key)[0]) == 3 else tag  # NaN is a number
 
 
 def is_nan(number: int | float | Decimal) -> bool:

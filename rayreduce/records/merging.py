@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import Self
 
 import numpy as np
@@ -15,10 +15,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayreduce.records.batch import Batch
-from rayreduce.records.columns import concat, is_bytes, row_sizes
+from rayreduce.records.columns import is_bytes, row_sizes
 from rayreduce.records.grouping import Groups
 from rayreduce.records.ipc import deserialise, serialise
 from rayreduce.records.keys import encode, key_at
+from rayreduce.records.mixtures import concat
 from rayreduce.records.sorting import sort
 from rayreduce.records.words import Rows
 from rayreduce.sizes import KiB, MiB
@@ -30,7 +31,7 @@ _Round = tuple[Columns, Rows, np.ndarray]
 
 FAN_IN = 32
 _MAX_STRETCHES = FAN_IN // 4  # in one spill: with more, the longer merge costs more than a sort
-_MAX_BATCH_ROWS = 1 << 16  # as Python objects, this many take a few megabytes
+_MAX_BATCH_ROWS = 1 << 14  # as Python objects, this many still fit in the cache
 _SCRATCH_PER_ROW = 80  # the sort's words, row numbers and ties, at their worst
 _COST_PER_PIECE = 2 * KiB  # the Python and Arrow objects around a batch, however few its rows
 
@@ -56,6 +57,14 @@ def cut_points(columns: Columns, rows: Rows, size: int, max_rows: int) -> list[i
     return [*cuts.tolist(), len(rows)]
 
 
+def pieces(columns: Columns, rows: Rows, memory: int) -> Iterator[slice]:
+    """`rows` in the lengths that a task with this much memory handles at a time."""
+    size = batch_bytes(memory)
+    return starmap(
+        slice, pairwise(cut_points(columns, rows, size, min(size // 16, _MAX_BATCH_ROWS)))
+    )
+
+
 class Sorter:
     """Takes batches in any order, and gives back their groups in key order.
 
@@ -72,6 +81,7 @@ class Sorter:
         self._held: list[Columns] = []
         self._cost = 0
         self._runs: list[_Run] = []
+        self._fan_in = FAN_IN
         self._helper = ThreadPoolExecutor(1, "merge")
         self.records = self.spilled_records = 0
 
@@ -99,8 +109,8 @@ class Sorter:
     def groups(self) -> Iterator[Groups]:
         if self._runs:
             self._spill()
-            while len(self._runs) > FAN_IN:
-                self._merge_last(min(FAN_IN, len(self._runs) - FAN_IN + 1))
+            while len(self._runs) > (fan_in := self._fan_in):
+                self._merge_last(min(fan_in, len(self._runs) - fan_in + 1))
         last_key = None
         rounds = map(self._sorted, _merge(self._runs) if self._runs else self._release())
         for columns, rows, firsts in self._ahead(rounds) if self._runs else rounds:
@@ -132,12 +142,9 @@ class Sorter:
             yield columns
 
     def _pieces(self, columns: Columns, rows: Rows) -> Iterator[slice]:
-        size = batch_bytes(self._memory)
-        for start, stop in pairwise(
-            cut_points(columns, rows, size, min(size // 16, _MAX_BATCH_ROWS))
-        ):
+        for piece in pieces(columns, rows, self._memory):
             self._tick()
-            yield slice(start, stop)
+            yield piece
 
     def _spill(self) -> None:
         if not (stretches := _sorted_stretches(self._held)):
@@ -154,9 +161,11 @@ class Sorter:
 
     def _add_run(self, run: "_Run") -> None:
         self._runs.append(run)
-        # Merging equals with equals rewrites a record once per FAN_IN-fold growth of the data.
-        while len(self._runs) >= FAN_IN and self._runs[-FAN_IN].level == self._runs[-1].level:
-            self._merge_last(FAN_IN)
+        # A merge holds a few blocks of each run, and a block is at least one record.
+        self._fan_in = fan_in = max(min(self._fan_in, self._memory // (4 * run.largest_block)), 2)
+        # Merging equals with equals rewrites a record once for each fan-in-fold growth of the data.
+        while len(self._runs) >= fan_in and self._runs[-fan_in].level <= self._runs[-1].level:
+            self._merge_last(fan_in)
 
     def _merge_last(self, count: int) -> None:
         """Only neighbours are merged, which keeps ties in order."""
@@ -188,6 +197,10 @@ class _Run:
     def has_more(self) -> bool:
         return bool(self._sizes)
 
+    @property
+    def largest_block(self) -> int:
+        return max(self._sizes)
+
     def append(self, columns: Columns) -> None:
         self._sizes.append(self._file.write(serialise(columns)))
         self._file.flush()
@@ -198,19 +211,19 @@ class _Run:
         return deserialise(data)[0]
 
 
-def _join(pieces: Sequence[Columns]) -> Columns:
-    return pieces[0] if len(pieces) == 1 else list(map(concat, zip(*pieces, strict=True)))
+def _join(parts: Sequence[Columns]) -> Columns:
+    return parts[0] if len(parts) == 1 else list(map(concat, zip(*parts, strict=True)))
 
 
 def _code(columns: Columns, row: int) -> bytes:
     return encode(tuple(key_at(column, row) for column in columns[:-1]))
 
 
-def _sorted_stretches(pieces: Sequence[Columns]) -> list[list[Columns]]:
-    """The pieces as a few runs, if they are in order already, as combined spills are. Else none."""
+def _sorted_stretches(parts: Sequence[Columns]) -> list[list[Columns]]:
+    """The parts as a few runs, if they are in order already, as combined spills are. Else none."""
     stretches: list[list[Columns]] = []
     last = b""
-    for columns in pieces:
+    for columns in parts:
         if len(columns) > 2 or not _is_sorted(columns[0]):
             return []
         if not stretches or _code(columns, 0) < last:
@@ -244,7 +257,7 @@ def _merge(runs: Sequence[_Run]) -> Iterator[Columns]:
         for number, window in list(windows.items()):
             count, code = len(window[0]), partial(_code, window)
             bisect = bisect_right if number <= bounding_run else bisect_left
-            cut = bisect(range(1), bound, key=code) and bisect(range(count), bound, 1, key=code)
+            cut = 0 if code(0) > bound else bisect(range(count), bound, key=code)
             if cut:
                 taken.append([column[:cut] for column in window])
             rest: list[Columns] = [[column[cut:] for column in window]] if cut < count else []

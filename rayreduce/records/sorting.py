@@ -11,8 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayreduce.records.columns import PICKLED, byte_ranges, concat, is_bytes, to_python
-from rayreduce.records.keys import encode
+from rayreduce.records.columns import PICKLED, byte_ranges, is_bytes, is_mixture, to_python
+from rayreduce.records.keys import encode, family, key_at
+from rayreduce.records.mixtures import concat, pickled
 from rayreduce.records.words import Rows, Words, blocks, numbers, read_words
 
 _WORD_BYTES = 7  # a word's last byte holds how many bytes were left, so that "a" < "a\0"
@@ -49,7 +50,9 @@ class Ordering:
             return self
         if keys.null_count:
             self.refine(keys.is_valid())
-        if kind == PICKLED:
+        if is_mixture(kind):
+            self._refine_mixture(keys)
+        elif kind == PICKLED:
             blobs = keys.flatten()[0].dictionary_encode(null_encoding="encode")
             objects = to_python(pa.StructArray.from_arrays([blobs.dictionary], type=PICKLED))
             codes = pa.array(list(map(encode, objects)), pa.large_binary())
@@ -64,6 +67,16 @@ class Ordering:
             ties = self._ties()
             self._split(ties, _number_words(keys)[self._rows_of(ties)])
         return self
+
+    def _refine_mixture(self, keys: pa.Array) -> None:
+        members = [member for member in keys.flatten() if member.null_count < len(member)]
+        by_family = {family(key_at(member.drop_null(), 0)): member for member in members}
+        if len(by_family) < len(members) or any(member.type == PICKLED for member in members):
+            self.refine(pickled(keys))  # ints and floats, say, which interleave
+            return
+        self.refine(pa.array(sum(np.asarray(m.is_valid()) * rank for rank, m in by_family.items())))
+        for member in members:
+            self.refine(member)
 
     def _refine_bytes(self, keys: pa.Array) -> None:
         offsets, data = byte_ranges(keys)

@@ -1,13 +1,21 @@
 """Batches to and from the `pyarrow.RecordBatch` that users see."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
+from numbers import Real
 from types import NoneType
 
 import pyarrow as pa
 
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.records.batch import Batch
-from rayreduce.records.columns import PICKLED, adopt, is_tuple, to_python, tuple_column
+from rayreduce.records.columns import (
+    adopt,
+    holds_objects,
+    is_bytes,
+    is_tuple,
+    to_python,
+    tuple_column,
+)
 from rayreduce.records.keys import adopt_keys
 
 
@@ -21,14 +29,14 @@ def to_record_batch(batch: Batch) -> pa.RecordBatch:
 
 def unpickled(column: pa.Array) -> pa.Array:
     """`column` in Arrow's own types: dicts as structs, and ints among floats as floats."""
-    if is_tuple(column.type) and not column.null_count:
-        return tuple_column(list(map(unpickled, column.flatten())))
-    if column.type != PICKLED:
+    if is_tuple(column.type):
+        return tuple_column(list(map(unpickled, column.flatten())), nulls_of=column)
+    if not holds_objects(column.type):
         return column
     objects = to_python(column)
     kinds = set(map(type, objects)) - {NoneType}
     why = "they mix " + " and ".join(sorted(kind.__name__ for kind in kinds))
-    if len(kinds) <= 1 or kinds == {int, float}:
+    if len(kinds) <= 1 or (bool not in kinds and all(issubclass(k, Real) for k in kinds)):
         try:
             return pa.array(objects, from_pandas=False)
         except (pa.ArrowException, OverflowError, UnicodeError) as error:
@@ -43,8 +51,7 @@ def from_user(result: object, role: str) -> Iterator[Batch]:
     """What a batch function gave: nothing, a batch, a table, or an iterable of these."""
     if result is None:
         return
-    several = isinstance(result, Iterable) and not isinstance(result, Mapping | str | bytes)
-    for each in result if several and not hasattr(result, "columns") else [result]:  # type: ignore[attr-defined]
+    for each in result if isinstance(result, Iterator | list | tuple) else [result]:
         if not isinstance(each, pa.RecordBatch | pa.Table):
             raise RayReduceError(
                 f"An @rr.batch {role} must return or yield a pyarrow.RecordBatch or Table with "
@@ -57,4 +64,10 @@ def from_user(result: object, role: str) -> Iterator[Batch]:
             )
         for piece in each.to_batches() if isinstance(each, pa.Table) else [each]:
             if piece.num_rows:
-                yield Batch(adopt_keys(piece["key"]), adopt(piece["value"]))
+                yield Batch(_own(adopt_keys(piece["key"])), _own(adopt(piece["value"])))
+
+
+def _own(column: pa.Array) -> pa.Array:
+    """A copy, if the column may be a view of a NumPy array that changes, or of a larger buffer."""
+    is_own = is_bytes(column.type) and column.get_total_buffer_size() <= 2 * column.nbytes
+    return column if is_own else pa.concat_arrays([column])

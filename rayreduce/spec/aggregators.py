@@ -8,7 +8,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import reduce
+from numbers import Number
 from typing import Any, ClassVar
 
 import numpy as np
@@ -62,7 +62,12 @@ class Aggregator(ABC):
         first = values[0]
         if isinstance(first, str | bytes | tuple | list):  # which + would join, and not add
             raise self._refusal(first, "Have the mapper convert it to a number")
-        return reduce(operator.add, values[1:], int(first) if type(first) is bool else first)
+        if isinstance(first, Number | np.bool_):  # NumPy's own would wrap, or stay bool
+            return sum(value.item() if isinstance(value, np.generic) else value for value in values)
+        while len(values) > 1:  # in pairs, since a running total such as a Counter keeps growing
+            odd = values[len(values) // 2 * 2 :]
+            values = [*map(operator.add, values[::2], values[1::2]), *odd]
+        return values[0]
 
 
 def _numbers(column: pa.Array) -> np.ndarray | None:

@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+import numpy as np
+
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats.protocols import InputFormat, OutputFormat
 from rayreduce.fs.uris import absolute
-from rayreduce.sizes import MiB, parse_size
-from rayreduce.spec.aggregators import Aggregator
+from rayreduce.sizes import MiB, format_size, parse_size
+from rayreduce.spec.aggregators import Aggregator, Count, Mean
 from rayreduce.spec.partitioners import Partitioner
 from rayreduce.spec.roles import Transform, takes_batches
 from rayreduce.spec.work import StageSettings
@@ -20,6 +22,7 @@ Location = str | os.PathLike[str]
 
 MAX_REDUCERS = 100_000  # part names have five digits, so that they sort in order
 DEFAULT_TASK_MEMORY = 512 * MiB
+_ROLES = ("mapper", "combiner", "reducer")
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,9 @@ class JobSpec:
     name: str | None = None
 
     def __post_init__(self) -> None:
+        for name in ("reducers", "max_attempts", "task_timeout", "max_bad_records"):
+            if isinstance(value := getattr(self, name), np.generic):
+                object.__setattr__(self, name, value.item())
         self._check_roles()
         self._check_numbers()
         _check_format("input_format", self.input_format, ("find", "reader"), "rr.TextInput()")
@@ -82,6 +88,11 @@ class JobSpec:
             raise RayReduceError(
                 f"rr.{combiner!r} cannot be a combiner, which may run any number of times. "
                 "Make it the reducer: it combines by itself."
+            )
+        if combiner and combiner != self.reducer and isinstance(self.reducer, Count | Mean):
+            raise RayReduceError(
+                f"rr.{self.reducer!r} would count the combiner's output, not the mapper's. "
+                "Leave out the combiner: it combines by itself."
             )
         for needless in ("reducer", "combiner", "sort_values") if self.reducers == 0 else ():
             if getattr(self, needless):
@@ -119,7 +130,34 @@ class JobSpec:
             max_bad_records=self.max_bad_records,
             speculative=bool(self.speculative),
             task_memory=self.memory,
+            combines=self.combiner is not None or isinstance(self.reducer, Aggregator),
+            own_roles=tuple(role for role in _ROLES if _is_users(getattr(self, role))),
+            shown=self._shown(),
         )
+
+    def _shown(self) -> dict[str, str]:
+        """Objects and the `runtime_env` go by name alone, since they may hold passwords."""
+        names = (*_ROLES, "partitioner", "sort_values", "input_format", "output_format", "reducers")
+        given = {name: getattr(self, name) for name in names}
+        shown = {
+            name: _name_of(it) for name, it in given.items() if it is not None and it is not False
+        }
+        if self.split_size:
+            shown["split_size"] = format_size(int(self.split_size))
+        for name in ("files", "runtime_env"):
+            if named := getattr(self, name):
+                shown[name] = ", ".join(map(str, named))
+        return shown
+
+
+def _name_of(setting: object) -> str:
+    if isinstance(setting, int):
+        return str(setting)
+    return str(getattr(setting, "__name__", type(setting).__name__))
+
+
+def _is_users(role: object) -> bool:
+    return role is not None and not str(getattr(role, "__module__", "")).startswith("rayreduce.")
 
 
 def _require(setting: str, value: object, valid: bool, expected: str) -> None:

@@ -28,6 +28,8 @@ class Route:
 class Source:
     location: str
     route: Route
+    classes: tuple[type, ...] = ()
+    """Those of the job that wrote it, whose instances its records may hold."""
 
     @property
     def title(self) -> str:
@@ -60,6 +62,8 @@ class Program:
     sources: tuple[Source, ...]
     output: str
     overwrite: bool = False
+    rehearsal: bool = False
+    """Whether this is `job.apply`, which tries to expose a faulty combiner."""
 
     @property
     def staging(self) -> str:

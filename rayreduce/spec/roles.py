@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 from rayreduce.formats.protocols import InputFormat
 from rayreduce.records.batch import Batch
+from rayreduce.records.grouping import Groups
+from rayreduce.records.words import Rows
 
 _Role = TypeVar("_Role", bound=Callable[..., Any])
 
@@ -23,6 +25,10 @@ class Transform(ABC):
 
     def cast(self, role: str, input_format: InputFormat | None) -> None:  # noqa: B027
         """Learn its role ("mapper", "combiner" or "reducer") and, as a mapper, its format."""
+
+    def group_sizes(self, batch: Groups) -> Rows:
+        """How many records each of a reducer's groups has, for one whose values bundle several."""
+        return batch.sizes
 
     @abstractmethod
     def transform(self, batches: Iterator[Batch]) -> Iterator[Batch]: ...

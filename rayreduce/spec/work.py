@@ -22,6 +22,12 @@ class StageSettings:
     """An int is a count, and a float a fraction of the records read."""
     speculative: bool = True
     task_memory: int = 0
+    combines: bool = False
+    """Whether it has a combiner, or a reducer that combines by itself."""
+    own_roles: tuple[str, ...] = ()
+    """Which of "mapper", "combiner" and "reducer" are the user's own Python code."""
+    shown: dict[str, str] = field(default_factory=dict, hash=False)
+    """The other settings that were given, as the history shows them."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from rayreduce.context import context
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.records.batch import Batch
 from rayreduce.records.grouping import key_values
-from rayreduce.records.keys import UnsupportedKey, encode
+from rayreduce.records.keys import UnsupportedKey, checked_key, encode
 from rayreduce.spec.roles import Transform
 from rayreduce.tasks.collector import Collector, snapshot
 from rayreduce.tasks.reading import BadRecords, position
@@ -99,13 +99,16 @@ class RecordFunction(Transform):
             except StopIteration as error:  # which the loop would take for the end of the input
                 raise RuntimeError("StopIteration") from error
             if type(result) is not list and result is not None:
-                self._check_result(result)
+                self._check_result(key, result)
             return () if result is None else result
 
         return call
 
-    def _check_result(self, result: object) -> None:
-        one_pair = type(result) is tuple and not all(isinstance(p, tuple | list) for p in result)
+    def _check_result(self, key: Any, result: object) -> None:
+        one_pair = type(result) is tuple and (
+            any(each is key for each in result)
+            or not all(isinstance(p, tuple | list) for p in result)
+        )
         if one_pair or not isinstance(result, Iterable) or isinstance(result, str | dict):
             raise RayReduceError(
                 f"The {self._role} returned {brief(result)}. It must yield (key, value) pairs, or "
@@ -117,6 +120,10 @@ class RecordMapper(RecordFunction):
     def __init__(self, function: Any, batch_bytes: int, bad: BadRecords) -> None:
         super().__init__(function, "mapper", batch_bytes)
         self._bad = bad
+        self._held: list[Any] = []
+
+    def _gauge(self) -> object:
+        return super()._gauge(), len(self._held)
 
     def _chunks(self, batches: Iterator[Batch]) -> Iterator[_Chunk]:
         return (_Chunk(*batch.objects(), batch.offsets) for batch in batches)
@@ -131,8 +138,11 @@ class RecordMapper(RecordFunction):
         call = super()._call()
 
         def all_or_nothing(key: Any, value: Any) -> Iterable[Any]:
+            self._held = held = []
             try:
-                return [(k, snapshot(v)) for k, v in call(key, value)]
+                for each_key, each_value in call(key, value):
+                    held.append((checked_key(each_key), snapshot(each_value)))
+                return held
             except Exception as error:
                 if not self._bad.excuses(error) or self._chunk is None:
                     raise

@@ -7,34 +7,23 @@ for what is imported later or by name. Installed packages must be on every node.
 
 import importlib.abc
 import importlib.util
-import io
 import linecache
-import marshal
 import os
-import pickle
-import site
 import sys
-import sysconfig
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
-from weakref import WeakSet
 
-import cloudpickle
-
-from rayreduce.errors import RayReduceError, brief
+from rayreduce.errors import RayReduceError
 from rayreduce.sizes import MiB, format_size
+from rayreduce.tasks.pickling import dumps, import_root, loaded, native_classes
 
 MAX_SOURCE_BYTES = 128 * MiB
-
-_lock = threading.Lock()  # cloudpickle's choice of modules to pickle by value is global
-_native_classes: WeakSet[type] = WeakSet()
 
 
 @dataclass(frozen=True)
@@ -45,11 +34,7 @@ class Code:
 
 
 def capture(subject: object) -> Code:
-    with _lock:
-        try:
-            pickled, roots = _dumps(subject, by_value=True)
-        except Exception:  # say, a module that holds a lock: each slot can import its own
-            pickled, roots = _dumps(subject, by_value=False)
+    pickled, roots = dumps(subject)
     sources, size = {}, 0
     for root in reversed(roots):
         for name, path in _modules(root):
@@ -68,91 +53,12 @@ def restored(code: Code) -> Iterator[Any]:
     importer = _Importer(code.sources)
     sys.meta_path.insert(0, importer)
     try:
-        stream = pickle.Unpickler(io.BytesIO(code.pickled))
-        subject = stream.load()
-        importer.name_classes(stream.load())
-        yield subject
+        with loaded(code.pickled) as (subject, classes):
+            importer.name_classes(classes)
+            yield subject
     finally:
         sys.meta_path.remove(importer)
         importer.forget()
-
-
-def _dumps(subject: object, *, by_value: bool) -> tuple[bytes, list[Path]]:
-    pickler = _Pickler(file := io.BytesIO(), by_value)
-    try:
-        pickler.dump(subject)
-        pickler.dump(list(pickler.classes))
-    except Exception as error:
-        raise RayReduceError(
-            f"The job will not pickle: {error} (near {brief(pickler.latest)}). Its code travels to "
-            "other processes, so make locks, connections and open files in a setup() method."
-        ) from None
-    finally:
-        for module in pickler.registered:
-            cloudpickle.unregister_pickle_by_value(module)
-    return file.getvalue(), list(pickler.roots)
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Notes which folders the code comes from, and which classes travel by value."""
-
-    def __init__(self, file: io.BytesIO, by_value: bool) -> None:
-        super().__init__(file)
-        self._by_value = by_value
-        self.registered: list[ModuleType] = []
-        self.roots: dict[Path, None] = {}
-        self.classes: list[type] = []
-        self.latest = ""
-
-    def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, CodeType):  # cloudpickle would drop its file name from tracebacks
-            return marshal.loads, (marshal.dumps(obj),)
-        if isinstance(obj, FunctionType | type | ModuleType):
-            module = obj if isinstance(obj, ModuleType) else sys.modules.get(obj.__module__)
-            if module and (root := _import_root(module)):
-                self.latest = getattr(obj, "__qualname__", obj.__name__)
-                self.roots[root] = None
-                self._take_by_value(module)
-        if isinstance(obj, ModuleType) and type(obj) is not ModuleType:  # a lazy package
-            return importlib.import_module, (obj.__name__,)
-        reduced = super().reducer_override(obj)
-        if isinstance(obj, type) and isinstance(reduced, tuple) and len(reduced) == 6:
-            _native_classes.add(obj)
-            self.classes.append(obj)
-            return (*reduced[:5], partial(_fill_class, reduced[5]))
-        return reduced
-
-    def _take_by_value(self, module: ModuleType) -> None:
-        taken = module.__name__ in cloudpickle.list_registry_pickle_by_value()
-        if self._by_value and not taken and module.__name__ in sys.modules:
-            cloudpickle.register_pickle_by_value(module)
-            self.registered.append(module)
-
-
-def _fill_class(fill: Callable[[type, Any], None], cls: type, state: Any) -> None:
-    """In the driver, cloudpickle finds the user's own class again, and would overwrite it."""
-    if cls not in _native_classes:
-        fill(cls, state)
-
-
-def _import_root(module: ModuleType) -> Path | None:
-    """The folder from which one of the user's modules was imported. None if it is installed."""
-    file = getattr(module, "__file__", None)
-    if module.__name__ == "__main__" and not (file and os.path.isfile(file)):
-        return Path.cwd()  # a notebook, or a prompt
-    if not file or not file.endswith(".py") or module.__name__.partition(".")[0] == "rayreduce":
-        return None
-    return _root_of(file, module.__spec__.name if module.__spec__ else module.__name__)
-
-
-@cache
-def _root_of(file: str, name: str) -> Path | None:
-    path = Path(file).absolute()
-    depth = name.count(".") + (path.stem == "__init__")
-    root = path.parents[min(depth, len(path.parents) - 1)]
-    libraries = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
-    installed = any(map(path.is_relative_to, libraries)) or any(root.glob("*.dist-info"))
-    return None if installed else root
 
 
 def _modules(folder: Path, package: str = "") -> Iterator[tuple[str, Path]]:
@@ -173,7 +79,7 @@ def _modules(folder: Path, package: str = "") -> Iterator[tuple[str, Path]]:
 
 def _is_installed(name: str) -> bool:
     module = sys.modules.get(name)
-    return bool(getattr(module, "__file__", None)) and not (module and _import_root(module))
+    return bool(getattr(module, "__file__", None)) and not (module and import_root(module))
 
 
 class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -208,7 +114,7 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def name_classes(self, classes: list[type]) -> None:
         """Put copied classes where pickle looks them up, so that their instances pickle fast."""
         for cls in classes:
-            if cls not in _native_classes and cls.__name__ == cls.__qualname__:
+            if cls not in native_classes and cls.__name__ == cls.__qualname__:
                 self._classes.setdefault(cls.__module__, {})[cls.__name__] = cls
         for name in {"__main__", *self._imported} & self._classes.keys():
             vars(sys.modules[name]).update(self._classes[name])

@@ -8,8 +8,9 @@ from typing import Any
 
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.records.batch import Batch
-from rayreduce.records.columns import Pickled, dumps, to_column
+from rayreduce.records.columns import Pickled, dumps
 from rayreduce.records.keys import key_column
+from rayreduce.records.mixtures import value_column
 
 _FIXED = frozenset({NoneType, bool, int, float, date, datetime})
 _MAX_ROWS = 8192  # their Python objects stay in the cache until they become Arrow
@@ -17,13 +18,14 @@ _MAX_ROWS = 8192  # their Python objects stay in the cache until they become Arr
 
 def snapshot(value: Any) -> Any:
     """`value` in a form that its owner cannot change after yielding it."""
-    return value if _is_plain(value, 8) or type(value) is Pickled else Pickled(dumps(value))
+    return value if is_plain(value) or type(value) is Pickled else Pickled(dumps(value))
 
 
-def _is_plain(value: Any, depth: int) -> bool:
+def is_plain(value: Any, depth: int = 8) -> bool:
+    """Whether `value` cannot change, and Arrow has a type for it."""
     kind = type(value)
     if kind is tuple and depth:
-        return all(_is_plain(field, depth - 1) for field in value)
+        return all(is_plain(field, depth - 1) for field in value)
     return kind in _FIXED or kind is str or kind is bytes
 
 
@@ -40,7 +42,7 @@ class Collector:
                 raise self._not_a_pair(brief(first))
             values, kinds = self._fill(chain([first], islice(pairs, rows - 1)))
             keys, self.keys = self.keys, []
-            batch = Batch(key_column(keys), to_column(values, kinds))
+            batch = Batch(key_column(keys), value_column(values, kinds))
             fitting = self._batch_bytes * len(batch) // (batch.nbytes + 1)
             rows = max(min(fitting, 4 * rows, _MAX_ROWS), 1)
             del keys, values

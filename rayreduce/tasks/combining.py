@@ -1,15 +1,14 @@
 """Shrinks a spill before the shuffle, by the job's combiner or by its built-in reducer."""
 
 from collections.abc import Iterator
-from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 
 from rayreduce.context import TaskContext
 from rayreduce.records.batch import Batch
-from rayreduce.records.grouping import Groups
-from rayreduce.records.merging import Sorter, batch_bytes, cut_points
+from rayreduce.records.grouping import Groups, joined
+from rayreduce.records.merging import Sorter, pieces
 from rayreduce.records.numbering import number_keys
 from rayreduce.records.sorting import sort
 from rayreduce.spec.aggregators import Aggregator
@@ -20,26 +19,29 @@ from rayreduce.tasks.counting import counted
 from rayreduce.tasks.roles import combiner_of, sort_keys_of
 
 _ALWAYS_COMBINED = 4096  # keys, so that a faulty combiner shows on the smallest input
-_MAX_BATCH_ROWS = 1 << 16
 
 
 class Combining:
-    def __init__(self, job: JobSpec, context: TaskContext) -> None:
-        self._job, self._context = job, context
+    def __init__(self, job: JobSpec, context: TaskContext, passes: int) -> None:
+        self._job, self._context, self._passes = job, context, passes
         self._combiner = combiner_of(job)
 
     def __call__(self, spill: Batch) -> list[Batch]:
-        combiner = self._combiner
-        if combiner is None:
-            return [spill]
+        batches = [spill]
         with self._context.phase("combiner"):
-            if isinstance(combiner, Aggregator):
-                return self._fold(combiner, spill)
-            if isinstance(combiner, RecordCombiner) and not self._job.sort_values:
-                return self._call_in_any_order(combiner, spill)
-            with Sorter(self._job.memory, sort_keys_of(self._job), self._context.tick) as sorter:
-                sorter.add(spill)
-                return self._call(combiner, sorter.groups())
+            if isinstance(self._combiner, Aggregator):
+                return self._fold(self._combiner, spill)
+            for _ in range(self._passes):
+                if self._combiner and batches:
+                    batches = self._combine(self._combiner, joined(batches))
+        return batches
+
+    def _combine(self, combiner: Transform, spill: Batch) -> list[Batch]:
+        if isinstance(combiner, RecordCombiner) and not self._job.sort_values:
+            return self._call_in_any_order(combiner, spill)
+        with Sorter(self._job.memory, sort_keys_of(self._job), self._context.tick) as sorter:
+            sorter.add(spill)
+            return self._call(combiner, sorter.groups())
 
     def _fold(self, aggregator: Aggregator, spill: Batch) -> list[Batch]:
         numbers, examples = number_keys(spill.keys)
@@ -71,10 +73,8 @@ class Combining:
     def _groups(self, spill: Batch, rows: np.ndarray, sizes: np.ndarray) -> Iterator[Groups]:
         firsts = np.zeros(len(rows), np.bool_)
         firsts[np.cumsum(sizes) - sizes] = True
-        size = batch_bytes(self._job.memory)
-        cuts = cut_points([spill.keys, spill.values], rows, size, min(size // 16, _MAX_BATCH_ROWS))
-        for start, stop in pairwise(cuts):
-            yield Groups(spill, rows[start:stop], firsts[start:stop])
+        for piece in pieces([spill.keys, spill.values], rows, self._job.memory):
+            yield Groups(spill, rows[piece], firsts[piece])
 
 
 def _is_constant(values: pa.Array) -> bool:

@@ -19,7 +19,7 @@ import msgpack
 
 from rayreduce.context import TaskContext
 from rayreduce.errors import RayReduceError
-from rayreduce.fs.listing import Entry, children, glob, stat
+from rayreduce.fs.listing import Entry, children, glob, list_files, stat
 from rayreduce.fs.uris import is_local, join, resolve
 from rayreduce.spec.program import TEMPORARY, Program
 from rayreduce.tasks.package import bare_program, opened
@@ -28,28 +28,38 @@ from rayreduce.tasks.writing import WrittenFile, staging_is_gone
 SUCCESS = "_SUCCESS"
 MANIFEST_VERSION = 1
 
+_MADE_OUTPUT = "made-output"  # in the staging folder: an abort may remove the output folder too
+
 
 def check_output(program: Program) -> None:
     """Refuse an output that the job may not write. First finish any commit that was cut short."""
     for source in program.sources:
         if source.route.reads_files:
-            for match in glob(source.location):
-                _check_apart(match.location, program.output)
+            matches = glob(source.location)
+            replacing = program.overwrite and matches and stat(program.output)
+            links = list_files(source.location) if replacing and is_local(program.output) else []
+            for entry in (*matches, *links):
+                _check_apart(entry.location, program.output)
     _Output(program.output).replaceable(program.overwrite)
 
 
 def _check_apart(source: str, output: str) -> None:
-    a, b = (join(os.path.realpath(x) if is_local(x) else x, "") for x in (source, output))
+    a, b = join(_real(source), ""), join(_real(output), "")
     if a.startswith(b) or b.startswith(a):
         raise RayReduceError(
             f"The output {output} overlaps the input {source}. Choose an output folder elsewhere."
         )
 
 
+def _real(location: str) -> str:
+    return os.path.realpath(location) if is_local(location) else location
+
+
 def begin_stage(program: Program, stage: int) -> None:
     if stage == 0:
         check_output(program)
-        _make_folder(program.staging)
+        is_new = not stat(program.output)
+        _make_folder(join(program.staging, _MADE_OUTPUT) if is_new else program.staging)
     elif stage > 1:
         _delete_folder(program.handover(stage - 2))
 
@@ -67,12 +77,14 @@ def run_commit(package: bytes, stage: int, files: Sequence[str], context: TaskCo
         if this.destination != program.output:
             _make_folder(this.destination)
             _Output(this.destination, context.tick).move_in(moves)
+            _write(join(this.destination, SUCCESS), b"")
         elif output.has_manifest(program.id):
             output.carry_forward(program.id)
         elif stat(program.staging):
             if hasattr(this.output_format, "reconcile"):
                 this.output_format.reconcile(list(moves.values()))
             output.commit(program, written)
+        # An earlier try has finished, or a rival has won. After a first try, only sizes can tell.
         elif not output.holds(written, by_size=context.attempt == 0):
             raise staging_is_gone(program.staging)
 
@@ -85,8 +97,9 @@ def run_abort(package: bytes, context: TaskContext) -> bool:
         output.carry_forward(program.id)
         return True
     if (entry := stat(program.output)) and entry.is_folder and stat(program.staging):
+        ours = [program.output] if stat(join(program.staging, _MADE_OUTPUT)) else []
         _delete_folder(program.staging)
-        for folder in (join(program.output, TEMPORARY), program.output):
+        for folder in (join(program.output, TEMPORARY), *ours):
             if not children(folder):
                 _delete_folder(folder)
     return False
@@ -109,7 +122,7 @@ class _Output:
                 f"The output {self._location} already exists. Name a new folder, or replace an "
                 "earlier job's output with overwrite=True (--overwrite)."
             )
-        strangers = [name for name in names if not _is_a_jobs_file(name)]
+        strangers = [name for name in names if not self._is_a_jobs_file(name)]
         if strangers or (names and SUCCESS not in names):
             why = f"holds {strangers[0]}" if strangers else f"has no {SUCCESS}"
             raise RayReduceError(
@@ -175,6 +188,12 @@ class _Output:
             return False
         return not by_size or all(found[file.name].size == file.size for file in written)
 
+    def _is_a_jobs_file(self, name: str) -> bool:
+        """A part or the marker, Hadoop's checksum of either, or a file browser's note."""
+        is_linked = _real(join(self._location, name)) != join(_real(self._location), name)
+        marks = ("part-", "DS_Store") if "/" in name else ("part-", "DS_Store", SUCCESS)
+        return not is_linked and basename(name).lstrip(".").startswith(marks)
+
     def _files(self) -> dict[str, Entry]:
         return {
             name: entry
@@ -200,11 +219,6 @@ class _Output:
             for _ in (map if is_local(self._location) else pool.map)(action, items):
                 with suppress(RayReduceError):  # progress, yes; stopping halfway, no
                     self._tick()
-
-
-def _is_a_jobs_file(name: str) -> bool:
-    """A part or the marker, Hadoop's checksum of either, or a file browser's note."""
-    return basename(name).lstrip(".").startswith(("part-", SUCCESS, "DS_Store"))
 
 
 def _write(location: str, data: bytes) -> None:

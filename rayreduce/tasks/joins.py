@@ -5,44 +5,52 @@ Each map labels its segments with the families of keys that it emitted, and each
 
 from collections import defaultdict
 from collections.abc import Iterator
-from datetime import date, datetime
-from decimal import Decimal
-from typing import Any
+from datetime import UTC, date, datetime
 from uuid import UUID
 
+import numpy as np
 import pyarrow as pa
 
 from rayreduce.errors import RayReduceError
-from rayreduce.records.columns import PICKLED, to_python
-from rayreduce.records.keys import key_at
+from rayreduce.records.columns import holds_objects, is_tuple, to_python, tuple_column
+from rayreduce.records.hashing import hash_keys
+from rayreduce.records.keys import family
+from rayreduce.spec.partitioners import HashPartitioner, Partitioner
 from rayreduce.spec.program import Stage
 
-_FAMILIES: dict[str, Any] = {
-    "numbers": int | float | Decimal,
-    "str": str,
-    "bytes": bytes,
-    "datetimes": datetime,
-    "dates": date,
-    "UUIDs": UUID,
-    "tuples": tuple,
+_FAMILIES = {
+    family(example): name
+    for example, name in [
+        (0, "numbers"),
+        ("", "str"),
+        (b"", "bytes"),
+        (date.min, "dates"),
+        (datetime.min, "naive datetimes"),
+        (datetime.min.replace(tzinfo=UTC), "aware datetimes"),
+        (UUID(int=0), "UUIDs"),
+        ((), "tuples"),
+    ]
 }
 
 
-def key_families(keys: pa.Array, fields: int | None) -> list[tuple[str, str]]:
-    """Which families occur in `keys`, and in each of the `fields` of a tuple that must meet."""
+def key_families(keys: pa.Array, partitioner: Partitioner) -> list[tuple[str, str]]:
+    """Which families occur in `keys`, and in those fields of a tuple that must meet."""
+    if not isinstance(partitioner, HashPartitioner):
+        return list(_families(keys, "keys", fields=1))
+    if partitioner.fields and not pa.types.is_struct(keys.type):
+        keys = tuple_column([keys])
+    return list(_families(keys, "keys", partitioner.fields))
+
+
+def _families(keys: pa.Array, place: str, fields: int | None = None) -> Iterator[tuple[str, str]]:
     keys = keys.drop_null()
-    examples = to_python(keys) if keys.type == PICKLED or not keys else [key_at(keys, 0)]
-    if fields:
-        examples = [key[:fields] if isinstance(key, tuple) else (key,) for key in examples]
-    return sorted({found for key in examples for found in _families(key, "keys")})
-
-
-def _families(key: Any, place: str) -> Iterator[tuple[str, str]]:
-    if key is not None:
-        yield place, next(name for name, kind in _FAMILIES.items() if isinstance(key, kind))
-    if isinstance(key, tuple):
-        for number, field in enumerate(key):
+    examples = to_python(keys if holds_objects(keys.type) else keys[:1])
+    yield from ((place, _FAMILIES[found]) for found in sorted(set(map(family, examples))))
+    if is_tuple(keys.type):
+        for number, field in enumerate(keys.flatten()[:fields]):
             yield from _families(field, f"{place}[{number}]")
+            if len(np.unique(hash_keys(field))) == 1:  # a tag, after which the inputs may differ
+                break
 
 
 class KeyCensus:
@@ -50,8 +58,8 @@ class KeyCensus:
         self._seen: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
 
     def add(self, route: int, families: list[tuple[str, str]]) -> None:
-        for place, family in families:
-            self._seen[place][route].add(family)
+        for place, name in families:
+            self._seen[place][route].add(name)
 
     def check(self, stage: Stage) -> None:
         for place, by_route in self._seen.items():

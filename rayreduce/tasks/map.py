@@ -8,7 +8,7 @@ import xxhash
 
 from rayreduce.context import TaskContext
 from rayreduce.records.batch import Batch
-from rayreduce.records.grouping import concat_batches
+from rayreduce.records.grouping import joined
 from rayreduce.records.merging import sorting_cost
 from rayreduce.spec.job import JobSpec
 from rayreduce.spec.partitioners import (
@@ -26,6 +26,8 @@ from rayreduce.tasks.reading import BadRecords, read_splits
 from rayreduce.tasks.roles import mapper_of
 from rayreduce.tasks.segments import cut_segments
 from rayreduce.tasks.writing import AttemptOutput
+
+_REHEARSED_PASSES = (1, 2, 0)  # a real job may combine a record any number of times
 
 
 def run_map(
@@ -52,7 +54,8 @@ def run_map(
             output.write_part(this.output_format, mapped)
         else:
             joining = job.reducer is not None and len(this.routes) > 1
-            spiller = _Spiller(job, bounds, route_number if joining else None, context)
+            passes = _REHEARSED_PASSES[context.partition % 3] if program.rehearsal else 1
+            spiller = _Spiller(job, bounds, route_number if joining else None, passes, context)
             for segment in context.timed("spill", spiller.segments(mapped)):
                 checksum.update(segment.data)
                 context.counter("task", "shuffle_bytes").add(segment.data.size)
@@ -73,10 +76,15 @@ class _Spiller:
     """The map's output buffer. Each time it fills, it is combined, partitioned and sent."""
 
     def __init__(
-        self, job: JobSpec, bounds: pa.Array | None, route: int | None, context: TaskContext
+        self,
+        job: JobSpec,
+        bounds: pa.Array | None,
+        route: int | None,
+        passes: int,
+        context: TaskContext,
     ) -> None:
         self._job, self._route, self._context = job, route, context
-        self._combine = Combining(job, context)
+        self._combine = Combining(job, context, passes)
         self._partitioner = _partitioner_of(job, bounds)
         self._buffer: list[Batch] = []
 
@@ -99,15 +107,14 @@ class _Spiller:
         context.counter("task", "spilled_records").add(len(spill))
         partitions = self._partitioner.assign(spill.keys, context.reducers)
         if self._route is not None:
-            fields = getattr(self._partitioner, "fields", None)
-            label = self._route, key_families(spill.keys, fields)
+            label = self._route, key_families(spill.keys, self._partitioner)
         for segment in cut_segments(spill, partitions, context.reducers, self._job.memory, label):
             context.tick()
             yield segment
 
     def _drain(self) -> Batch:
         batches, self._buffer = self._buffer, []
-        return batches[0] if len(batches) == 1 else concat_batches(batches)
+        return joined(batches)
 
 
 def _partitioner_of(job: JobSpec, bounds: pa.Array | None) -> Partitioner:

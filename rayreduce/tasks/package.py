@@ -19,6 +19,7 @@ from rayreduce.fs.uris import is_local, resolve
 from rayreduce.sizes import GiB, format_size
 from rayreduce.spec.program import Program
 from rayreduce.tasks.code import capture, restored
+from rayreduce.tasks.pickling import loaded
 
 MAX_FILES_BYTES = 2 * GiB
 
@@ -68,17 +69,25 @@ def _add_file(archive: zipfile.ZipFile, name: str, entry: Entry) -> None:
 
 def bare_program(package: bytes) -> Program:
     """Only the run's id and output, which can be had even when its code will not load."""
-    with zipfile.ZipFile(io.BytesIO(package)) as archive:
-        program: Program = pickle.loads(archive.read("bare"))
+    program: Program = _read(package, "bare")
     return program
+
+
+def classes_of(package: bytes) -> tuple[type, ...]:
+    """The user's classes that travelled with a job."""
+    with loaded(_read(package, "code").pickled) as (_, classes):
+        return tuple(classes)
+
+
+def _read(package: bytes, name: str) -> Any:
+    with zipfile.ZipFile(io.BytesIO(package)) as archive:
+        return pickle.loads(archive.read(name))
 
 
 @contextmanager
 def opened(package: bytes, stage: int, context: TaskContext) -> Iterator[Program]:
     """The setting of one attempt: a fresh copy of the program, its modules and its files."""
-    with zipfile.ZipFile(io.BytesIO(package)) as archive:
-        code = pickle.loads(archive.read("code"))
-    with context.active(), restored(code) as program:
+    with context.active(), restored(_read(package, "code")) as program:
         context.files = _Files(package, stage, program.jobs[stage].files)
         context.tick()
         yield program

@@ -14,19 +14,22 @@ import cloudpickle
 
 from rayreduce.context import TaskContext
 from rayreduce.errors import RayReduceError
+from rayreduce.formats.files import FileInputFormat
 from rayreduce.formats.protocols import InputSplit
+from rayreduce.fs.listing import glob, stat
+from rayreduce.fs.uris import join
 from rayreduce.sizes import MiB
-from rayreduce.spec.job import MAX_REDUCERS
 from rayreduce.spec.partitioners import RangePartitioner
 from rayreduce.spec.program import Stage
 from rayreduce.spec.work import MapPlan, StagePlan
-from rayreduce.tasks.commit import begin_stage
+from rayreduce.tasks.commit import SUCCESS, begin_stage
 from rayreduce.tasks.package import opened
 from rayreduce.tasks.sampling import sample_keys
 
 MAX_MAPS = 2_000_000
 
 _WORKSTATION = 16  # tasks: a modest input gets this many, unless they would be tiny
+_MOST_REDUCERS = 10_000  # each is told of every map
 _SMALLEST_SPLIT, _SMALLEST_PARTITION, _LARGEST_SHARE = 2 * MiB, 4 * MiB, 128 * MiB
 
 
@@ -60,13 +63,15 @@ def lay_out(stage: Stage, context: TaskContext) -> Layout:
     wholes = []
     for source in stage.sources:
         found = source.route.format.find(source.location)
+        if not found and isinstance(source.route.format, FileInputFormat):
+            _check_meant_to_be_empty(source.location)
         wholes += [(numbers[id(source.route)], whole) for whole in found]
         context.tick()
     total = sum(whole.length for _, whole in wholes)
     usual = min(max(ceil(total / _WORKSTATION), _SMALLEST_SPLIT), _LARGEST_SHARE)
 
     maps: list[Map] = []
-    room = -1
+    room = -1  # that is left in the last map: none, before there is one
     for number, whole in wholes:
         format = routes[number].format
         size = int(stage.job.split_size or getattr(whole, "block_size", None) or usual)
@@ -84,8 +89,17 @@ def lay_out(stage: Stage, context: TaskContext) -> Layout:
     reducers = stage.job.reducers
     if reducers is None:
         modest = min(ceil(total / _SMALLEST_PARTITION), _WORKSTATION)
-        reducers = min(max(modest, ceil(total / _LARGEST_SHARE), 1), MAX_REDUCERS)
+        reducers = min(max(modest, ceil(total / _LARGEST_SHARE), 1), _MOST_REDUCERS)
     return Layout(wholes, maps, reducers)
+
+
+def _check_meant_to_be_empty(location: str) -> None:
+    """An empty folder may be a disk that is not mounted. A job's empty output is known to be so."""
+    if not any(stat(join(match.location, SUCCESS)) for match in glob(location) if match.is_folder):
+        raise RayReduceError(
+            f"The input {location} matches nothing: it holds no files, apart from any whose names "
+            "start with _ or a dot. Check its path."
+        )
 
 
 def _check_count(maps: list[Map]) -> None:

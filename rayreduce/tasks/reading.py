@@ -1,16 +1,19 @@
 """A map's input: its splits' records as batches, and the bad ones among them."""
 
+import sys
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from itertools import groupby, islice
+from itertools import groupby
 from typing import Any
 
 from rayreduce.context import TaskContext
 from rayreduce.errors import JobCancelled, RayReduceError
 from rayreduce.formats.protocols import BadRecord, InputFormat, InputSplit
 from rayreduce.records.batch import Batch
+from rayreduce.sizes import KiB
+from rayreduce.tasks.collector import is_plain
 
 _SAMPLES = 10
-_PAIRS_PER_BATCH = 256  # of a reader that yields them singly, and whose sizes nobody knows
+_GATHERED_BYTES = 256 * KiB
 
 
 def position(source: str | None, offset: int | None) -> str:
@@ -94,6 +97,23 @@ def _batched(reader: Iterable[Any]) -> Iterator[Batch | BadRecord]:
         if ready:
             yield from items
         else:
-            while pairs := list(islice(items, _PAIRS_PER_BATCH)):
-                keys, values = zip(*pairs, strict=True)
-                yield Batch.of(keys, values)
+            yield from _gathered(items)
+
+
+def _gathered(pairs: Iterator[tuple[Any, Any]]) -> Iterator[Batch]:
+    """A reader may change what it has yielded. So a record is copied, or else goes on at once."""
+    keys: list[Any] = []
+    values: list[Any] = []
+    size = 0
+    for key, value in pairs:
+        if type(value) is dict and all(map(is_plain, value.values())):
+            value, fields = dict(value), tuple(value.values())
+        else:
+            fields = value if type(value) is tuple else (value,)
+        keys.append(key)
+        values.append(value)
+        size += sum(map(sys.getsizeof, fields), sys.getsizeof(key))
+        if size >= _GATHERED_BYTES or not (is_plain(key) and is_plain(fields)):
+            yield Batch.of(keys, values)
+            keys, values, size = [], [], 0
+    yield Batch.of(keys, values)

@@ -3,7 +3,6 @@
 import heapq
 import pickle
 from collections.abc import Iterable, Iterator
-from operator import attrgetter
 
 import numpy as np
 import pyarrow as pa
@@ -91,8 +90,7 @@ class _Tally:
     """Counts the groups and their records as they pass, and remembers the largest."""
 
     def __init__(self, reducer: Transform, context: TaskContext) -> None:
-        # A reducer whose values each hold several records says how many each group has.
-        self._sizes_of = getattr(reducer, "group_sizes", attrgetter("sizes"))
+        self._sizes_of = reducer.group_sizes
         self._context = context
         self._heaviest: dict[int, HeavyKey] = {}  # by the group's number
 

@@ -11,12 +11,14 @@ from rayreduce.context import context
 from rayreduce.errors import brief
 from rayreduce.formats.protocols import InputFormat
 from rayreduce.records.batch import Batch
-from rayreduce.records.columns import PICKLED, concat, to_python
+from rayreduce.records.columns import holds_objects, to_python
 from rayreduce.records.grouping import Groups, whole_groups, with_first_keys
 from rayreduce.records.keys import UnsupportedKey, adopt_keys, key_at, key_column
 from rayreduce.records.merging import batch_bytes
+from rayreduce.records.mixtures import concat
 from rayreduce.records.sorting import sort
 from rayreduce.records.tables import from_user, to_record_batch
+from rayreduce.records.words import Rows
 from rayreduce.spec.aggregators import Aggregator
 from rayreduce.spec.job import JobSpec
 from rayreduce.spec.program import Route
@@ -36,7 +38,7 @@ def mapper_of(job: JobSpec, route: Route, bad: BadRecords) -> Transform:
     if role is None:
         return _IdentityMapper(shuffles=job.reducers != 0)
     if isinstance(role, Transform):
-        return _cast(role, "mapper", route.format)
+        return _Foreign(role, "mapper", route.format)
     if takes_batches(role):
         return _BatchMapper(role, bad)
     return RecordMapper(role, batch_bytes(job.memory), bad)
@@ -47,7 +49,7 @@ def combiner_of(job: JobSpec) -> Transform | Aggregator | None:
     if role is None or isinstance(role, Aggregator):
         return role
     if isinstance(role, Transform):
-        return _cast(role, "combiner")
+        return _Foreign(role, "combiner")
     if takes_batches(role):
         return _BatchCombiner(role, "combiner")
     return RecordCombiner(role, "combiner", batch_bytes(job.memory))
@@ -58,7 +60,7 @@ def reducer_of(job: JobSpec) -> Transform:
     if role is None:
         return _IdentityReducer()
     if isinstance(role, Transform):
-        return _cast(role, "reducer")
+        return _Foreign(role, "reducer")
     if isinstance(role, Aggregator):
         return _Fold(role, lift=job.combiner not in (None, role))
     if takes_batches(role):
@@ -66,10 +68,19 @@ def reducer_of(job: JobSpec) -> Transform:
     return RecordReducer(role, "reducer", batch_bytes(job.memory))
 
 
-def _cast(transform: Transform, role: str, input_format: InputFormat | None = None) -> Transform:
-    transform = copy(transform)  # one object may have been given for two roles
-    transform.cast(role, input_format)
-    return transform
+class _Foreign(Transform):
+    """A Transform that the job brought, in one role."""
+
+    def __init__(self, transform: Transform, role: str, format: InputFormat | None = None) -> None:
+        self._inner = copy(transform)  # one object may have been given for two roles
+        self._inner.cast(role, format)
+        self.columnar = transform.columnar
+
+    def transform(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        return self._inner.transform(batch.unmixed() for batch in batches)
+
+    def group_sizes(self, batch: Groups) -> Rows:
+        return self._inner.group_sizes(batch)
 
 
 def sort_keys_of(job: JobSpec) -> Callable[[pa.Array], pa.Array] | None:
@@ -87,7 +98,7 @@ def sort_keys_of(job: JobSpec) -> Callable[[pa.Array], pa.Array] | None:
 
     def sort_keys(values: pa.Array) -> pa.Array:
         try:
-            if function is True and not _holds_objects(values.type):
+            if function is True and not _may_hold_lists(values.type):
                 return adopt_keys(values)
             return key_column([sort_key(value) for value in to_python(values)])
         except UnsupportedKey as error:
@@ -97,9 +108,9 @@ def sort_keys_of(job: JobSpec) -> Callable[[pa.Array], pa.Array] | None:
     return sort_keys
 
 
-def _holds_objects(kind: pa.DataType) -> bool:
-    if pa.types.is_struct(kind) and kind != PICKLED:
-        return any(_holds_objects(field.type) for field in kind)
+def _may_hold_lists(kind: pa.DataType) -> bool:
+    if pa.types.is_struct(kind) and not holds_objects(kind):
+        return any(_may_hold_lists(field.type) for field in kind)
     return bool(kind.num_fields)
 
 

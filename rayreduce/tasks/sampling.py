@@ -9,7 +9,7 @@ import pyarrow as pa
 from rayreduce.context import TaskContext
 from rayreduce.formats.protocols import InputSplit
 from rayreduce.records.batch import Batch
-from rayreduce.records.columns import concat
+from rayreduce.records.mixtures import concat
 from rayreduce.sizes import KiB
 from rayreduce.spec.program import Route, Stage
 from rayreduce.tasks.reading import BadRecords, read_split

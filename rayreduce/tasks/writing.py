@@ -58,7 +58,7 @@ class AttemptOutput:
         name = f"part-{context.partition:05}"
         with context.phase("write"), closing(format.writer(self.folder(), name)) as writer:
             for batch in batches:
-                writer.write(batch)
+                writer.write(batch.unmixed())
                 context.tick()
 
     def files(self) -> tuple[str, ...]:

@@ -41,6 +41,11 @@ def test_only_the_fields_that_are_partitioned_on_must_meet(tables, tmp_path):
     assert join(tables, tmp_path, "inline", lambda i: (int(i), "a"), lambda i: (i, 1), **by_first)
 
 
+def test_keys_that_are_tagged_to_stay_apart_are_no_mistake(tables, tmp_path):
+    joined = join(tables, tmp_path, "inline", lambda id: ("person", id), lambda id: ("order", id))
+    assert list(joined) == [("order", 7), ("order", 42), ("person", "42")]
+
+
 def test_records_keep_their_types_between_stages(tmp_path, runner):
     source = write(tmp_path / "in", "a b a\nc a b\n")
     pipeline = rr.Pipeline(

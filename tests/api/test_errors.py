@@ -28,6 +28,16 @@ def test_an_input_that_matches_nothing(tmp_path, runner):
     assert not (tmp_path / "out").exists()
 
 
+def test_a_folder_with_nothing_to_read(tmp_path):
+    with pytest.raises(rr.RayReduceError, match="matches nothing: it holds no files"):
+        rr.Job(words).run(write(tmp_path / "in" / "_data", "a").parent, tmp_path / "out")
+
+
+def test_an_unsupported_key_can_be_a_bad_record():
+    job = rr.Job(lambda _, user: [(user, 1)], max_bad_records=1)
+    assert job.apply(enumerate(["ada", ["not", "a", "key"]])) == [("ada", 1)]
+
+
 def test_undecodable_bytes(failure):
     message = failure(rr.Job(words), b"fine\ncaf\xe9\n")
     assert "in.txt, offset 5" in message
@@ -55,6 +65,7 @@ def test_undecodable_bytes(failure):
             {"combiner": rr.batch(lambda _: pa.table({"key": [5], "value": [1]}))},
             "changed a key to 5",
         ),
+        ({"mapper": lambda *_: [((1, 2), 3)], "reducer": lambda k, _: (k, (4, 5))}, "must yield"),
         ({"reducer": rr.Sum()}, "convert it to a number"),
         ({"mapper": lambda *_: [(1, {})], "sort_values": True}, "Give sort_values a function"),
     ],

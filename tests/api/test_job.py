@@ -66,7 +66,7 @@ def test_a_modest_input_gets_enough_tasks_for_a_workstation(tmp_path, out):
 
 
 def test_an_empty_input_gives_empty_parts(tmp_path, out, runner):
-    (tmp_path / "in").mkdir()
+    write(tmp_path / "in", "")
     job = rr.Job(words, total, reducers=2, partitioner=rr.RangePartitioner())
     assert list(job.run(tmp_path / "in", out, runner=runner).records()) == []
     assert contents(out) == {"_SUCCESS": b"", "part-00000": b"", "part-00001": b""}
@@ -187,6 +187,38 @@ def test_a_batch_reducer_sees_dicts_as_structs():
     assert rr.Job(reducer=reducer).apply([("b", {"n": 1}), ("a", {"n": 2})]) == [("a", 2), ("b", 1)]
 
 
+def test_a_batch_function_may_reuse_its_buffer():
+    @rr.batch
+    def mapper(_):
+        buffer = np.zeros(1, int)
+        for buffer[0] in range(3):
+            yield pa.record_batch({"key": buffer, "value": buffer})
+
+    assert rr.Job(mapper).apply([(0, "")]) == [(0, 0), (1, 1), (2, 2)]
+
+
+@pytest.mark.parametrize("reused", [[0], {0: 0}], ids=type)
+def test_a_reader_may_reuse_its_record(reused, text, out):
+    class Reusing(rr.FileInputFormat):
+        def read(self, file, split):
+            for reused[0] in range(3):
+                yield "k", reused
+
+    job = rr.Job(lambda key, record: [(key, record[0])], gather, input_format=Reusing())
+    assert list(job.run(text, out).records()) == [("k", "[0, 1, 2]")]
+
+
+def test_globs_and_uris_under_a_folder_with_an_awkward_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(write(tmp_path / "my [old] files" / "a.txt", "one").parent)
+    out = tmp_path / "my output"
+    assert list(rr.Job(words).run("*.txt", out.as_uri()).records()) == [("one", "1")]
+    assert (out / "_SUCCESS").exists()
+
+
+def test_a_key_too_large_to_print():
+    assert rr.Job(reducer=rr.Count()).apply([(10**5000, "")]) == [(10**5000, 1)]
+
+
 def test_partials_and_returned_lists_are_functions_too():
     def scaled(factor, key, value):
         return [(key, value * factor)] if value else None
@@ -222,6 +254,18 @@ def test_built_in_reducers_agree_with_python(values, memory):
         assert list(reducer("k", iter(values))) == [("k", answer)]
 
 
+@pytest.mark.parametrize("value", [np.True_, np.uint8(200), np.int32(2_000_000_000)])
+def test_numpy_scalars_add_as_python_numbers(value):
+    pairs = [("k", value)] * 6
+    assert rr.Job(reducer=rr.Sum()).apply(pairs) == [("k", 6 * value.item())]
+    assert rr.Job(reducer=rr.Mean()).apply(pairs) == [("k", value.item())]
+
+
+def test_sum_adds_whatever_has_a_plus():
+    pairs = [("k", Counter(word)) for word in ["ab", "b", "c", "a", "b"] * 3]
+    assert rr.Job(reducer=rr.Sum()).apply(pairs) == [("k", Counter(a=6, b=9, c=3))]
+
+
 def test_min_max_and_count_take_more_than_numbers():
     pairs = [("k", (2, "b")), ("k", (2, "a")), ("k", (1, "z"))]
     results = [rr.Job(reducer=r).apply(pairs)[0][1] for r in (rr.Min(), rr.Max(), rr.Count())]
@@ -233,7 +277,7 @@ def test_apply_forces_several_splits_and_combines():
         yield key, sum(1 for _ in values)
 
     job = rr.Job(reducer=wrong_as_a_combiner, combiner=wrong_as_a_combiner)
-    assert job.apply([("k", 1)] * 12) == [("k", 3)]
+    assert job.apply([("k", 1)] * 12) == [("k", 1 + 1 + 4)]  # once, twice, and not at all
 
 
 def test_the_result_names_the_heaviest_keys_and_partitions(tmp_path, out):
@@ -264,6 +308,7 @@ async def asynchronous(key, value):
         ({"reducer": rr.Sum}, r"Pass an instance: Sum\(\)"),
         ({"combiner": rr.Mean(), "reducer": total}, "cannot be a combiner"),
         ({"reducer": total, "reducers": 0}, "map-only"),
+        ({"combiner": rr.Sum(), "reducer": rr.Count()}, "would count the combiner's output"),
         ({"reducers": -1}, "reducers must be"),
         ({"reducers": 2.5}, "reducers must be"),
         ({"split_size": "lots"}, "split_size must be a positive size"),

@@ -32,6 +32,7 @@ CASES = {  # each makes some 300 MB from one input record
     "one key": ("'hot', 'v' * 200", 1_500_000, ""),
     "one key, sorted": ("'hot', (n * 7919 % 1000003, 'v' * 300)", 500_000, "sort_values=True"),
     "values that grow": ("n % 7, 'v' * (1 if n < 50_000 else 100_000)", 53_000, ""),
+    "records of megabytes": ("n * 7 % 100, 'v' * 3_000_000", 100, ""),
     "a combiner that keeps all": (
         "n % 7, ['v' * 1000]",
         300_000,

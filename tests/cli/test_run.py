@@ -87,6 +87,15 @@ def test_a_job_file_with_params_a_sibling_and_json(tmp_path, runner):
     assert "\x1b" not in done.stderr
 
 
+def test_a_job_file_inside_a_package(tmp_path):
+    write(tmp_path / "code" / "__init__.py", "")
+    write(
+        tmp_path / "code" / "job.py", JOB.replace("import vocabulary", "from . import vocabulary")
+    )
+    (tmp_path / "code").rename(tmp_path / "package")
+    assert "(job) succeeded" in rayreduce("package/job.py", "in", "out").stderr
+
+
 def test_a_failed_job_exits_with_1_and_still_prints_json():
     done = rayreduce("code/job.py:broken", "in", "out", "--json")
     assert (done.returncode, json.loads(done.stdout)["state"]) == (1, "failed")

@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 from model import any_key, any_value, exactly, key_lists, rank
 
 from rayreduce import RayReduceError
-from rayreduce.records.columns import concat, pickled_column, to_column, to_python
+from rayreduce.records.columns import pickled_column, to_column, to_python
 from rayreduce.records.hashing import hash_keys
 from rayreduce.records.keys import adopt_keys, encode, key_column
+from rayreduce.records.mixtures import concat
 
 
 @given(st.lists(key_lists(8) | st.lists(any_value, max_size=5), min_size=1, max_size=3))

@@ -1,5 +1,6 @@
 """A job's own modules reach the slots, as they are now."""
 
+import functools
 import importlib
 import subprocess
 import sys
@@ -69,6 +70,62 @@ def test_globals_travel_as_they_stand(run, monkeypatch):
     assert run(Labeller()) == [("second", "line")]
 
 
+def test_a_modules_functions_and_attributes_are_one_namespace(project, run):
+    project(
+        "my_words.py",
+        """
+        import enum, functools
+        class Kind(enum.Enum):
+            COMMON = 1
+        NAMES, STOP = {Kind.COMMON: "common"}, set()
+        def load():
+            global STOP
+            STOP = {"line"}
+        @functools.cache
+        def name(kind):
+            return NAMES.get(kind, "unknown")
+    """,
+    )
+    words = importlib.import_module("my_words")
+
+    def mapper(_, line):
+        words.load()
+        yield line in words.STOP, words.name(words.Kind.COMMON)
+
+    assert run(mapper) == [("True", "common")]
+    assert not words.STOP
+
+
+class Decorated:
+    seen = []  # noqa: RUF012
+
+    @functools.cached_property
+    def base(self):
+        return 100
+
+    def __call__(self, _, line):
+        self.seen.append(line)
+        yield len(self.seen), size(line) + size(self.base) + fibonacci(10)
+
+
+@functools.lru_cache(maxsize=32)
+def fibonacci(n):
+    return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+
+@functools.singledispatch
+def size(thing):
+    return thing
+
+
+size.register(str, len)
+
+
+def test_functools_decorators_travel_and_class_state_is_fresh(run):
+    assert run(Decorated()) == run(Decorated()) == [("1", "159")]
+    assert Decorated.seen == []
+
+
 def test_a_module_that_will_not_pickle_is_imported_instead(project, run):
     project(
         "my_locked.py",
@@ -117,7 +174,11 @@ def test_a_script_with_its_own_classes_and_a_sibling(tmp_path):
             yield Word(line), Word(sibling.shout(line))
         for runner in ("ray", "inline"):
             job = rr.Job(mapper, lambda k, v: [(k.text, next(v))], output_format=rr.RecordOutput())
-            assert list(job.run("in", runner, runner=runner).records()) == [("a", Word("A"))]
+            result = job.run("in", runner, runner=runner)
+            assert list(result.records()) == [("a", Word("A"))]
+            next_job = rr.Job(lambda _, word: [(word.text, None)])
+            after = next_job.run(result, runner + "2", runner=runner)
+            assert list(after.records()) == [("A", "")]
         print("both ran")
     """),
     )

@@ -65,6 +65,30 @@ def test_output_that_overlaps_the_input_is_refused(source, tmp_path, output):
     assert list(contents(source)) == ["text"]
 
 
+@pytest.mark.parametrize("how", ["linked", "nested"])
+def test_overwrite_spares_another_jobs_output(source, earlier, tmp_path, how):
+    other = tmp_path / "other" if how == "linked" else earlier / "other"
+    JOB.run(source, other, runner="inline")
+    if how == "linked":
+        (earlier / "link").symlink_to(other)
+    with pytest.raises(rr.RayReduceError, match="only an earlier job's output"):
+        JOB.run(source, earlier, overwrite=True, runner="inline")
+    assert len(contents(other)) == 3
+
+
+def test_overwrite_spares_what_the_input_links_to(source, earlier):
+    (source / "link").symlink_to(earlier)
+    with pytest.raises(rr.RayReduceError, match="overlaps the input"):
+        JOB.run(source, earlier, overwrite=True, runner="inline")
+
+
+def test_a_failed_job_leaves_an_empty_folder_that_it_did_not_make(source, tmp_path):
+    (tmp_path / "out").mkdir()
+    with pytest.raises(rr.JobFailed):
+        rr.Job(lambda *_: 1 / 0).run(source, tmp_path / "out", runner="inline")
+    assert list((tmp_path / "out").iterdir()) == []
+
+
 def test_a_killed_runs_leftovers_do_not_block_a_rerun(source, tmp_path):
     write(tmp_path / "out" / "_temporary" / "killed" / "attempt-1" / "part-00000", "half")
     JOB.run(source, tmp_path / "out", runner="inline")

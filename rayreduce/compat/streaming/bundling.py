@@ -18,8 +18,9 @@ from rayreduce.context import counter
 from rayreduce.formats.buffers import Offsets, adjacent, content, int_column
 from rayreduce.formats.lines import LF
 from rayreduce.records.batch import Batch
-from rayreduce.records.columns import byte_ranges, concat
+from rayreduce.records.columns import byte_ranges
 from rayreduce.records.grouping import Groups
+from rayreduce.records.mixtures import concat
 from rayreduce.records.numbering import number_keys
 from rayreduce.sizes import MiB
 from rayreduce.spec.roles import Transform

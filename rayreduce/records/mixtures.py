@@ -1,0 +1,111 @@
+"""Columns whose rows have different types, as the two sides of a join do.
+
+A mixture is a struct with a member for each type, of which at most one is set in a row. So a few
+lists among many floats do not send the floats through pickle. Only the shuffle knows this form:
+`unmixed` turns it into PICKLED for everyone else.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import compress, repeat
+from operator import is_
+from types import NoneType
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rayreduce.records.columns import (
+    PICKLED,
+    is_mixture,
+    is_tuple,
+    native_column,
+    pickled_column,
+    to_python,
+    tuple_column,
+)
+
+_Convert = Callable[[Sequence[Any]], pa.Array]
+
+_MAX_MEMBERS = 6  # each takes a word of every row, set or not
+
+
+def mixed_column(
+    values: Sequence[Any], kinds: set[type], field: _Convert, other: _Convert = pickled_column
+) -> pa.Array:
+    """`values`, whose exact types are `kinds`.
+
+    `field` converts one field of some tuples, and `other` what Arrow has no type for.
+    """
+    if (column := native_column(values, kinds, field)) is not None:
+        return column
+    if not 1 < len(kinds) <= _MAX_MEMBERS:
+        return other(values)
+    members: dict[pa.DataType, pa.Array] = {}
+    types = list(map(type, values))
+    for kind in sorted(kinds - {NoneType}, key=types.index):
+        chosen = bytes(map(is_, types, repeat(kind)))
+        some = mixed_column(list(compress(values, chosen)), {kind}, field, other)
+        present = np.frombuffer(chosen, np.bool_)
+        member = some.take(pa.array(np.cumsum(present) - 1, mask=~present))
+        members[some.type] = _either([members.get(some.type), member])
+    return _mixture(list(members.values()))
+
+
+def value_column(values: Sequence[Any], kinds: set[type] | None = None) -> pa.Array:
+    return mixed_column(values, kinds or set(map(type, values)), value_column)
+
+
+def concat(columns: Sequence[pa.Array]) -> pa.Array:
+    """One new column with every value of `columns`, whose types may differ."""
+    kinds = {column.type for column in columns}
+    if len(kinds) == 1:
+        return pa.concat_arrays(columns)
+    same_width = all(map(is_tuple, kinds)) and len(set(map(len, kinds))) == 1
+    if same_width and not any(column.null_count for column in columns):
+        fields = zip(*(column.flatten() for column in columns), strict=True)
+        return tuple_column(list(map(concat, fields)))
+
+    parts = [{member.type: member for member in _members(column)} for column in columns]
+    order = dict.fromkeys(kind for part in parts for kind in part if kind != pa.null())
+    if len(order) > _MAX_MEMBERS:
+        return pa.concat_arrays(list(map(pickled, columns)))
+    pieces = list(zip(parts, map(len, columns), strict=True))
+    return _mixture(
+        [
+            pa.concat_arrays([part.get(kind) or pa.nulls(count, kind) for part, count in pieces])
+            for kind in order
+        ]
+    )
+
+
+def unmixed(column: pa.Array) -> pa.Array:
+    if is_mixture(column.type):
+        return pickled(column)
+    if is_tuple(column.type) and any(map(pa.types.is_struct, (f.type for f in column.type))):
+        return tuple_column(list(map(unmixed, column.flatten())), nulls_of=column)
+    return column
+
+
+def pickled(column: pa.Array) -> pa.Array:
+    members = _members(column)
+    return _either([m if m.type == PICKLED else pickled_column(to_python(m)) for m in members])
+
+
+def _members(column: pa.Array) -> list[pa.Array]:
+    return list(column.flatten()) if is_mixture(column.type) else [column]
+
+
+def _either(columns: Sequence[pa.Array | None]) -> pa.Array:
+    present = [column for column in columns if column is not None]
+    return pc.coalesce(*present) if len(present) > 1 else present[0]
+
+
+def _mixture(members: Sequence[pa.Array]) -> pa.Array:
+    if len(members) == 1:
+        return members[0]
+    absent = members[0].is_null()
+    for member in members[1:]:
+        absent = pc.and_(absent, member.is_null())
+    names = [f"mixed {number}" for number in range(len(members))]
+    return pa.StructArray.from_arrays(members, names, mask=absent)
