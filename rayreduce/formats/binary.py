@@ -73,8 +73,8 @@ class FixedLengthInput(FileInputFormat):
             data = file.read(count * size)
             whole, extra = divmod(len(data), size)
             if whole:
-                rows = np.frombuffer(data, np.uint8, whole * size).reshape(whole, size)
-                keys, values = map(_column, np.hsplit(rows, [self.key_size]))
+                keys = _column(data, whole, size, 0, self.key_size)
+                values = _column(data, whole, size, self.key_size, size - self.key_size)
                 yield Batch(keys, values, range(position, position + whole * size, size))
             position += whole * size
             if extra:
@@ -87,8 +87,12 @@ class FixedLengthInput(FileInputFormat):
                 return
 
 
-def _column(rows: np.ndarray) -> pa.Array:
-    return adjacent(rows.ravel(), np.arange(len(rows) + 1, dtype=np.int64) * rows.shape[1])
+def _column(data: bytes, count: int, size: int, start: int, width: int) -> pa.Array:
+    """The same `width` bytes of each record."""
+    if not width:
+        return adjacent(b"", np.zeros(count + 1, np.int64))
+    fields = np.ndarray(count, f"V{width}", data, start, (size,)).ravel()
+    return adjacent(fields.view(np.uint8), np.arange(0, count * width + 1, width, dtype=np.int64))
 
 
 class FixedLengthOutput(FileOutputFormat):

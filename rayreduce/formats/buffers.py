@@ -1,6 +1,7 @@
 """Between plain bytes and Arrow's columns of bytes, without a Python object per row."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -78,13 +79,17 @@ def rows_holding(column: pa.Array, marks: bytes, below: int = 0) -> NDArray[np.b
     data = content(column)
     if not len(data) or data.min() > max(below, *marks):
         return None
-    found = data < below
-    for mark in marks:
-        found |= data == mark
-    if not found.any():
+    copy = data.tobytes()  # in which a search for one byte is several times faster
+    tests = [data == mark for mark in marks if mark in copy]
+    if below and data.min() < below:
+        tests.append(data < below)
+    if not tests:
         return None
+    found = reduce(np.logical_or, tests)
     offsets = byte_ranges(column)[0]
-    return np.diff(found.nonzero()[0].searchsorted(offsets - offsets[0])).astype(bool)
+    rows = np.zeros(len(column), bool)
+    rows[offsets.searchsorted(found.nonzero()[0] + offsets[0], "right") - 1] = True
+    return rows
 
 
 def rewrite_rows(
@@ -93,8 +98,10 @@ def rewrite_rows(
     """`column`, with a costly change made to only the rows that need it."""
     if rows.all():
         return rewrite(column)
-    mask = mask_column(rows)
-    return pc.replace_with_mask(column, mask, rewrite(column.filter(mask)))
+    chosen, order = rows.nonzero()[0], np.arange(len(column))
+    order[chosen] = np.arange(len(column), len(column) + len(chosen))
+    both = pa.concat_arrays([column, rewrite(column.take(int_column(chosen)))])
+    return pc.take(both, int_column(order), boundscheck=False)
 
 
 def or_else(column: pa.Array, default: bytes) -> pa.Array:

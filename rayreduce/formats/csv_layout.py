@@ -122,7 +122,8 @@ def _choose(samples: dict[bytes, list[list[bytes]]], source: str, given: bytes |
         if len(best) > 1:
             raise RayReduceError(
                 f"The cells of {source} could be separated by "
-                f"{' or by '.join(repr(each.decode()) for each in best)}. Pass delimiter=. {TITLE_MEND}"
+                f"{' or by '.join(repr(each.decode()) for each in best)}. Pass delimiter=. "
+                + TITLE_MEND
             )
         return best[0]
     for each, (_, *below) in widths.items():

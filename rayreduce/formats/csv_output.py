@@ -13,6 +13,7 @@ from rayreduce.formats.buffers import (
     bytes_column,
     concatenate,
     constant,
+    content,
     rewrite_rows,
     rows_holding,
 )
@@ -43,7 +44,10 @@ _WIDEST = 4 * MAX_RECORD_SIZE  # of the rows that are read back
 def _escape_formulas(cells: pa.Array) -> pa.Array:
     """An apostrophe, the spreadsheets' own mark of text, before each cell that looks runnable."""
     offsets, data = byte_ranges(cells)
-    if not len(data) or not (rows := _FORMULA_STARTS[data.take(offsets[:-1], mode="clip")]).any():
+    if (
+        not len(data)
+        or not (rows := _FORMULA_STARTS.take(data.take(offsets[:-1], mode="clip"))).any()
+    ):
         return cells
 
     def escape(suspects: pa.Array) -> pa.Array:
@@ -176,7 +180,7 @@ class _File:
         """Quotes where they are needed, and around blank text, to tell it from None."""
         offsets, data = byte_ranges(cells)
         rows = offsets[1:] == offsets[:-1]
-        if len(data):
+        if len(data) and content(cells).min(initial=255) <= ord(" "):
             rows |= data.take(offsets[:-1], mode="clip") == ord(" ")
         if (special := rows_holding(cells, self._special)) is not None:
             rows |= special
@@ -187,6 +191,6 @@ class _File:
 
 
 def _quote(cells: pa.Array) -> pa.Array:
-    if rows_holding(cells, b'"') is not None:
-        cells = pc.replace_substring(cells, '"', '""')
+    if (rows := rows_holding(cells, b'"')) is not None:
+        cells = rewrite_rows(cells, rows, lambda some: pc.replace_substring(some, '"', '""'))
     return concatenate([b'"', cells, b'"'])

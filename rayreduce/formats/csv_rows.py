@@ -163,4 +163,4 @@ class Dialect:
         for rows in read_lines(
             read, source, position=position, start=start, end=end, limit=limit, splitter=splitter
         ):
-            yield int(rows.offsets[0]), rows.data[rows.starts[0] : rows.ends[-1]]
+            yield int(rows.offsets[0]), rows.span()

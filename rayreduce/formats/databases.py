@@ -18,7 +18,7 @@ Rows: TypeAlias = Sequence[Sequence[Any]] | pa.RecordBatch
 _URL = re.compile(r"(?P<scheme>[\w+.-]+)://(?P<rest>.*)", re.DOTALL)
 _OPTIONS = re.compile(r"^((?:[^?]*@)?[^?@:/]*(?::\d+)?(?:/[^?]*)?)(\?\w+=.*)", re.DOTALL)
 _SECRET_OPTION = re.compile(r"(?i)[?&;]\w*(?:password|passwd|pwd|secret|token|key)\w*=([^&;]+)")
-_FETCH_BYTES, _FIRST_ROWS, _MAX_ROWS = 1 << 20, 16, 4096
+_FETCH_BYTES, _FIRST_ROWS, _MAX_ROWS = 1 << 20, 16, 1024
 
 
 class Database:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -17,7 +18,7 @@ from rayreduce.formats.files import (
     FileSplit,
 )
 from rayreduce.formats.json_printing import object_pieces, print_json_lines
-from rayreduce.formats.json_tables import TableParser, parse_slowly
+from rayreduce.formats.json_tables import TableParser, look_like_objects, parse_slowly
 from rayreduce.formats.lines import Lines, lines_of_split
 from rayreduce.formats.protocols import BadRecord
 from rayreduce.formats.rows import arrow_columns, as_records, checked_names, rows_of
@@ -80,12 +81,14 @@ class JsonLinesInput(FileInputFormat):
     def _objects(self, lines: Lines) -> Iterator[Batch | BadRecord]:
         import msgspec
 
-        try:
-            rows = list(map(msgspec.json.Decoder(dict).decode, lines))
-        except (msgspec.MsgspecError, ValueError):
-            yield from parse_slowly(lines, self.errors)
-        else:
+        rows = []
+        if look_like_objects(lines):
+            with suppress(msgspec.MsgspecError, ValueError):
+                rows = msgspec.json.Decoder(dict).decode_lines(lines.span())
+        if len(rows) == len(lines):
             yield Batch.of([None] * len(rows), rows, lines.offsets)
+        else:
+            yield from parse_slowly(lines, self.errors)
 
     def batch_reader(self, split: FileSplit) -> Iterator[Batch | BadRecord]:
         parser = TableParser(self.schema, self.errors)

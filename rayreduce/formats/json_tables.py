@@ -86,9 +86,9 @@ class TableParser:
     def _parse_fitting(self, lines: Lines) -> pa.RecordBatch | None:
         from pyarrow import json as arrow_json
 
-        data = lines.data[lines.starts[0] : lines.ends[-1]]
+        data = lines.span()
         # Arrow would take any bytes in a string, null for an object, or one over several lines.
-        if not (self._schema and is_utf8(data) and _look_like_objects(lines)):
+        if not (self._schema and is_utf8(data) and look_like_objects(lines)):
             return None
         try:
             table = arrow_json.read_json(
@@ -120,7 +120,7 @@ class TableParser:
                     item = BadRecord(
                         item.offsets[0],
                         f"The object {brief(objects[0])} does not fit a table's columns: {error}. "
-                        "Pass a schema= that it fits, or none and read it with a mapper of records.",
+                        "Pass a schema= that it fits, or use no schema and a mapper of records.",
                     )
             items.append(item)
         if _width(self._schema) > MAX_COLUMNS:
@@ -160,7 +160,8 @@ def _converts(found: pa.DataType, wanted: pa.DataType) -> bool:
     return bool(numeric and (types.is_integer(found) or types.is_decimal(found)))
 
 
-def _look_like_objects(lines: Lines) -> bool:
+def look_like_objects(lines: Lines) -> bool:
+    """Whether each line has a brace at both ends, so that no value can span two of them."""
     view = np.frombuffer(lines.data, np.uint8)
     unusual = (view[lines.starts] != ord("{")) | (view[lines.ends - 1] != ord("}"))
     return all(line[:1] + line[-1:] == b"{}" for line in map(bytes.strip, lines[unusual]))

@@ -54,6 +54,10 @@ class Lines:
         ranges = map(slice, self.starts.tolist(), self.ends.tolist())
         return map(self.data.__getitem__, ranges)
 
+    def span(self) -> bytes:
+        """The bytes from the start of the first line to the end of the last."""
+        return self.data[self.starts[0] : self.ends[-1]]
+
     def column(self) -> pa.Array:
         """The lines as large_binary."""
         return gather(self.data, self.starts, self.ends)
@@ -202,8 +206,13 @@ def split_pairs(lines: pa.Array, separator: bytes) -> tuple[pa.Array, pa.Array]:
 
 def join_lines(fields: Sequence[pa.Array], separator: bytes = b"\t") -> memoryview:
     """A line for each row of some large_binary columns without nulls, ended by LF."""
-    pieces = [piece for field in fields for piece in (field, separator)]
-    return content(concatenate([*pieces[:-1], b"\n"])).data
+    if len(fields) == 1 or len(separator) != 1:
+        pieces = [piece for field in fields for piece in (field, separator)]
+        return content(concatenate([*pieces[:-1], b"\n"])).data
+    # Separators cost Arrow much less than pieces do, so end with one and overwrite it.
+    offsets, data = byte_ranges(concatenate([*fields, b""], separator))
+    data[offsets[1:] - 1] = LF
+    return data[: offsets[-1]].data
 
 
 def find_line_break(column: pa.Array) -> int | None:

@@ -60,7 +60,11 @@ def to_arrow(name: str, values: Column, wanted: pa.DataType | None = None) -> pa
         if isinstance(values, list):
             is_map = wanted is not None and pa.types.is_map(wanted)
             values = _build(values, 0, as_map=is_map)
-        return values if values.type == (kind := plain(values.type) if wanted is None else wanted) else values.cast(kind)
+        return (
+            values
+            if values.type == (kind := plain(values.type) if wanted is None else wanted)
+            else values.cast(kind)
+        )
     except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
         raise unfit(name, error) from None
 

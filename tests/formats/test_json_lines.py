@@ -141,8 +141,13 @@ def test_values_that_json_lacks(tmp_path):
     row = {"d": date(2020, 1, 2), "t": datetime(2020, 1, 2, 3), "m": Decimal("1.10")}
     row |= {"np": np.arange(2), "f": np.float64(1.5), "nan": math.nan, "big": 2**70}
     assert json.loads(write(rr.JsonLinesOutput(), tmp_path, [(None, row)]).read_text()) == {
-        "d": "2020-01-02", "t": "2020-01-02T03:00:00", "m": "1.10",
-        "np": [0, 1], "f": 1.5, "nan": None, "big": 2**70,
+        "d": "2020-01-02",
+        "t": "2020-01-02T03:00:00",
+        "m": "1.10",
+        "np": [0, 1],
+        "f": 1.5,
+        "nan": None,
+        "big": 2**70,
     }
     with pytest.raises(rr.RayReduceError, match=r"1j.*cannot be written as JSON"):
         write(rr.JsonLinesOutput(), tmp_path, [(None, {"z": 1j})])
