@@ -1,69 +1,222 @@
-"""A cluster's jobs, whoever submitted them."""
+"""The jobs of this machine and of its cluster, whoever submitted them."""
 
 import os
-from typing import TYPE_CHECKING
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from rayreduce import session
-from rayreduce.api.handle import JobHandle
 from rayreduce.errors import RayReduceError
+from rayreduce.history.archive import Archive
+from rayreduce.history.entries import History, Summary
+from rayreduce.history.secrets import Redactor, environment_secrets
 from rayreduce.scheduler.status import AttemptId, AttemptRecord, JobStatus, NodeStatus
 
 if TYPE_CHECKING:
+    from rayreduce.api.handle import JobHandle
     from rayreduce.runtime.remote import Tracker
+
+_POLL_SECONDS = 0.2
+
+
+class UnknownJob(RayReduceError):
+    """Neither the history nor the JobTracker has a job of that id."""
 
 
 class Client:
     """Lists, inspects and cancels jobs. It never starts Ray.
 
-    Without an `address` it uses this process's connection, or RAY_ADDRESS, or the cluster that
-    this machine is a node of. If there is none, there are no jobs.
+    It reads this machine's history, and that of a cluster: the one at `address`, or else this
+    process's connection, or RAY_ADDRESS, or the cluster that this machine is a node of. A running
+    job's history is about a second behind. Wherever an id is asked for, "last" is the latest job.
     """
 
     def __init__(self, address: str | None = None) -> None:
         self._address = address
-        self._tracker()
+        self._archive = Archive.here()
+        self._session()
 
     def jobs(self) -> list[JobStatus]:
-        """Running jobs and the latest finished ones, oldest first."""
-        tracker = self._tracker()
-        jobs: list[JobStatus] = tracker.call("jobs") if tracker else []
-        return sorted(jobs, key=lambda job: job.start_time)
+        """Running and finished, oldest first."""
+        return [summary.status for summary in self.summaries()]
+
+    def summaries(self) -> list[Summary]:
+        found = {each.status.id: each for some in self._ask("summaries") for each in some}
+        for status in tracker.call("jobs") if (tracker := self._tracker()) else ():
+            known = found.get(status.id)
+            if known.abandoned if known else status.state == "running":
+                found[status.id] = _unrecorded(status)
+        return sorted(found.values(), key=lambda summary: summary.status.start_time)
 
     def nodes(self) -> list[NodeStatus]:
+        """Those of the Ray that this process is connected to, once it has had a job."""
         tracker = self._tracker()
         return list(tracker.call("nodes")) if tracker else []
 
-    def job(self, job_id: str) -> JobHandle:
-        """A handle on the job. Ctrl-C in its `result()` leaves the job running."""
-        if (tracker := self._tracker()) is None:
-            raise RayReduceError(
-                f"There is no job {job_id!r} here. If it runs on a cluster, give its address."
-            )
-        from rayreduce.runtime.remote import RemoteJob
+    def addresses(self) -> dict[str, str]:
+        """Of a cluster's nodes, by id."""
+        if not self._on_cluster():
+            return {}
+        from rayreduce.runtime.head import addresses
 
-        return JobHandle(RemoteJob(tracker, job_id), detached=True)
+        return addresses()
+
+    def job(self, job_id: str) -> "JobHandle":
+        """A handle on the job. Ctrl-C in its `result()` leaves the job running."""
+        from rayreduce.api.handle import JobHandle
+
+        job_id = self._resolve(job_id)
+        if (tracker := self._tracker()) and self._tracked(job_id):
+            from rayreduce.runtime.remote import RemoteJob
+
+            return JobHandle(RemoteJob(tracker, job_id), detached=True)
+        return JobHandle(_Elsewhere(self, self._archive, self.status(job_id).id), detached=True)
 
     def status(self, job_id: str) -> JobStatus:
-        return self.job(job_id).status()
+        job_id = self._resolve(job_id)
+        summary: Summary | None = self._first("summary", job_id)
+        if (summary is None or summary.abandoned) and (status := self._tracked(job_id)):
+            summary = _unrecorded(status)
+        if summary is None:
+            raise _unknown(job_id)
+        return summary.status
+
+    def history(self, job_id: str) -> History:
+        """The job's status, attempts and logs at one moment."""
+        job_id = self._resolve(job_id)
+        history: History | None = self._first("history", job_id)
+        if (history is None or history.summary.abandoned) and self._tracked(job_id):
+            job, redact = self.job(job_id), Redactor(environment_secrets())
+            history = History(
+                _unrecorded(job.status()),
+                [
+                    replace(a, label=redact(a.label), message=redact(a.message))
+                    for a in job.attempts()
+                ],
+                {attempt: redact(text) for attempt, text in job.logs().items()},
+            )
+        if history is None:
+            raise _unknown(job_id)
+        return history
 
     def attempts(self, job_id: str) -> list[AttemptRecord]:
-        return self.job(job_id).attempts()
+        return self.history(job_id).attempts
 
     def logs(self, job_id: str) -> dict[AttemptId, str]:
-        return self.job(job_id).logs()
+        return self.history(job_id).logs
+
+    def follow_logs(self, job_id: str) -> Iterator[tuple[AttemptId, str]]:
+        """What the job has printed, and then what it prints, until it ends."""
+        job_id, cursor, running = self._resolve(job_id), 0, True
+        while running:
+            running = self.status(job_id).state == "running"
+            if news := self._first("printed", job_id, cursor):
+                printed, cursor = news
+                yield from printed
+            elif not running:
+                yield from self.logs(job_id).items()
+            time.sleep(_POLL_SECONDS * running)
 
     def cancel(self, job_id: str) -> JobStatus:
         """Stop the job, wait for its clean-up, and say how it ended."""
         handle = self.job(job_id)
         handle.cancel()
-        return handle.status()
+        return self.status(handle.id)
+
+    def _resolve(self, job_id: str) -> str:
+        if job_id != "last":
+            return job_id
+        if jobs := self.jobs():
+            return jobs[-1].id
+        raise RayReduceError("There are no jobs here. For those of a cluster, give its address.")
+
+    def _ask(self, method: str, *args: Any) -> Iterator[Any]:
+        """The answer of this machine's archive, then that of the cluster's."""
+        yield getattr(self._archive, method)(*args)
+        if self._on_cluster():
+            from rayreduce.runtime.head import read_on_head
+
+            yield read_on_head(method, *args)
+
+    def _first(self, method: str, *args: Any) -> Any:
+        return next(filter(None, self._ask(method, *args)), None)
+
+    def _tracked(self, job_id: str) -> JobStatus | None:
+        if tracker := self._tracker():
+            with suppress(RayReduceError):
+                status: JobStatus = tracker.call("status", job_id)
+                return status
+        return None
+
+    def _on_cluster(self) -> bool:
+        connection = self._session()
+        return connection is not None and not connection.embedded
+
+    def _session(self) -> session.Session | None:
+        if not self._address and (current := session.current()):
+            return current
+        address = self._address or os.environ.get("RAY_ADDRESS")
+        if address := address or session.cluster_of_this_machine():
+            return session.current() if address == "local" else session.connect(address)
+        return None
 
     def _tracker(self) -> "Tracker | None":
-        named = self._address or session.current() or os.environ.get("RAY_ADDRESS")
-        address = self._address if named else session.cluster_of_this_machine()
-        if not (named or address):
+        if (connection := self._session()) is None:
             return None
         from rayreduce.runtime.remote import Tracker
 
-        tracker = Tracker.of(session.connect(address))
+        tracker = Tracker.of(connection)
         return tracker if tracker.exists() else None
+
+
+class _Elsewhere:
+    """A job that only the history knows: it has ended, or is private to another process."""
+
+    def __init__(self, client: Client, archive: Archive, job: str) -> None:
+        self.id = job
+        self._client, self._archive = client, archive
+
+    @cached_property
+    def outcome(self) -> Future[JobStatus]:
+        outcome: Future[JobStatus] = Future()
+
+        def follow() -> None:
+            try:
+                while (status := self.status()).state == "running":
+                    time.sleep(_POLL_SECONDS)
+                outcome.set_result(status)
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=follow, name=f"follow-{self.id}", daemon=True).start()
+        return outcome
+
+    def status(self) -> JobStatus:
+        return self._client.status(self.id)
+
+    def attempts(self) -> list[AttemptRecord]:
+        return self._client.attempts(self.id)
+
+    def logs(self) -> dict[AttemptId, str]:
+        return self._client.logs(self.id)
+
+    def cancel(self) -> None:
+        if not self._archive.ask_to_stop(self.id) and self.status().state == "running":
+            raise RayReduceError(f"Job {self.id} is a local run on the head. Stop it from there.")
+
+
+def _unrecorded(status: JobStatus) -> Summary:
+    """The JobTracker knows a job that the history lacks when that is off, or its disk is full."""
+    return Summary(Redactor(environment_secrets()).status(status), time.time())
+
+
+def _unknown(job_id: str) -> UnknownJob:
+    return UnknownJob(
+        f"There is no job {job_id!r} here. `rayreduce job list` shows the jobs. If it ran on a "
+        "cluster, give its address."
+    )

@@ -1,37 +1,49 @@
 """`rayreduce job`."""
 
 import json
+import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
 import click
 
 from rayreduce.api.client import Client
-from rayreduce.cli.progress import summary
+from rayreduce.cli.progress import display, summary
 from rayreduce.errors import RayReduceError
+from rayreduce.history import wording
+from rayreduce.history.diagnosis import diagnose
+from rayreduce.history.entries import History
 from rayreduce.scheduler.plain import to_plain
-from rayreduce.scheduler.status import JobStatus
+from rayreduce.scheduler.status import AttemptId, AttemptRecord, JobStatus
+from rayreduce.sizes import format_size
 from rayreduce.terminal import printable
 
-_address = click.option(
+_FAILURES_SHOWN = 10
+_FOLLOW_SECONDS = 0.25
+
+address_option = click.option(
     "--address", help="The Ray cluster. Default: RAY_ADDRESS, or the one this machine is a node of."
 )
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+_follow = click.option("-f", "--follow", is_flag=True, help="Go on until the job ends.")
+_id = click.argument("job_id", metavar="[ID]", default="last")
 
 
 @click.group("job")
 def command() -> None:
-    """List, inspect and stop jobs."""
+    """List, inspect and stop jobs. An ID that is left out means the latest job."""
 
 
 @command.command("list")
-@_address
+@address_option
 @_json
 def list_jobs(address: str | None, as_json: bool) -> None:
-    """List running jobs and the latest finished ones."""
+    """List running and finished jobs, the latest last."""
     jobs = Client(address).jobs()
     if as_json:
-        click.echo(json.dumps([to_plain(job) for job in jobs]))
+        _print_json([to_plain(job) for job in jobs])
     elif jobs:
         click.echo(_table([("ID", "STATE", "DONE", "STARTED", "TIME", "NAME"), *map(_row, jobs)]))
     else:
@@ -39,53 +51,140 @@ def list_jobs(address: str | None, as_json: bool) -> None:
 
 
 @command.command()
-@click.argument("job_id", metavar="ID")
-@_address
+@_id
+@_follow
+@click.option("--attempts", "all_attempts", is_flag=True, help="List every attempt too.")
+@address_option
 @_json
-def status(job_id: str, address: str | None, as_json: bool) -> None:
-    """Show a job's progress and counters, and why it failed."""
-    job = Client(address).status(job_id)
-    click.echo(json.dumps(to_plain(job)) if as_json else "\n".join(_description(job)))
+def status(
+    job_id: str, follow: bool, all_attempts: bool, address: str | None, as_json: bool
+) -> None:
+    """Show a job's progress and counters, and why it is slow or failed.
+
+    With --follow, the exit status is 1 unless the job succeeds.
+    """
+    client = Client(address)
+    job = client.status(job_id)
+    if follow and job.state == "running":
+        with display() as (show, seconds):
+            while job.state == "running":
+                show(job)
+                time.sleep(min(max(seconds, _FOLLOW_SECONDS), 1))
+                job = client.status(job.id)
+            show(job)
+    if as_json:
+        told = to_plain(job) | {"diagnosis": [finding._asdict() for finding in diagnose(job)]}
+        if all_attempts:
+            told["attempts"] = [to_plain(attempt) for attempt in client.attempts(job.id)]
+        _print_json(told)
+    else:
+        click.echo("\n".join(_description(client.history(job.id), all_attempts)))
+    if follow and job.state != "succeeded":
+        raise SystemExit(1)
+
+
+@command.command()
+@_id
+@_follow
+@click.option("--attempt", metavar="NAME", help="Only names that hold this, such as map-00003.")
+@address_option
+@_json
+def logs(
+    job_id: str, follow: bool, attempt: str | None, address: str | None, as_json: bool
+) -> None:
+    """Show what a job's attempts printed.
+
+    The JSON is a list of objects with `attempt` and `text` or, with --follow, one to a line.
+    """
+    client = Client(address)
+    everything = client.follow_logs(job_id) if follow else client.logs(job_id).items()
+    printed = ((name, text) for name, text in everything if (attempt or "") in str(name))
+    if not as_json:
+        _print_logs(printed)
+        return
+    objects = ({"attempt": str(name), "text": text} for name, text in printed)
+    for each in objects if follow else [list(objects)]:
+        _print_json(each)
 
 
 @command.command()
 @click.argument("job_id", metavar="ID")
-@_address
+@address_option
 @_json
 def kill(job_id: str, address: str | None, as_json: bool) -> None:
     """Cancel a job, and wait until it has cleaned up."""
     job = Client(address).cancel(job_id)
     if as_json:
-        click.echo(json.dumps(to_plain(job)))
+        _print_json(to_plain(job))
     if job.state in ("succeeded", "failed"):
         raise RayReduceError(f"Job {job.id} had already {job.state}.")
     ending = "was cancelled" if job.state == "cancelled" else "is still cleaning up"
     click.echo(f"Job {job.id} {ending}.", err=True)
 
 
+@command.command()
+@_id
+@click.option(
+    "-o",
+    "--output",
+    metavar="FILE",
+    type=click.Path(dir_okay=False, allow_dash=True),
+    help="Default: ID.html.",
+)
+@address_option
+def report(job_id: str, output: str | None, address: str | None) -> None:
+    """Write a job's page as one HTML file that needs nothing else."""
+    from rayreduce.web.pages import report
+
+    history = Client(address).history(job_id)
+    page, output = report(history), output or f"{history.status.id}.html"
+    if output == "-":
+        click.echo(page)
+        return
+    try:
+        Path(output).write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise RayReduceError(f"Cannot write {output}: {error.strerror}.") from None
+    click.echo(printable(f"Wrote {output}"), err=True)
+
+
+def _print_json(value: Any) -> None:
+    click.echo(json.dumps(_finite(value)))
+
+
+def _finite(value: Any) -> Any:
+    """A counter may be NaN or infinite, for which JSON has only null."""
+    if isinstance(value, dict):
+        return {name: _finite(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _print_logs(printed: Iterable[tuple[AttemptId, str]]) -> None:
+    last = None
+    for attempt, text in printed:
+        if attempt != last:
+            click.echo(f"==> {attempt} <==")
+        click.echo(printable(text.replace("\r\n", "\n").removesuffix("\n")))
+        last = attempt
+    if last is None:
+        click.echo("Nothing was printed.", err=True)
+
+
 def _row(job: JobStatus) -> Sequence[str]:
-    started = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(job.start_time))
-    seconds = (job.end_time or time.time()) - job.start_time
-    name = printable(" ".join(job.name.split()))
-    return job.id, job.state, f"{_fraction(job):.0%}", started, f"{seconds:.1f} s", name
-
-
-def _fraction(job: JobStatus) -> float:
-    """Stages count alike, and so do a stage's maps and its reduces."""
-    done = 0.0
-    for stage in job.stages:
-        halves = [tasks.fraction for tasks in (stage.maps, stage.reduces) if tasks.total]
-        done += 1 if stage.phase == "done" else sum(halves) / max(len(halves), 1)
-    return done / len(job.stages)
+    done, took = f"{wording.fraction(job):.0%}", wording.duration(wording.elapsed(job))
+    return job.id, job.state, done, wording.clock(job.start_time), took, job.name
 
 
 def _table(rows: Iterable[Sequence[str]]) -> str:
-    rows = list(rows)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    cells = [[printable(" ".join(cell.split())) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
-def _description(job: JobStatus) -> Iterator[str]:
+def _description(history: History, all_attempts: bool) -> Iterator[str]:
+    job = history.status
     yield summary(job)
     for number, stage in enumerate(job.stages, 1):
         tasks = [
@@ -95,5 +194,20 @@ def _description(job: JobStatus) -> Iterator[str]:
             if progress.total
         ]
         yield printable(f"Stage {number} ({stage.name}): {', '.join(tasks) or stage.phase}")
+    failed = [a for a in history.attempts if a.ending and a.ending.is_failure]
+    if shown := history.attempts if all_attempts else failed[-_FAILURES_SHOWN:]:
+        heading = ("ATTEMPT", "ENDING", "NODE", "TIME", "MEMORY", "")
+        yield _table([heading, *(_attempt_row(a, history) for a in shown)])
     if job.error:
         yield printable(job.error)
+
+
+def _attempt_row(attempt: AttemptRecord, history: History) -> Sequence[str]:
+    return (
+        str(attempt.id),
+        attempt.ending or "running",
+        wording.node_name(attempt.node, history.summary.addresses),
+        wording.duration(wording.run_time(attempt)),
+        format_size(attempt.peak_memory) if attempt.peak_memory else "-",
+        wording.gist(attempt.message),
+    )

@@ -5,6 +5,7 @@ from typing import Any
 
 from rayreduce import tasks
 from rayreduce.context import TaskContext
+from rayreduce.runtime.profiling import profiled
 from rayreduce.scheduler.commands import Launch
 from rayreduce.scheduler.status import Kind
 from rayreduce.spec.work import Segment, StagePlan, TaskReport
@@ -13,9 +14,16 @@ Result = StagePlan | TaskReport | bool | None
 
 
 def perform(
-    launch: Launch, package: bytes, inputs: Iterable[Any], ctx: TaskContext
+    launch: Launch, package: bytes, inputs: Iterable[Any], ctx: TaskContext, profile: bool = False
 ) -> Generator[Segment, None, Result]:
     """Yield a map's segments, and return the task's result. Only a reduce reads `inputs`."""
+    work = _task(launch, package, inputs, ctx)
+    return profiled(work) if profile else work
+
+
+def _task(
+    launch: Launch, package: bytes, inputs: Iterable[Any], ctx: TaskContext
+) -> Generator[Segment, None, Result]:
     stage = launch.attempt.stage
     match launch.attempt.kind:
         case Kind.PLAN:

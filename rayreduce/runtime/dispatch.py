@@ -9,6 +9,7 @@ from functools import partial
 
 from ray import exceptions
 
+from rayreduce.history.secrets import environment_secrets
 from rayreduce.runtime.agent import Agents
 from rayreduce.runtime.heartbeat import GRACE
 from rayreduce.runtime.job import TrackedJob
@@ -86,10 +87,11 @@ class Dispatcher:
 
     async def unshared(self, job: TrackedJob, node: str) -> str | None:
         """Why the job cannot run on the node, if it does not share the job's paths."""
-        if job.order.paths and node not in job.sharing:
-            address = self._nodes[node].address
-            if location := await self._agents.call(node, job.order.paths.unshared):
+        if not job.order.workplace and node not in job.sharing:
+            address, paths = self._nodes[node].address, job.order.paths
+            if paths and (location := await self._agents.call(node, paths.unshared)):
                 return refusal(location, address)
+            job.record.meet(node, address, await self._agents.call(node, environment_secrets))
             job.sharing.add(node)
         return None
 
@@ -139,6 +141,7 @@ class Dispatcher:
             attempt.job,
             package=job.package,
             workplace=job.order.workplace,
+            profile=job.order.submission.profile,
             shared=run.launch.shared,
             inputs=run.inputs,
         )
@@ -153,6 +156,8 @@ class Dispatcher:
             objects, last = [], slot.actor.run.remote(launch, fresh)
         outcome: Outcome = await last
         job.printed(attempt, outcome.printed)
+        if isinstance(outcome.ending, events.AttemptSucceeded):
+            job.record.reported(outcome.ending.result)
         if attempt.kind == Kind.MAP and isinstance(outcome.ending, events.AttemptSucceeded):
             slot.crew.shuffles |= bool(objects)
             job.shuffle.outputs[attempt] = [

@@ -6,7 +6,7 @@ import time
 from bdb import BdbQuit
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
 from typing import IO
 
@@ -17,7 +17,7 @@ from rayreduce.context import TaskContext
 from rayreduce.runtime.attempt import context_of, perform
 from rayreduce.runtime.clock import now
 from rayreduce.runtime.memory import private_memory
-from rayreduce.runtime.record import JobRecord
+from rayreduce.runtime.record import POLL_SECONDS, JobRecord
 from rayreduce.runtime.shuffle import Shuffle, Stored
 from rayreduce.runtime.tee import tee
 from rayreduce.scheduler import commands, events
@@ -37,15 +37,19 @@ class InlineJob:
     def __init__(self, submission: Submission) -> None:
         self.id = submission.id
         self.outcome: Future[JobStatus] = Future()
-        self._package = submission.package
+        self._package, self._profile = submission.package, submission.profile
         self._lock = threading.RLock()
         self._scheduler = Scheduler()
         self._shuffle = Shuffle()
         self._launches: deque[tuple[commands.Launch, TaskContext]] = deque()
         self._interrupt: BaseException | None = None
         self.record = JobRecord(self.id, self._scheduler)
+        self.record.open(submission)
         self._tell(events.NodeJoined(_NODE, cores=1))
         self._tell(events.JobSubmitted(submission))
+        self.record.poll()
+        if submission.recorded:
+            threading.Thread(target=self._watch, name=f"record-{self.id}", daemon=True).start()
 
     def run(self) -> JobStatus:
         """A Ctrl-C, or quitting the debugger, cancels the job and is raised after the clean-up."""
@@ -62,8 +66,7 @@ class InlineJob:
 
     def status(self) -> JobStatus:
         with self._lock:
-            for launch, ctx in self._launches:
-                self._tell(events.AttemptProgressed(launch.attempt, ctx.fraction, ctx.status))
+            self._note_progress()
             return self.record.status()
 
     def attempts(self) -> list[AttemptRecord]:
@@ -75,6 +78,18 @@ class InlineJob:
 
     def cancel(self) -> None:
         self._tell(events.CancelRequested(self.id))
+
+    def _watch(self) -> None:
+        while not wait([self.outcome], POLL_SECONDS).done:
+            with self._lock:
+                self._note_progress()
+                if self.record.poll():
+                    self.cancel()
+
+    def _note_progress(self) -> None:
+        for launch, ctx in self._launches:
+            progress = (ctx.fraction, ctx.status, private_memory())
+            self._tell(events.AttemptProgressed(launch.attempt, *progress))
 
     def _run_next(self, file: IO[bytes]) -> bool:
         """Say whether this thread is still the job's."""
@@ -116,7 +131,7 @@ class InlineJob:
             inputs = self._shuffle.segments(launch.inputs, attempt.task)
             if not self._shuffle.outputs:  # an earlier stage's segments
                 file.truncate(0)
-        work = perform(launch, self._package, _read(file, inputs), ctx)
+        work = perform(launch, self._package, _read(file, inputs), ctx, self._profile)
         stored = []
         try:
             while True:
@@ -127,6 +142,8 @@ class InlineJob:
         except StopIteration as done:
             if attempt.kind == "map":
                 self._shuffle.outputs[attempt] = stored
+            with self._lock:
+                self.record.reported(done.value)
             return events.AttemptSucceeded(attempt, done.value, private_memory())
         finally:
             work.close()
@@ -145,8 +162,7 @@ class InlineJob:
                     case commands.Release():
                         self._shuffle.release(command.sources)
                     case commands.Finish():
-                        self.record.close(command.status)
-                        self.outcome.set_result(command.status)
+                        self.outcome.set_result(self.record.close(command.status))
 
 
 def _read(file: IO[bytes], segments: Sequence[Stored]) -> Iterator[pa.Buffer]:

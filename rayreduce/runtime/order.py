@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from rayreduce.history.archive import Archive
 from rayreduce.runtime.sharing import SharedPaths
 from rayreduce.runtime.workplace import Workplace
 from rayreduce.spec.work import Submission
@@ -17,3 +18,5 @@ class Order:
     """Only on a Ray of the driver's own."""
     paths: SharedPaths | None = None
     """Only on a cluster."""
+    archive: Archive | None = None
+    """The driver's, on a Ray of its own. A cluster's jobs are recorded in the head's."""

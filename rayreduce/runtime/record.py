@@ -1,20 +1,40 @@
 """What is kept of a job: its status, its attempts and what they printed.
 
-Each runner opens a `JobRecord` on submission, passes it all that is printed, and closes it.
+Each runner opens a `JobRecord` on submission, passes it all that is printed, polls it twice a
+second, and closes it. The record answers from memory, and feeds the history and the metrics.
 """
 
-from collections import deque
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from dataclasses import replace
+from heapq import nlargest
 from itertools import islice
+from typing import TYPE_CHECKING
 
+from rayreduce.history.archive import Archive
+from rayreduce.history.entries import Summary
+from rayreduce.history.secrets import Redactor, environment_secrets, url_secrets
+from rayreduce.history.writer import Writer
+from rayreduce.runtime.profiling import ProfiledReport
 from rayreduce.scheduler.core import Scheduler
-from rayreduce.scheduler.status import AttemptId, AttemptRecord, JobStatus
+from rayreduce.scheduler.status import AttemptId, AttemptRecord, Ending, HotLine, JobStatus
 from rayreduce.sizes import KiB, MiB
+from rayreduce.spec.work import StageSettings, Submission
 
+if TYPE_CHECKING:
+    from rayreduce.runtime.metrics import Metrics
+    from rayreduce.runtime.order import Order
+
+POLL_SECONDS = 0.5
 ATTEMPT_LOG_LIMIT = 64 * KiB  # characters: an attempt's first and last words
 JOB_LOG_LIMIT = 16 * MiB
 _LAST_WORDS = 2 * KiB  # all that is kept of an attempt once the job's limit is reached
 _STREAM_LIMIT = 4 * MiB  # what a slow driver may fall behind
 _GAP = "\n[some output is left out]\n"
+_HOT_LINES = 20
+_REST = 100  # times as long as a save took, so that one with 100,000 partitions is made seldom
+_LONGEST_REST = 5
 
 
 class JobRecord:
@@ -27,9 +47,45 @@ class JobRecord:
         self._logged = 0
         self._stream: deque[str] = deque()
         self._streamed = self._stream_start = 0
+        self._settings: tuple[StageSettings, ...] = ()
+        self._profile: dict[HotLine, float] = defaultdict(float)
+        self._redactor = Redactor()
+        self._addresses: dict[str, str] = {}
+        self._writer: Writer | None = None
+        self._metrics: Metrics | None = None
+        self._saved: list[Ending | None] = []  # how each attempt had ended, as last saved
+        self._saved_running: list[int] = []
+        self._next_save = 0.0
+
+    def open(self, submission: Submission, archive: Archive | None = None) -> None:
+        """Call it before the scheduler hears of the job."""
+        self._settings = submission.stages
+        archive = archive or Archive.here()
+        if submission.recorded and archive.size:
+            variables = (submission.runtime_env or {}).get("env_vars", {})
+            self._redactor.learn(
+                environment_secrets()
+                | environment_secrets(variables)
+                | url_secrets(submission.output)
+            )
+            self._writer = Writer(archive, self.id, self._redactor)
+
+    def open_order(self, order: "Order") -> None:
+        self.open(order.submission, order.archive)
+        if order.workplace:
+            self._redactor.learn(environment_secrets(order.workplace.environ))
+        else:
+            from rayreduce.runtime.metrics import metrics
+
+            self._metrics = metrics()
+
+    def meet(self, node: str, address: str, secrets: Iterable[str]) -> None:
+        """A cluster's node is about to work for the job. These are its environment's secrets."""
+        self._addresses[node] = address
+        self._redactor.learn(secrets)
 
     def status(self) -> JobStatus:
-        return self.final or self._scheduler.status(self.id)
+        return self.final or self._completed(self._scheduler.status(self.id))
 
     def attempts(self) -> list[AttemptRecord]:
         return self._attempts if self.final else self._scheduler.attempts(self.id)
@@ -46,6 +102,8 @@ class JobRecord:
         while self._streamed > _STREAM_LIMIT:
             self._streamed -= len(self._stream.popleft())
             self._stream_start += 1
+        if writer := self._writer:
+            writer.printed(attempt, text)
 
     def printed_since(self, cursor: int) -> tuple[str, int]:
         """What all attempts have printed since an earlier call, and the next cursor."""
@@ -53,11 +111,58 @@ class JobRecord:
         text = "".join(islice(self._stream, max(skip, 0), None))
         return (_GAP if skip < 0 else "") + text, self._stream_start + len(self._stream)
 
-    def close(self, status: JobStatus) -> None:
+    def reported(self, result: object) -> None:
+        """An attempt has succeeded with this result."""
+        for line in result.profile if isinstance(result, ProfiledReport) else ():
+            self._profile[line._replace(seconds=0)] += line.seconds
+
+    def poll(self) -> bool:
+        """Save what is new, and say whether another process has asked for the job to stop."""
+        if self.final or not (self._writer or self._metrics):
+            return False
+        if time.monotonic() >= self._next_save:
+            began, running, seen = time.thread_time(), self._saved_running, len(self._saved)
+            attempts = self._scheduler.attempts(self.id, since=seen, also=running)
+            positions = [*running, *range(seen, seen + len(attempts) - len(running))]
+            self._save(self.status(), dict(zip(positions, attempts, strict=True)))
+            rest = min(_REST * (time.thread_time() - began), _LONGEST_REST)
+            self._next_save = time.monotonic() + rest
+        return self._writer is not None and self._writer.is_asked_to_stop()
+
+    def close(self, status: JobStatus) -> JobStatus:
         """The job has ended, and the record takes over from the scheduler."""
         self._attempts = self._scheduler.attempts(self.id)
-        self.final = status
+        final = self._completed(status)
+        self._save(final, dict(enumerate(self._attempts)))  # a rollback changes an old ending
+        self.final, self._writer, self._saved = final, None, []
         self._scheduler.forget(self.id)
+        return final
+
+    def _completed(self, status: JobStatus) -> JobStatus:
+        hottest = nlargest(_HOT_LINES, self._profile.items(), key=lambda item: item[1])
+        profile = tuple(line._replace(seconds=seconds) for line, seconds in hottest)
+        return replace(status, settings=self._settings, profile=profile)
+
+    def _save(self, status: JobStatus, attempts: dict[int, AttemptRecord]) -> None:
+        """`attempts` are by position: all that are new or were running, and perhaps more."""
+        saved, nodes = self._saved, tuple(self._scheduler.nodes())
+        saved += [None] * (max(attempts, default=-1) + 1 - len(saved))
+        changed = {  # a map that had succeeded gets a message when its output is lost
+            at: a
+            for at, a in attempts.items()
+            if not a.ending or a.ending != saved[at] or a.message
+        }
+        if self._writer:
+            summary = Summary(status, time.time(), nodes, self._addresses)
+            self._writer.save(summary, list(changed.values()))
+        if self._metrics:
+            self._metrics.attempts_ended(
+                a for at, a in changed.items() if a.ending and not saved[at]
+            )
+            self._metrics.update(status, nodes)
+        for at, attempt in changed.items():
+            saved[at] = attempt.ending
+        self._saved_running = [at for at in changed if saved[at] is None]
 
 
 def shorten(text: str, limit: int) -> str:

@@ -1,5 +1,6 @@
 """The scheduler: routes each event to its job, then shares the free cores among the jobs."""
 
+from collections.abc import Iterable
 from heapq import heapify, heappop, heapreplace
 from itertools import count
 from math import inf
@@ -65,9 +66,11 @@ class Scheduler:
         """It costs in proportion to the running attempts and the reducers, not the maps."""
         return self._jobs[job].status()
 
-    def attempts(self, job: str) -> list[AttemptRecord]:
-        """Every attempt that this scheduler launched for the job, in that order."""
-        return [attempt.record() for attempt in self._jobs[job].attempts.all]
+    def attempts(self, job: str, since: int = 0, also: Iterable[int] = ()) -> list[AttemptRecord]:
+        """Every attempt that this scheduler launched for the job, in that order. Or only those at
+        the positions `also`, and then those from the position `since` on."""
+        launched = self._jobs[job].attempts.all
+        return [one.record() for one in (*(launched[at] for at in also), *launched[since:])]
 
     def forget(self, job: str) -> None:
         if not self._jobs[job].finished:

@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import Literal, NamedTuple
 
 from rayreduce.context import Counters
+from rayreduce.spec.work import StageSettings
 
 JobState = Literal["running", "succeeded", "failed", "cancelled"]
 
@@ -150,6 +151,16 @@ class StageStatus:
         return tuple(sorted(loads, key=lambda load: -load.records)[:10])
 
 
+class HotLine(NamedTuple):
+    """A line of the user's code, with the time that went on it and on what it calls."""
+
+    function: str
+    file: str
+    line: int
+    source: str
+    seconds: float
+
+
 @dataclass(frozen=True)
 class JobStatus:
     id: str
@@ -164,6 +175,10 @@ class JobStatus:
     counters: Counters
     """Summed over the stages."""
     stages: tuple[StageStatus, ...]
+    settings: tuple[StageSettings, ...] = ()
+    """Of each stage. The runtime fills in this and the profile."""
+    profile: tuple[HotLine, ...] = ()
+    """Slowest first, if the job was run with `profile=True`."""
 
 
 @dataclass(frozen=True)

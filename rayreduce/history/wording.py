@@ -1,0 +1,86 @@
+"""How the terminal and the pages put a job's figures."""
+
+import time
+from collections.abc import Mapping
+from itertools import pairwise
+
+from rayreduce.scheduler.status import AttemptRecord, JobStatus
+from rayreduce.sizes import format_size
+from rayreduce.spec.work import StageSettings
+
+BUILT_IN_GROUPS = ("task", "job")
+
+
+def elapsed(job: JobStatus) -> float:
+    return max((job.end_time or time.time()) - job.start_time, 0)
+
+
+def run_time(attempt: AttemptRecord) -> float:
+    """Without the wait for a slot, unless it never got one."""
+    return max((attempt.end_time or time.time()) - (attempt.start_time or attempt.launch_time), 0)
+
+
+def task_seconds(job: JobStatus) -> float:
+    """The time of the maps and reduces, to which a profile's lines are compared."""
+    phases = (seconds for s in job.stages for seconds in (s.map_seconds, s.reduce_seconds))
+    profiled = sum(line.seconds for line in job.profile)  # which counts losing attempts too
+    return max(sum(sum(seconds.values()) for seconds in phases), profiled)
+
+
+def fraction(job: JobStatus) -> float:
+    """Stages count alike, and so do a stage's maps and its reduces."""
+    done = 0.0
+    for stage in job.stages:
+        halves = [tasks.fraction for tasks in (stage.maps, stage.reduces) if tasks.total]
+        done += 1 if stage.phase == "done" else sum(halves) / max(len(halves), 1)
+    return done / len(job.stages)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 59.95:
+        return f"{seconds:.1f} s"
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes} min {seconds} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def clock(when: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(when))
+
+
+def counters(job: JobStatus) -> dict[str, dict[str, str]]:
+    """By group, as text, without the built-in counters that are zero."""
+    groups = {}
+    for group, named in job.counters.items():
+        built_in = group in BUILT_IN_GROUPS
+        groups[group] = {
+            name: format_size(value) if built_in and name.endswith("_bytes") else f"{value:,}"
+            for name, value in named.items()
+            if value or not built_in
+        }
+    return {group: shown for group, shown in groups.items() if shown}
+
+
+def settings(stage: StageSettings) -> dict[str, str]:
+    return stage.shown | {
+        "task_memory": format_size(stage.task_memory),
+        "task_timeout": f"{stage.task_timeout:g} s",
+        "max_attempts": str(stage.max_attempts),
+        "max_bad_records": str(stage.max_bad_records),
+        "speculative": str(stage.speculative),
+    }
+
+
+def node_name(node: str, addresses: Mapping[str, str]) -> str:
+    """Ray's ids are long, and several nodes may share an address."""
+    if node in addresses:
+        return f"{addresses[node]} ({node[:6]})"
+    return node[:6] if addresses else "local"
+
+
+def gist(message: str) -> str:
+    """The line of a traceback that names the exception, or else the first line."""
+    lines = message.strip().splitlines() or [""]
+    after_frames = (line for above, line in pairwise(lines) if above[:2] == "  " != line[:2])
+    return [lines[0], *filter(None, after_frames)][-1][:300]

@@ -1,0 +1,159 @@
+"""Writes one job's history. A disk that is full or read-only never fails the job."""
+
+import fcntl
+import os
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import IO
+
+from rayreduce.history import entries
+from rayreduce.history.archive import Archive
+from rayreduce.history.entries import Summary
+from rayreduce.history.secrets import Redactor
+from rayreduce.scheduler.status import AttemptId, AttemptRecord
+from rayreduce.sizes import KiB, MiB
+
+# In characters. A job's output is kept whole up to the first limit. After it, each attempt keeps
+# its last words up to the second, and a failed one up to the third.
+WHOLE_LOG, LAST_WORDS_LOG, FAILURES_LOG = 8 * MiB, 12 * MiB, 16 * MiB
+LAST_WORDS = 4 * KiB
+GAP = "[some output is left out]\n"
+
+_MAX_WAITING = 1 * MiB  # of output in memory
+_MAX_LINE = 64 * KiB
+_PRUNE_SECONDS = 60
+
+# Listing the folder would cost a small job more than all the rest of its recording. So a process
+# does it now and then beside a job, and when its own jobs have filled the room that it last found.
+_next_pruning: dict[Archive, float] = {}
+_free: dict[Archive, int] = {}
+
+
+class Writer:
+    def __init__(self, archive: Archive, job: str, redact: Redactor) -> None:
+        self._archive, self._job, self._redact = archive, job, redact
+        self._lock = threading.RLock()
+        self._waiting: dict[AttemptId, list[str]] = defaultdict(list)
+        self._cut: set[AttemptId] = set()
+        self._waiting_size = self._logged = self._written = 0
+        self._events: IO[bytes] | None = None
+        self._intact = True
+        with suppress(OSError):
+            self._events = self._open()
+        if time.monotonic() > _next_pruning.get(archive, 0):
+            _next_pruning[archive] = time.monotonic() + _PRUNE_SECONDS
+            threading.Thread(target=self._prune, daemon=True).start()
+
+    def printed(self, attempt: AttemptId, text: str) -> None:
+        with self._lock:
+            self._waiting[attempt].append(text)
+            self._waiting_size += len(text)
+            if self._waiting_size > _MAX_WAITING:
+                self._append(self._take_lines())
+
+    def save(self, summary: Summary, attempts: Sequence[AttemptRecord]) -> None:
+        """`attempts` are those that have changed. The summary is last, so it is never ahead."""
+        redact = self._redact
+        with self._lock:
+            if self._events is None:
+                return
+            events = self._take_lines()
+            for attempt in attempts:
+                if attempt.ending and attempt.id in self._waiting:
+                    events += self._take_rest(attempt.id, attempt.ending.is_failure)
+            if summary.status.state != "running":
+                events += b"".join(self._take_rest(name, False) for name in list(self._waiting))
+            if attempts:
+                rows = [entries.to_row(a, redact(a.label), redact(a.message)) for a in attempts]
+                events += entries.pack(entries.ATTEMPTS, rows)
+            self._append(events)
+            data = entries.dump_summary(replace(summary, status=redact.status(summary.status)))
+            new = self._archive.path(self._job, "new")
+            with suppress(OSError):
+                with open(new, "wb", opener=_private) as file:
+                    file.write(data)
+                os.replace(new, self._archive.path(self._job, "json"))
+            if summary.status.state != "running":
+                self._close(len(data))
+
+    def is_asked_to_stop(self) -> bool:
+        return os.path.exists(self._archive.path(self._job, "kill"))
+
+    def _open(self) -> IO[bytes]:
+        os.makedirs(self._archive.folder, 0o700, exist_ok=True)
+        file = open(self._archive.path(self._job, "events"), "a+b", 0, opener=_private)  # noqa: SIM115
+        if not file.tell():
+            fcntl.flock(file, fcntl.LOCK_EX)
+            return file
+        for _ in range(100):  # a reader holds it for a moment, but a frozen tracker for good
+            with suppress(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            time.sleep(0.001)
+        file.seek(0)
+        file.truncate(max((end for _, end in entries.unpack(file)), default=0))  # a torn event
+        file.write(entries.pack(entries.RESUMED, time.time()))
+        return file
+
+    def _close(self, summary_size: int) -> None:
+        assert self._events is not None
+        self._events.close()
+        self._events = None
+        with suppress(OSError):
+            os.remove(self._archive.path(self._job, "kill"))
+        archive = self._archive
+        _free[archive] = _free.get(archive, archive.size) - self._written - summary_size
+        if _free[archive] < 0:
+            self._prune()
+
+    def _append(self, events: bytes) -> None:
+        """Nothing may follow a torn event."""
+        if events and self._events and self._intact:
+            self._intact = False
+            with suppress(OSError):
+                self._intact = self._events.write(events) == len(events)
+            self._written += len(events)
+
+    def _take_lines(self) -> bytes:
+        """Only whole lines, since a secret may have been printed in pieces."""
+        events = []
+        for attempt, pieces in list(self._waiting.items()):
+            text = "".join(pieces)
+            end = text.rfind("\n") + 1
+            if len(text) - end > _MAX_LINE:
+                end = len(text)
+            lines, rest = self._redact(text[:end]), text[end:]
+            if (room := WHOLE_LOG - self._logged) > 0 and lines:
+                events.append(self._log(attempt, lines[:room]))
+                lines = lines[room:]
+            if len(lines) > LAST_WORDS:
+                self._cut.add(attempt)
+                lines = lines[-LAST_WORDS:]
+            if lines or rest:
+                pieces[:] = lines, rest
+            else:
+                del self._waiting[attempt]
+        self._waiting_size = 0
+        return b"".join(events)
+
+    def _take_rest(self, attempt: AttemptId, failed: bool) -> bytes:
+        text = self._redact("".join(self._waiting.pop(attempt)))
+        if self._logged >= (FAILURES_LOG if failed else LAST_WORDS_LOG):
+            return self._log(attempt, GAP)
+        return self._log(attempt, f"\n{GAP}{text}" if attempt in self._cut else text)
+
+    def _log(self, attempt: AttemptId, text: str) -> bytes:
+        self._logged += len(text)
+        return entries.pack(entries.PRINTED, attempt[1:], text)
+
+    def _prune(self) -> None:
+        with suppress(OSError):
+            _free[self._archive] = self._archive.size - self._archive.prune()
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)

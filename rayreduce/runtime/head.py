@@ -1,0 +1,38 @@
+"""Reads a cluster's history from any of its nodes.
+
+The history is on the head's disk. A plain task reads it there, so it takes none of the
+JobTracker's time, and is within reach when the cluster has been restarted and has no tracker yet.
+"""
+
+from functools import cache
+from typing import Any
+
+import ray
+
+from rayreduce.errors import RayReduceError
+from rayreduce.history.archive import Archive
+
+_ANSWER_SECONDS = 60
+
+
+def read_on_head(method: str, *args: Any) -> Any:
+    """Call a method of the head's `Archive`."""
+    try:
+        return ray.get(_task().remote(method, *args), timeout=_ANSWER_SECONDS)
+    except ray.exceptions.RayError as error:
+        if isinstance(cause := getattr(error, "cause", None), RayReduceError):
+            raise cause from None
+        raise RayReduceError(f"The head does not give its job history. {error}") from None
+
+
+def addresses() -> dict[str, str]:
+    return {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
+
+
+@cache
+def _task() -> Any:
+    return ray.remote(num_cpus=0, resources={"node:__internal_head__": 0.001})(_read)
+
+
+def _read(method: str, *args: Any) -> Any:
+    return getattr(Archive.here(), method)(*args)

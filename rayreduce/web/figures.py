@@ -1,0 +1,97 @@
+"""What a job's page shows, chosen from what may be a great deal."""
+
+import statistics
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from heapq import nlargest
+from typing import NamedTuple
+
+from rayreduce.history import wording
+from rayreduce.history.entries import History
+from rayreduce.scheduler.status import AttemptId, AttemptRecord, Ending, Kind, Locality
+
+_PHASES = ("read", "mapper", "combiner", "sort", "spill", "shuffle", "reducer", "write", "other")
+
+_COLUMNS = 128
+_EACH_SORT = 8  # of attempts that are running, that failed, and so on
+_SLOWEST = 5
+_LOGS = 20
+_PLACES = {
+    Locality.NODE: "on the block's node",
+    Locality.RACK: "in its rack",
+    Locality.REMOTE: "elsewhere",
+    Locality.ANY: "input not in blocks",
+}
+
+
+class Slice(NamedTuple):
+    style: str
+    label: str
+    share: float
+
+
+class Column(NamedTuple):
+    """A partition, or the largest of several neighbours."""
+
+    partition: int
+    records: int
+
+
+class Partitions(NamedTuple):
+    columns: list[Column]
+    each: int
+    """How many partitions a column stands for."""
+    largest: Column
+    median: int
+
+
+def partitions(records: Sequence[int]) -> Partitions | None:
+    if len(records) < 2 or not any(records):
+        return None
+    each = -(-len(records) // _COLUMNS)
+    loads = [Column(*load) for load in enumerate(records)]
+    columns = [max(loads[at : at + each], key=_records) for at in range(0, len(loads), each)]
+    return Partitions(columns, each, max(columns, key=_records), int(statistics.median(records)))
+
+
+def _records(column: Column) -> int:
+    return column.records
+
+
+def phases(seconds: Mapping[str, float]) -> list[Slice]:
+    """In the order of a record's way through them, without the slivers."""
+    total = sum(seconds.values())
+    return [Slice(p, p, seconds[p] / total) for p in _PHASES if seconds.get(p, 0) > total / 200]
+
+
+def locality(attempts: Sequence[AttemptRecord], stage: int) -> list[Slice]:
+    """Where the maps that succeeded ran, seen from their input."""
+    maps = (a for a in attempts if a.id.kind is Kind.MAP and a.id.stage == stage)
+    counts = Counter(a.locality for a in maps if a.ending is Ending.SUCCEEDED)
+    return [Slice(p, _PLACES[p], counts[p] / counts.total()) for p in Locality if counts[p]]
+
+
+def notable(attempts: Sequence[AttemptRecord]) -> list[AttemptRecord]:
+    """Those that failed, run, were second tries, or took longest."""
+    tasks = [a for a in attempts if a.id.kind in (Kind.MAP, Kind.REDUCE)]
+    chosen = [
+        *[a for a in attempts if a.ending and a.ending.is_failure][-_EACH_SORT:],
+        *[a for a in attempts if a.ending is None][:_EACH_SORT],
+        *[a for a in tasks if a.id.number][-_EACH_SORT:],
+        *nlargest(_SLOWEST, tasks, key=wording.run_time),
+    ]
+    return list({id(attempt): attempt for attempt in chosen}.values())
+
+
+def culprit(history: History) -> AttemptRecord | None:
+    """The attempt whose failure ended the job or, if it goes on, the latest to fail."""
+    failed = [a for a in history.attempts if a.ending and a.ending.is_failure]
+    tasks = [a for a in failed if a.id.kind is not Kind.ABORT]
+    return max(tasks or failed, key=lambda attempt: attempt.end_time or 0, default=None)
+
+
+def some_logs(history: History) -> dict[AttemptId, str]:
+    """Those of failed attempts first."""
+    failed = {a.id for a in history.attempts if a.ending and a.ending.is_failure}
+    names = sorted(history.logs, key=lambda name: name not in failed)[:_LOGS]
+    return {name: history.logs[name] for name in names}

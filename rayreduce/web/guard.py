@@ -1,0 +1,72 @@
+"""Who may see the pages, and who may press their buttons."""
+
+import hmac
+import ipaddress
+import secrets
+from urllib.parse import urlsplit
+
+from flask import abort, redirect, request
+from werkzeug import Response
+
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:; "
+    "script-src 'self'; connect-src 'self'; form-action 'self'; frame-ancestors 'none'; "
+    "base-uri 'none'",
+    "Cache-Control": "no-store",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+class Guard:
+    """With no token, only requests that name this machine's loopback get in. That shuts out a
+    site whose own name has been pointed at 127.0.0.1. The port may differ, as through a tunnel.
+    """
+
+    def __init__(self, token: str | None) -> None:
+        self._token = token
+        self._cookie = f"rayreduce-{secrets.token_hex(4)}"  # a host's ports share their cookies
+        self._ticket = secrets.token_urlsafe()
+        self.form_key = secrets.token_urlsafe()
+        """Each form carries it. Another site cannot read our pages, so its forms cannot."""
+
+    def admit(self) -> Response | None:
+        if self._token is None:
+            if not is_loopback(_host_name()):
+                abort(403, "These pages answer only to localhost. Open them by that name.")
+        elif request.method == "GET" and _same(request.args.get("token"), self._token):
+            response = redirect("/")  # takes the token out of the address bar
+            response.set_cookie(self._cookie, self._ticket, httponly=True, samesite="Lax")
+            return response
+        elif not (
+            _same(request.cookies.get(self._cookie), self._ticket)
+            or _same(request.headers.get("Authorization"), f"Bearer {self._token}")
+        ):
+            abort(401, "These pages need a token. Open the address that `rayreduce ui` printed.")
+        if request.method not in ("GET", "HEAD"):
+            from_here = request.headers.get("Sec-Fetch-Site", "same-origin") == "same-origin"
+            if not (from_here and _same(request.form.get("key"), self.form_key)):
+                abort(403, "That request did not come from these pages. Reload, and try again.")
+        return None
+
+    def harden(self, response: Response) -> Response:
+        response.headers.update(_HEADERS)
+        return response
+
+
+def _host_name() -> str:
+    try:
+        return urlsplit(f"//{request.host}").hostname or "" if "Host" in request.headers else ""
+    except ValueError:
+        return ""
+
+
+def _same(given: str | None, expected: str) -> bool:
+    return given is not None and hmac.compare_digest(ascii(given), ascii(expected))

@@ -1,0 +1,52 @@
+"""Serves the pages."""
+
+import logging
+import secrets
+import socket
+from urllib.parse import urlencode
+
+from waitress.server import create_server
+
+from rayreduce.api.client import Client
+from rayreduce.errors import RayReduceError
+from rayreduce.web.app import make_app
+from rayreduce.web.guard import is_loopback
+
+_SHORTEST_TOKEN = 16
+_MAX_REQUEST = 64 * 1024  # a form of ours has one field
+
+
+class Server:
+    """It listens once it is made. Anywhere but on loopback it has a token, given or made up."""
+
+    def __init__(self, client: Client, host: str, port: int, token: str | None = None) -> None:
+        if token is not None and len(token) < _SHORTEST_TOKEN:
+            raise RayReduceError(
+                f"RAYREDUCE_UI_TOKEN must have at least {_SHORTEST_TOKEN} characters. Leave it "
+                "unset to have one made up."
+            )
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            listener = socket.create_server((host, port), family=family)
+        except OSError as error:
+            raise RayReduceError(
+                f"Cannot listen on port {port} of {host} ({error.strerror}). Choose another with "
+                "--port or --host."
+            ) from None
+        address, port = listener.getsockname()[:2]
+        if not is_loopback(address):
+            token = token or secrets.token_urlsafe()
+        name = socket.gethostname() if address in ("0.0.0.0", "::") else address
+        query = f"?{urlencode({'token': token})}" if token else ""
+        self.url = f"http://{f'[{name}]' if ':' in name else name}:{port}/{query}"
+        logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # it warns of any wait
+        self._server = create_server(
+            make_app(client, token), sockets=[listener], max_request_body_size=_MAX_REQUEST
+        )
+
+    def run(self) -> None:
+        """Until Ctrl-C."""
+        self._server.run()
+
+    def close(self) -> None:
+        self._server.close()

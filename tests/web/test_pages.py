@@ -1,0 +1,155 @@
+import re
+import socket
+
+import pytest
+from clusters import wait_until
+from gates import Gate
+from helpers import total, write, write_lines
+from tallies import tally, write_numbers
+
+import rayreduce as rr
+from benchmarks.history import record_large_job
+from rayreduce.web.app import make_app
+from rayreduce.web.server import Server
+from rayreduce.web.timeline import MAX_BARS, lay_out
+
+EVIL = "<script>alert(1)</script>\"'><img src=x>"
+TOKEN = "a-token-of-some-length"
+
+
+@pytest.fixture
+def site():
+    return make_app(rr.Client()).test_client()
+
+
+def text(response, code=200):
+    assert response.status_code == code, response.text[-500:]
+    return response.text.partition("</style>")[2]
+
+
+def form_key(site):
+    return re.search(r'name="key" value="([^"]+)"', text(site.get("/store")))[1]
+
+
+def test_empty_and_unknown(site):
+    assert "The store is empty" in text(site.get("/store"))
+    assert "There is no job" in text(site.get("/jobs/nope"), 404)
+    assert "matches nothing" in text(site.get("/store?path=nope"), 400)
+    text(site.get("/nothing"), 404)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_jobs_text_stays_text(site, tmp_path, fails):
+    def mapper(_, line):
+        print(EVIL)
+        rr.counter(EVIL, EVIL).add()
+        if line == "bad" or fails:
+            raise ValueError(EVIL)
+        yield EVIL, 1
+
+    source = write_lines(tmp_path / EVIL.replace("/", ""), ["a", "bad"])
+    first = rr.Job(mapper, total, name=EVIL, reducers=2, max_bad_records=1)
+    handle = rr.Pipeline(first, rr.Job()).submit(source, tmp_path / "<img src=y>", runner="inline")
+    wait_until(handle.done)
+    assert handle.status().state == ("failed" if fails else "succeeded")
+    paths = ("", "/report", "/attempts", "/attempts/s0-map-00000-0")
+    pages = [text(site.get(path)) for path in ("/", *(f"/jobs/{handle.id}{p}" for p in paths))]
+    for page in pages if fails else [*pages, handle.result()._repr_html_()]:
+        assert "&lt;script&gt;alert(1)" in page
+        assert "<script>" not in page
+        assert "<img" not in page
+
+
+def test_a_report_needs_nothing_else(site, tmp_path):
+    result = tally().run(write_numbers(tmp_path / "in"), tmp_path / "out", runner="inline")
+    page = site.get(f"/jobs/{result.id}/report").text
+    assert "Partition sizes" in page
+    assert re.findall(r'(?:href|src|action)="(?!data:)|<script|url\(|@import', page) == []
+
+
+@pytest.mark.parametrize(
+    ("host", "code"),
+    [
+        *(("localhost:50030", 200), ("127.0.0.1:8000", 200), ("[::1]:50030", 200)),
+        *(("example.test", 403), ("localhost.example.test", 403), ("127.0.0.1.example.test", 403)),
+    ],
+)
+def test_only_loopback_names_are_answered(site, host, code):
+    response = site.get("/", headers={"Host": host})
+    assert response.status_code == code
+    assert "frame-ancestors 'none'" in response.headers["Content-Security-Policy"]
+
+
+def test_a_token_is_needed_once_it_is_set():
+    site = make_app(rr.Client(), TOKEN).test_client()
+    for path in ("/", "/store", "/live.js", "/?token=wrong", "/?token=", "/?token=é"):
+        text(site.get(path), 401)
+    text(site.get("/", headers={"Authorization": f"Bearer {TOKEN}", "Host": "head.test"}))
+    assert site.get(f"/?token={TOKEN}").location == "/"
+    text(site.get("/nodes"))
+
+
+def test_a_server_off_loopback_has_a_token(monkeypatch):
+    class OnTheNetwork(socket.socket):
+        def getsockname(self):
+            return "192.0.2.1", super().getsockname()[1]
+
+    servers = [Server(rr.Client(), "127.0.0.1", 0)]
+    assert re.fullmatch(r"http://127\.0\.0\.1:\d+/", servers[0].url)
+    with pytest.raises(rr.RayReduceError, match="--port"):
+        Server(rr.Client(), "127.0.0.1", int(servers[0].url.split(":")[2][:-1]))
+    with pytest.raises(rr.RayReduceError, match="at least 16"):
+        Server(rr.Client(), "127.0.0.1", 0, "short")
+    listener = OnTheNetwork(fileno=socket.create_server(("127.0.0.1", 0)).detach())
+    monkeypatch.setattr(socket, "create_server", lambda *_, **__: listener)
+    servers.append(Server(rr.Client(), "192.0.2.1", 0))
+    assert re.fullmatch(r"http://192\.0\.2\.1:\d+/\?token=[\w-]{40,}", servers[1].url)
+    for server in servers:
+        server.close()
+
+
+def test_only_our_own_form_kills_a_job(site, tmp_path):
+    gate = Gate(tmp_path / "gate")
+    numbers = write_numbers(tmp_path / "in")
+    handle = tally(lambda _: gate.wait()).submit(numbers, tmp_path / "out", runner="inline")
+    try:
+        wait_until(lambda: "s0-map-00000-0" in text(site.get("/nodes")))
+        kill, key = f"/jobs/{handle.id}/kill", {"key": form_key(site)}
+        text(site.get(kill), 405)
+        text(site.post(kill), 403)
+        text(site.post(kill, data={"key": "guess"}), 403)
+        text(site.post(kill, data=key, headers={"Sec-Fetch-Site": "cross-site"}), 403)
+        assert "data-live" in text(site.get(f"/jobs/{handle.id}"))
+        page = text(site.post(kill, data=key, follow_redirects=True))
+    finally:
+        gate.open()
+    assert "The job was cancelled." in page
+    assert "data-live" not in page
+    assert handle.status().state == "cancelled"
+
+
+def test_the_block_store_shows_files_replicas_and_damage(site, home, tmp_path):
+    rr.fs.put(write(tmp_path / "in", "x" * 2_500_000), "/a b/<i>&x[1]", block_size="1MiB")
+    assert 'href="/store?path=%2Fa+b"' in text(site.get("/store"))
+    page = text(site.get("/store", query_string={"path": "/a b/<i>&x[1]"}))
+    assert "&lt;i&gt;&amp;x[1]" in page
+    assert page.partition('id="blocks"')[2].count("local") == 3
+
+    def check():
+        return text(site.post("/store/check", data={"key": form_key(site)}, follow_redirects=True))
+
+    assert "healthy" in check()
+    block = max(filter(lambda p: p.is_file(), home.rglob("*")), key=lambda p: p.stat().st_size)
+    block.write_bytes(block.read_bytes().replace(b"xxxx", b"xxxy", 1))
+    assert "Damaged file" in check()
+
+
+def test_a_large_job_is_drawn_with_few_bars_and_hides_no_failure(site):
+    job = record_large_job(5000, nodes=4)
+    history = rr.Client().history(job)
+    bars = [bar for lanes in lay_out(history).nodes.values() for lane in lanes for bar in lane.bars]
+    assert len(bars) < 2 * MAX_BARS < len(history.attempts) == sum(bar.count for bar in bars)
+    failed = sum(bar.count for bar in bars if "failed" in bar.style)
+    assert failed == history.status.counters["job"]["failed_attempts"] > 0
+    assert "on the block&#39;s node" in text(site.get(f"/jobs/{job}"))
+    assert "Page 2 of 5" in text(site.get(f"/jobs/{job}/attempts?page=2"))
