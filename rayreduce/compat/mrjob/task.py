@@ -2,13 +2,14 @@
 
 It runs the user's script as mrjob's own runners do, with the same lines in and out, but spends far
 less on each record. It is shipped with the job and imports nothing of ours, so it starts quickly
-and under any interpreter that has mrjob.
+and under any Python from 3.10 on.
 """
 
 import gc
 import importlib
 import json
 import os
+import pkgutil
 import re
 import runpy
 import shlex
@@ -37,19 +38,38 @@ _COMMAS = bytes.maketrans(b"\t\n", b",,")
 _CHUNK = 4096  # records between looks at the size
 
 
-def import_mrjob(*modules: str) -> None:
-    """Import parts of mrjob, lending them what Python 3.12 and 3.13 removed."""
-    stand_ins: dict[str, dict[str, Any]] = {
-        "pipes": {"quote": shlex.quote},
-        "distutils": {},
-        "distutils.spawn": {"find_executable": partial(shutil.which, mode=os.X_OK)},
-        "distutils.version": {"LooseVersion": lambda text: [*map(int, re.findall(r"\d+", text))]},
-        "pyspark": {},  # mrjob would spend a second on importing the real one, only for Spark steps
-    }
-    lent = [name for name in stand_ins if name not in sys.modules]
-    for name in lent:
-        sys.modules[name] = types.ModuleType(name)
-        vars(sys.modules[name]).update(stand_ins[name])
+def _module(**contents: Any) -> types.ModuleType:
+    module = types.ModuleType("stand-in")
+    vars(module).update(contents)
+    return module
+
+
+def _deferred(name: str) -> Callable[..., Any]:
+    return lambda *args, **kwargs: pkgutil.resolve_name(name)(*args, **kwargs)
+
+
+# What Python 3.12 and 3.13 removed, and what mrjob would import only for Spark steps.
+_STAND_INS = {
+    "pipes": _module(quote=shlex.quote),
+    "distutils": _module(),
+    "distutils.spawn": _module(find_executable=partial(shutil.which, mode=os.X_OK)),
+    "distutils.version": _module(LooseVersion=lambda text: [*map(int, re.findall(r"\d+", text))]),
+    "pyspark": None,
+}
+# Half of a task's start-up, and of use only to a runner.
+_SPARED_IN_TASKS = {
+    "yaml": None,
+    "urllib.request": _module(
+        **{name: _deferred(f"urllib.request:{name}") for name in ("pathname2url", "urlopen")}
+    ),
+}
+
+
+def import_mrjob(*modules: str, is_task: bool = False) -> None:
+    """Import parts of mrjob with stand-ins for some modules, which the user's script never sees."""
+    stand_ins: dict[str, Any] = _STAND_INS | (_SPARED_IN_TASKS if is_task else {})
+    lent = {name: module for name, module in stand_ins.items() if name not in sys.modules}
+    sys.modules.update(lent)
     try:
         for module in modules:
             importlib.import_module(module)
@@ -239,8 +259,8 @@ def _script_to_run(shipped: str) -> str:
 def main() -> None:
     del sys.argv[0]
     script = _script_to_run(sys.argv[0])
-    del sys.path[0]  # this file's folder
-    import_mrjob("mrjob.job")
+    sys.path = [each for each in sys.path if each != os.path.dirname(os.path.realpath(__file__))]
+    import_mrjob("mrjob.job", is_task=True)
     sys.path[:0] = [os.getcwd(), os.path.dirname(script)]
     from mrjob.job import MRJob
 
