@@ -7,14 +7,11 @@ so two NameNodes can never write to one disk.
 import errno
 import os
 import secrets
-import subprocess
-import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
 from itertools import count
 from typing import IO, Any, cast
@@ -28,7 +25,7 @@ from rayreduce.blockstore.namenode import NameNode
 from rayreduce.blockstore.service import Service, Site
 from rayreduce.errors import RayReduceError
 from rayreduce.home import home
-from rayreduce.session import NAMESPACE, Session, connect, rack_of
+from rayreduce.session import NAMESPACE, Session, rack_of, shared_actor
 from rayreduce.sizes import KiB
 
 _INLINE = 64 * KiB  # a smaller block travels inside the call
@@ -204,19 +201,7 @@ class _Proxy:
 
 
 def _name_node() -> Any:
-    context = ray.get_runtime_context()
-    with suppress(ValueError):
-        return ray.get_actor("NameNode", NAMESPACE)
-    if not context.runtime_env:
-        return _start_name_node()
-    # An actor inherits its maker's runtime_env, whose files go when that job does. So a driver
-    # of its own makes it.
-    environment = {k: v for k, v in os.environ.items() if k != "RAY_JOB_CONFIG_JSON_ENV_VAR"}
-    command = [sys.executable, "-c", f"import {__name__} as it; it._main({context.gcs_address!r})"]
-    made = subprocess.run(command, env=environment, cwd="/", capture_output=True, text=True)
-    if made.returncode:
-        raise ConnectionError(f"The block store's NameNode did not start:\n{made.stderr}")
-    return ray.get_actor("NameNode", NAMESPACE)
+    return shared_actor("NameNode", _start_name_node)
 
 
 def _start_name_node() -> Any:
@@ -229,11 +214,6 @@ def _start_name_node() -> Any:
         max_concurrency=32,
         resources={"node:__internal_head__": 0.001},
     ).remote()
-
-
-def _main(address: str) -> None:
-    connect(address)
-    ray.get(_start_name_node().__ray_ready__.remote())
 
 
 def _live_nodes() -> dict[str, str]:
