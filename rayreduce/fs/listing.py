@@ -112,7 +112,9 @@ def _match(entry: Entry, parts: list[str]) -> Iterator[Entry]:
         if part == "**":
             yield from _match(entry, rest)
         for name, child in children(entry.location).items():
-            if (name == part or fnmatchcase(name, part)) and (is_hidden(part) or not is_hidden(name)):
+            if (name == part or fnmatchcase(name, part)) and (
+                is_hidden(part) or not is_hidden(name)
+            ):
                 yield from _match(child, parts if part == "**" else rest)
 
 
