@@ -32,6 +32,11 @@ NAMESPACE = "rayreduce"
 # Ray keeps a smaller result in its caller's heap, where it cannot spill. Its default is 100 KB.
 INLINE_OBJECT_BYTES = 16_384
 
+SLOT_ENVIRON = {
+    "RAY_max_direct_call_object_size": str(INLINE_OBJECT_BYTES),
+    "PYTHONHASHSEED": "0",  # or a partitioner that calls hash() would split a key's values
+}
+
 LEAN_CONFIG = {
     "max_direct_call_object_size": INLINE_OBJECT_BYTES,
     "worker_niceness": 0,
@@ -43,10 +48,6 @@ LEAN_CONFIG = {
     "event_stats": False,
     "task_events_report_interval_ms": 0,
 }
-
-# The raylet insists on running a dashboard agent. This one waits for the raylet to end, however
-# it does, and then ends the rest of its process group, which would linger for a minute.
-_STAND_IN = "import os, sys; sys.stdin.read(); os.killpg(0, 9)"
 
 _MAKER = """
 import pickle, sys, ray, rayreduce.session
@@ -244,6 +245,8 @@ def _init(address: str, **options: Any) -> None:
     with (
         # Under `uv run`, Ray would upload the working directory and build each worker a new venv.
         patch("ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+        # It would answer SIGTERM with a native stack trace.
+        patch("ray._private.ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
         # It would print every lost worker and node on stdout, which belongs to the user.
         patch("ray._private.worker.listen_error_messages", _nothing),
     ):
@@ -259,7 +262,7 @@ def _join(address: str) -> None:
             address = services.get_ray_address_from_environment(address, None)
         host, port = _parse(address)
         socket.create_connection((host, port), _CONNECT_SECONDS).close()  # Ray retries for minutes
-        if not services.find_node_ids():  # type: ignore[no-untyped-call]
+        if not services.find_node_ids():
             raise _not_on_a_node(address)
         # Ray would swap a loopback address for the public one, where the head may not listen.
         public = ray_constants.ENABLE_RAY_CLUSTER and host not in ("localhost", "127.0.0.1")
@@ -324,18 +327,27 @@ def closed_start() -> Iterator[None]:
 
     _raylet = sys.modules["ray._raylet"]
     real_process, real_raylet = services.start_ray_process, Node.start_raylet
-    stand_in = subprocess.list2cmdline([sys.executable, "-IS", "-c", _STAND_IN])
 
-    def start_process(command: list[str], *args: Any, **options: Any) -> Any:
-        flag = "--dashboard_agent_command="
-        command = [flag + stand_in if part.startswith(flag) else part for part in command]
+    def start_process(node: Any, command: list[str], *args: Any, **options: Any) -> Any:
+        flags = dict(part.partition("=")[::2] for part in command)
+        stand_in = [sys.executable, "-IS", str(Path(__file__).with_name("stand_in.py"))]
+        port = _raylet.get_port_filename(node.node_id, _raylet.RUNTIME_ENV_AGENT_PORT_NAME)
+        lazy = ["runtime_env", f"{node.get_session_dir_path()}/{port}", node.node_ip_address]
+        real_agent = flags["--runtime_env_agent_command"]
+        command = [  # of two flags with one name, the last counts
+            *command,
+            f"--dashboard_agent_command={subprocess.list2cmdline([*stand_in, 'dashboard'])}",
+            f"--runtime_env_agent_command={subprocess.list2cmdline(stand_in + lazy)} {real_agent}",
+        ]
+        options["env_updates"] = (options["env_updates"] or {}) | SLOT_ENVIRON
         return real_process(command, *args, **options)
 
     def start_raylet(node: Any, *args: Any, **options: Any) -> None:
         for port in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
             name = getattr(_raylet, f"{port}_PORT_NAME")
             _raylet.persist_port(node.get_session_dir_path(), node.node_id, name, -1)
-        real_raylet(node, *args, **options)
+        with patch.object(services, "start_ray_process", partial(start_process, node)):
+            real_raylet(node, *args, **options)
         raylet = node.all_processes["raylet"][0].process
         while raylet.poll() is None and not any(  # Ray itself looks once a second
             known.hex() == node.node_id for known in node.get_gcs_client().get_all_node_info()
@@ -350,7 +362,6 @@ def closed_start() -> Iterator[None]:
             "node.Node.start_monitor": _nothing,
             "node.Node.start_log_monitor": _nothing,
             "node.Node.start_raylet": start_raylet,
-            "services.start_ray_process": start_process,
             "services.ConsolePopen": partial(subprocess.Popen, process_group=0),
         }.items():
             patches.enter_context(patch(f"ray._private.{target}", value))

@@ -19,6 +19,7 @@ import ray
 import ray.cluster_utils
 
 from rayreduce import session
+from rayreduce.runtime.remote import Tracker
 
 QUICK_HEALTH_CHECKS = {
     "health_check_initial_delay_ms": 0,
@@ -111,3 +112,14 @@ class Cluster:
 
     def wait_until_dead(self, node):
         wait_until(lambda: not any(n["Alive"] for n in ray.nodes() if n["NodeID"] == node.node_id))
+
+
+def actors(*classes):
+    """The living actors of these classes, as Ray lists them."""
+    table = ray._private.state.actors(actor_state_name="ALIVE").values()
+    return [actor for actor in table if actor["ActorClassName"] in classes]
+
+
+def in_tracker(function):
+    """`function(tracker)`, called inside the JobTracker."""
+    return ray.get(Tracker.of(session.current()).start().__ray_call__.remote(function))

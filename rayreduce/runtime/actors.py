@@ -9,7 +9,8 @@ import ray
 
 @cache
 def actor_class(cls: Any) -> Any:
-    return ray.remote(cls)
+    options: dict[str, Any] = {"enable_task_events": False}  # the history has them
+    return ray.remote(**options)(cls)
 
 
 def on_node(node: str) -> dict[str, Any]:

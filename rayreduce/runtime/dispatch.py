@@ -23,7 +23,7 @@ from rayreduce.scheduler.commands import Launch
 from rayreduce.scheduler.status import AttemptId, Kind
 from rayreduce.spec.work import Cause, Failure
 
-_BEAT = 0.25  # seconds between heartbeats, stretched so as not to exceed:
+_BEAT = 0.5  # seconds between heartbeats, stretched so as not to exceed:
 _BEATS_A_SECOND = 500
 _FORCE_AFTER = GRACE + 0.5  # a slot that has not ended by then is frozen, or holds the GIL
 _FATAL = re.compile(r"Fatal Python error: .*?(?=\n\s*Extension modules|\Z)", re.DOTALL)

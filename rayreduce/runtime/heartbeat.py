@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from queue import SimpleQueue
@@ -79,7 +80,8 @@ class Heartbeat:
             _die()
 
     def _follow(self, pulse: Pulse) -> None:
-        pulse.over.wait(_FIRST_BEAT)
+        if not pulse.over.is_set():
+            time.sleep(_FIRST_BEAT)  # waking for each short attempt would cost it a millisecond
         stop = False
         while not stop:
             with self._lock:

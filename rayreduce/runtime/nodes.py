@@ -105,7 +105,9 @@ class Leases:
             remove_placement_group(self._groups[node].pop()[0])
 
 
-def has_left(driver: str) -> bool:
+def has_left(driver: str | None) -> bool:
+    if driver is None:
+        return False
     worker: Any = ray._private.worker.global_worker
     jobs = worker.gcs_client.get_all_job_info(
         job_or_submission_id=driver,

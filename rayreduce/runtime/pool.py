@@ -3,12 +3,12 @@
 
 import asyncio
 import json
+import os
 import secrets
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import ray
@@ -17,10 +17,10 @@ from rayreduce.runtime.actors import actor_class, kill, on_node
 from rayreduce.runtime.agent import Agents
 from rayreduce.runtime.capture import LastWords, clear_away
 from rayreduce.runtime.clock import now
-from rayreduce.runtime.slot import MapSlot, ReduceSlot, Slot
-from rayreduce.session import INLINE_OBJECT_BYTES
+from rayreduce.runtime.slot import MapSlot, ReduceSlot
+from rayreduce.session import SLOT_ENVIRON
 
-Role = type[Slot]
+Role = type
 
 _DYING = 0.1  # seconds from ray.kill until the process can write no more
 
@@ -147,7 +147,7 @@ class Pool:
     def crew(self, node: str, runtime_env: Mapping[str, Any]) -> Crew:
         key = node, json.dumps(runtime_env, sort_keys=True) if runtime_env else ""
         if key not in self._crews:
-            options = on_node(node) | {"runtime_env": _with_small_objects_stored(runtime_env)}
+            options = on_node(node) | {"runtime_env": _for_slots(runtime_env)}
 
             def start(role: Role, name: str) -> Any:
                 return actor_class(role).options(**options).remote(name, self._tracker, self._local)
@@ -178,16 +178,8 @@ class Pool:
         self._crews = {key: crew for key, crew in self._crews.items() if key[0] != node}
 
 
-def _with_small_objects_stored(runtime_env: Mapping[str, Any]) -> dict[str, Any]:
-    """Keeps segments out of the tracker's heap. Where Ray's own setting already does, a slot
-    needs no `runtime_env` for it, and starts twice as fast."""
-    if _inline_limit() <= INLINE_OBJECT_BYTES:
+def _for_slots(runtime_env: Mapping[str, Any]) -> dict[str, Any]:
+    """Nodes that `session` starts have the variables already, which halves a slot's start."""
+    if SLOT_ENVIRON.items() <= os.environ.items():
         return dict(runtime_env)
-    limit = {"RAY_max_direct_call_object_size": str(INLINE_OBJECT_BYTES)}
-    return {**runtime_env, "env_vars": limit | runtime_env.get("env_vars", {})}
-
-
-@cache
-def _inline_limit() -> float:
-    config = ray._private.state.state.get_system_config()  # type: ignore[no-untyped-call]
-    return float(config.get("max_direct_call_object_size", "inf"))
+    return {**runtime_env, "env_vars": SLOT_ENVIRON | runtime_env.get("env_vars", {})}

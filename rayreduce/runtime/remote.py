@@ -2,8 +2,6 @@
 
 import json
 import logging
-import os
-import subprocess
 import sys
 import tempfile
 import threading
@@ -11,13 +9,14 @@ import time
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import ray
 from ray.exceptions import RayActorError, RayTaskError
 
 from rayreduce.errors import RayReduceError
+from rayreduce.history.archive import Archive
 from rayreduce.runtime.actors import actor_class
 from rayreduce.runtime.order import Order
 from rayreduce.runtime.sharing import SharedPaths
@@ -25,13 +24,27 @@ from rayreduce.runtime.tracker import JobTracker, News
 from rayreduce.runtime.workplace import Workplace
 from rayreduce.scheduler.policy import Policy
 from rayreduce.scheduler.status import AttemptId, AttemptRecord, JobStatus
-from rayreduce.session import NAMESPACE, Session, connect
+from rayreduce.session import NAMESPACE, Session, shared_actor
 from rayreduce.spec.work import Submission
 from rayreduce.terminal import printable
 
 TRACKER_NAME = "JobTracker"
 
 _RESTART_SECONDS = 120  # how long a call waits for a tracker that has died
+
+
+def _make(local: bool, policy: Policy | None) -> Any:
+    tracker = actor_class(JobTracker).options(
+        name=TRACKER_NAME,
+        namespace=NAMESPACE,
+        get_if_exists=True,
+        lifetime="detached",
+        max_restarts=-1,
+        max_concurrency=100_000,  # each running attempt has a heartbeat waiting
+        num_cpus=0,
+        resources={"node:__internal_head__": 0.001},  # where the journal is
+    )
+    return tracker.remote(local, policy)
 
 
 class Tracker:
@@ -53,24 +66,8 @@ class Tracker:
 
     def start(self, policy: Policy | None = None) -> Any:
         """The actor, which is made if the cluster has none."""
-        if self.exists():
-            return self._actor
-        if not self.session.embedded and ray.get_runtime_context().runtime_env:
-            # Every slot of every later job would inherit this driver's runtime_env.
-            command = [sys.executable, "-m", __name__, self.session.address]
-            environ = {k: v for k, v in os.environ.items() if k != "RAY_JOB_CONFIG_JSON_ENV_VAR"}
-            subprocess.run(command, env=environ, cwd="/", capture_output=True)
-        options = actor_class(JobTracker).options(
-            name=TRACKER_NAME,
-            namespace=NAMESPACE,
-            get_if_exists=True,
-            lifetime="detached",
-            max_restarts=-1,
-            max_concurrency=100_000,  # each running attempt has a heartbeat waiting
-            num_cpus=0,
-            resources={"node:__internal_head__": 0.001},  # where the journal is
-        )
-        self._actor = options.remote(self.session.embedded, policy)
+        if self._actor is None:
+            self._actor = shared_actor(TRACKER_NAME, partial(_make, self.session.embedded, policy))
         return self._actor
 
     def call(self, method: str, *args: Any) -> Any:
@@ -154,6 +151,7 @@ def submit(submission: Submission, session: Session, detach: bool) -> RemoteJob:
         driver=None if detach or session.embedded else ray.get_runtime_context().get_job_id(),
         workplace=Workplace.here(session.environ, runtime_env) if session.embedded else None,
         paths=None if session.embedded else SharedPaths.of(submission),
+        archive=Archive.here() if session.embedded else None,
     )
     job = RemoteJob(tracker, submission.id)
     try:
@@ -190,7 +188,3 @@ def _uploaded(wanted: dict[str, Any]) -> dict[str, Any]:
         return dict(json.loads(json.dumps(inherited | env, default=dict)))
     except (ValueError, TypeError, OSError, ray.exceptions.RayError) as error:
         raise RayReduceError(f"The job's runtime_env cannot be used: {error}") from error
-
-
-if __name__ == "__main__":
-    Tracker.of(connect(sys.argv[1])).call("nodes")

@@ -1,5 +1,6 @@
 """The actors that run attempts: each a process, with one attempt at a time on its main thread."""
 
+import gc
 import os
 import sys
 import tempfile
@@ -32,6 +33,8 @@ class Slot:
 
         import rayreduce.runtime.attempt  # noqa: F401
 
+        gc.freeze()
+        gc.set_threshold(50_000)  # by default, each batch of tuples or dicts is swept many times
         pyarrow.set_cpu_count(1)  # the node's other cores have slots of their own
         if not local:  # Ray lends every worker the folders of the driver that made the tracker
             worker: Any = ray._private.worker.global_worker
@@ -45,8 +48,8 @@ class Slot:
     def stream(self, launch: Launch, fresh: Mapping[str, Any]) -> Iterator[Any]:
         """Run an attempt. Yield each segment, which becomes the tracker's object, then the Outcome.
 
-        A slot keeps a kit for each job: "package", "workplace", "shared" and "inputs". Only the
-        parts that have changed since its last attempt of the job come in `fresh`.
+        A slot keeps a kit for each job: "package", "workplace", "profile", "shared" and "inputs".
+        Only the parts that have changed since its last attempt of the job come in `fresh`.
         """
         from rayreduce.runtime.attempt import context_of, perform
 
@@ -66,7 +69,7 @@ class Slot:
                 if kit["workplace"]:
                     stack.enter_context(kit["workplace"].entered())
                 launch = replace(launch, shared=kit["shared"])
-                work = perform(launch, kit["package"], fetcher, pulse.ctx)
+                work = perform(launch, kit["package"], fetcher, pulse.ctx, kit["profile"])
                 stack.enter_context(closing(work))
                 while True:
                     partitions, data = next(work)

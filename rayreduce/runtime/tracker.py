@@ -20,7 +20,7 @@ from rayreduce.runtime.agent import Agents
 from rayreduce.runtime.clock import now
 from rayreduce.runtime.dispatch import Dispatcher
 from rayreduce.runtime.job import TrackedJob
-from rayreduce.runtime.journal import Journal, Unfinished
+from rayreduce.runtime.journal import Fenced, Journal, Unfinished
 from rayreduce.runtime.nodes import Leases, Node, has_left, keep_code
 from rayreduce.runtime.order import Order
 from rayreduce.runtime.pool import Pool
@@ -31,7 +31,7 @@ from rayreduce.scheduler.core import Scheduler
 from rayreduce.scheduler.policy import Policy
 from rayreduce.scheduler.status import AttemptId, AttemptRecord, Checkpoint, JobStatus, NodeStatus
 
-_TICK = 0.1
+_TICK = 0.25
 _SURVEY_EVERY = 0.5
 _FOLLOW_SECONDS = 1
 _CHECK_SECONDS = 10  # a node that takes longer to look at a job's paths does so before its tasks
@@ -40,7 +40,7 @@ _IDLE_SECONDS = 60  # until an idle slot exits, so that the autoscaler can take 
 _FIRST_SLOTS = 32  # started on submission, while the job is being planned
 _SPARE_AFTER = 2  # a shorter job is over before a new ReduceSlot would be up
 _JOBS_KEPT = 200
-_MAX_RESTARTS = 20  # a job that has seen more is probably what kills the tracker
+_MAX_RESTARTS = 8  # a job that has seen more is probably what kills the tracker
 
 
 class News(NamedTuple):
@@ -52,6 +52,7 @@ class News(NamedTuple):
 class JobTracker:
     def __init__(self, local: bool, policy: Policy | None = None) -> None:
         """`local` says that Ray is one driver's own."""
+        gc.freeze()
         gc.set_threshold(50_000)  # collections would take a quarter of a large job's scheduling
         self._local, self._began = local, now()
         node: Any = ray._private.worker._global_node
@@ -59,7 +60,7 @@ class JobTracker:
         self._scheduler = Scheduler(policy)
         self._jobs: dict[str, TrackedJob] = {}
         self._records: dict[str, JobRecord] = {}
-        self._last_finish = now()
+        self._last_finish = self._last_sweep = self._next_sweep = now()
         self._nodes: dict[str, Node] = {}
         self._leases = Leases()
         self._agents = Agents()
@@ -131,9 +132,27 @@ class JobTracker:
     def _tell(self, event: events.Event) -> None:
         try:
             for command in self._scheduler.handle(event, now()):
-                self._carry_out(command)
+                try:
+                    self._carry_out(command)
+                except Fenced:
+                    raise
+                except Exception as error:
+                    self._give_up(command, error)
         except Exception as error:  # fenced, or in a state that only the journal can mend
             _crash(error)
+
+    def _give_up(self, command: commands.Command, error: Exception) -> None:
+        """A fault of ours ends the job that met it, and leaves the others running."""
+        match command:
+            case commands.Launch(attempt=attempt) | commands.Prefetch(source=attempt):
+                name = attempt.job
+            case commands.Journal(checkpoint=checkpoint):
+                name = checkpoint.job
+            case _:
+                raise error
+        told = "".join(traceback.format_exception(error))
+        stop = events.CancelRequested(name, f"The JobTracker could not go on with the job.\n{told}")
+        asyncio.get_running_loop().call_soon(self._tell, stop)
 
     def _carry_out(self, command: commands.Command) -> None:
         match command:
@@ -172,8 +191,7 @@ class JobTracker:
 
     def _finish(self, status: JobStatus) -> None:
         job = self._jobs.pop(status.id)
-        self._journal.finish(status)
-        job.record.close(status)
+        self._journal.finish(job.record.close(status))
         if job.order.paths:
             job.order.paths.remove_marker()
         job.news.set()
@@ -197,6 +215,7 @@ class JobTracker:
                 raise RayReduceError(reason)
 
     def _begin(self, job: TrackedJob, checkpoint: Checkpoint | None) -> None:
+        job.record.open_order(job.order)
         self._jobs[job.record.id], self._records[job.record.id] = job, job.record
         wanted = _FIRST_SLOTS
         for name, node in self._nodes.items():
@@ -204,6 +223,7 @@ class JobTracker:
                 self._pool.crew(name, job.runtime_env).warm(MapSlot, min(node.cores, wanted))
                 wanted -= node.cores
         self._tell(events.JobSubmitted(job.order.submission, checkpoint))
+        job.record.poll()
 
     def _resume(self, entry: Unfinished | JobStatus) -> None:
         if isinstance(entry, JobStatus):
@@ -211,8 +231,13 @@ class JobTracker:
             record.final = entry
             return
         order, checkpoint, restarts = entry
+        if restarts > 2 * _MAX_RESTARTS:  # not even its clean-up gets through
+            return
         if restarts > _MAX_RESTARTS and checkpoint.outcome == "running":
-            error = f"The JobTracker died {restarts} times. Check the memory of the head node."
+            error = (
+                f"The JobTracker died {restarts} times during this job. Check the head node's "
+                "memory, and the JobTracker's log in Ray's session folder."
+            )
             checkpoint = replace(checkpoint, outcome="failed", error=error)
         self._begin(TrackedJob(order, JobRecord(checkpoint.job, self._scheduler)), checkpoint)
 
@@ -234,19 +259,28 @@ class JobTracker:
             await asyncio.sleep(_SURVEY_EVERY)
             running = {node.id: node.running for node in self._scheduler.nodes()}
             self._update_nodes(await asyncio.to_thread(self._leases.survey, running))
-            for job in list(self._jobs.values()):
-                await self._watch_driver(job)
+            await asyncio.gather(*map(self._watch_job, self._jobs.values()))
             if not self._local:
                 demand = self._scheduler.demand() + sum(running.values()) if self._jobs else 0
                 await asyncio.to_thread(self._leases.ask_autoscaler, demand)
             since = min((job.began for job in self._jobs.values()), default=self._last_finish)
             if now() - since > _SPARE_AFTER:
                 self._pool.warm_reduce_slots({n: node.cores for n, node in self._nodes.items()})
+            self._sweep()
             self._pool.retire(_IDLE_SECONDS)
             self._agents.keep_only(self._nodes if self._jobs else self._pool.nodes())
 
-    async def _watch_driver(self, job: TrackedJob) -> None:
-        if job.order.driver and await asyncio.to_thread(has_left, job.order.driver):
+    def _sweep(self) -> None:
+        """A finished job's references may linger in cycles, and keep its objects in the store."""
+        if self._last_finish > self._last_sweep and now() > self._next_sweep:
+            self._last_sweep = now()
+            gc.collect()
+            self._next_sweep = now() + 100 * (now() - self._last_sweep)
+
+    async def _watch_job(self, job: TrackedJob) -> None:
+        if job.record.poll():
+            self._tell(events.CancelRequested(job.record.id))
+        if await asyncio.to_thread(has_left, job.order.driver):
             reason = "The job was cancelled because its driver left. To outlive it, use --detach."
             self._tell(events.CancelRequested(job.record.id, reason))
         if job.runtime_env and now() > job.pinned + _PIN_SECONDS / 4:

@@ -1,0 +1,175 @@
+"""Bounded memory, a wide shuffle and a lost node, each on a real Ray of its own."""
+
+import resource
+import shutil
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+import rayreduce as rr
+from benchmarks.harness import CORES, Data, Figure, Probe, datasets
+
+MB, GB = 10**6, 10**9
+_LINE = np.dtype([("key", "S10"), ("rest", "V90")])
+
+
+def _sort(**settings: Any) -> rr.Job:
+    return rr.Job(input_format=rr.KeyValueInput(), partitioner=rr.RangePartitioner(), **settings)
+
+
+def _size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.iterdir())
+
+
+def _digest(folder: Path) -> tuple[int, int, bool]:
+    """How many 100-byte lines there are, a sum of their hashes, and whether they are in order."""
+    weights = np.random.default_rng(0).integers(1 << 63, size=25, dtype=np.uint64) * 2 + 1
+    count, total, in_order, last = 0, 0, True, b""
+    for path in sorted(folder.glob("[!._]*")):
+        with path.open("rb") as file:
+            while len(lines := np.fromfile(file, _LINE, 100_000)):
+                mixed = lines.view(np.uint32).reshape(-1, 25).astype(np.uint64) @ weights
+                total += int(((mixed ^ mixed >> 31) * mixed).sum())
+                keys = lines["key"]
+                in_order &= bool(last <= keys[0] and (keys[:-1] <= keys[1:]).all())
+                count, last = count + len(lines), keys[-1]
+    return count, total % (1 << 64), in_order
+
+
+def _check_sorted(source: Path, output: Path) -> None:
+    if _digest(output) != (*_digest(source)[:2], True):
+        raise AssertionError(f"{output} is not {source} in order.")
+    shutil.rmtree(output)
+
+
+def _timed(job: rr.Job, source: Path, output: Path) -> float:
+    began = time.perf_counter()
+    job.run(source, output)
+    seconds = time.perf_counter() - began
+    _check_sorted(source, output)
+    return seconds
+
+
+def _warm_up(data: Data, scratch: Path) -> None:
+    """Start every slot, those for reduces too."""
+    from tests.clusters import actors, wait_until
+
+    small = datasets.records(replace(data, scale=0.01))
+    _timed(_sort(split_size="100kB", reducers=12), small, scratch / "warm")
+    wait_until(lambda: len(actors("ReduceSlot")) == len(actors("MapSlot")))
+
+
+@contextmanager
+def _peaks() -> Iterator[Counter[str]]:
+    """The most private memory that any one slot has had, and the tracker."""
+    peaks: Counter[str] = Counter()
+    closed = threading.Event()
+
+    def watch() -> None:
+        family, listed = [], 0.0
+        while not closed.wait(0.02):
+            if time.monotonic() > listed + 1:
+                family, listed = _actors(), time.monotonic()
+            for kind, process in family:
+                with suppress(psutil.Error):
+                    memory = process.memory_info()
+                    peaks[kind] = max(peaks[kind], memory.rss - getattr(memory, "shared", 0))
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield peaks
+    finally:
+        closed.set()
+        watcher.join()
+
+
+def _actors() -> list[tuple[str, psutil.Process]]:
+    from tests.clusters import actors
+
+    kinds = {"MapSlot": "slot", "ReduceSlot": "slot", "JobTracker": "tracker"}
+    return [(kinds[each["ActorClassName"]], psutil.Process(each["Pid"])) for each in actors(*kinds)]
+
+
+def capped_sort(data: Data, scratch: Path) -> Iterator[Figure]:
+    """The store shrinks with the data, so that a trial at a small scale spills too."""
+    from tests.clusters import Cluster
+
+    sources = [datasets.records(replace(data, scale=data.scale * times)) for times in (1, 10)]
+    job, paces = _sort(task_memory="256MiB"), []
+    store = max(data.scaled(GB), 100 * MB)
+    with Cluster(scratch, nodes=1, cpus=CORES, object_store_memory=store):
+        _warm_up(data, scratch)
+        for source in sources:
+            size = _size(source) / GB
+            with _peaks() as peaks:
+                paces.append(_timed(job, source, scratch / "sorted") / size)
+            yield Figure(f"{size:g} GB: time", paces[-1] * size, "s")
+            yield Figure(f"{size:g} GB: largest slot", peaks["slot"] / MB, "MB", at_most=600)
+            yield Figure(f"{size:g} GB: JobTracker", peaks["tracker"] / MB, "MB", at_most=300)
+    yield Figure("time per GB, large over small", paces[1] / paces[0], "x", at_most=1.5)
+
+
+def wide_shuffle(data: Data, scratch: Path) -> Iterator[Figure]:
+    from tests.clusters import Cluster, in_tracker, wait_until
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+    source = datasets.records(replace(data, scale=data.scale / 5))
+    job = _sort(split_size=100_000, reducers=data.scaled(500))
+
+    def segments(tracker: Any) -> int:
+        shuffles = (job.shuffle for job in tracker._jobs.values())
+        return sum(len(stored) for shuffle in shuffles for stored in shuffle.outputs.values())
+
+    with Cluster(scratch, nodes=1, cpus=CORES):
+        _warm_up(data, scratch)
+        with _peaks() as peaks:
+            handle = job.submit(source, scratch / "sorted")
+            wait_until(lambda: handle.status().stages[0].reduces.running or handle.done(), 3600)
+            objects = in_tracker(segments)
+            status = handle.result().status
+    _check_sorted(source, scratch / "sorted")
+    maps, reduces = (status.counters["job"][kind] for kind in ("maps", "reduces"))
+    yield Figure(f"{maps:,} maps by {reduces:,} reducers", status.end_time - status.start_time, "s")
+    yield Figure("objects in the shuffle", objects, at_least=1, at_most=maps + _size(source) / MB)
+    yield Figure("failed attempts", status.counters["job"]["failed_attempts"], at_most=0)
+    yield Figure("JobTracker", peaks["tracker"] / MB, "MB", at_most=300)
+
+
+def lost_node(data: Data, scratch: Path) -> Iterator[Figure]:
+    """The node goes when every map is done and a reduce too, which loses the most work."""
+    from tests.clusters import Cluster, wait_until
+
+    source, output = datasets.records(replace(data, scale=data.scale * 3)), scratch / "sorted"
+    job, store = _sort(), max(data.scaled(3 * GB), 100 * MB)
+    with Cluster(scratch, nodes=3, object_store_memory=store) as cluster:
+        _warm_up(data, scratch)
+        undisturbed = min(_timed(job, source, output) for _ in range(2))
+        began = time.perf_counter()
+        handle = job.submit(source, output)
+        wait_until(lambda: handle.status().stages[0].reduces.done, 3600)
+        killed = time.perf_counter()
+        cluster.kill(cluster.nodes[2])
+        wait_until(lambda: len(rr.Client().nodes()) == 2)
+        noticed = time.perf_counter() - killed
+        handle.result()
+        disturbed = time.perf_counter() - began
+    _check_sorted(source, output)
+    yield Figure("undisturbed", undisturbed, "s")
+    yield Figure("loss noticed after", noticed, "s", at_most=5)
+    yield Figure("time with the loss, over undisturbed", disturbed / undisturbed, "x", at_most=2)
+
+
+ROWS = [
+    Probe("capped-sort", "Sort 1 GB and 10 GB in 256 MiB tasks and a 1 GB store", capped_sort),
+    Probe("wide-shuffle", "2,000 maps by 500 reducers, with 1,024 open files", wide_shuffle),
+    Probe("lost-node", "Sort 3 GB on three nodes, and lose one", lost_node),
+]

@@ -1,0 +1,36 @@
+"""What an embedded raylet runs in place of its two agents, each of which would cost every start
+half a second. It is a script that needs the standard library alone."""
+
+import os
+import signal
+import socket
+import sys
+
+
+def dashboard_agent() -> None:
+    """Wait for the raylet to end, however it does. Then end its process group, which would
+    otherwise linger for a minute."""
+    sys.stdin.read()
+    os.killpg(0, signal.SIGKILL)
+
+
+def runtime_env_agent(port_file: str, host: str, *real: str) -> None:
+    """Become the real agent when the raylet first calls. It calls again until it is answered."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.create_server((host, 0), family=family) as server:
+        port = server.getsockname()[1]
+        with open(f"{port_file}.new", "w") as file:
+            file.write(str(port))
+        os.rename(file.name, port_file)
+        with server.accept()[0] as call:
+            call.shutdown(socket.SHUT_WR)  # hanging up first keeps the port from other programs
+            while call.recv(1 << 16):
+                pass
+    os.execv(real[0], [*real, f"--runtime-env-agent-port={port}"])
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "dashboard":
+        dashboard_agent()
+    else:
+        runtime_env_agent(*sys.argv[2:])

@@ -1,0 +1,252 @@
+"""Several nodes and several drivers. The quicker tests share a cluster of two."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import chdir
+
+import pytest
+import ray
+import ray.autoscaler.v2.sdk
+import ray.autoscaler.v2.utils
+from clusters import Cluster, actors, in_tracker, wait_until
+from gates import is_running
+from tallies import assert_each_once, assert_right, endings, tally, write_numbers
+
+import rayreduce as rr
+from rayreduce import session
+from rayreduce.runtime.remote import Tracker
+from rayreduce.scheduler.policy import Policy
+
+DRIVER = """
+import sys, ray, rayreduce as rr
+source, output, gate, mode = sys.argv[1:]
+if mode == "detach":
+    ray.init(runtime_env={"working_dir": ".", "env_vars": {"WHOSE": "theirs"}})
+
+def mapper(offset, line):
+    import os, time
+    open(f"{gate}/0-0-{os.getpid()}", "w").close()
+    while not os.path.exists(f"{gate}/open"):
+        time.sleep(0.01)
+    import flavour
+    yield flavour.NAME + os.environ.get("WHOSE", ""), 1
+
+handle = rr.Job(mapper, rr.Sum()).submit(source, output, detach=mode == "detach")
+print(handle.id, flush=True)
+mode == "detach" or handle.result()
+"""
+
+
+@pytest.fixture(scope="class")
+def cluster(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("cluster"), nodes=1) as cluster:
+        cluster.add_node(labels={"zone": "b"})
+        yield cluster
+
+
+def other_driver(cluster, folder, flavour, *args):
+    folder.mkdir()
+    (folder / "flavour.py").write_text(f"NAME = {flavour!r}")
+    (folder / "main.py").write_text(DRIVER)
+    return subprocess.Popen(
+        [sys.executable, "main.py", *args],
+        cwd=folder,
+        env=cluster.environ,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+
+def nodes_of(handle):
+    return {attempt.node for attempt in handle.attempts() if attempt.ending == "succeeded"}
+
+
+class TestTwoNodes:
+    def test_a_detached_job_keeps_its_code_and_lends_it_to_nobody(
+        self, cluster, numbers, output, gate, tmp_path
+    ):
+        args = (numbers, output, gate.folder, "detach")
+        with other_driver(cluster, tmp_path / "code", "lime", *args) as driver:
+            job = driver.communicate()[0].split()[-1]
+        (tmp_path / "code" / "flavour.py").unlink()
+        gate.open()
+        rr.Client().job(job).result()
+        assert (output / "part-00000").read_text() == "limetheirs\t200\n"
+
+        def look(_):
+            import importlib.util
+
+            assert not importlib.util.find_spec("flavour") and "WHOSE" not in os.environ
+
+        assert_right(tally(look).run(numbers, tmp_path / "mine"))
+
+    def test_work_holds_cpus_and_asks_for_more_until_it_is_done(
+        self, cluster, numbers, output, gate
+    ):
+        def requested():
+            kv = ray.experimental.internal_kv
+            if ray.autoscaler.v2.utils.is_autoscaler_v2():
+                state = ray.autoscaler.v2.sdk.get_cluster_resource_state(
+                    kv.internal_kv_get_gcs_client()
+                )
+                asked = state.cluster_resource_constraints
+                return sum(each.count for one in asked for each in one.resource_requests)
+            return len(json.loads(kv._internal_kv_get("autoscaler_resource_request") or "[]"))
+
+        handle = tally(lambda _: gate.wait()).submit(numbers, output)
+        gate.arrivals(2)
+        wait_until(lambda: not ray.available_resources().get("CPU") and requested() == 4)
+        gate.open()
+        assert_right(handle.result())
+        assert nodes_of(handle) == {node.node_id for node in cluster.nodes}
+        wait_until(lambda: ray.available_resources().get("CPU") == 2 and requested() == 0)
+        assert actors("MapSlot")
+        assert sorted(node.rack for node in rr.Client().nodes()) == ["", "b"]
+        assert sorted(os.listdir(output.parent)) == ["gate", "numbers", "output"]
+
+    def test_segments_travel_to_their_reducers_ahead_of_time(self, cluster, numbers, output, gate):
+        def mapper(offset, line):
+            if rr.context().partition == 3:
+                gate.wait()
+            yield int(line), os.urandom(500).hex()
+
+        def copies(tracker):
+            (job,) = tracker._jobs.values()
+            places = [each.place for stored in job.shuffle.outputs.values() for each in stored]
+            found = ray.experimental.get_local_object_locations(places)
+            return [len(each["node_ids"]) for each in found.values()]
+
+        job = rr.Job(mapper, reducers=2, split_size=400, speculative=False)
+        handle = job.submit(numbers, output)
+        wait_until(lambda: in_tracker(copies) == [2, 2, 2])
+        gate.open()
+        assert len(list(handle.result().records())) == 200
+
+    def test_a_drivers_death_cancels_its_job_and_no_other(
+        self, cluster, numbers, output, gate, tmp_path
+    ):
+        args = (numbers, output, gate.folder, "stay")
+        with other_driver(cluster, tmp_path / "code", "plum", *args) as driver:
+            job = driver.stdout.readline().strip()
+            gate.arrivals()
+            mine = tally().submit(numbers, tmp_path / "mine")
+            driver.kill()
+        with pytest.raises(rr.JobCancelled, match="driver left"):
+            rr.Client().job(job).result()
+        assert not output.exists()
+        assert_right(mine.result())
+
+    def test_a_wrong_token_is_refused(self, cluster):
+        script = "import rayreduce as rr; rr.Client()"
+        environ = cluster.environ | {"RAY_AUTH_TOKEN": "wrong"}
+        done = subprocess.run([sys.executable, "-c", script], env=environ, capture_output=True)
+        assert b"RayReduceError: The Ray cluster at" in done.stderr
+        assert b"needs its token" in done.stderr
+
+    def test_unshared_paths_are_refused_and_a_late_node_is_left_out(
+        self, cluster, numbers, tmp_path, gate, capsys
+    ):
+        """/proc/self/cwd stands in for a disk: the new node has another than everyone else."""
+        (private := tmp_path / "private").symlink_to(f"/proc/self/cwd/{os.path.relpath(tmp_path)}")
+        elsewhere = tmp_path.joinpath("elsewhere", *os.getcwd().split("/"))
+        elsewhere.mkdir(parents=True)
+        handle = tally(lambda _: gate.wait()).submit(numbers, f"{private}/output")
+        gate.arrivals(2)
+        with chdir(elsewhere):
+            late = cluster.add_node()
+        wait_until(lambda: any("does not share" in each.message for each in handle.attempts()))
+        gate.open()
+        assert_right(handle.result())
+        assert late.node_id not in nodes_of(handle)
+        assert "A node is left out" in capsys.readouterr().err
+
+        for paths in [(f"{private}/numbers", tmp_path / "no"), (numbers, f"{private}/no")]:
+            with pytest.raises(rr.RayReduceError, match=r"does not share the path .*private.*rrfs"):
+                tally().submit(*paths)
+        assert sorted(os.listdir(tmp_path)) == ["elsewhere", "gate", "numbers", "output", "private"]
+        cluster.kill(late)
+
+
+@pytest.mark.cluster
+class TestLosingNodes:
+    @pytest.fixture(scope="class", autouse=True)
+    def _eager_speculation(self, cluster):
+        Tracker.of(session.current()).start(Policy(straggler_age=0.5))
+
+    def test_a_straggler_is_overtaken_on_another_node(self, numbers, output, gate):
+        def in_map(task):
+            if (task.partition, task.attempt) == (0, 0):
+                gate.wait()
+
+        handle = tally(in_map, speculative=True).submit(numbers, output)
+        assert_right(handle.result())
+        assert endings(handle, "map")[0] == ["superseded", "succeeded"]
+        assert len({each.node for each in handle.attempts() if each.id[2:4] == ("map", 0)}) == 2
+        wait_until(lambda: not is_running(gate.arrivals()[0].pid))
+
+    def test_a_node_joins_and_takes_the_slots_that_its_label_gives(
+        self, cluster, tmp_path, output, gate
+    ):
+        source = write_numbers(tmp_path / "five", maps=5)
+        handle = tally(lambda _: gate.wait()).submit(source, output)
+        gate.arrivals(2)
+        node = cluster.add_node(labels={"rayreduce/slots": "3"})
+        gate.arrivals(5)
+        gate.open()
+        handle.result()
+        assert node.node_id in nodes_of(handle)
+        cluster.kill(node)
+        wait_until(lambda: len(rr.Client().nodes()) == 2)
+
+    def test_cpus_that_others_hold_are_left_to_them(self, cluster):
+        node = cluster.add_node(cpus=3)
+        group = ray.util.placement_group([{"CPU": 2}])
+
+        def cores():
+            return {each.id: each.cores for each in rr.Client().nodes()}.get(node.node_id)
+
+        wait_until(lambda: cores() == 1)
+        ray.util.remove_placement_group(group)
+        wait_until(lambda: cores() == 3)
+        cluster.kill(node)
+        wait_until(lambda: cores() is None)
+
+    def test_two_jobs_share_the_slots(self, tmp_path):
+        source = write_numbers(tmp_path / "many", maps=60)
+        job = tally(lambda _: time.sleep(0.05))
+        long = job.submit(source, tmp_path / "a")
+        wait_until(lambda: long.status().stages[0].maps.done)
+        short = job.submit(write_numbers(tmp_path / "few"), tmp_path / "b")
+        assert short.result().status.end_time < long.result().status.end_time
+
+    @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+    def test_a_lost_node_rolls_back_what_read_its_random_output(
+        self, cluster, numbers, output, gate, how
+    ):
+        def in_map(task):
+            if task.attempt == 0 and task.partition < 2:  # one on each node
+                (gate.folder / f"map{task.partition}").touch()
+                while len(list(gate.folder.glob("map*"))) < 2:
+                    time.sleep(0.01)
+
+        def in_reduce(task):
+            if task.partition > 1:
+                gate.wait()
+
+        handle = tally(in_map, in_reduce, scatter=True, reducers=8).submit(numbers, output)
+        gate.arrivals(2)
+        node = cluster.nodes[1]
+        os.kill(cluster.raylet_pid(node), how)
+        wait_until(lambda: len(rr.Client().nodes()) == 1)
+        gate.open()
+        result = handle.result()
+        assert_each_once(result)
+        assert result.counters["job"]["failed_attempts"] == 0
+        assert "rolled back" in [each.ending for each in handle.attempts()]
+        cluster.kill(node)
+        cluster.add_node()
+        wait_until(lambda: len(rr.Client().nodes()) == 2)
