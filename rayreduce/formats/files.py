@@ -12,8 +12,8 @@ from rayreduce.formats.compression import EXTENSIONS, codec_named, codec_of
 from rayreduce.formats.protocols import BadRecord, InputFormat, OutputFormat, RecordWriter
 from rayreduce.formats.streams import create_file, open_file
 from rayreduce.fs.listing import Entry, list_files
-from rayreduce.fs.locations import BlockLocation, block_locations
-from rayreduce.fs.uris import is_local, join
+from rayreduce.fs.locations import BlockLocation, block_locations, block_locations_of
+from rayreduce.fs.uris import join
 from rayreduce.records.batch import Batch
 from rayreduce.sizes import MiB, format_size, parse_size
 
@@ -76,8 +76,7 @@ def _hosts(blocks: Sequence[BlockLocation], start: int, end: int) -> tuple[str, 
     return tuple(host for host, size in held.most_common() if 2 * size >= most)
 
 
-def _whole(file: Entry) -> FileSplit:
-    blocks = () if is_local(file.location) else block_locations(file.location)
+def _whole(file: Entry, blocks: Sequence[BlockLocation]) -> FileSplit:
     hosts = _hosts(blocks, 0, file.size) if blocks else ()
     block_size = blocks[0].length if len(blocks) > 1 else None
     return FileSplit(file.location, 0, file.size, hosts, block_size, is_whole=True)
@@ -98,7 +97,8 @@ class FileInputFormat(InputFormat):
         raise NotImplementedError(f"{type(self).__name__} must define read(file, split).")
 
     def find(self, source: str) -> Sequence[FileSplit]:
-        return [_whole(file) for file in list_files(source)]
+        files = list_files(source)
+        return list(map(_whole, files, block_locations_of([file.location for file in files])))
 
     def can_cut(self, whole: FileSplit) -> bool:
         return self.splittable and not codec_of(whole.source)

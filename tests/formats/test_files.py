@@ -128,6 +128,7 @@ def test_building_a_format_loads_no_parser():
 def test_splits_know_the_nodes_that_hold_them(monkeypatch):
     blocks = [BlockLocation(100 * n, 100, (f"node{n}", "all")) for n in range(3)]
     monkeypatch.setattr(files, "block_locations", lambda _: blocks)
+    monkeypatch.setattr(files, "block_locations_of", lambda _: [blocks])
     monkeypatch.setattr(files, "list_files", lambda source: [files.Entry(source, 300)])
     (whole,) = rr.TextInput().find("rrfs:///a")
     assert whole.block_size == 100
