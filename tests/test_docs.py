@@ -30,7 +30,9 @@ def run(tmp_path):
     return run
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/quick-start.md", "docs/writing-jobs.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/quick-start.md", "docs/writing-jobs.md", "docs/monitoring.md"]
+)
 def test_a_pages_python_runs_from_top_to_bottom(page, run, tmp_path):
     assert samples(page, "python")
     (tmp_path / "page.py").write_text("\n".join(samples(page, "python")))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rayreduce.records.arrays import take
 from rayreduce.records.columns import to_column, to_python
 from rayreduce.records.mixtures import unmixed
 
@@ -60,7 +61,7 @@ class Batch:
         return self
 
     def take(self, rows: Any) -> "Batch":
-        batch = Batch(self.keys.take(rows), self.values.take(rows), self._offsets_at(rows))
+        batch = Batch(take(self.keys, rows), take(self.values, rows), self._offsets_at(rows))
         batch.is_table = self.is_table
         return batch
 

@@ -28,6 +28,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from rayreduce.errors import RayReduceError, brief
+from rayreduce.records.arrays import from_numpy
 
 PICKLED = pa.struct([("pickled object", pa.large_binary())])
 
@@ -97,6 +98,10 @@ def native_column(
     try:
         if kinds == {int}:
             return _int_column(values)
+        if kinds == {float}:
+            return from_numpy(np.frombuffer(struct.pack(f"{len(values)}d", *values)))
+        if kind is NoneType:
+            return pa.nulls(len(values))
         if not others and kind in SCALAR_TYPES:
             return pa.array(values, SCALAR_TYPES[kind], from_pandas=False)
     except (OverflowError, struct.error, UnicodeEncodeError):  # past 64 bits; a lone surrogate
@@ -111,8 +116,8 @@ def native_column(
 
 
 def short_text_column(values: Sequence[Any]) -> pa.Array | None:
-    """Many short `str` as Arrow, in half the time that checking and converting each would take."""
-    if len(values) < 256 or type(values[0]) is not str or len(values[0]) > 32:
+    """Short `str` as Arrow, in half the time that checking and converting each would take."""
+    if not values or type(values[0]) is not str or len(values[0]) > 32:
         return None
     try:
         marked, data = "\0".join(values).encode(), "".join(values).encode()
@@ -129,10 +134,8 @@ def short_text_column(values: Sequence[Any]) -> pa.Array | None:
 def _int_column(values: Sequence[int]) -> pa.Array:
     count = len(values)
     if values[0] is values[-1] and values.count(values[0]) == count:  # a tally, or a tag
-        data = struct.pack("q", values[0]) * count
-    else:
-        data = struct.pack(f"{count}q", *values)
-    return pa.Array.from_buffers(pa.int64(), count, [None, pa.py_buffer(data)])
+        return from_numpy(np.full(count, values[0], np.int64))
+    return from_numpy(np.frombuffer(struct.pack(f"{count}q", *values), np.int64))
 
 
 def pickled_column(values: Sequence[Any]) -> pa.Array:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rayreduce.records.arrays import take
 from rayreduce.records.batch import Batch
 from rayreduce.records.columns import is_bytes, to_python
 from rayreduce.records.mixtures import concat
@@ -31,11 +32,11 @@ class Groups(Batch):
 
     @cached_property
     def keys(self) -> pa.Array:
-        return self._source.keys.take(self._rows)
+        return take(self._source.keys, self._rows)
 
     @cached_property
     def values(self) -> pa.Array:
-        return self._source.values.take(self._rows)
+        return take(self._source.values, self._rows)
 
     @cached_property
     def sizes(self) -> Rows:
@@ -43,7 +44,7 @@ class Groups(Batch):
 
     def group_keys(self, groups: Any = slice(None)) -> pa.Array:
         """The first key of each group, or of the chosen ones."""
-        return self._source.keys.take(self._rows[self.starts[groups]])
+        return take(self._source.keys, self._rows[self.starts[groups]])
 
 
 def key_values(
@@ -86,7 +87,7 @@ def with_first_keys(batches: Iterator[Groups]) -> Iterator[Groups]:
         if mixed or not (is_bytes(batch.key_type) or batch.key_type == pa.int64()):
             firsts = batch.group_keys()
             firsts = concat([carried, firsts[1:]]) if batch.continues else firsts
-            batch.keys = firsts.take(np.repeat(np.arange(len(firsts)), batch.sizes))
+            batch.keys = take(firsts, np.repeat(np.arange(len(firsts)), batch.sizes))
         carried = batch.keys[-1:]
         yield batch
 

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rayreduce.records.arrays import take
 from rayreduce.records.batch import Batch
 from rayreduce.records.columns import is_bytes, row_sizes
 from rayreduce.records.grouping import Groups
@@ -178,7 +179,7 @@ class Sorter:
         run = _Run(level)
         for columns, rows, _ in map(self._sorted, rounds):
             for piece in self._pieces(columns, rows):
-                run.append([column.take(rows[piece]) for column in columns])
+                run.append([take(column, rows[piece]) for column in columns])
             self.spilled_records += len(rows)
         return run
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from rayreduce.records.arrays import take, to_numpy
 from rayreduce.records.columns import byte_ranges, is_bytes
 from rayreduce.records.sorting import sort
 from rayreduce.records.words import ODD, Rows, blocks, read_words
@@ -29,7 +30,7 @@ def number_keys(keys: pa.Array) -> Numbering:
         return _number_by_arrow(keys)
     numbers, examples = _number_short_keys(keys)
     if len(left := np.flatnonzero(numbers < 0)):
-        rest = _number_by_arrow(keys.take(left))
+        rest = _number_by_arrow(take(keys, left))
         numbers[left] = rest.numbers + len(examples)
         examples = np.append(examples, left[rest.examples])
     return Numbering(numbers, examples)
@@ -37,7 +38,7 @@ def number_keys(keys: pa.Array) -> Numbering:
 
 def _number_by_arrow(keys: pa.Array) -> Numbering:
     encoded = keys.dictionary_encode()
-    numbers = encoded.indices.to_numpy().astype(np.int64)
+    numbers = to_numpy(encoded.indices, np.int32).astype(np.int64)
     examples = np.empty(len(encoded.dictionary), np.int64)
     for block in blocks(len(keys)):
         examples[numbers[block]] = np.arange(block.start, block.stop)

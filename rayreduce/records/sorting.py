@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rayreduce.records.arrays import from_numpy, take, to_numpy
 from rayreduce.records.columns import PICKLED, byte_ranges, is_bytes, is_mixture, to_python
 from rayreduce.records.keys import encode, family, key_at
 from rayreduce.records.mixtures import concat, pickled
@@ -56,7 +57,7 @@ class Ordering:
             blobs = keys.flatten()[0].dictionary_encode(null_encoding="encode")
             objects = to_python(pa.StructArray.from_arrays([blobs.dictionary], type=PICKLED))
             codes = pa.array(list(map(encode, objects)), pa.large_binary())
-            self.refine(pa.array(sort(codes).ranks()).take(blobs.indices))
+            self.refine(from_numpy(sort(codes).ranks()).take(blobs.indices))
         elif pa.types.is_struct(kind):
             for field in keys.flatten():
                 self.refine(field)
@@ -92,8 +93,8 @@ class Ordering:
             ties = ties.only(lengths[self.rows[ties.starts]] > depth)
             if not ties:
                 return
-        distinct = keys.take(self._rows_of(ties)).dictionary_encode()
-        self._split(ties, pc.rank(distinct.dictionary).take(distinct.indices).to_numpy())
+        distinct = take(keys, self.rows[ties.places]).dictionary_encode()
+        self._split(ties, to_numpy(pc.rank(distinct.dictionary).take(distinct.indices), np.uint64))
 
     def _ties(self, within: "_Ties | None" = None) -> "_Ties":
         if within is None or within.total == self._count:
@@ -166,7 +167,7 @@ def search(bounds: pa.Array, keys: pa.Array) -> Rows:
     bound_words, words = _first_words(bounds), _first_words(keys)
     places = np.searchsorted(bound_words, words, side="right")
     if len(unsure := np.flatnonzero(bound_words[places - 1] == words)):
-        places[unsure] = _search_by_sorting(bounds, keys.take(unsure))
+        places[unsure] = _search_by_sorting(bounds, take(keys, unsure))
     return places
 
 

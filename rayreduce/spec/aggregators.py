@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from rayreduce.errors import RayReduceError, brief
+from rayreduce.records.arrays import from_numpy, to_numpy
 from rayreduce.records.columns import to_column, to_python, tuple_column
 from rayreduce.records.words import Rows
 
@@ -78,13 +79,13 @@ def _numbers(column: pa.Array) -> np.ndarray | None:
     if not (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
         return None
     wide = np.int64 if pa.types.is_integer(kind) else np.float64
-    return np.asarray(column.to_numpy(), wide)
+    return to_numpy(column.cast(pa.from_numpy_dtype(wide)), wide)
 
 
 def _accumulate(step: np.ufunc, totals: np.ndarray, numbers: np.ndarray, groups: Rows) -> pa.Array:
     with np.errstate(over="ignore", invalid="ignore"):
         step.at(totals, groups, numbers)
-    return pa.array(totals)
+    return from_numpy(totals)
 
 
 def _magnitude(integers: np.ndarray) -> int:
@@ -96,7 +97,7 @@ def _may_wrap(numbers: np.ndarray) -> bool:
 
 
 def _ones(count: int) -> pa.Array:
-    return pa.array(np.ones(count, np.int64))
+    return from_numpy(np.ones(count, np.int64))
 
 
 class Sum(Aggregator):
@@ -131,7 +132,7 @@ class Mean(Aggregator):
         numbers = _numbers(totals)
         if numbers is None or (numbers.dtype == np.int64 and _magnitude(numbers) > 1 << 53):
             return to_column(list(map(operator.truediv, to_python(totals), to_python(counts))))
-        return pa.array(numbers / counts.to_numpy())
+        return from_numpy(numbers / to_numpy(counts, np.int64))
 
 
 class _Extreme(Aggregator):

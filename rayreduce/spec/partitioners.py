@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from rayreduce.errors import RayReduceError, brief
+from rayreduce.records.arrays import take
 from rayreduce.records.columns import to_python
 from rayreduce.records.hashing import hash_keys
 from rayreduce.records.sorting import search, sort
@@ -48,7 +49,7 @@ class RangePartitioner(Partitioner):
     @classmethod
     def fit(cls, sample: pa.Array, reducers: int) -> "RangePartitioner":
         quantiles = np.arange(1, reducers if len(sample) else 0) * len(sample) // reducers
-        return cls(bounds=sample.take(sort(sample).rows[quantiles]))
+        return cls(bounds=take(sample, sort(sample).rows[quantiles]))
 
     def assign(self, keys: pa.Array, reducers: int) -> np.ndarray:
         if not self.bounds:

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from rayreduce.context import TaskContext
+from rayreduce.records.arrays import from_numpy, take, to_numpy
 from rayreduce.records.batch import Batch
 from rayreduce.records.grouping import Groups, joined
 from rayreduce.records.merging import Sorter, pieces
@@ -48,7 +49,7 @@ class Combining:
         partials = aggregator.fold(aggregator.lift(spill.values), numbers, len(examples))
         self._context.counter("task", "combine_input_records").add(len(spill))
         self._context.counter("task", "combine_output_records").add(len(examples))
-        return [Batch(spill.keys.take(examples), partials)]
+        return [Batch(take(spill.keys, examples), partials)]
 
     def _call(self, combiner: Transform, groups: Iterator[Groups]) -> list[Batch]:
         context = self._context
@@ -65,7 +66,7 @@ class Combining:
             if _is_constant(spill.values):  # a tally: any row of a group can stand for the others
                 rows = np.repeat(examples[~alone], sizes[~alone])
             else:
-                rows = sort(pa.array(numbers)).rows[np.repeat(~alone, sizes)]
+                rows = sort(from_numpy(numbers)).rows[np.repeat(~alone, sizes)]
             del numbers
         combined = self._call(combiner, self._groups(spill, rows, sizes[~alone]))
         return [*combined, spill.take(examples[alone])] if alone.any() else combined
@@ -80,5 +81,5 @@ class Combining:
 def _is_constant(values: pa.Array) -> bool:
     if values.type != pa.int64() or values.null_count:
         return bool(values.null_count == len(values))
-    numbers = values.to_numpy()
+    numbers = to_numpy(values, np.int64)
     return bool(numbers[0] == numbers[-1] and (numbers == numbers[0]).all())

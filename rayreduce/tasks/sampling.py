@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from rayreduce.context import TaskContext
 from rayreduce.formats.protocols import InputSplit
+from rayreduce.records.arrays import take
 from rayreduce.records.batch import Batch
 from rayreduce.records.mixtures import concat
 from rayreduce.sizes import KiB
@@ -41,7 +42,7 @@ def sample_keys(
             mapper = mapper_of(stage.job, route, bad)
             context.split, context.input_file = chosen[0][0], chosen[0][0].source
             for batch in mapper.transform(_records(route, chosen, mapper.columnar, bad, context)):
-                keys.append(batch.keys.take(_spread(len(batch), _KEYS_PER_BATCH)))
+                keys.append(take(batch.keys, _spread(len(batch), _KEYS_PER_BATCH)))
     return concat(keys)
 
 

@@ -12,6 +12,7 @@ import msgpack
 import numpy as np
 import pyarrow as pa
 
+from rayreduce.records.arrays import take
 from rayreduce.records.batch import Batch
 from rayreduce.records.ipc import deserialise, serialise
 from rayreduce.records.merging import cut_points
@@ -39,7 +40,7 @@ def cut_segments(
         for begin, end in pairwise([start, *inner, stop]):
             index = np.clip(edges[covered.start : covered.stop + 1], begin, end) - begin
             note = msgpack.packb([covered.start, index.astype("<i8").tobytes(), label])
-            chosen = [c.take(rows[begin:end]) if reducers > 1 else c[begin:end] for c in columns]
+            chosen = [take(c, rows[begin:end]) if reducers > 1 else c[begin:end] for c in columns]
             yield Segment(covered, serialise(chosen, note))
 
 

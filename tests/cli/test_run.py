@@ -133,6 +133,10 @@ def test_a_terminal_gets_live_bars(tmp_path):
     assert b"100%" in shown
 
 
-def test_a_tiny_job_does_not_import_ray():
-    script = "import sys, rayreduce as rr; rr.Job().run('in', 'out'); print('ray' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", script]) == b"False\n"
+def test_a_tiny_job_imports_neither_ray_nor_pandas():
+    script = """if True:
+        import sys, rayreduce as rr
+        rr.Job(lambda _, line: [(line, 1)], rr.Sum()).run("in", "out")
+        print({"ray", "pandas"} & sys.modules.keys())
+    """
+    assert subprocess.check_output([sys.executable, "-c", script]) == b"set()\n"

@@ -1,0 +1,28 @@
+"""Between NumPy and Arrow, by their buffers.
+
+Arrow's own conversions import pandas where it is installed, which takes longer than a small job.
+"""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+
+def from_numpy(array: NDArray[Any], dtype: Any = None) -> pa.Array:
+    """Numbers, uncopied, or bools."""
+    array = np.ascontiguousarray(array, dtype)
+    data = np.packbits(array, bitorder="little") if array.dtype == np.bool_ else array
+    kind = pa.from_numpy_dtype(array.dtype)
+    return pa.Array.from_buffers(kind, len(array), [None, pa.py_buffer(data)])
+
+
+def to_numpy(column: pa.Array, dtype: Any) -> NDArray[Any]:
+    """A column whose values are laid out as `dtype`, uncopied. A null's value is undefined."""
+    width = np.dtype(dtype).itemsize
+    return np.frombuffer(column.buffers()[1] or b"", dtype, len(column), column.offset * width)
+
+
+def take(column: pa.Array, rows: NDArray[np.int64]) -> pa.Array:
+    return column.take(from_numpy(rows))
