@@ -55,7 +55,7 @@ class Record(NamedTuple):
 
 def normalize(path: str) -> str:
     """`/a/b`, from that, `rrfs:///a/b`, `a//b/` or `/a/./b`."""
-    bare = path[5:] if path[:7].lower() == "rrfs://" else path
+    bare = path[5:] if path[:6].lower() == "rrfs:/" else path
     names = [name for name in bare.split("/") if name not in ("", ".")]
     clean = "/" + "/".join(names)
     if ".." in names or "\0" in clean:
@@ -149,7 +149,7 @@ class Catalog:
             raise RayReduceError(f"Cannot move rrfs://{source} into itself. Name another target.")
         self._require_folder(parent(target))
         if target in self.entries and (self.children(target) or not replace):
-            raise refusal(errno.EEXIST, target)
+            raise refusal(errno.ENOTEMPTY if replace else errno.EEXIST, target)
         moved = [(normalize(target + each[len(source) :]), e) for each, e in self.walk(source)]
         return [*self.plan_delete(source, folder=True), *moved]
 

@@ -8,17 +8,17 @@ several sources to take; otherwise the target is its new name.
 import os
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from threading import Event, Lock, Semaphore
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from pyarrow.fs import FileType
 
-from rayreduce.blockstore.catalog import normalize
+from rayreduce.blockstore.catalog import normalize, parent
 from rayreduce.blockstore.connection import connection
 from rayreduce.blockstore.service import Health
 from rayreduce.blockstore.writer import BLOCK_SIZE, REPLICATION, FileWriter, block_size_for, checked
@@ -28,7 +28,7 @@ from rayreduce.fs.uris import absolute, is_local, join, resolve
 from rayreduce.sizes import MiB
 
 Name = str | os.PathLike[str]
-Names = Name | Sequence[Name]
+Names = Name | Iterable[Name]
 Progress = Callable[[int, int], None]
 """Called with the bytes copied so far and the bytes in all."""
 
@@ -92,12 +92,11 @@ def put(
         commit(1 if file.tell() > _PIECE else _BATCH)
 
     try:
-        if isinstance(source, str | os.PathLike | Sequence):
-            _copy(_pairs(_expand(source, absolute), target, _stored), create, overwrite, progress)
+        if hasattr(source, "read"):
+            with create(_stream_target(target, overwrite), None) as file:
+                shutil.copyfileobj(cast(IO[bytes], source), file, _PIECE)
         else:
-            _refuse_existing([_stored(target)], overwrite)
-            with create(_stored(target), None) as file:
-                shutil.copyfileobj(source, file, _PIECE)
+            _copy(_pairs(_expand(source, absolute), target, _stored), create, overwrite, progress)
     finally:
         commit(1)
 
@@ -147,7 +146,7 @@ def rm(path: Names, *, recursive: bool = False, missing_ok: bool = False) -> Non
     entries = _expand(path, _stored, missing_ok)
     for entry in entries:
         if normalize(entry.location) == "/":
-            raise RayReduceError("The root cannot be deleted. To empty it, name rrfs:///*")
+            raise RayReduceError("The root cannot be deleted. To empty it, name 'rrfs:///{*,.*}'")
         if entry.is_folder and not recursive:
             raise RayReduceError(
                 f"{entry.location} is a folder. To delete it all, use -r (recursive=True)."
@@ -164,7 +163,7 @@ def mv(source: Names, target: Name, *, overwrite: bool = False) -> None:
     service = connection().service
     for entry, location in pairs:
         if not location.startswith(join(entry.location, "")):
-            service.make_folder(normalize(os.path.dirname(normalize(location))), True)
+            service.make_folder(parent(normalize(location)), True)
         service.move(normalize(entry.location), normalize(location), overwrite)
 
 
@@ -202,7 +201,8 @@ def _stored(name: Name) -> str:
 def _expand(names: Names, locate: Callable[[Name], str], missing_ok: bool = False) -> list[Entry]:
     found: list[Entry] = []
     for name in [names] if isinstance(names, str | os.PathLike) else names:
-        if not (matched := glob(locate(name))) and not missing_ok:
+        # As in a shell, and unlike in a job's input, `*` takes `_SUCCESS` and `__init__.py` too.
+        if not (matched := glob(locate(name), hidden=(".",))) and not missing_ok:
             raise RayReduceError(f"{locate(name)} matches nothing. Check its path or pattern.")
         found += (entry._replace(location=locate(entry.location)) for entry in matched)
     return list(dict.fromkeys(found))
@@ -213,15 +213,25 @@ def _pairs(
 ) -> list[tuple[Entry, str]]:
     """Where each source goes."""
     location = locate(target)
-    existing = stat(location)
-    if len(sources) == 1 and not os.fspath(target).endswith("/"):  # noqa: SIM102
-        if not (existing and existing.is_folder):
-            return [(sources[0], location)]
+    if len(sources) == 1 and not _is_folder(target, location):
+        return [(sources[0], location)]
     pairs = [(e, locate(join(location, e.location.rpartition("/")[2]))) for e in sources]
     for clash, count in Counter(location for _, location in pairs).most_common(1):
         if count > 1:
             raise RayReduceError(f"{count} sources would all become {clash}. Take them one by one.")
     return pairs
+
+
+def _stream_target(target: Name, overwrite: bool) -> str:
+    location = _stored(target)
+    if _is_folder(target, location):
+        raise RayReduceError(f"A stream has no name. Give it one, as in {join(location, 'NAME')}")
+    _refuse_existing([location], overwrite)
+    return location
+
+
+def _is_folder(target: Name, location: str) -> bool:
+    return os.fspath(target).endswith("/") or bool((entry := stat(location)) and entry.is_folder)
 
 
 def _refuse_existing(locations: Sequence[str], overwrite: bool) -> None:

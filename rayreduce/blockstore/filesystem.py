@@ -113,11 +113,10 @@ class Handler(FileSystemHandler):  # type: ignore[misc]
 
 def create(path: str, **settings: Any) -> FileWriter:
     """Makes missing folders too, except in a task: it may have outlived its job's clean-up."""
-    try:
-        context()
-    except RayReduceError:
-        return FileWriter(connection(), normalize(path), parents=True, **settings)
-    return FileWriter(connection(), normalize(path), parents=False, **settings)
+    path = normalize(path)
+    with suppress(RayReduceError):  # outside a task
+        settings |= {"parents": False, "is_staged": f"/_temporary/{context().job_id}/" in path}
+    return FileWriter(connection(), path, **settings)
 
 
 def _locations(entry: Entry, sites: list[list[Site]]) -> list[BlockLocation]:

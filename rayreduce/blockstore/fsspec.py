@@ -42,16 +42,12 @@ class RayReduceFileSystem(ArrowFSWrapper):  # type: ignore[misc]
 
 
 class _Output(io.BufferedIOBase):
-    """Leaving its `with` block by an exception leaves no file."""
+    """A `FileWriter` that text wrappers and pandas take for a file."""
 
     mode = "wb"
 
     def __init__(self, writer: FileWriter) -> None:
         self._writer = writer
-
-    def __exit__(self, *error: Any) -> None:
-        self._writer.__exit__(*error)
-        self.close()
 
     def __del__(self) -> None:
         """Unlike other files it is not closed here, which would commit half of it."""
@@ -66,5 +62,5 @@ class _Output(io.BufferedIOBase):
         return self._writer.tell()
 
     def close(self) -> None:
-        self._writer.close()
         super().close()
+        self._writer.close()

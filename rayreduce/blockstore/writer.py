@@ -2,6 +2,7 @@
 
 import errno
 import io
+import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -82,7 +83,9 @@ class FileWriter:
         block_size: int | str = BLOCK_SIZE,
         parents: bool = True,
         replace: bool = True,
+        is_staged: bool = False,
     ) -> None:
+        """A file that `is_staged` is published by a job's commit, so closing it needs no care."""
         self._connection, self._path, self._replace = connection, path, replace
         self._replication, self._block_size = checked(replication, block_size)
         self._size = 0
@@ -92,15 +95,14 @@ class FileWriter:
         """The stores that have failed this file."""
         self._background: ThreadPoolExecutor | None = None
         self._storing: Future[list[str]] | None = None
+        self._is_staged, self._earlier_error = is_staged, sys.exception()
         self._file = connection.service.begin(path, parents, replace, connection.owner)
         self.closed = False
 
     def __enter__(self) -> "FileWriter":
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind:
-            self.abort()
+    def __exit__(self, *_: object) -> None:
         self.close()
 
     def __del__(self) -> None:
@@ -135,8 +137,19 @@ class FileWriter:
         return count
 
     def close(self) -> None:
-        if not self.closed:
-            self.commit([self])
+        """Commit, unless an exception has cut the writing short.
+
+        Arrow's streams, text wrappers and pandas all close a file as an exception passes, and do
+        not say so. It is raised again, so that a caller who meant to commit is not deceived.
+        """
+        if self.closed:
+            return
+        error = sys.exception()
+        if error is not None and error is not self._earlier_error and not self._is_staged:
+            self.abort()
+            error.add_note(f"rrfs://{self._path} was not written, as this error came first.")
+            raise error
+        self.commit([self])
 
     @staticmethod
     def commit(writers: Sequence["FileWriter"]) -> None:

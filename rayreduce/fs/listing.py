@@ -13,6 +13,7 @@ from pyarrow.fs import FileSelector, FileType
 from rayreduce.errors import RayReduceError
 from rayreduce.fs.uris import is_local, join, resolve
 
+_HIDDEN = ("_", ".")
 _WILDCARD = re.compile(r"[*?\[]")
 _ALTERNATIVES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 
@@ -24,7 +25,7 @@ class Entry(NamedTuple):
 
 
 def is_hidden(name: str) -> bool:
-    return name.startswith(("_", "."))
+    return name.startswith(_HIDDEN)
 
 
 def stat(location: str) -> Entry | None:
@@ -90,32 +91,36 @@ def _is_under_hidden(path: str) -> bool:
     return any(map(is_hidden, path.split("/")))
 
 
-def glob(pattern: str) -> list[Entry]:
-    """What `*`, `**`, `?`, `[a-z]` and `{a,b}` match. A name that exists is taken as it is."""
+def glob(pattern: str, hidden: tuple[str, ...] = _HIDDEN) -> list[Entry]:
+    """What `*`, `**`, `?`, `[a-z]` and `{a,b}` match. A name that exists is taken as it is.
+
+    A wildcard at the start of a name does not match the `hidden` prefixes.
+    """
     if entry := stat(pattern):
         return [entry]
     if choice := _ALTERNATIVES.search(pattern):
         before, after = pattern[: choice.start()], pattern[choice.end() :]
-        return sorted({e for each in choice[1].split(",") for e in glob(before + each + after)})
+        patterns = [before + each + after for each in choice[1].split(",")]
+        return sorted({entry for each in patterns for entry in glob(each, hidden)})
     if not (wildcard := _WILDCARD.search(pattern)):
         return []
     cut = pattern.rfind("/", 0, wildcard.start()) + 1
-    root = stat(pattern[:cut])
-    return sorted(set(_match(root, pattern[cut:].rstrip("/").split("/")))) if root else []
+    root, parts = stat(pattern[:cut]), pattern[cut:].rstrip("/").split("/")
+    return sorted(set(_match(root, parts, hidden))) if root else []
 
 
-def _match(entry: Entry, parts: list[str]) -> Iterator[Entry]:
+def _match(entry: Entry, parts: list[str], hidden: tuple[str, ...]) -> Iterator[Entry]:
     if not parts:
         yield entry
     elif entry.is_folder:
         part, *rest = parts
         if part == "**":
-            yield from _match(entry, rest)
+            yield from _match(entry, rest, hidden)
         for name, child in children(entry.location).items():
             if (name == part or fnmatchcase(name, part)) and (
-                is_hidden(part) or not is_hidden(name)
+                part.startswith(hidden) or not name.startswith(hidden)
             ):
-                yield from _match(child, parts if part == "**" else rest)
+                yield from _match(child, parts if part == "**" else rest, hidden)
 
 
 def list_files(source: str) -> list[Entry]:

@@ -29,6 +29,8 @@ def absolute(location: str | os.PathLike[str]) -> str:
         text = unquote(text.removeprefix("file://"), errors="surrogateescape")
     if not text:
         raise RayReduceError("A path is empty. Name a file, a folder or a URI.")
+    if text[:6].lower() == "rrfs:/":  # one spelling, so that locations can be compared
+        return "rrfs:///" + "/".join(name for name in text[6:].split("/") if name not in ("", "."))
     return text if _URI.match(text) else os.path.abspath(os.path.expanduser(text))
 
 

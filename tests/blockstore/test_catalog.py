@@ -80,7 +80,7 @@ def test_a_folder_cannot_move_into_itself_or_over_content():
     copy = Copy("t").play([("put", "/d/a"), ("put", "/e/a")])
     with pytest.raises(RayReduceError, match="into itself"):
         copy.move("/d", "/d/inner")
-    with pytest.raises(FileExistsError):
+    with pytest.raises(OSError, match="not empty"):
         copy.move("/d", "/e")
     with pytest.raises(IsADirectoryError):
         copy.move("/d/a", "/e")

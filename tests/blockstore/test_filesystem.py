@@ -4,6 +4,7 @@ import gc
 import pickle
 import tempfile
 import uuid
+from pathlib import Path
 
 import fsspec
 import pandas as pd
@@ -86,6 +87,62 @@ def test_a_file_appears_only_when_closed_and_replaces_the_old_one_then(home):
         assert rr.fs.cat("/new/f") == b"old"
     assert rr.fs.cat("/new/f") == b"new"
     assert len(replicas(home)) == 1
+
+
+@pytest.mark.parametrize("name", ["rrfs:///f", "rrfs:///f.gz"])
+@pytest.mark.parametrize(
+    ("opened", "data"),
+    [
+        (lambda name: rr.fs.open_output_stream(name), b"half"),
+        (lambda name: fsspec.open(name, "wb", compression="infer"), b"half"),
+        (lambda name: fsspec.filesystem("rrfs").open(name, "w"), "half"),
+    ],
+)
+def test_an_exception_leaves_the_old_file_and_no_half_of_the_new(home, name, opened, data):
+    fsspec.filesystem("rrfs").pipe(name, b"old")
+    with pytest.raises(KeyboardInterrupt), opened(name) as file:
+        file.write(data)
+        raise KeyboardInterrupt
+    assert rr.fs.cat(name) == b"old"
+    assert len(replicas(home)) == 1
+
+
+def test_a_handler_may_write_a_file_and_is_told_if_it_closes_a_cut_one():
+    cut = rr.fs.open_output_stream("/cut")
+    try:
+        raise KeyError("cause")
+    except KeyError:
+        with rr.fs.open_output_stream("/report") as report:
+            report.write(b"it failed")
+        with pytest.raises(KeyError, match="rrfs:///cut was not written"):
+            cut.close()
+    assert rr.fs.ls() == [("rrfs:///report", 9, False)]
+
+
+def test_a_failed_job_tells_of_its_own_error_alone():
+    def mapper(_, line):
+        yield from enumerate(range(200_000))  # enough for its part to be under way
+        raise ValueError("boom")
+
+    fsspec.filesystem("rrfs").pipe("/in", b"line")
+    with pytest.raises(rr.JobFailed, match="boom") as failure:
+        rr.Job(mapper=mapper, reducers=0).run("rrfs:///in", "rrfs:///out", runner="inline")
+    assert "not written" not in str(failure.value)
+    assert rr.fs.ls() == [("rrfs:///in", 4, False)]
+
+
+def test_put_takes_what_pathlib_gives(tmp_path):
+    (tmp_path / "a.txt").touch()
+    rr.fs.create_dir("/in")
+    rr.fs.put(tmp_path.glob("*.txt"), Path("rrfs:///in"))
+    assert rr.fs.ls("/in") == [("rrfs:///in/a.txt", 0, False)]
+
+
+@pytest.mark.parametrize("output", ["rrfs://out", "rrfs:/out/", "RRFS:///.//out"])
+def test_no_spelling_lets_a_job_replace_its_input(output):
+    fsspec.filesystem("rrfs").pipe({"/out/part-00000": b"kept", "/out/_SUCCESS": b""})
+    with pytest.raises(rr.RayReduceError, match="overlaps the input"):
+        rr.Job().run("rrfs:///out", output, overwrite=True, runner="inline")
 
 
 def test_a_stream_that_is_dropped_or_outlives_its_folder_leaves_nothing():

@@ -91,6 +91,8 @@ def test_nothing_is_replaced_without_asking(books, command):
         (["put", "books/a.txt", "/x", "--block-size", "huge"], "block_size must be"),
         (["put", "books/a.txt", "/x", "--block-size", "2GiB"], "at most 1.0 GiB"),
         (["put", "books", "/x", "--block-size", "0"], "block_size must be"),
+        (["put", "-", "/new/"], "rrfs:///new/NAME"),
+        (["put", "-f", "-", "/books"], "rrfs:///books/NAME"),
         (["get", "/books", "rrfs:///x"], "get copies to this machine"),
         (["ls", "/missing"], "rrfs:///missing matches nothing"),
         (["cat", "/books"], "rrfs:///books/*"),
@@ -115,6 +117,23 @@ def test_rm():
     assert listed("/books") == ["rrfs:///books/b.gz", "rrfs:///books/old/"]
     fs("rm", "-r", "/books", "/books/old")
     assert listed() == []
+
+
+def test_a_star_passes_over_only_what_a_shell_would(books):
+    (books / "old/.d").touch()
+    fs("put", "books/old/*", "/new")
+    assert listed("/new") == ["rrfs:///new/_c", "rrfs:///new/none/"]
+    fs("put", "books/old/.*", "/")
+    fs("rm", "-r", "/*")
+    assert listed() == ["rrfs:///.d"]
+    fs("rm", "-r", "rrfs:///{*,.*}")
+    assert listed() == []
+
+
+def test_mv_never_replaces_a_folder_that_holds_files():
+    fs("put", "books", "/books")
+    fs("put", "books", "/other/")
+    assert "not empty: rrfs:///other/books" in fs("mv", "-f", "/books", "/other", code=1).stderr
 
 
 def test_damage_fails_fsck_and_get_leaves_no_half_file(tmp_path):
