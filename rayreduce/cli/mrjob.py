@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 import click
 
+from rayreduce.cli import options
+
 if TYPE_CHECKING:
     from rayreduce.api.job import Pipeline, Runner
     from rayreduce.api.result import JobResult
@@ -15,14 +17,9 @@ if TYPE_CHECKING:
 @click.command("mrjob", context_settings={"allow_interspersed_args": False})
 @click.argument("script", type=click.Path(exists=True, dir_okay=False))
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
-@click.option("--overwrite", is_flag=True, help="Replace an earlier job's output.")
-@click.option("--address", help="The Ray cluster to join. Default: RAY_ADDRESS, or this machine.")
-@click.option(
-    "--runner",
-    type=click.Choice(["auto", "ray", "inline"]),
-    default="auto",
-    help="inline starts no Ray. auto does so for a tiny job.",
-)
+@options.overwrite
+@options.address
+@options.runner
 def command(
     script: str, arguments: tuple[str, ...], overwrite: bool, address: str | None, runner: "Runner"
 ) -> None:

@@ -9,6 +9,7 @@ from dataclasses import replace
 import click
 
 from rayreduce.api.job import Pipeline, Runner
+from rayreduce.cli import options
 from rayreduce.cli.loading import load_job
 from rayreduce.cli.progress import follow, summary
 from rayreduce.errors import RayReduceError
@@ -35,14 +36,9 @@ def _parse_params(_: object, __: object, pairs: tuple[str, ...]) -> dict[str, st
     callback=_parse_params,
     help="An argument for a JOB that is a function.",
 )
-@click.option("--overwrite", is_flag=True, help="Replace an earlier job's output.")
-@click.option("--address", help="The Ray cluster to join. Default: RAY_ADDRESS, or this machine.")
-@click.option(
-    "--runner",
-    type=click.Choice(["auto", "ray", "inline"]),
-    default="auto",
-    help="inline runs in this process. auto does so for a tiny job.",
-)
+@options.overwrite
+@options.address
+@options.runner
 @click.option("--detach", is_flag=True, help="Leave the job running on the cluster, and return.")
 @click.option("--profile", is_flag=True, help="Show where your own functions spend their time.")
 @click.option("--json", "as_json", is_flag=True, help="Print id, state and counters as one object.")
