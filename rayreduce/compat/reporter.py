@@ -4,13 +4,20 @@ import re
 import sys
 from collections import Counter
 
-from rayreduce.context import context
+from rayreduce.context import Counters, context
 from rayreduce.errors import brief
 from rayreduce.sizes import KiB
 
 _TAIL_LINES, _TAIL_BYTES = 20, 4 * KiB
 _LONGEST_LINE = 64 * KiB  # an endless line is logged in pieces
 _COUNTER = re.compile(r"counter:([^,]*),([^,]*),([+-]?[0-9]{1,19})")
+_KEPT_APART = {"job": "script.job", "task": "script.task"}  # from the engine's groups
+
+
+def reported(counters: Counters) -> Counters:
+    """The counters that scripts reported, in the groups that they named."""
+    named = {kept: group for group, kept in _KEPT_APART.items()}
+    return {named.get(g, g): values for g, values in counters.items() if g not in _KEPT_APART}
 
 
 class Reporter:
@@ -58,7 +65,8 @@ class Reporter:
         elif counted := _COUNTER.fullmatch(f"{kind}:{text.strip()}"):
             if not -(2**63) <= (amount := int(counted[3])) < 2**63:
                 return False
-            self._task.counter(counted[1], counted[2]).add(amount * times)
+            group = _KEPT_APART.get(counted[1], counted[1])
+            self._task.counter(group, counted[2]).add(amount * times)
         else:
             return False
         return True

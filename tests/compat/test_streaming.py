@@ -26,6 +26,7 @@ COMPARED = {"mapred_output_key_comparator_class": f"{LIB}.KeyFieldBasedComparato
         (f"-outputformat {LIB}.MultipleTextOutputFormat", "MultipleTextOutputFormat"),
         ("-D mapred.output.compress=true -D mapred.output.compression.codec=LzoCodec", "LzoCodec"),
         ("-D mapred.output.key.comparator.class=my.Order", "my.Order"),
+        ("-D mapred.output.value.groupfn.class=my.Groups", "my.Groups"),
         ("-D mapred.max.map.failures.percent=5", "mapreduce.map.failures.maxpercent"),
         ("-D mapred.linerecordreader.maxlength=3", "line.maxlength"),
         ("-D mapreduce.job.reduces", "sets nothing"),
@@ -58,6 +59,21 @@ def test_exit_statuses(cli):
     cli("streaming", "-input", "absent", "-output", "out", status=5)
     cli("streaming", "streamjob", "-input", "in", "-output", "out")
     cli("streaming", "-input", "in", "-output", "out", status=5)
+
+
+def test_other_spellings_that_hadoop_takes(stream):
+    Path("a").write_text("A\n")
+    Path("b").write_text("B\n")
+    words = "-cacheFile", "a#x", "b#y", "-files=a#z", "-mapper", '"cat x y z"'
+    grouping = {"mapred_output_value_groupfn_class": f"{LIB}.KeyFieldBasedComparator"}
+    assert stream(b"", *words, mapred_task_timeout=-1, **grouping).text == b"A\t\nA\t\nB\t\n"
+
+
+def test_a_script_may_name_its_counters_as_the_engine_does(stream):
+    mapper = "sh -c 'echo reporter:counter:task,map_input_records,5 >&2'"
+    log = stream(b"a\n", "-mapper", mapper).stderr
+    assert "\t\tMap input records=1\n" in log
+    assert log.endswith("\ttask\n\t\tmap_input_records=5\n")
 
 
 def test_tuning_is_accepted_and_noted_once(stream):
@@ -141,6 +157,20 @@ def test_a_combiner_leaves_a_longer_key_in_its_place(stream):
     for part in plain.parts.values():
         numbers = [int(line.split()[1]) for line in part.splitlines()]
         assert numbers == sorted(numbers, reverse=True)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "stream.num.reduce.output.key.fields=2",
+        "stream.reduce.output.field.separator=,",
+        "stream.reduce.output=keyonlytext",
+    ],
+)
+def test_how_a_reducers_lines_are_split_moves_no_combined_line(stream, setting):
+    data = b"".join(b"k%d\t%d\n" % (n % 3, n) for n in range(12))
+    job = "-D", setting, "-mapper", "cat", "-reducer", "cut -f1,2", "-numReduceTasks", 3
+    assert stream(data, *job, "-combiner", "cat").parts == stream(data, *job).parts
 
 
 @pytest.mark.parametrize("reducers", [1, 3])

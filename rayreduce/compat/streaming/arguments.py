@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from rayreduce.errors import RayReduceError
 
 _SWITCHES = {"background", "debug", "h", "help", "info", "lazyOutput", "overwrite", "verbose"}
-_LISTS = {"file", "input"}  # these take every word up to the next flag
+_LISTS = {"cacheArchive", "cacheFile", "file", "input"}  # these take every word up to the next flag
 _SINGLES = {
     *("D", "archives", "conf", "files", "fs", "jt", "libjars", "tokenCacheFile"),
     *("output", "mapper", "combiner", "reducer", "numReduceTasks", "partitioner", "cmdenv", "io"),
     *("inputformat", "inputreader", "outputformat", "mapdebug", "reducedebug"),
-    *("additionalconfspec", "cacheArchive", "cacheFile", "dfs", "jobconf"),
-    *("address", "runner"),
+    *("additionalconfspec", "dfs", "jobconf", "address", "runner"),
 }
 
 _WORD = re.compile(r"""'([^']*)'?|"([^"]*)"?|([^ '"]+)""")
+_QUOTED = re.compile(r'\A"([^"]*)"\Z')  # Hadoop's parser drops the quotes around a whole value
 _PATH = re.compile(r"(?:\{(?:[^{}]|\{[^{}]*\})*\}|[^,])+")
 
 
@@ -44,7 +44,7 @@ class Arguments:
         if word.startswith("-D") and flag != "D":
             flag = "D"
             rest.appendleft(word[2:])
-        elif word.startswith("--") and "=" in flag:
+        elif "=" in flag:
             flag, _, value = flag.partition("=")
             rest.appendleft(value)
         if flag in _SWITCHES:
@@ -54,9 +54,10 @@ class Arguments:
             raise RayReduceError(f"{word} is not a Streaming flag. -help lists them.")
         if not rest or (rest[0].startswith("-") and rest[0].lstrip("-") in _SINGLES | _LISTS):
             raise RayReduceError(f"{word} needs a value.")
-        self._values[flag].append(rest.popleft())
+        values = [rest.popleft()]
         while flag in _LISTS and rest and not rest[0].startswith("-"):
-            self._values[flag].append(rest.popleft())
+            values.append(rest.popleft())
+        self._values[flag] += [_QUOTED.sub(r"\1", value) for value in values]
 
     def __contains__(self, flag: str) -> bool:
         return flag in self._values

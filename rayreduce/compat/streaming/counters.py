@@ -1,6 +1,7 @@
 """A job's counters, printed as Hadoop prints them."""
 
-from collections.abc import Mapping
+from rayreduce.compat.reporter import reported
+from rayreduce.context import Counters
 
 _GROUPS = {"job": "Job Counters", "task": "Map-Reduce Framework"}
 _NAMES = {
@@ -13,17 +14,18 @@ _NAMES = {
 }
 
 
-def format_counters(counters: Mapping[str, Mapping[str, int | float]]) -> str:
-    lines = []
-    for group in [*_GROUPS, *sorted(set(counters) - set(_GROUPS))]:
-        if values := counters.get(group):
-            lines.append(f"\t{_GROUPS.get(group, group)}")
-            names = values if group in _GROUPS else sorted(values)
-            lines += [f"\t\t{_label(group, name)}={values[name]}" for name in names]
-    return "\n".join([f"Counters: {sum(map(len, counters.values()))}", *lines])
+def format_counters(counters: Counters) -> str:
+    groups = [
+        (title, [(_label(group, name), value) for name, value in counters[group].items()])
+        for group, title in _GROUPS.items()
+        if counters.get(group)
+    ]
+    groups += sorted((group, sorted(each.items())) for group, each in reported(counters).items())
+    lines = [f"Counters: {sum(map(len, counters.values()))}"]
+    for title, values in groups:
+        lines += [f"\t{title}", *(f"\t\t{name}={value}" for name, value in values)]
+    return "\n".join(lines)
 
 
 def _label(group: str, name: str) -> str:
-    if group not in _GROUPS:
-        return name
     return _NAMES[group].get(name, name.replace("_", " ").capitalize())

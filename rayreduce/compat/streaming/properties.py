@@ -76,7 +76,6 @@ _REFUSED = {
     "mapreduce.job.combiner.group.comparator.class": _RUNS_JAVA,
     "mapreduce.job.inputformat.class": f"{_RUNS_JAVA}. Use -inputformat",
     "mapreduce.job.map.class": f"{_RUNS_JAVA}. Use -mapper",
-    "mapreduce.job.output.group.comparator.class": f"{_RUNS_JAVA}. Group keys in the reducer",
     "mapreduce.job.outputformat.class": f"{_RUNS_JAVA}. Use -outputformat",
     "mapreduce.job.partitioner.class": f"{_RUNS_JAVA}. Use -partitioner",
     "mapreduce.job.reduce.class": f"{_RUNS_JAVA}. Use -reducer",

@@ -2,14 +2,16 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from string import Template
 
 from rayreduce.compat.command import Command
 from rayreduce.compat.environment import inherited, variables
-from rayreduce.compat.framing import LineReader, LineWriter
+from rayreduce.compat.framing import LineBatch, LineReader, LineWriter
 from rayreduce.compat.streaming.properties import Properties
 from rayreduce.compat.workspace import Layout
 from rayreduce.errors import RayReduceError
+from rayreduce.formats.lines import Lines, split_lines
 from rayreduce.formats.protocols import InputFormat
 from rayreduce.records.batch import Batch
 
@@ -77,15 +79,30 @@ def reader_for(side: str, properties: Properties) -> LineReader:
     )
 
 
-def combiner_reader(properties: Properties) -> LineReader:
+@dataclass(frozen=True)
+class _CombinerReader(LineReader):
     """Hadoop splits a combiner's lines as a reducer's, but leaves them where their input was.
 
-    Here they are sorted and partitioned afterwards, so the mapper's longer key must stay whole.
+    Here they are sorted and partitioned afterwards. So each line is printed as the reducer will
+    read it, and cut again where the mapper's key ends.
     """
+
+    first: LineReader = field(default_factory=LineReader)
+
+    def read(self, lines: Lines) -> LineBatch:
+        printed = LineWriter(self.separator).write(self.first.read(lines))
+        return super().read(split_lines(bytes(printed))[0])
+
+
+def combiner_reader(properties: Properties) -> LineReader:
     maps, reduces = reader_for("map", properties), reader_for("reduce", properties)
-    if maps.separator == reduces.separator and (maps.key_fields or 0) > (reduces.key_fields or 1):
-        return LineReader(maps.separator, maps.key_fields, reduces.key_fields)
-    return reduces
+    stdin = writer_for("reduce", properties)
+    if maps.key_fields is None or not stdin.values:
+        return reduces
+    fields = maps.key_fields if maps.separator == stdin.separator else 1
+    if reduces == LineReader(stdin.separator, fields):
+        return reduces
+    return _CombinerReader(stdin.separator, fields, fewer_key_fields=1, first=reduces)
 
 
 def is_key_only(name: str, properties: Properties) -> bool:

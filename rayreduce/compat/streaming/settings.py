@@ -10,7 +10,8 @@ from rayreduce.compat.streaming.partitioners import HadoopPartitioner, KeyFieldP
 from rayreduce.compat.streaming.properties import Properties
 from rayreduce.spec.roles import Transform
 
-_COMPARATOR = "mapreduce.job.output.key.comparator.class"
+COMPARATOR = "mapreduce.job.output.key.comparator.class"
+_GROUPING = "mapreduce.job.output.group.comparator.class"
 
 
 def attempt_settings(properties: Properties, timeout_ms: int) -> dict[str, Any]:
@@ -21,10 +22,11 @@ def attempt_settings(properties: Properties, timeout_ms: int) -> dict[str, Any]:
         if (name := f"mapreduce.{side}.maxattempts") in properties
     ]
     speculates = [properties.flag(f"mapreduce.{side}.speculative", True) for side in sides]
+    timeout_ms = properties.number("mapreduce.task.timeout", timeout_ms, least=-1)
     return {
         "max_attempts": max(attempts, default=4),
         "speculative": all(speculates),
-        "task_timeout": properties.number("mapreduce.task.timeout", timeout_ms) / 1000 or math.inf,
+        "task_timeout": timeout_ms / 1000 if timeout_ms > 0 else math.inf,
     }
 
 
@@ -35,10 +37,9 @@ def ordered_roles(
     properties: Properties,
 ) -> dict[str, Transform | None]:
     """The roles of a job that has a shuffle, in the order of its comparator."""
-    name = properties.text(_COMPARATOR)
+    _is_by_fields(_GROUPING, properties)  # neither kind changes the lines that a reducer reads
     fields = None
-    if name and not name.endswith("io.Text$Comparator"):
-        class_named(_COMPARATOR, name, ["KeyFieldBasedComparator"])
+    if _is_by_fields(COMPARATOR, properties):
         fields = _key_fields("mapreduce.partition.keycomparator.options", properties)
     if fields is None:
         return {"mapper": mapper, "combiner": combiner, "reducer": reducer}
@@ -47,6 +48,14 @@ def ordered_roles(
         "combiner": combiner and WithSortKeys(WithPlainKeys(combiner), fields),
         "reducer": WithPlainKeys(reducer),
     }
+
+
+def _is_by_fields(comparator: str, properties: Properties) -> bool:
+    """Whether it is KeyFieldBasedComparator rather than byte order. Any other is refused."""
+    name = properties.text(comparator)
+    if not name or name.endswith("io.Text$Comparator"):
+        return False
+    return bool(class_named(comparator, name, ["KeyFieldBasedComparator"]))
 
 
 def partitioner_named(name: str, properties: Properties) -> HadoopPartitioner:
