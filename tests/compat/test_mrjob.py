@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -101,6 +102,7 @@ def test_a_failure_shows_the_traceback(mrjob):
         ("mr_jar_step_example", [], "a jar step"),
         ("mr_nick_nack", [], "nicknack.MultipleValueOutputFormat"),
         ("mr_wc", ["-r", "emr"], "-r emr"),
+        ("mr_wc", ["-r", "hadoop", "--hadoop-args=-lazyOutput"], "--hadoop-args"),
     ],
 )
 def test_what_needs_another_engine_is_refused(mrjob, name, arguments, cause):
@@ -217,6 +219,101 @@ def test_a_script_may_drive_the_runner_itself(cli):
         [["in.gz", 5]],
         [{"files": {"read": 1}}],
     ]
+
+
+def test_a_driver_may_print_and_run_several_jobs_of_its_own(cli):
+    Path("in").write_text("a\n")
+    Path("both.py").write_text(
+        textwrap.dedent("""
+        from mrjob.job import MRJob
+        class Upper(MRJob):
+            def mapper(self, _, line):
+                yield line.upper(), 1
+        class Twice(MRJob):
+            def mapper(self, _, line):
+                yield line * 2, 2
+        if __name__ == "__main__":
+            print("before")
+            for job in Upper(["--no-conf", "in"]), Twice(["--no-conf", "in"]):
+                with job.make_runner() as runner:
+                    runner.run()
+                    print(*job.parse_output(runner.cat_output()))
+        """)
+    )
+    assert cli("mrjob", "both.py").stdout == "before\n('A', 1)\n('aa', 2)\n"
+
+
+def test_what_a_script_prints_after_its_job_is_no_record(mrjob):
+    script = job(
+        """
+        def configure_args(self):
+            super().configure_args()
+            self.add_passthru_arg("--mention")
+        def reducer(self, _, lines):
+            self.increment_counter("job", "groups")
+            yield self.options.mention, len(list(lines))
+        """,
+        end="Job.run(); print('done')",
+    )
+    result = mrjob(script, "--mention", "@python", stdin="a\nb\n")
+    assert result.stdout == '"@python"\t2\ndone\n'
+    assert "\tjob\n\t\tgroups=1\n" in result.stderr
+
+
+def test_sort_values_goes_with_hadoops_comparator(mrjob):
+    script = job("""
+        SORT_VALUES = True
+        JOBCONF = {
+            "mapred.output.key.comparator.class": "KeyFieldBasedComparator",
+            "mapred.text.key.comparator.options": "-k1,1 -k2nr",
+            "mapred.reduce.tasks": 3,
+        }
+        def mapper(self, _, line):
+            yield "key", int(line)
+        def reducer(self, key, values):
+            yield key, list(values)
+    """)
+    assert mrjob(script, stdin="9\n100\n10\n").stdout == '"key"\t[100, 10, 9]\n'
+
+
+def test_a_second_key_field_parts_no_key(mrjob):
+    script = job("""
+        JOBCONF = {"stream.num.map.output.key.fields": 2}
+        def mapper(self, _, line):
+            for number in range(6000):
+                yield "key", f"{number} {line * 300}"
+        def reducer(self, key, values):
+            yield key, len(list(values))
+    """)
+    assert mrjob(script, stdin="abcd\n").stdout == '"key"\t6000\n'
+
+
+def test_the_raw_mapper_example_with_a_library_and_a_python_of_its_own(mrjob, local_runner):
+    with zipfile.ZipFile("library.zip", "w") as library:  # pages as JSON, in place of WARC
+        library.writestr("warcio/__init__.py", "")
+        library.writestr(
+            "warcio/archiveiterator.py",
+            textwrap.dedent("""
+            import io, json
+            from types import SimpleNamespace as Object
+            def ArchiveIterator(file):
+                for url, text in json.load(file).items():
+                    headers = {"Content-Type": "text/plain", "WARC-Target-URI": url}
+                    yield Object(
+                        rec_type="conversion",
+                        rec_headers=Object(get_header=headers.get),
+                        content_stream=lambda: io.BytesIO(text.encode()),
+                    )
+            """),
+        )
+    pages = {"http://a.test/": "201-555-0100 or 201-555-0101"}, {"http://b.test/": "201-555-0100"}
+    Path("a.wet").write_text(json.dumps(pages[0], indent=1))
+    Path("b.wet.gz").write_bytes(gzip.compress(json.dumps(pages[1], indent=1).encode()))
+    words = EXAMPLES / "mr_phone_to_url.py", "--py-files", "library.zip", "a.wet", "b.wet.gz"
+    expected = local_runner(*words)
+    assert expected.count(b"\n") == 2
+    without_packages = f"{sys.executable} -S"  # so mrjob itself must be shipped
+    assert mrjob(*words, "--python-bin", without_packages).stdout_bytes == expected
 
 
 def test_a_script_that_starts_no_job_is_told_so(mrjob):

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from mrjob.bin import MRJobBinRunner
+from mrjob.conf import combine_jobconfs
 from mrjob.job import MRJob
 from mrjob.logs.counters import _format_counters
 
@@ -21,7 +22,9 @@ from rayreduce.api.job import Pipeline
 from rayreduce.api.result import JobResult
 from rayreduce.compat.mrjob import task
 from rayreduce.compat.mrjob.steps import PYTHON, TASK, Plan, Step
+from rayreduce.compat.reporter import reported
 from rayreduce.compat.streaming.properties import Properties
+from rayreduce.compat.streaming.settings import COMPARATOR
 from rayreduce.compat.streaming.shipping import Shipment
 from rayreduce.context import Counters
 from rayreduce.errors import RayReduceError
@@ -36,12 +39,17 @@ Execute = Callable[[Pipeline, list[str], str], JobResult]
 log = logging.getLogger("mrjob.rayreduce")  # under mrjob's, so that -q and -v apply
 
 _ROLES = ("mapper", "combiner", "reducer")
-_ENGINE_GROUPS = ("task", "job")
+_SHUFFLE_SETTINGS = (COMPARATOR, "mapreduce.job.reduces", "stream.num.map.output.key.fields")
 
 
 class Runner(MRJobBinRunner):  # type: ignore[misc]
     alias = "local"
-    OPT_NAMES = MRJobBinRunner.OPT_NAMES | {"hadoop_version", "num_cores", "sort_bin"}
+    OPT_NAMES = MRJobBinRunner.OPT_NAMES | {
+        "hadoop_extra_args",
+        "hadoop_version",
+        "num_cores",
+        "sort_bin",
+    }
     _STEP_TYPES = frozenset({"streaming"})
     _output_dir: str | None
 
@@ -83,6 +91,11 @@ class Runner(MRJobBinRunner):  # type: ignore[misc]
             raise RayReduceError(
                 "--step-output-dir is not supported: only the last step's is kept."
             )
+        if self.alias == "hadoop" and self._opts["hadoop_extra_args"]:
+            raise RayReduceError(
+                "--hadoop-args (hadoop_extra_args) is not supported. Set properties with -D, and "
+                "classes with PARTITIONER, HADOOP_INPUT_FORMAT and HADOOP_OUTPUT_FORMAT."
+            )
         self._create_setup_wrapper_scripts()
         steps = [self._step(number) for number in range(self._num_steps())]
         plan = Plan(
@@ -91,7 +104,6 @@ class Runner(MRJobBinRunner):  # type: ignore[misc]
             sources=[self._source(path) for path in self._input_paths],
             shipment=self._shipment(),
             sorts_values=bool(self._sort_values),
-            partitioner=self._partitioner,
             input_format=self._hadoop_input_format,
             output_format=self._hadoop_output_format,
         )
@@ -117,9 +129,18 @@ class Runner(MRJobBinRunner):  # type: ignore[misc]
         if self._mapper_can_combine(step):
             roles.remove("combiner")
             env[task.COMBINES] = "1"
+        jobconf = self._jobconf_for_step(number)
+        properties, partitioner = Properties(jobconf.items()), self._partitioner
+        if self._sort_values and (partitioner or any(n in properties for n in _SHUFFLE_SETTINGS)):
+            # They were written for Hadoop, where mrjob sorts values by making them a key field.
+            properties = Properties(
+                combine_jobconfs(super()._sort_values_jobconf(), jobconf).items()
+            )
+            partitioner = partitioner or self._sort_values_partitioner()
         return Step(
             {role: self._substep_args(number, role) for role in roles},
-            Properties(self._jobconf_for_step(number).items()),
+            properties,
+            partitioner,
             env,
             is_raw=bool(step.get("input_manifest")),
         )
@@ -203,8 +224,8 @@ class Runner(MRJobBinRunner):  # type: ignore[misc]
 def _users_counters(stages: Iterable[StageStatus]) -> Counters:
     totals: Counters = {}
     for stage in stages:
-        for group in stage.counters.keys() - _ENGINE_GROUPS:
-            for name, value in stage.counters[group].items():
+        for group, values in reported(stage.counters).items():
+            for name, value in values.items():
                 totals.setdefault(group, {})[name] = totals.get(group, {}).get(name, 0) + value
     return totals
 

@@ -28,7 +28,7 @@ from rayreduce.fs.uris import is_local
 from rayreduce.records.batch import Batch
 from rayreduce.spec.partitioners import Partitioner, RangePartitioner
 
-PYTHON = "@python"
+PYTHON = "@rayreduce-python@"
 """In a command, the interpreter of whichever slot runs it."""
 
 TASK = ".task.py"
@@ -42,6 +42,7 @@ class Step:
     commands: Mapping[str, Sequence[str]]
     """By role."""
     properties: Properties
+    partitioner: str | None
     env: Mapping[str, str]
     is_raw: bool
     """Whether the mapper is given each file's path instead of its lines."""
@@ -96,7 +97,6 @@ class Plan:
     sources: Sequence[str]
     shipment: Shipment
     sorts_values: bool
-    partitioner: str | None
     input_format: str | None
     output_format: str | None
 
@@ -141,8 +141,10 @@ class Plan:
         reducers = properties.number("mapreduce.job.reduces", 0) or None
         partitioner: Partitioner = RangePartitioner()
         before = []
-        if self.partitioner or reducers:
-            partitioner = partitioner_named(self.partitioner or "HashPartitioner", properties)
+        if not step.partitioner and reader_for("map", properties) != LineReader():
+            reducers = reducers or 1  # as on Hadoop: with more, one of mrjob's keys could be parted
+        if step.partitioner or reducers:
+            partitioner = partitioner_named(step.partitioner or "HashPartitioner", properties)
         elif mapper:
             before, mapper = [_map_only(mapper)], None
         settings = {

@@ -241,10 +241,29 @@ class _Combiner:
         return type(self._mapper)()
 
 
-def _run_task_instead(job: Any) -> NoReturn:
-    """For a script that makes its own runner, and so never calls `MRJob.run`."""
-    type(job)().execute()
-    sys.exit()
+def _run_task_in(script: str) -> None:
+    """Run `script` up to where it starts a job, then the task in that job's place, and no further.
+
+    The script may be a driver of several jobs, and what it prints on the way is not a record.
+    """
+    from mrjob.job import MRJob
+
+    name, execute, stdout = os.environ[CLASS], MRJob.execute, os.dup(1)
+
+    def start(kind: Any) -> NoReturn:
+        MRJob.execute = execute
+        sys.stdout.flush()
+        os.dup2(stdout, 1)
+        os.close(stdout)
+        (kind if kind.__name__ == name else getattr(sys.modules["__main__"], name))().execute()
+        sys.exit()
+
+    MRJob.run = classmethod(start)
+    MRJob.execute = MRJob.make_runner = lambda job: start(type(job))
+    os.dup2(2, 1)
+    names = runpy.run_path(script, run_name="__main__")
+    if MRJob.execute is not execute:  # a module that a driver imports needs no __main__ block
+        start(names[name])
 
 
 def _script_to_run(shipped: str) -> str:
@@ -264,8 +283,6 @@ def main() -> None:
     sys.path[:0] = [os.getcwd(), os.path.dirname(script)]
     from mrjob.job import MRJob
 
-    has_run = []
-
     def role(name: str, method: str) -> Callable[..., None]:
         stock, wrap = getattr(MRJob, f"run_{name}"), MRJob._wrap_protocols
 
@@ -275,20 +292,12 @@ def main() -> None:
 
         return run
 
-    def construct(job: Any, *args: Any, stock: Any = MRJob.__init__, **kwargs: Any) -> None:
-        stock(job, *args, **kwargs)
-        has_run.append(job.is_task())
-
-    MRJob.__init__ = construct
     MRJob.run_mapper = role("mapper", "map_pairs")
     MRJob.run_combiner = role("combiner", "combine_pairs")
     MRJob.run_reducer = role("reducer", "reduce_pairs")
-    MRJob.make_runner = _run_task_instead
     _speed_up_json()
     gc.set_threshold(100_000)  # the default sweeps a spill's groups over and over
-    names = runpy.run_path(script, run_name="__main__")
-    if not any(has_run):  # a module that another script imports needs no __main__ block
-        names[os.environ[CLASS]]().execute()
+    _run_task_in(script)
 
 
 if __name__ == "__main__":
