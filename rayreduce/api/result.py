@@ -79,18 +79,21 @@ class JobResult:
 
     def input_format(self) -> InputFormat:
         """The format that reads the output back."""
-        format: InputFormat | None = None
-        if self._submission:
-            last = len(self.stages) - 1
-            with opened(self._submission.package, last, TaskContext()) as program:
-                written = program.stage(last).output_format
-                format = written.input_format() if hasattr(written, "input_format") else None
+        format: InputFormat | None = self._ask_output_format("input_format")
         if format is None:
             raise RayReduceError(
                 f"It is not known how to read {self.output} back. Name a format with "
                 "rr.Input(path, format=...), or give the output format an input_format() method."
             )
         return format
+
+    def _ask_output_format(self, method: str) -> Any:
+        """What an optional method of the last stage's output format returns, or else None."""
+        if not self._submission:
+            return None
+        last = len(self.stages) - 1
+        with opened(self._submission.package, last, TaskContext()) as program:
+            return getattr(program.stage(last).output_format, method, lambda: None)()
 
     def classes(self) -> tuple[type, ...]:
         """The job's own classes, which the next job needs in order to unpickle their instances."""
@@ -105,7 +108,8 @@ class JobResult:
         """The output in memory: a table's own columns, or else `key` and `value`."""
         tables = [pa.table(to_record_batch(batch)) for batch in self._batches(columnar=True)]
         if not tables:
-            return pa.table({"key": pa.nulls(0), "value": pa.nulls(0)})
+            schema = self._ask_output_format("empty_schema")
+            return (schema or pa.schema({"key": pa.null(), "value": pa.null()})).empty_table()
         try:
             return pa.concat_tables(tables, promote_options="permissive")
         except pa.ArrowException as error:

@@ -9,16 +9,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from rayreduce.records.arrays import from_numpy, to_numpy
 from rayreduce.records.columns import byte_ranges
 
 Offsets = NDArray[np.int64]
 
 BYTES = pa.large_binary()
 
-
-def int_column(values: Offsets) -> pa.Array:
-    data = pa.py_buffer(np.ascontiguousarray(values, np.int64))
-    return pa.Array.from_buffers(pa.int64(), len(values), [None, data])
+int_column, numbers = from_numpy, to_numpy
 
 
 def adjacent(data: Any, bounds: Offsets) -> pa.Array:
@@ -32,7 +30,7 @@ def gather(data: Any, starts: Offsets, ends: Offsets) -> pa.Array:
     bounds = np.zeros(2 * len(starts) + 1, np.int64)
     bounds[1::2], bounds[2::2] = starts, ends
     return pc.take(
-        adjacent(data, bounds), int_column(np.arange(1, len(bounds), 2)), boundscheck=False
+        adjacent(data, bounds), from_numpy(np.arange(1, len(bounds), 2)), boundscheck=False
     )
 
 
@@ -52,17 +50,6 @@ def concatenate(pieces: Sequence[pa.Array | bytes], separator: bytes = b"") -> p
     return pc.binary_join_element_wise(*arguments, constant(separator))
 
 
-def numbers(column: pa.Array, dtype: Any) -> NDArray[Any]:
-    """A column of fixed-width numbers, uncopied. What lies under a null is undefined."""
-    width = np.dtype(dtype).itemsize
-    return np.frombuffer(column.buffers()[1] or b"", dtype, len(column), column.offset * width)
-
-
-def mask_column(flags: NDArray[np.bool_]) -> pa.Array:
-    bits = pa.py_buffer(np.packbits(flags, bitorder="little"))
-    return pa.Array.from_buffers(pa.bool_(), len(flags), [None, bits])
-
-
 def bytes_column(values: Sequence[bytes | None]) -> pa.Array:
     present = [value or b"" for value in values] if None in values else values
     bounds = np.zeros(len(values) + 1, np.int64)
@@ -70,7 +57,7 @@ def bytes_column(values: Sequence[bytes | None]) -> pa.Array:
     column = adjacent(b"".join(present), bounds)  # type: ignore[arg-type]
     if present is values:
         return column
-    valid = mask_column(np.array([value is not None for value in values]))
+    valid = from_numpy(np.array([value is not None for value in values]))
     return pa.Array.from_buffers(BYTES, len(values), [valid.buffers()[1], *column.buffers()[1:]])
 
 
@@ -100,8 +87,8 @@ def rewrite_rows(
         return rewrite(column)
     chosen, order = rows.nonzero()[0], np.arange(len(column))
     order[chosen] = np.arange(len(column), len(column) + len(chosen))
-    both = pa.concat_arrays([column, rewrite(column.take(int_column(chosen)))])
-    return pc.take(both, int_column(order), boundscheck=False)
+    both = pa.concat_arrays([column, rewrite(column.take(from_numpy(chosen)))])
+    return pc.take(both, from_numpy(order), boundscheck=False)
 
 
 def or_else(column: pa.Array, default: bytes) -> pa.Array:

@@ -15,7 +15,7 @@ from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats.buffers import Offsets
 from rayreduce.formats.csv_layout import TITLE_MEND, Layout, LayoutOptions
 from rayreduce.formats.csv_rows import Dialect
-from rayreduce.formats.decoding import UTF8, as_utf8, can_scan, checked_encoding, undecodable
+from rayreduce.formats.decoding import UTF8, can_scan, checked_encoding, scannable, undecodable
 from rayreduce.formats.files import FileInputFormat, FileSplit
 from rayreduce.formats.lines import LF, Lines, join_lines
 from rayreduce.formats.protocols import BadRecord
@@ -105,8 +105,7 @@ class CsvInput(FileInputFormat):
 
     def batch_reader(self, split: FileSplit) -> Iterator[Batch | BadRecord]:
         with open_file(split.source, split.length) as file:
-            if self.encoding != self._scanned:
-                file = as_utf8(file, self.encoding, self.errors, split.source)
+            file = scannable(file, split, self.encoding, self.errors, self._scanned)
             decode = partial(self._decode_name, split.source)
             layout, head = self.layout.read(file, split.source, decode, self.max_record_size)
             if layout:
@@ -205,7 +204,7 @@ class _Parser:
             if column.type == pa.string():
                 empty = pc.invert(pc.cast(pc.binary_length(column), pa.bool_()))
                 suspects = suspects.filter(pc.or_(empty, pc.ascii_is_space(column)))
-            elif not pa.types.is_large_string(column.type):
+            elif pa.types.is_primitive(column.type) or pa.types.is_decimal(column.type):
                 suspects = suspects.filter(column.is_null())
             if not len(suspects):
                 return False

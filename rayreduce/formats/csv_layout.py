@@ -61,6 +61,11 @@ class LayoutOptions:
         self, head: bytes, final: bool, source: str, decode: Callable[[bytes], str]
     ) -> Layout | None:
         top, delimiter = len(BOM_UTF8) * head.startswith(BOM_UTF8), self.delimiter
+        if b"\0" in head[:2]:
+            raise RayReduceError(
+                f"{source} starts with a zero byte, as UTF-16 without a byte-order mark does. "
+                'Pass encoding="utf-16-le" or "utf-16-be".'
+            )
         if hint := _EXCEL_HINT.match(head, top):
             top, delimiter = _skip(_LINE, head, top), delimiter or hint[1]
         for _ in range(min(self.skip_rows, len(head))):

@@ -103,6 +103,9 @@ class CsvOutput(TableOutputFormat):
             file.write_cells([self.stored(name, [name]) for name in schema.names])
         return file
 
+    def empty_schema(self) -> pa.Schema:
+        return pa.schema([(name, pa.string()) for name in self.columns or ()])
+
     def reconcile(self, files: Sequence[str]) -> None:
         if not self.columns:
             super().reconcile(files)

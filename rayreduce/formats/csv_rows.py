@@ -99,12 +99,17 @@ class Dialect:
         return [quoted.replace(2 * self.quote, self.quote) + bare for quoted, bare in found]
 
     def without_spaces(self, data: bytes) -> bytes:
-        """Rows without the space after each delimiter."""
+        """Rows without the space after each delimiter.
+
+        It stays before a quote that its line does not close, since `rows` has ended the row there.
+        """
         if not self.has_quotes(data):
             return data.replace(self.delimiter + b" ", self.delimiter)
         d, q = re.escape(self.delimiter), re.escape(self.quote)
         quoted = b"%s(?:[^%s]|%s%s)*+%s" % (q, q, q, q, q)
-        return re.sub(rb"(\A|[\r\n]|%s)(?:(?<=%s) )?(%s)?" % (d, d, quoted), rb"\1\2", data)
+        unclosed = rb"%s(?:[^%s\r\n]|%s%s)*+(?!%s)" % (q, q, q, q, q)
+        cell = rb"(\A|[\r\n]|%s)(?:(?<=%s) (?!%s))?(%s)?" % (d, d, unclosed, quoted)
+        return re.sub(cell, rb"\1\2", data)
 
     def seek_before(self, file: BinaryIO, start: int, floor: int, limit: int) -> tuple[int, bool]:
         """Go to a byte before `start` that is no quote: its offset, and whether it is quoted.

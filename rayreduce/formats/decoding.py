@@ -8,13 +8,16 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 
 from rayreduce.errors import RayReduceError
-from rayreduce.formats.buffers import int_column, is_utf8
-from rayreduce.formats.files import BATCH_BYTES
+from rayreduce.formats.buffers import is_utf8
+from rayreduce.formats.files import BATCH_BYTES, FileSplit
 from rayreduce.formats.lines import Lines
 from rayreduce.formats.protocols import BadRecord
+from rayreduce.records.arrays import from_numpy
 from rayreduce.records.batch import Batch
 
 UTF8 = "utf-8"
+
+_UTF16_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
 
 
 def checked_encoding(encoding: str, errors: str) -> str:
@@ -49,18 +52,16 @@ def undecodable(encoding: str, error: UnicodeError) -> str:
     return (
         f"The text is not {encoding} ({f'it holds the bytes {found!r}' if found else error}). "
         'Give the input format the file\'s encoding=, such as "cp1252" or "utf-16", '
-        'or errors="replace".'
+        'or errors="replace". A compressed file needs its extension, such as .gz.'
     )
 
 
 def decode_lines(lines: Lines, encoding: str | None, errors: str) -> Iterator[Batch | BadRecord]:
     """Batches of each line's offset and its text, or its bytes if there is no encoding."""
-    if encoding is None or (
-        is_utf8(lines.data) if encoding == UTF8 else _is_plain(lines, encoding)
-    ):
+    if encoding is None or _is_plain(lines, encoding):
         column, offsets = lines.column(), lines.offsets
         yield Batch(
-            int_column(offsets), column.view(pa.large_string()) if encoding else column, offsets
+            from_numpy(offsets), column.view(pa.large_string()) if encoding else column, offsets
         )
         return
     starts: list[int] = []
@@ -80,12 +81,25 @@ def decode_lines(lines: Lines, encoding: str | None, errors: str) -> Iterator[Ba
 
 def _is_plain(lines: Lines, encoding: str) -> bool:
     """Whether the bytes mean in `encoding` what they mean in UTF-8."""
+    if encoding == UTF8:  # the buffer's own ends may lie inside a character
+        return lines.data.isascii() or is_utf8(lines.span())
     return lines.data.isascii() and lines.data.decode(encoding, "replace") == lines.data.decode()
 
 
-def as_utf8(file: BinaryIO, encoding: str, errors: str, source: str) -> BinaryIO:
-    """A stream of the same text in UTF-8. It cannot seek."""
-    return io.BufferedReader(_Transcoder(file, encoding, errors, source))
+def scannable(
+    file: BinaryIO, split: FileSplit, encoding: str, errors: str, scanned: str
+) -> BinaryIO:
+    """The file's text in `scanned`, which is its own encoding, or else UTF-8 that cannot seek."""
+    if encoding != scanned:
+        return io.BufferedReader(_Transcoder(file, encoding, errors, split.source))
+    # Only the first line of UTF-16 fails to decode, so skipping or mending it would give nonsense.
+    is_first = split.start == 0 and errors != "surrogateescape"
+    if is_first and file.peek(2).startswith(_UTF16_MARKS):  # type: ignore[attr-defined]
+        raise RayReduceError(
+            f"{split.source} starts as UTF-16 does, so it is not {encoding}. "
+            'Give the input format encoding="utf-16".'
+        )
+    return file
 
 
 class _Transcoder(io.RawIOBase):

@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from rayreduce.errors import RayReduceError, brief
-from rayreduce.formats.buffers import Offsets, int_column
+from rayreduce.formats.buffers import Offsets
 from rayreduce.formats.files import Directory, tick
 from rayreduce.formats.protocols import RecordWriter
 from rayreduce.formats.record_file import decode_batch, encode_batch
@@ -104,7 +104,7 @@ class DirectoryWriter:
             records = Batch(
                 pa.concat_arrays([batch.keys for batch in batches]),
                 pa.concat_arrays([batch.values for batch in batches]),
-            ).take(int_column(order))
+            ).take(order)
             found = np.unique(folders[order], return_index=True, return_counts=True)
             for number, start, count in zip(*(each.tolist() for each in found), strict=True):
                 payload = encode_batch(records.slice(start, start + count))

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO, overload
 
+import pyarrow as pa
+
 from rayreduce.context import context
 from rayreduce.errors import RayReduceError
 from rayreduce.formats.compression import EXTENSIONS, codec_named, codec_of
@@ -148,6 +150,10 @@ class FileOutputFormat(OutputFormat):
     def write(self, file: BinaryIO, batch: Batch) -> None:
         """Add some records to a part."""
         raise NotImplementedError(f"{type(self).__name__} must define write(file, batch).")
+
+    def empty_schema(self) -> pa.Schema | None:
+        """What `result.to_arrow()` has for columns if there are no records, where that is known."""
+        return None
 
     def open(self, location: str) -> RecordWriter:
         """The writer of one file. Replace it where a file has a header, a footer or state."""

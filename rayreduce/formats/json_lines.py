@@ -6,9 +6,10 @@ from contextlib import suppress
 from typing import Any, BinaryIO
 
 import numpy as np
+import pyarrow as pa
 
 from rayreduce.formats.buffers import concatenate, content
-from rayreduce.formats.decoding import UTF8, as_utf8, checked_encoding
+from rayreduce.formats.decoding import UTF8, checked_encoding, scannable
 from rayreduce.formats.files import (
     MAX_NESTING,
     MAX_RECORD_SIZE,
@@ -53,8 +54,7 @@ class JsonLinesInput(FileInputFormat):
 
     def _lines(self, file: BinaryIO, split: FileSplit) -> Iterator[Lines | BadRecord]:
         """The lines that are not empty, and can be given to a parser without harm."""
-        if self.encoding != UTF8:
-            file = as_utf8(file, self.encoding, self.errors, split.source)
+        file = scannable(file, split, self.encoding, self.errors, UTF8)
         for lines in lines_of_split(file, split, None, self.max_record_size):
             lines, start = lines[lines.ends > lines.starts], 0
             for row in _too_deep(lines):
@@ -92,7 +92,7 @@ class JsonLinesInput(FileInputFormat):
 
     def batch_reader(self, split: FileSplit) -> Iterator[Batch | BadRecord]:
         parser = TableParser(self.schema, self.errors)
-        if split.start and self.schema is None:  # so that every split knows the usual fields
+        if self.schema is None:  # so that every batch has the usual fields
             with open_file(split.source, _SAMPLE) as file:
                 for lines in self._lines(file, FileSplit(split.source, 0, _SAMPLE)):
                     if isinstance(lines, Lines):
@@ -139,6 +139,9 @@ class JsonLinesOutput(FileOutputFormat):
         else:
             *pieces, last = object_pieces(columns)
             file.write(content(concatenate([*pieces, last + b"\n"])).data)
+
+    def empty_schema(self) -> pa.Schema:
+        return pa.schema([(name, pa.null()) for name in self.columns or ()])
 
     def input_format(self) -> JsonLinesInput:
         return JsonLinesInput()

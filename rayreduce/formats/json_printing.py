@@ -13,13 +13,12 @@ from rayreduce.formats.buffers import (
     BYTES,
     concatenate,
     constant,
-    int_column,
-    numbers,
     or_else,
     rewrite_rows,
     rows_holding,
 )
 from rayreduce.formats.printing import print_each, print_floats, print_scalars
+from rayreduce.records.arrays import from_numpy, to_numpy
 from rayreduce.records.columns import PICKLED, adopt, is_tuple, to_python
 
 
@@ -92,10 +91,10 @@ def _print_column(column: pa.Array) -> pa.Array:
         return concatenate([b'"', printed, b'"'])
     if types.is_list(kind) or types.is_large_list(kind):
         sizes = pc.list_value_length(column).cast(pa.int64())
-        valid = numbers(column.is_valid().cast(pa.int8()), np.int8)
-        bounds = np.append(0, np.cumsum(numbers(sizes, np.int64) * valid))
+        valid = to_numpy(column.is_valid().cast(pa.int8()), np.int8)
+        bounds = np.append(0, np.cumsum(to_numpy(sizes, np.int64) * valid))
         items = or_else(_print_column(column.flatten()), b"null")
-        lists = pa.LargeListArray.from_arrays(int_column(bounds), items, mask=column.is_null())
+        lists = pa.LargeListArray.from_arrays(from_numpy(bounds), items, mask=column.is_null())
         return concatenate([b"[", pc.binary_join(lists, constant(b",")), b"]"])
     if types.is_struct(kind) and len(kind) and kind != PICKLED and not is_tuple(kind):
         objects = concatenate(object_pieces(dict(zip(kind.names, column.flatten(), strict=True))))

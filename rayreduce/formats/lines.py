@@ -20,11 +20,11 @@ from rayreduce.formats.buffers import (
     concatenate,
     content,
     gather,
-    numbers,
     or_else,
     rows_holding,
 )
 from rayreduce.formats.files import BATCH_BYTES, MAX_RECORD_SIZE, FileSplit, too_large
+from rayreduce.records.arrays import to_numpy
 from rayreduce.records.columns import byte_ranges
 from rayreduce.sizes import KiB
 
@@ -196,7 +196,7 @@ def _seek_before(file: BinaryIO, start: int, delimiter: bytes | None) -> int:
 def split_pairs(lines: pa.Array, separator: bytes) -> tuple[pa.Array, pa.Array]:
     """Each line before and after its first separator. With none, the second half is empty."""
     offsets, data = byte_ranges(lines)
-    found = numbers(pc.find_substring(lines.view(BYTES), separator), np.int64)
+    found = to_numpy(pc.find_substring(lines.view(BYTES), separator), np.int64)
     starts, ends = offsets[:-1], offsets[1:]
     middles = np.where(found < 0, ends, starts + found)
     keys = gather(data, starts, middles)

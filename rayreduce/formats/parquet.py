@@ -157,6 +157,9 @@ class ParquetOutput(TableOutputFormat):
         with _opened(location) as file:
             yield from _batches(file, list(range(file.num_row_groups)))
 
+    def empty_schema(self) -> pa.Schema:
+        return self.first_schema()
+
     def input_format(self) -> ParquetInput:
         return ParquetInput()
 

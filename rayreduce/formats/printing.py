@@ -13,11 +13,10 @@ from rayreduce.formats.buffers import (
     bytes_column,
     concatenate,
     constant,
-    mask_column,
-    numbers,
     or_else,
     rewrite_rows,
 )
+from rayreduce.records.arrays import from_numpy, to_numpy
 from rayreduce.records.columns import is_tuple, to_python
 
 # Between these, Arrow prints a float with Python's digits and, like Python, with no exponent.
@@ -80,7 +79,7 @@ def print_scalars(column: pa.Array) -> pa.Array | None:
 def print_floats(column: pa.Array, printer: Callable[[float], bytes] = print_value) -> pa.Array:
     """Floats as Python prints them, but `printer` takes the tiny, the huge and the not finite."""
     column = column.cast(pa.float64())
-    printed, values = column.cast(pa.large_string()).view(BYTES), numbers(column, np.float64)
+    printed, values = column.cast(pa.large_string()).view(BYTES), to_numpy(column, np.float64)
     with np.errstate(invalid="ignore"):
         size = np.abs(values)
         plain = (size >= _PLAIN_FLOATS[0]) & (size < _PLAIN_FLOATS[1]) | (size == 0)
@@ -88,7 +87,7 @@ def print_floats(column: pa.Array, printer: Callable[[float], bytes] = print_val
     if whole.any():
         printed = rewrite_rows(printed, whole, lambda rows: concatenate([rows, b".0"]))
     if not plain.all():
-        others = column.filter(mask_column(~plain)).to_pylist()
+        others = column.filter(from_numpy(~plain)).to_pylist()
         printed = rewrite_rows(printed, ~plain, lambda _: print_each(others, printer))
     return printed
 

@@ -13,7 +13,14 @@ import pyarrow as pa
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats.protocols import BadRecord
 from rayreduce.records.batch import Batch
-from rayreduce.records.columns import PICKLED, is_tuple, native_column, to_column, to_python
+from rayreduce.records.columns import (
+    PICKLED,
+    holds_objects,
+    is_tuple,
+    native_column,
+    to_column,
+    to_python,
+)
 
 MAX_COLUMNS = 10_000  # more means that data, such as ids, has become the names
 
@@ -45,10 +52,11 @@ def first_repeated(names: Iterable[str]) -> str | None:
 def as_records(items: Iterable[Batch | BadRecord]) -> Iterator[Batch | BadRecord]:
     """A table's batches for a mapper of records, whose rows are dicts whatever the names.
 
-    Columns named "0", "1", ..., as pandas names them by default, would otherwise read as tuples.
+    Columns named "0", "1", ..., as pandas names them by default, would otherwise read as tuples,
+    and a column with the name that the engine gives its pickles would be unpickled.
     """
     for item in items:
-        if isinstance(item, Batch) and is_tuple(item.values.type):
+        if isinstance(item, Batch) and (is_tuple(kind := item.values.type) or holds_objects(kind)):
             item = Batch.of([None] * len(item), item.values.to_pylist(), item.offsets)
         yield item
 

@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from rayreduce.errors import RayReduceError, brief
-from rayreduce.formats.buffers import mask_column
 from rayreduce.formats.rows import MAX_COLUMNS, Column, too_many_columns, transpose
+from rayreduce.records.arrays import from_numpy
 
 MAX_DEPTH = 32  # Parquet's readers stop at 100 levels, and a list takes three
 
@@ -50,7 +50,8 @@ def checked_schema(schema: SchemaLike | None) -> pa.Schema | None:
         return pa.schema([(name, _TYPES.get(kind, kind)) for name, kind in dict(schema).items()])
     except (TypeError, ValueError) as error:
         raise RayReduceError(
-            f'schema must be a pyarrow.Schema, or a dict such as {{"age": int}} ({error}).'
+            'schema must be a pyarrow.Schema, or a dict such as {"age": int, "price": '
+            f"pyarrow.decimal128(12, 2)}} ({error})."
         ) from None
 
 
@@ -60,13 +61,32 @@ def to_arrow(name: str, values: Column, wanted: pa.DataType | None = None) -> pa
         if isinstance(values, list):
             is_map = wanted is not None and pa.types.is_map(wanted)
             values = _build(values, 0, as_map=is_map)
-        return (
-            values
-            if values.type == (kind := plain(values.type) if wanted is None else wanted)
-            else values.cast(kind)
-        )
+        kind = plain(values.type) if wanted is None else wanted
+        if values.type == kind:
+            return values
+        _check_nothing_is_lost(values, kind)
+        return values.cast(kind)
     except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
         raise unfit(name, error) from None
+
+
+def _check_nothing_is_lost(values: pa.Array, wanted: pa.DataType) -> None:
+    """Even Arrow's safe cast drops a struct's fields, a time of day, or the size of a number."""
+    found, types = values.type, pa.types
+    if types.is_struct(found) and types.is_struct(wanted):
+        for name, field in zip(found.names, values.flatten(), strict=True):
+            if name not in wanted.names:
+                raise ValueError(f"{wanted} has no field {name!r}")
+            _check_nothing_is_lost(field, wanted.field(name).type)
+    elif types.is_list(found) and types.is_list(wanted):
+        _check_nothing_is_lost(values.flatten(), wanted.value_type)
+    elif (
+        types.is_primitive(found)
+        and (types.is_date(wanted) or types.is_boolean(wanted))
+        and values.null_count < len(values)
+        and not values.cast(wanted).cast(found).equals(values)
+    ):
+        raise ValueError(f"{wanted} would lose part of a {found}")
 
 
 def inferred_column(values: Sequence[Any]) -> pa.Array:
@@ -135,7 +155,7 @@ def _bounds(values: Sequence[Any]) -> pa.Array:
 
 
 def _nulls(values: Sequence[Any]) -> pa.Array:
-    return mask_column(np.array([value is None for value in values], bool))
+    return from_numpy(np.array([value is None for value in values], bool))
 
 
 def _build_dicts(values: Sequence[Any], depth: int, as_map: bool) -> pa.Array:

@@ -46,6 +46,10 @@ class TableOutputFormat(FileOutputFormat, ABC):
         stored = [self.stored(name, column) for name, column in columns.items()]
         return pa.RecordBatch.from_arrays(stored, list(columns))
 
+    def first_schema(self) -> pa.Schema:
+        """The stored schema before any record has widened it."""
+        return self.table({name: [] for name in self.columns or ()}).schema
+
     def open(self, location: str) -> RecordWriter:
         return _Writer(self, location)
 
@@ -77,9 +81,7 @@ class _Writer:
         self, format: TableOutputFormat, location: str, schema: pa.Schema | None = None
     ) -> None:
         self._format, self._location = format, location
-        if schema is None:
-            schema = format.table({name: [] for name in format.columns or ()}).schema
-        self._schema = schema
+        self._schema = format.first_schema() if schema is None else schema
         self._buffer: list[pa.RecordBatch] = []
         self._buffered = 0
         self._file: TableFile | None = None

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, BinaryIO
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats.buffers import concatenate
-from rayreduce.formats.decoding import UTF8, as_utf8, can_scan, checked_encoding, decode_lines
+from rayreduce.formats.decoding import UTF8, can_scan, checked_encoding, decode_lines, scannable
 from rayreduce.formats.files import (
     MAX_RECORD_SIZE,
     Directory,
@@ -67,8 +68,8 @@ class TextInput(FileInputFormat):
         )
 
     def lines(self, file: BinaryIO, split: FileSplit) -> Iterator[Lines]:
-        if self.encoding and self.encoding != self._scanned:
-            file = as_utf8(file, self.encoding, self.errors, split.source)
+        if self.encoding and self._scanned:
+            file = scannable(file, split, self.encoding, self.errors, self._scanned)
         return lines_of_split(file, split, self.delimiter, self.max_record_size)
 
     def read(self, file: BinaryIO, split: FileSplit) -> Iterator[Batch | BadRecord]:
@@ -118,6 +119,26 @@ class KeyValueInput(TextInput):
                 yield Batch(*split_pairs(item.values, self.separator), item.offsets)
 
 
+def _plain_lines(sides: list[pa.Array], separator: bytes) -> pa.Buffer | None:
+    """Pairs of integers and text by Arrow's CSV writer, which is faster than its join."""
+    from pyarrow import csv
+
+    if separator != b"\t" or len(sides) != 2:
+        return None
+    for side in sides:
+        if side.null_count or not (
+            pa.types.is_integer(side.type) or side.type == pa.large_string()
+        ):
+            return None
+    lines = pa.BufferOutputStream()
+    options = csv.WriteOptions(include_header=False, delimiter="\t", quoting_style="none")
+    try:
+        csv.write_csv(pa.record_batch(sides, ["key", "value"]), lines, options)
+    except pa.ArrowInvalid:  # some text holds a tab, a quote or a newline
+        return None
+    return lines.getvalue()
+
+
 class TextOutput(FileOutputFormat):
     """A line for each record: the key, `separator`, the value.
 
@@ -139,6 +160,9 @@ class TextOutput(FileOutputFormat):
 
     def write(self, file: BinaryIO, batch: Batch) -> None:
         sides = [side for side in (batch.keys, batch.values) if side.null_count < len(side)]
+        if (lines := _plain_lines(sides, self.separator)) is not None:
+            file.write(lines)
+            return
         fields = [print_column(side, self.separator) for side in sides or [batch.keys]]
         for field in fields:
             if (row := find_line_break(field)) is not None:
@@ -152,6 +176,9 @@ class TextOutput(FileOutputFormat):
             fields = [pc.coalesce(concatenate(fields, self.separator), *fields)]
         if len(batch):
             file.write(join_lines([or_empty(field) for field in fields], self.separator))
+
+    def empty_schema(self) -> pa.Schema:
+        return pa.schema({"key": pa.large_string(), "value": pa.large_string()})
 
     def input_format(self) -> KeyValueInput:
         return KeyValueInput(self.separator or "\t", errors="surrogateescape")

@@ -15,12 +15,10 @@ from rayreduce.formats.buffers import (
     concatenate,
     constant,
     gather,
-    int_column,
-    mask_column,
-    numbers,
 )
 from rayreduce.formats.printing import print_column, print_each
 from rayreduce.formats.schemas import to_arrow
+from rayreduce.records.arrays import from_numpy, to_numpy
 from rayreduce.records.columns import PICKLED, adopt, byte_ranges, to_python
 
 PACKAGE = "org.apache.hadoop.io."
@@ -111,17 +109,17 @@ def decode(name: str, fields: Fields) -> pa.Array:
     if name == "NullWritable":
         return pa.nulls(len(starts))
     if name in _VARIABLE:
-        return int_column(np.array([read_vint(data, at)[0] for at in starts.tolist()], np.int64))
+        return from_numpy(np.array([read_vint(data, at)[0] for at in starts.tolist()], np.int64))
     if name in _NUMBERS:
         kind = np.dtype(_NUMBERS[name])
         if (ends - starts != kind.itemsize).any():
             raise ValueError(f"a {name} has the wrong length")
         values = np.ndarray(len(data) - kind.itemsize + 1, kind, data, strides=(1,))[starts]
         if name == "BooleanWritable":
-            return mask_column(values != 0)
+            return from_numpy(values != 0)
         if kind.kind == "i":
-            return int_column(values.astype(np.int64))
-        return int_column(values.astype(np.float64).view(np.int64)).view(pa.float64())
+            return from_numpy(values, np.int64)
+        return from_numpy(values, np.float64)
     if name == "Text":
         first = view[starts].astype(np.int64)
         starts = starts + np.where(first < 128, 1, 9 - first % 8)
@@ -170,9 +168,9 @@ def encode(name: str, column: pa.Array) -> pa.Array:
     if class_for(column) not in fitting.get(kind.kind, ["LongWritable", "DoubleWritable"]):
         raise ValueError(f"it would take a {class_for(column)}")
     if name in _VARIABLE:
-        return vints(numbers(column.cast(_VARIABLE[name]).cast(pa.int64()), np.int64))
+        return vints(to_numpy(column.cast(_VARIABLE[name]).cast(pa.int64()), np.int64))
     native = kind.newbyteorder("=")
-    return _rows(numbers(column.cast(pa.from_numpy_dtype(native)), native).astype(kind))
+    return _rows(to_numpy(column.cast(pa.from_numpy_dtype(native)), native).astype(kind))
 
 
 def as_java_text(name: str, column: pa.Array) -> pa.Array:
@@ -184,7 +182,7 @@ def as_java_text(name: str, column: pa.Array) -> pa.Array:
     if name == "BytesWritable":
         return print_each(column.to_pylist(), lambda data: data.hex(" ").encode())
     if name in ("FloatWritable", "DoubleWritable"):
-        values = numbers(column, np.float64).astype(_NUMBERS[name])
+        values = to_numpy(column, np.float64).astype(_NUMBERS[name])
         return print_each(list(values), java_float)
     return print_column(column)
 

@@ -188,3 +188,23 @@ def test_no_header(tmp_path):
     format = rr.CsvOutput(["a", "b"], delimiter="\t", header=False)
     assert write(format, tmp_path, [(1, 2)]).read_text() == "1\t2\n"
     assert values(format.input_format(), tmp_path) == [{"a": "1", "b": "2"}]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf16_without_its_mark_is_not_taken_for_utf8(file, encoding):
+    path = file("a,b\n1,2".encode(encoding))
+    assert encoding in complaint(rr.CsvInput(), path)
+    assert values(rr.CsvInput(encoding=encoding), path) == [{"a": "1", "b": "2"}]
+
+
+@settings(max_examples=200)
+@given(st.lists(st.sampled_from(["a", ", ", ', "', '"', "\n"]), max_size=12), st.integers(1, 12))
+def test_spaced_rows_are_the_same_at_every_split_size(file, pieces, size):
+    path = file('x, y\n1, "a\n2, b"\n3, "c, d"\n' + "".join(pieces))
+    found = values(rr.CsvInput(), path, size)
+    assert found == values(rr.CsvInput(), path)
+    assert found[2] == {"x": "3", "y": "c, d"}
+
+
+def test_a_blank_row_is_skipped_whatever_the_types(file):
+    assert values(rr.CsvInput({"a": bytes}), file("a,b\n1,2\n,\n")) == [{"a": b"1", "b": "2"}]

@@ -84,3 +84,19 @@ def test_the_manuals_samples_run(tmp_path, monkeypatch):
     assert Path("years/year=2024/part-00000").exists()
     packed = rr.Job(output_format=names["MsgpackOutput"]()).run("out", "packed")
     assert list(packed.records()) == [(0, [0, "FR\t4.5"]), (1, [7, "NO\t2.0"])]
+
+
+@pytest.mark.parametrize(
+    ("output", "schema"),
+    [
+        (rr.ParquetOutput(schema={"a": int, "b": str}), {"a": pa.int64(), "b": pa.string()}),
+        (rr.CsvOutput(["a"], directory=max), {"a": pa.string()}),
+        (rr.JsonLinesOutput(["a"]), {"a": pa.null()}),
+        (rr.TextOutput(), {"key": pa.large_string(), "value": pa.large_string()}),
+        (rr.ParquetOutput(), {"key": pa.null(), "value": pa.null()}),
+    ],
+)
+def test_an_output_without_rows_keeps_its_columns(file, tmp_path, output, schema):
+    job = rr.Job(mapper=lambda *_: None, output_format=output)
+    table = job.run(file("a\n"), tmp_path / "out").to_arrow()
+    assert (len(table), table.schema) == (0, pa.schema(schema))

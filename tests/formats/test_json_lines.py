@@ -185,3 +185,11 @@ def test_how_a_record_becomes_a_row(folder, columns, pair, row):
                 write(format, folder(), batch)
         else:
             assert repr(json.loads(write(format, folder(), batch).read_text())) == repr(row)
+
+
+@pytest.mark.parametrize("size", [16, 1 << 20])
+def test_the_first_batch_has_the_fields_of_later_lines(file, size):
+    path = file('{"a":1}\n' * 600 + '{"b":2}\n')
+    whole = rr.JsonLinesInput().find(str(path))[0]
+    first = next(iter(rr.JsonLinesInput().cut(whole, size)))
+    assert next(rr.JsonLinesInput().batch_reader(first)).values.type.names == ["a", "b"]

@@ -1,3 +1,4 @@
+import pickle
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from uuid import UUID
@@ -153,3 +154,25 @@ def test_limits(folder):
         write(rr.ParquetOutput(), folder(), rows([deep]))
     with pytest.raises(rr.RayReduceError, match="10,000 different fields"):
         write(rr.ParquetOutput(), folder(), [(None, {str(n): n}) for n in range(10_001)])
+
+
+@pytest.mark.parametrize("name", ["pickled object", "mixed 0"])
+def test_no_name_makes_a_column_pass_for_the_engines_own(tmp_path, name):
+    column = pa.array([pickle.dumps(5)], pa.large_binary())
+    pq.write_table(pa.table({name: column}), tmp_path / "a")
+    assert values(rr.ParquetInput(), tmp_path / "a") == [{name: pickle.dumps(5)}]
+
+
+@pytest.mark.parametrize(
+    ("kind", "kept", "lost"),
+    [
+        (date, datetime(2020, 1, 2), datetime(2020, 1, 2, 5)),
+        (bool, 1, 7),
+        (pa.list_(pa.struct({"x": pa.int32()})), [{"x": 1}], [{"x": 1, "y": 2}]),
+    ],
+)
+def test_a_schema_never_drops_part_of_a_value(folder, kind, kept, lost):
+    format = rr.ParquetOutput(schema={"a": kind})
+    assert len(pq.read_table(write(format, folder(), [(None, {"a": kept})]))) == 1
+    with pytest.raises(rr.RayReduceError, match="column 'a'"):
+        write(format, folder(), [(None, {"a": lost})])

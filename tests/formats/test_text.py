@@ -189,3 +189,15 @@ def test_output_reads_back_as_pairs_of_strings(tmp_path):
     format = rr.TextOutput(separator="|")
     write(format, tmp_path, [("a", (1, 2)), ("caf\udce9", None)], [])
     assert read(format.input_format(), tmp_path) == [("a", "1|2"), ("caf\udce9", "")]
+
+
+@pytest.mark.parametrize("errors", ["strict", "replace"])
+def test_utf16_is_refused_whole_since_its_later_lines_would_decode(file, errors):
+    with pytest.raises(rr.RayReduceError, match='encoding="utf-16"'):
+        read(rr.TextInput(errors=errors), file("ab\ncd\n".encode("utf-16")))
+
+
+@pytest.mark.parametrize("text", ["plain é", "", '5" nail', "a\tb", "a,b\\", "\0"])
+def test_text_beside_a_number_is_written_as_it_is(tmp_path, text):
+    path = write(rr.TextOutput(), tmp_path, [(-1, text), (2, "z")])
+    assert path.read_bytes().decode() == f"-1\t{text}\n2\tz\n"
