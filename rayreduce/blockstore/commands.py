@@ -293,11 +293,15 @@ def _copy(
             stopped.set()
             raise
 
+    # A job's output must not look complete before it is.
+    markers = [pair for pair in files if pair[1].endswith("/_SUCCESS")]
+    others = [pair for pair in files if not pair[1].endswith("/_SUCCESS")]
     with ThreadPoolExecutor(_THREADS) as threads:
-        work = partial(copy_some, iter(files))
+        work = partial(copy_some, iter(others))
         try:
             for worker in [threads.submit(work) for _ in files[:_THREADS]]:
                 worker.result()
+            copy_some(iter(markers))
         finally:
             stopped.set()
 

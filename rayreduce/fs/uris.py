@@ -60,5 +60,8 @@ def _connect(scheme: str, authority: str) -> tuple[pa.fs.FileSystem, str]:
     try:
         filesystem, root = pa.fs.FileSystem.from_uri(f"{scheme}://{authority}/")
     except (pa.ArrowException, OSError, ValueError) as error:
-        raise RayReduceError(f"Cannot open {scheme}:// locations: {error}") from error
+        told = str(error).replace(authority, authority.rpartition("@")[2])  # not the password
+        raise RayReduceError(
+            f"Cannot open {scheme}:// locations: {told}. If it is a database, use rr.SqlInput."
+        ) from None
     return filesystem, root

@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,7 @@ _ROLES = ("mapper", "combiner", "reducer")
 class Input:
     """A source with a format or a mapper of its own, in place of the job's."""
 
-    source: Any
+    source: Any = field(repr=False)  # a URL may hold a password
     format: InputFormat | None = None
     mapper: Role | None = None
 

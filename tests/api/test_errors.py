@@ -28,6 +28,12 @@ def test_an_input_that_matches_nothing(tmp_path, runner):
     assert not (tmp_path / "out").exists()
 
 
+def test_a_database_url_without_its_format_keeps_its_password(tmp_path):
+    with pytest.raises(rr.RayReduceError, match="SqlInput") as raised:
+        rr.Job().run("postgresql://ada:sekret@127.0.0.1:1/db", tmp_path / "out")
+    assert "sekret" not in str(raised.value)
+
+
 def test_a_folder_with_nothing_to_read(tmp_path):
     with pytest.raises(rr.RayReduceError, match="matches nothing: it holds no files"):
         rr.Job(words).run(write(tmp_path / "in" / "_data", "a").parent, tmp_path / "out")

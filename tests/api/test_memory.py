@@ -3,7 +3,11 @@
 import subprocess
 import sys
 
+import numpy as np
+import pyarrow as pa
 import pytest
+
+import rayreduce as rr
 
 SCRIPT = """
 import re, sys, rayreduce as rr
@@ -49,3 +53,21 @@ def test_memory_is_bounded(case, tmp_path):
     command = [sys.executable, "-c", script, tmp_path / "in", tmp_path / "out"]
     grown = int(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     assert grown < 3 * 32  # the allocators keep some of what is freed
+
+
+@pytest.mark.system  # it takes 7 GB of memory
+@pytest.mark.parametrize("memory", ["6GiB", "256MiB"])
+def test_a_partition_may_hold_over_2_gib_of_strings(memory, tmp_path):
+    @rr.batch
+    def mapper(_):
+        text = pa.array(["v" * 100_000] * 1000, pa.string())
+        for start in range(0, 23_000, 1000):
+            yield pa.record_batch({"key": np.arange(start, start + 1000) % 2, "value": text})
+
+    def reducer(key, values):
+        yield key, sum(map(len, values))
+
+    (tmp_path / "in").write_text("one record\n")
+    job = rr.Job(mapper, reducer, task_memory=memory, reducers=1)
+    result = job.run(tmp_path / "in", tmp_path / "out", runner="inline")
+    assert list(result.records()) == [("0", "1150000000"), ("1", "1150000000")]

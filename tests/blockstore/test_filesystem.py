@@ -215,3 +215,15 @@ def test_a_job_reads_and_writes_it_a_block_to_a_map(runner):
     ]
     frame = pd.read_csv("rrfs:///out/part-00000", sep="\t", header=None)
     assert frame.values.tolist() == [["one", 500], ["two", 1000]]
+
+
+def test_an_interrupted_copy_of_a_jobs_output_does_not_look_complete(tmp_path):
+    def interrupt(copied, total):
+        raise KeyboardInterrupt
+
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "_SUCCESS").touch()
+    (tmp_path / "out" / "part-00000").write_text("a\t1\n")
+    with pytest.raises(KeyboardInterrupt):
+        rr.fs.put(tmp_path / "out", "/out", progress=interrupt)
+    assert rr.fs.ls("/out") == []
