@@ -62,9 +62,22 @@ def from_user(result: object, role: str) -> Iterator[Batch]:
                 f"An @rr.batch {role} must give the two columns key and value, not "
                 f"{each.schema.names}. Put several values in a struct column."
             )
+        if any(map(_poses_as_objects, each.schema.types)):
+            raise RayReduceError(
+                f"The {role} gave a struct whose fields are named as the engine names its pickles: "
+                f"{each.schema.types}. Rename them."
+            )
         for piece in each.to_batches() if isinstance(each, pa.Table) else [each]:
             if piece.num_rows:
                 yield Batch(_own(adopt_keys(piece["key"])), _own(adopt(piece["value"])))
+
+
+def _poses_as_objects(kind: pa.DataType) -> bool:
+    """Such a column could come from a data file, and must never be unpickled."""
+    if pa.types.is_dictionary(kind):
+        return _poses_as_objects(kind.value_type)
+    inner = (field.type for field in kind) if pa.types.is_struct(kind) else ()
+    return holds_objects(kind) or any(map(_poses_as_objects, inner))
 
 
 def _own(column: pa.Array) -> pa.Array:

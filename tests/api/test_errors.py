@@ -82,6 +82,18 @@ def test_a_mistake_that_no_retry_can_mend(failure, options, expected):
     assert "Traceback" not in message
 
 
+def test_a_batch_cannot_smuggle_in_a_pickle():
+    @rr.batch
+    def mapper(_):
+        value = pa.StructArray.from_arrays(
+            [pa.array([b"."], pa.large_binary())], ["pickled object"]
+        )
+        return pa.record_batch({"key": [1], "value": value})
+
+    with pytest.raises(rr.JobFailed, match="Rename them"):
+        rr.Job(mapper).apply([(0, "")])
+
+
 def test_a_function_that_will_not_pickle(failure):
     lock = threading.Lock()
     assert "will not pickle" in failure(rr.Job(lambda *_: lock.locked()))
