@@ -100,7 +100,7 @@ def logs(
     everything = client.follow_logs(job_id) if follow else client.logs(job_id).items()
     printed = ((name, text) for name, text in everything if (attempt or "") in str(name))
     if not as_json:
-        _print_logs(printed)
+        _print_logs(printed, attempt)
         return
     objects = ({"attempt": str(name), "text": text} for name, text in printed)
     for each in objects if follow else [list(objects)]:
@@ -161,7 +161,7 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _print_logs(printed: Iterable[tuple[AttemptId, str]]) -> None:
+def _print_logs(printed: Iterable[tuple[AttemptId, str]], wanted: str | None) -> None:
     last = None
     for attempt, text in printed:
         if attempt != last:
@@ -169,7 +169,8 @@ def _print_logs(printed: Iterable[tuple[AttemptId, str]]) -> None:
         click.echo(printable(text.replace("\r\n", "\n").removesuffix("\n")))
         last = attempt
     if last is None:
-        click.echo("Nothing was printed.", err=True)
+        by = f" by an attempt whose name holds {wanted!r}" if wanted else ""
+        click.echo(f"Nothing was printed{by}.", err=True)
 
 
 def _row(job: JobStatus) -> Sequence[str]:

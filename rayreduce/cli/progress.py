@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from rayreduce import session
 from rayreduce.history import wording
 from rayreduce.history.diagnosis import diagnose
 from rayreduce.scheduler.status import JobStatus, Progress
@@ -32,7 +33,8 @@ def follow(handle: "JobHandle") -> "JobResult":
         while not ended.wait(seconds):
             show(handle.status())
 
-    with display() as (show, seconds):
+    # An inline task prints in this process. Bars would be drawn into its log, and over a debugger.
+    with display(plain=session.current() is None) as (show, seconds):
         watcher = threading.Thread(target=watch, args=(show, seconds), daemon=True)
         watcher.start()
         try:
@@ -45,9 +47,9 @@ def follow(handle: "JobHandle") -> "JobResult":
 
 
 @contextmanager
-def display() -> Iterator[tuple[Show, float]]:
+def display(*, plain: bool = False) -> Iterator[tuple[Show, float]]:
     """A function that shows a status, and how many seconds to leave between calls."""
-    if not sys.stderr.isatty():
+    if plain or not sys.stderr.isatty():
         yield _PlainLines(), _PLAIN_SECONDS
         return
     from rich import console, progress
@@ -57,7 +59,8 @@ def display() -> Iterator[tuple[Show, float]]:
         progress.BarColumn(),
         progress.TaskProgressColumn(),
         progress.TextColumn("{task.fields[tasks]}"),
-        console=console.Console(stderr=True),
+        # What the tasks print goes through it too.
+        console=console.Console(stderr=True, markup=False, emoji=False, highlight=False),
         redirect_stdout=False,
     )
     ids: dict[str, progress.TaskID] = {}

@@ -142,6 +142,7 @@ def test_nothing_of_a_job_steers_the_terminal(tmp_path):
         assert not {"\x1b", "\x07", "\x9b"} & set(shown)
     assert told("status")["counters"][evil] == {evil: None}
     assert [each["text"] for each in told("logs", "--attempt", "map-00000")] == [f"{evil}\n"]
+    assert "whose name holds 'm_0'" in job("logs", "--attempt", "m_0").stderr
 
 
 def test_status_explains_skew_and_retries(tmp_path):
