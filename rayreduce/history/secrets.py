@@ -8,6 +8,7 @@ from functools import lru_cache
 from urllib.parse import quote, unquote
 
 from rayreduce.context import Counters
+from rayreduce.history.wording import BUILT_IN_GROUPS
 from rayreduce.scheduler.status import JobStatus, StageStatus
 from rayreduce.scheduler.totals import nest
 
@@ -16,18 +17,28 @@ MASK = "***"
 _SHORTEST = 6  # a shorter value would be found inside ordinary words and numbers
 _SECRET_PARTS = ("PASSWORD", "PASSWD", "PASSPHRASE", "SECRET", "CREDENTIAL", "APIKEY", "AUTHTOKEN")
 _SECRET_WORDS = {"TOKEN", "KEY", "PASS", "PWD", "PW", "AUTH", "COOKIE", "DSN", "WEBHOOK"}
-_POINTERS = {"FILE", "PATH", "DIR", "SOCK", "MODE", "TYPE"}  # as in AWS_WEB_IDENTITY_TOKEN_FILE
+_NOT_SECRET = re.compile(  # as in AWS_WEB_IDENTITY_TOKEN_FILE and SORT_KEY
+    r"^PWD$|_(FILE|PATH|DIR|DIRECTORY|SOCK|MODE|TYPE|METHOD|COLUMN|FIELD|LIMIT)$"
+    r"|^(SORT|JOIN|GROUP|PARTITION)_KEY$"
+)
+_WORD = re.compile(r"[a-z]{1,12}")
 
 # Each has a text that it cannot match without, which is far quicker to look for. A password may
-# hold "/" and "@", as people paste them.
-_USER = r"""://([^\s/@:"<>]{0,256}:[^\s"<>]{0,1024}|[^\s/"'<>]{1,1024})@"""
-_PARAMETER = "token|secret|passw|pwd|sig|key|credential|auth"
+# hold "/" and "@", as people paste them, but in http://host:80/ann@example.com there is none.
+_PORT = r"(?:(?<=http://)|(?<=https://))[\w.-]{1,256}:\d{1,5}[/?]"
+_USER = rf"""://(?!{_PORT})([^\s/:?"<>]{{0,256}}:[^\s"<>]{{0,1024}}|[^\s/?,"'<>]{{1,1024}})@"""
+_PARAMETER = (
+    r"(?:secret|passw|credential)[\w.-]{0,40}"
+    r"|(?:token|pwd|sig|signature|key|key_?id|auth|authorization)(?:[\d_.-][\w.-]{0,40})?"
+)
 _SHAPES = [
     ("://", _USER, f"://{MASK}@"),
-    ("=", rf"""([?&;][\w.-]{{0,40}}(?i:{_PARAMETER})[\w.-]{{0,40}}=)[^\s&;"'<>]+""", rf"\1{MASK}"),
+    ("=", rf"""([?&;][\w.-]{{0,40}}(?i:{_PARAMETER})=)[^\s&;"'<>]+""", rf"\1{MASK}"),
     ("=", r"""(=(?i:(?<=password=)|(?<=passwd=)))('[^'\n]*'|"[^"\n]*"|[^\s&;"']+)""", f"={MASK}"),
     ("Bearer ", r"Bearer [\w.~+/=-]{16,}", f"Bearer {MASK}"),
 ]
+# As `env` and `print(os.environ)` show a variable, which may be one that only the task has.
+_VARIABLE = re.compile(r"""(?<!\w)(([A-Z]{1,40}_[A-Z\d_]{1,80})(?:=['"]?|['"]: ['"]))[^\s'"]{6,}""")
 
 
 def environment_secrets(environ: Mapping[str, str | None] | None = None) -> set[str]:
@@ -49,10 +60,17 @@ def url_secrets(text: str) -> set[str]:
 
 @lru_cache(1024)
 def _names_a_secret(name: str) -> bool:
-    words = name.upper().replace("-", "_").split("_")
-    if name == "PWD" or words[-1] in _POINTERS:
+    name = name.upper().replace("-", "_")
+    if _NOT_SECRET.search(name):
         return False
-    return not _SECRET_WORDS.isdisjoint(words) or any(p in name.upper() for p in _SECRET_PARTS)
+    return not _SECRET_WORDS.isdisjoint(name.split("_")) or any(p in name for p in _SECRET_PARTS)
+
+
+def _without(secret: str, text: str) -> str:
+    """A password that is a word, such as "postgres", is not what "postgresql" begins with."""
+    if _WORD.fullmatch(secret):
+        return re.sub(f"{secret}(?![a-z])", MASK, text)
+    return text.replace(secret, MASK)
 
 
 class Redactor:
@@ -71,10 +89,13 @@ class Redactor:
 
     def __call__(self, text: str) -> str:
         for secret in self._secrets:
-            text = text.replace(secret, MASK)
+            if secret in text:
+                text = _without(secret, text)
         for sign, shape, masked in _SHAPES:
             if sign in text:
                 text = re.sub(shape, masked, text)
+        if "_" in text:
+            text = _VARIABLE.sub(lambda m: m[1] + MASK if _names_a_secret(m[2]) else m[0], text)
         return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
     def status(self, job: JobStatus) -> JobStatus:
@@ -104,7 +125,7 @@ class Redactor:
 
     def _counters(self, counters: Counters) -> Counters:
         return nest(
-            ((self(group), self(name)), value)
+            ((group, name) if group in BUILT_IN_GROUPS else (self(group), self(name)), value)
             for group, named in counters.items()
             for name, value in named.items()
         )

@@ -72,12 +72,11 @@ class Writer:
                 events += entries.pack(entries.ATTEMPTS, rows)
             self._append(events)
             data = entries.dump_summary(replace(summary, status=redact.status(summary.status)))
-            new = self._archive.path(self._job, "new")
-            with suppress(OSError):
-                with open(new, "wb", opener=_private) as file:
-                    file.write(data)
-                os.replace(new, self._archive.path(self._job, "json"))
+            is_saved = self._replace_summary(data)
             if summary.status.state != "running":
+                if not is_saved:  # the old one would say that the job was killed, and takes room
+                    self._remove("json")
+                    self._replace_summary(data)
                 self._close(len(data))
 
     def is_asked_to_stop(self) -> bool:
@@ -99,12 +98,26 @@ class Writer:
         file.write(entries.pack(entries.RESUMED, time.time()))
         return file
 
+    def _replace_summary(self, data: bytes) -> bool:
+        new = self._archive.path(self._job, "new")
+        try:
+            with open(new, "wb", opener=_private) as file:
+                file.write(data)
+            os.replace(new, self._archive.path(self._job, "json"))
+        except OSError:
+            self._remove("new")
+            return False
+        return True
+
+    def _remove(self, suffix: str) -> None:
+        with suppress(OSError):
+            os.remove(self._archive.path(self._job, suffix))
+
     def _close(self, summary_size: int) -> None:
         assert self._events is not None
         self._events.close()
         self._events = None
-        with suppress(OSError):
-            os.remove(self._archive.path(self._job, "kill"))
+        self._remove("kill")
         archive = self._archive
         _free[archive] = _free.get(archive, archive.size) - self._written - summary_size
         if _free[archive] < 0:

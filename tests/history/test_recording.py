@@ -4,6 +4,7 @@ import shutil
 import signal
 import stat
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,8 @@ from tallies import MAPS, assert_right, tally, write_numbers
 import rayreduce as rr
 from rayreduce.history import archive, writer
 from rayreduce.history.archive import Archive
+from rayreduce.history.entries import Summary
+from rayreduce.history.secrets import Redactor
 
 
 @pytest.fixture
@@ -60,6 +63,21 @@ def test_apply_and_a_size_of_zero_leave_nothing(home, run, runner, monkeypatch):
 def test_a_job_runs_though_its_history_cannot_be_written(home, run):
     write(home / "history", "a file in the folder's place")
     assert_right(run(tally()))
+
+
+def test_a_full_disk_does_not_make_a_success_a_failure(home, run):
+    done = replace(run(tally()).status, id="full")
+    history = writer.Writer(Archive.here(), done.id, Redactor())
+    history.save(Summary(replace(done, state="running"), 0), [])
+    (home / "history/full.new").symlink_to("/dev/full")
+    history.save(Summary(done, 0), [])
+    assert rr.Client().status(done.id).state == "succeeded"
+
+
+def test_the_engines_counters_keep_their_names(run, monkeypatch):
+    monkeypatch.setenv("SHOP_PASSWORD", "records")
+    result = run(tally())
+    assert rr.Client().status(result.id).counters["task"] == result.counters["task"]
 
 
 def test_no_secret_is_stored(home, run, runner, monkeypatch):
