@@ -18,8 +18,10 @@ from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats.record_file import RecordOutput
 from rayreduce.formats.text import TextInput
 from rayreduce.fs.uris import absolute
+from rayreduce.history.secrets import environment_secrets
 from rayreduce.spec.job import Input, JobSpec, Location
 from rayreduce.spec.program import Program, Route, Source
+from rayreduce.spec.roles import Transform
 from rayreduce.spec.work import Submission
 from rayreduce.tasks.commit import check_output
 from rayreduce.tasks.package import pack
@@ -117,6 +119,8 @@ class Runnable(ABC):
         environments = [dict(job.runtime_env) for job in self.jobs if job.runtime_env]
         if any(each != environments[0] for each in environments):
             raise RayReduceError("A pipeline's jobs share their slots: give them one runtime_env.")
+        roles: list[object] = [source.route.mapper for source in program.sources]
+        roles += (role for job in self.jobs for role in (job.mapper, job.combiner, job.reducer))
         return Submission(
             id=program.id,
             name=self.title,
@@ -125,6 +129,7 @@ class Runnable(ABC):
             stages=tuple(job.settings() for job in program.jobs),
             package=pack(program),
             runtime_env=environments[0] if environments else None,
+            secrets=tuple(set(_command_secrets(roles))),
         )
 
 
@@ -152,6 +157,14 @@ class Pipeline(Runnable):
     @property
     def title(self) -> str:
         return self._name or " | ".join(job.title for job in self._jobs)
+
+
+def _command_secrets(roles: Iterable[object]) -> Iterator[str]:
+    """A piped command has an `env` of its own, and may be inside another transform."""
+    for role in roles:
+        if isinstance(role, Transform):
+            yield from environment_secrets(getattr(role, "env", {}))
+            yield from _command_secrets(vars(role).values())
 
 
 def _new_id() -> str:

@@ -14,6 +14,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from contextvars import copy_context
 from functools import partial
 from typing import IO, Any, Self
 
@@ -170,7 +171,8 @@ class Process:
             with self._changed:
                 self._changed.notify_all()
 
-        thread = threading.Thread(target=run, name=work.__name__, daemon=True)
+        in_task = partial(copy_context().run, run)  # so that stderr reaches an inline attempt's log
+        thread = threading.Thread(target=in_task, name=work.__name__, daemon=True)
         thread.start()
         return thread
 

@@ -67,6 +67,7 @@ class JobRecord:
                 environment_secrets()
                 | environment_secrets(variables)
                 | url_secrets(submission.output)
+                | set(submission.secrets)
             )
             self._writer = Writer(archive, self.id, self._redactor)
 

@@ -44,6 +44,8 @@ class Submission:
     profile: bool = False
     recorded: bool = True
     """Whether it goes into the job history, as all but `job.apply` do."""
+    secrets: tuple[str, ...] = field(default=(), repr=False)
+    """Those in the environments of its piped commands, which the history must hide."""
 
 
 @dataclass(frozen=True, slots=True)

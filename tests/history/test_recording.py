@@ -103,6 +103,12 @@ def test_no_secret_is_stored(home, run, runner, monkeypatch):
     assert modes == {0o600}
 
 
+def test_a_commands_log_is_kept_without_the_secrets_of_its_environment(run, runner):
+    script = rr.Command('echo "got $API_TOKEN" >&2; cat', env={"API_TOKEN": "tok-0123456789"})
+    logs = rr.Client().logs(run(rr.Job(script), runner).id)
+    assert set("".join(logs.values()).splitlines()) == {"got ***"}
+
+
 def test_odd_counters_and_text_survive(run):
     def odd(_):
         rr.counter("odd", "huge").add(2**80)
