@@ -362,7 +362,7 @@ def closed_start() -> Iterator[None]:
             "node.Node.start_monitor": _nothing,
             "node.Node.start_log_monitor": _nothing,
             "node.Node.start_raylet": start_raylet,
-            "services.ConsolePopen": partial(subprocess.Popen, process_group=0),
+            "services.ConsolePopen": partial(subprocess.Popen, start_new_session=True),
         }.items():
             patches.enter_context(patch(f"ray._private.{target}", value))
         yield

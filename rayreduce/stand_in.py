@@ -1,17 +1,27 @@
 """What an embedded raylet runs in place of its two agents, each of which would cost every start
 half a second. It is a script that needs the standard library alone."""
 
+import glob
 import os
 import signal
 import socket
 import sys
+from contextlib import suppress
 
 
 def dashboard_agent() -> None:
-    """Wait for the raylet to end, however it does. Then end its process group, which would
-    otherwise linger for a minute."""
+    """Wait for the raylet to end, however it does. Then end the rest of the session that it led,
+    where the other agent or a worker that was starting would linger for a minute."""
+    leader = int(os.environ["RAY_RAYLET_PID"])
     sys.stdin.read()
-    os.killpg(0, signal.SIGKILL)
+    if os.getsid(0) != leader:
+        return
+    for path in glob.glob("/proc/[0-9]*"):
+        pid = int(os.path.basename(path))
+        with suppress(OSError):
+            if pid != os.getpid() and os.getsid(pid) == leader:
+                os.kill(pid, signal.SIGKILL)
+    os.killpg(0, signal.SIGKILL)  # the most that can be done without /proc
 
 
 def runtime_env_agent(port_file: str, host: str, *real: str) -> None:

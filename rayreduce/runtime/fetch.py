@@ -15,13 +15,14 @@ from rayreduce.sizes import MiB
 # Spilled objects come back four times as fast in batches, and a window is pinned while it is read.
 _WINDOW_BYTES = 16 * MiB
 _WINDOW_SEGMENTS = 512
+_PATIENCE = 1.0  # seconds before a reduce asks whether its window is worth waiting for
 
 
 class Fetcher:
-    def __init__(self, segments: Sequence[Stored], pulse: Pulse) -> None:
+    def __init__(self, segments: Sequence[Stored], pulse: Pulse, tracker: Any) -> None:
         self.lost: tuple[AttemptId, ...] = ()
         """The maps whose output was missing. It stands even if user code caught the error."""
-        self._segments, self._pulse = segments, pulse
+        self._segments, self._pulse, self._tracker = segments, pulse, tracker
 
     def __iter__(self) -> Iterator[Any]:
         for window, ahead in pairwise(chain(_windows(self._segments), [[]])):
@@ -35,12 +36,24 @@ class Fetcher:
                 yield buffers.pop()
 
     def _get(self, window: Sequence[Stored]) -> list[Any]:
-        try:
-            return ray.get([segment.place for segment in window])
-        except ObjectLostError:
-            lost = [segment for segment in window if _is_lost(segment)] or window
-            self.lost = tuple(dict.fromkeys(segment.source for segment in lost))
-            raise
+        patience = _PATIENCE
+        while True:
+            try:
+                return ray.get([segment.place for segment in window], timeout=patience)
+            except ObjectLostError:
+                self.lost = _sources([each for each in window if _is_lost(each)] or window)
+                raise
+            except GetTimeoutError:
+                # If a node dies in the middle of a transfer, Ray may wait ten minutes for it.
+                self.lost = ray.get(self._tracker.written_off.remote(_sources(window)))
+                if self.lost:
+                    raise
+                self._pulse.ctx.tick()
+                patience *= 1.5  # each timeout starts an unfinished transfer over
+
+
+def _sources(segments: Sequence[Stored]) -> tuple[AttemptId, ...]:
+    return tuple(dict.fromkeys(segment.source for segment in segments))
 
 
 def _windows(segments: Sequence[Stored]) -> Iterator[Sequence[Stored]]:

@@ -57,6 +57,8 @@ class Journal:
                 path.with_suffix(".new").replace(path)  # without any torn entry at its end
                 order, checkpoint = from_plain(Order, entry["order"]), entry["checkpoint"]
                 yield Unfinished(order, from_plain(Checkpoint, checkpoint), restarts)
+            else:
+                path.unlink()
 
     def begin(self, order: Order) -> None:
         self._write(f"{order.submission.id}.job", "wb", version=VERSION, order=to_plain(order))
@@ -69,6 +71,7 @@ class Journal:
         self._remove(f"{status.id}.job")
 
     def forget(self, job: str) -> None:
+        self._remove(f"{job}.job")
         self._remove(f"{job}.done")
 
     def _write(self, name: str, mode: str, **entry: Any) -> None:

@@ -1,6 +1,7 @@
 """The actors that run attempts: each a process, with one attempt at a time on its main thread."""
 
 import gc
+import logging
 import os
 import sys
 import tempfile
@@ -42,6 +43,8 @@ class Slot:
                 sys.path.remove(folder)
         os.environ["TMPDIR"] = tempfile.tempdir = slot_folder(name)
         os.mkdir(tempfile.tempdir, 0o700)
+        logging.getLogger("ray._raylet").setLevel(logging.ERROR)  # or users get its store dumps
+        self._tracker = tracker
         self._heartbeat = Heartbeat(tracker, Capture(name))
         self._kits: dict[str, dict[str, Any]] = {}
 
@@ -57,7 +60,7 @@ class Slot:
         kit = self._kits.setdefault(attempt.job, {})
         kit.update(fresh)
         pulse = Pulse(attempt, context_of(launch))
-        fetcher = Fetcher(kit["inputs"], pulse)
+        fetcher = Fetcher(kit["inputs"], pulse, self._tracker)
         segments = []
         ending: events.AttemptEnded
         self._heartbeat.begin(pulse)

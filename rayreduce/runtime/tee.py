@@ -5,9 +5,13 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
-_listeners: dict[int, Callable[[str], None]] = {}  # by thread
+from rayreduce.terminal import printable
+
+_listener: ContextVar[Callable[[str], None] | None] = ContextVar("listener", default=None)
+_listening: list[Callable[[str], None]] = []
 _lock = threading.Lock()
 
 
@@ -16,11 +20,12 @@ class _Tee:
         self.stream, self._errors = stream, errors
 
     def write(self, text: str) -> int:
-        listener = _listeners.get(threading.get_ident())
-        written: int = (self._errors if listener else self.stream).write(text)
-        if listener:
+        if listener := _listener.get():
+            self._errors.write(printable(text))
             listener(text)
-        return written
+        else:
+            self.stream.write(text)
+        return len(text)
 
     def writelines(self, lines: Iterable[str]) -> None:
         for line in lines:
@@ -45,19 +50,18 @@ def _of(stream: Any, errors: Any) -> _Tee:
 
 @contextmanager
 def tee(listener: Callable[[str], None]) -> Iterator[None]:
-    """What this thread prints goes to `listener` and, as it would from a slot, to stderr."""
-    thread = threading.get_ident()
+    """What is printed in this context goes to `listener` and, as from a slot, to stderr."""
+    token = _listener.set(listener)
     with _lock:
-        if not _listeners and sys.stdout and sys.stderr:
+        if not _listening and sys.stdout and sys.stderr:
             sys.stdout, sys.stderr = _of(sys.stdout, sys.stderr), _of(sys.stderr, sys.stderr)
-        outer = {thread: _listeners[thread]} if thread in _listeners else {}
-        _listeners[thread] = listener
+        _listening.append(listener)
     try:
         yield
     finally:
+        _listener.reset(token)
         with _lock:
-            del _listeners[thread]
-            _listeners.update(outer)
-            for name in () if _listeners else ("stdout", "stderr"):
+            _listening.remove(listener)
+            for name in () if _listening else ("stdout", "stderr"):
                 if isinstance(stream := getattr(sys, name), _Tee):
                     setattr(sys, name, stream.stream)

@@ -127,6 +127,11 @@ class JobTracker:
             self._tell(progress)
         return await self._dispatcher.heartbeat(attempt)
 
+    async def written_off(self, sources: tuple[AttemptId, ...]) -> tuple[AttemptId, ...]:
+        """Those of these maps whose output no longer stands."""
+        job = self._jobs.get(sources[0].job)
+        return tuple(each for each in sources if not job or each not in job.shuffle.outputs)
+
     # Events in, commands out.
 
     def _tell(self, event: events.Event) -> None:
@@ -232,6 +237,7 @@ class JobTracker:
             return
         order, checkpoint, restarts = entry
         if restarts > 2 * _MAX_RESTARTS:  # not even its clean-up gets through
+            self._journal.forget(checkpoint.job)
             return
         if restarts > _MAX_RESTARTS and checkpoint.outcome == "running":
             error = (

@@ -19,6 +19,7 @@ from tallies import assert_each_once, assert_right, endings, tally, write_number
 import rayreduce as rr
 from rayreduce import session
 from rayreduce.runtime.journal import Journal
+from rayreduce.scheduler.events import OutputLost
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -63,7 +64,7 @@ def lose_output(handle, task):
     @ray.remote(num_cpus=0)
     class Owner:
         def put(self):
-            return [ray.put(bytes(100_000))]
+            return [ray.put(bytes(50_000))]
 
     owner = Owner.remote()
     (lost,) = ray.get(owner.put.remote())
@@ -96,6 +97,36 @@ def test_vanished_map_output_is_made_again(numbers, output, gate, scatter):
     assert result.counters["job"]["failed_attempts"] == 0
     assert (0 in endings(handle, "reduce")) == scatter  # only different output is rolled back
     (assert_each_once if scatter else assert_right)(result)
+
+
+def test_a_reduce_waits_for_a_slow_fetch_until_its_source_is_written_off(numbers, output, gate):
+    @ray.remote(num_cpus=0)
+    def never():
+        time.sleep(1000)
+
+    stalled = never.remote()
+
+    def stall(tracker):
+        (job,) = tracker._jobs.values()
+        source = next(iter(job.shuffle.outputs))
+        job.shuffle.outputs[source] = [job.shuffle.outputs[source][0]._replace(place=stalled)]
+        return source
+
+    def in_map(task):
+        while first(task, partition=3) and not (gate.folder / "open").exists():
+            task.set_status("held")
+            time.sleep(0.01)
+
+    handle = tally(in_map, reducers=1, task_timeout=2).submit(numbers, output, runner="ray")
+    wait_until(lambda: handle.status().stages[0].maps.done == 3)
+    source = in_tracker(stall)
+    gate.open()
+    wait_until(lambda: (last := handle.attempts()[-1]).id.kind == "reduce" and last.start_time)
+    wait_until(lambda: time.time() > handle.attempts()[-1].start_time + 3)  # past its timeout
+    in_tracker(lambda tracker: tracker._tell(OutputLost((source,))))
+    assert_right(handle.result())
+    assert endings(handle, "reduce") == {0: ["input lost", "succeeded"]}
+    ray.cancel(stalled, force=True)
 
 
 def test_map_output_outlives_its_slot_and_an_idle_slot_dies_for_free(numbers, tmp_path, gate):

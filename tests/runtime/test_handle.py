@@ -79,6 +79,11 @@ def test_prints_reach_stderr_and_the_attempts_log(runner, numbers, output, capsy
     assert sorted(shown.err.splitlines()) == sorted("".join(said).splitlines())
 
 
+def test_prints_cannot_steer_the_terminal(runner, numbers, output, capsys):
+    tally(lambda _: print("\x1b[2J")).run(numbers, output, runner=runner)
+    assert capsys.readouterr().err.count(r"\x1b[2J") == 4
+
+
 def test_a_counter_may_pass_64_bits(runner, numbers, output):
     result = tally(lambda _: rr.counter("a", "b").add(-(2**70))).run(numbers, output, runner=runner)
     assert result.counters["a"] == {"b": -(2**72)}

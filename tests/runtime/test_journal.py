@@ -60,7 +60,7 @@ def test_a_write_cut_at_any_byte_leaves_an_earlier_state(tmp_path):
     write(tmp_path)
     whole, found = next(tmp_path.glob("*/b.job")).read_bytes(), []
     for cut in range(0, len(whole), 7):
-        next(tmp_path.glob("*/b.job")).write_bytes(whole[:cut])
+        (next(tmp_path.iterdir()) / "b.job").write_bytes(whole[:cut])
         found.append([entry.checkpoint for entry in read(tmp_path)[1:]])
     assert found == sorted(found, key=len) and found[0] == [] and found[-1] == [BEGUN]
     journal = Journal(tmp_path)
