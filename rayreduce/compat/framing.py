@@ -15,11 +15,11 @@ from rayreduce.formats.buffers import (
     concatenate,
     content,
     gather,
-    int_column,
     or_else,
 )
 from rayreduce.formats.lines import LF, Lines
 from rayreduce.formats.printing import or_empty, print_column
+from rayreduce.records.arrays import from_numpy
 from rayreduce.records.batch import Batch
 
 _NOWHERE = 1 << 62
@@ -62,7 +62,7 @@ class InputLines(LineBatch):
 
     @cached_property
     def keys(self) -> pa.Array:
-        return int_column(self.lines.offsets)
+        return from_numpy(self.lines.offsets)
 
     @cached_property
     def values(self) -> pa.Array:

@@ -9,14 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from rayreduce.records.arrays import from_numpy, to_numpy
+from rayreduce.records.arrays import from_numpy
 from rayreduce.records.columns import byte_ranges
 
 Offsets = NDArray[np.int64]
 
 BYTES = pa.large_binary()
-
-int_column, numbers = from_numpy, to_numpy
 
 
 def adjacent(data: Any, bounds: Offsets) -> pa.Array:

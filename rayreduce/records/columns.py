@@ -17,8 +17,7 @@ import pickle
 import struct
 from collections.abc import Callable, Sequence
 from datetime import date, datetime
-from functools import reduce
-from operator import add, attrgetter, itemgetter
+from operator import attrgetter, itemgetter
 from types import NoneType
 from typing import Any
 
@@ -195,8 +194,10 @@ def row_sizes(column: pa.Array) -> NDArray[np.int64] | int:
     if is_bytes(kind):
         return np.diff(byte_ranges(column)[0]) + 8
     if pa.types.is_struct(kind):
-        fields: list[Any] = [row_sizes(adopt(column.field(i))) for i in range(len(kind))]
-        return reduce(add, fields, 0)
+        total: NDArray[np.int64] | int = 0
+        for position in range(len(kind)):
+            total = total + row_sizes(adopt(column.field(position)))
+        return total
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
         item = column.values.nbytes // max(len(column.values), 1) + 1
         offsets: NDArray[np.int64] = column.offsets.to_numpy().astype(np.int64)

@@ -15,8 +15,9 @@ import pyarrow.compute as pc
 from rayreduce.compat.framing import LineWriter
 from rayreduce.compat.process import Chunk
 from rayreduce.context import counter
-from rayreduce.formats.buffers import Offsets, adjacent, content, int_column
+from rayreduce.formats.buffers import Offsets, adjacent, content
 from rayreduce.formats.lines import LF
+from rayreduce.records.arrays import from_numpy, take
 from rayreduce.records.batch import Batch
 from rayreduce.records.columns import byte_ranges
 from rayreduce.records.grouping import Groups
@@ -64,9 +65,9 @@ class BundlingMapper(Transform):
     def _tally(self, held: list[pa.Array], value: pa.Scalar) -> Batch:
         numbers, examples = number_keys(keys := concat(held))
         counter("task", "map_output_records").add(len(keys) - len(examples))
-        keys = keys.take(int_column(examples))
+        keys = take(keys, examples)
         lines = self.writer.rows(Batch(keys, pa.repeat(value, len(keys))))
-        return Batch(keys, pc.binary_repeat(lines, int_column(np.bincount(numbers))))
+        return Batch(keys, pc.binary_repeat(lines, from_numpy(np.bincount(numbers))))
 
     def _printed(self, batch: Batch) -> Batch:
         return Batch(batch.keys, self.writer.rows(batch))

@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from rayreduce.formats.buffers import Offsets, content, numbers
+from rayreduce.formats.buffers import Offsets, content
 from rayreduce.formats.printing import or_empty, print_column, print_each
+from rayreduce.records.arrays import to_numpy
 from rayreduce.records.columns import byte_ranges
 
 Hashes = NDArray[np.uint32]
@@ -22,7 +23,7 @@ def hash_writables(keys: pa.Array) -> Hashes:
     if pa.types.is_null(keys.type):
         return np.zeros(len(keys), np.uint32)
     if pa.types.is_integer(keys.type):
-        return numbers(keys.cast(pa.int64()), np.int64).astype(np.uint32)
+        return to_numpy(keys.cast(pa.int64()), np.int64).astype(np.uint32)
     return hash_bytes(or_empty(print_column(keys)), seed=1)
 
 
