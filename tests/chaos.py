@@ -120,7 +120,7 @@ class Chaos:
         source = "rrfs:///input" if on_blocks else self.source
         output = f"rrfs:///output-{number}" if on_blocks else self.cluster.folder / "output"
         if not self.rollback:
-            in_tracker(_ignore_checksums)
+            _disable_rollback()
         handle = self.job(name).submit(source, output)
         struck, thaws = [], []
         moments = sorted(rng.randrange(MAPS + REDUCERS) for _ in range(rng.choice([1, 1, 2, 3])))
@@ -189,16 +189,20 @@ def _signal(pid, number):
         os.kill(pid, number)
 
 
-def _ignore_checksums(tracker):
-    """Every rerun now seems to give the same output, so nothing is ever rolled back."""
-    scheduler = tracker._scheduler
+def _disable_rollback():
+    """Every rerun now seems to give the same output."""
 
-    def handle(event, now):
-        if hasattr(getattr(event, "result", None), "checksum"):
-            event = replace(event, result=replace(event.result, checksum=0))
-        return type(scheduler).handle(scheduler, event, now)
+    def ignore_checksums(tracker):
+        scheduler = tracker._scheduler
 
-    scheduler.handle = handle
+        def handle(event, now):
+            if hasattr(getattr(event, "result", None), "checksum"):
+                event = replace(event, result=replace(event.result, checksum=0))
+            return type(scheduler).handle(scheduler, event, now)
+
+        scheduler.handle = handle
+
+    in_tracker(ignore_checksums)
 
 
 @click.command(help=__doc__)

@@ -174,7 +174,8 @@ class TestTwoNodes:
 @pytest.mark.cluster
 class TestLosingNodes:
     @pytest.fixture(scope="class", autouse=True)
-    def _eager_speculation(self, cluster):
+    @classmethod
+    def _eager_speculation(cls, cluster):
         Tracker.of(session.current()).start(Policy(straggler_age=0.5))
 
     def test_a_straggler_is_overtaken_on_another_node(self, numbers, output, gate):
