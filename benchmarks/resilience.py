@@ -129,7 +129,7 @@ def wide_shuffle(data: Data, scratch: Path) -> Iterator[Figure]:
         shuffles = (job.shuffle for job in tracker._jobs.values())
         return sum(len(stored) for shuffle in shuffles for stored in shuffle.outputs.values())
 
-    with Cluster(scratch, nodes=1, cpus=CORES):
+    with Cluster(scratch, nodes=1, cpus=CORES, object_store_memory=GB):
         _warm_up(data, scratch)
         with _peaks() as peaks:
             handle = job.submit(source, scratch / "sorted")
