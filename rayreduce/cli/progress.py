@@ -34,7 +34,8 @@ def follow(handle: "JobHandle") -> "JobResult":
             show(handle.status())
 
     # An inline task prints in this process. Bars would be drawn into its log, and over a debugger.
-    with display(plain=session.current() is None) as (show, seconds):
+    is_inline = session.current() is None
+    with display(plain=is_inline) as (show, seconds):
         watcher = threading.Thread(target=watch, args=(show, seconds), daemon=True)
         watcher.start()
         try:
@@ -42,7 +43,11 @@ def follow(handle: "JobHandle") -> "JobResult":
         finally:
             ended.set()
             watcher.join()
-        show(result.status)
+        if not is_inline:
+            show(result.status)
+    if is_inline:
+        with display() as (show, _):
+            show(result.status)
     return result
 
 

@@ -58,9 +58,10 @@ def value_column(values: Sequence[Any], kinds: set[type] | None = None) -> pa.Ar
 
 def concat(columns: Sequence[pa.Array]) -> pa.Array:
     """One new column with every value of `columns`, whose types may differ."""
-    kinds = {column.type for column in columns}
-    if len(kinds) == 1:
+    first = columns[0].type
+    if all(column.type.equals(first) for column in columns):
         return pa.concat_arrays(columns)
+    kinds = {column.type for column in columns}
     same_width = all(map(is_tuple, kinds)) and len(set(map(len, kinds))) == 1
     if same_width and not any(column.null_count for column in columns):
         fields = zip(*(column.flatten() for column in columns), strict=True)

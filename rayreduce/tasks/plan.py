@@ -89,7 +89,9 @@ def lay_out(stage: Stage, context: TaskContext) -> Layout:
     reducers = stage.job.reducers
     if reducers is None:
         modest = min(ceil(total / _SMALLEST_PARTITION), _WORKSTATION)
-        reducers = min(max(modest, ceil(total / _LARGEST_SHARE), 1), _MOST_REDUCERS)
+        # A quarter of a task's memory is about what it can sort without spilling.
+        share = min(max(stage.job.memory // 4, _LARGEST_SHARE // 4), _LARGEST_SHARE)
+        reducers = min(max(modest, ceil(total / share), 1), _MOST_REDUCERS)
     return Layout(wholes, maps, reducers)
 
 

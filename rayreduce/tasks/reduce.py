@@ -70,10 +70,10 @@ def _fetch(
     pinned, limit = 0, min(memory // 8, _MAX_PINNED)
     for data in segments:
         context.tick()
-        batch, label = open_segment(data, context.partition)
+        batch, fraction, label = open_segment(data, context.partition)
         if label:
             census.add(*label)
-        fills_segment = 10 * batch.nbytes >= 9 * len(data)
+        fills_segment = fraction > 0.9
         if slices and (fills_segment or pinned > limit):
             yield concat_batches(slices)
             slices, pinned = [], 0

@@ -4,9 +4,10 @@ Ranges are cut by size, so the number of objects grows with the maps and the byt
 maps times reducers. Each spill's ranges cover every partition.
 """
 
+import struct
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
@@ -54,9 +55,19 @@ def _ranges(edges: np.ndarray, smallest_rows: int) -> Iterator[range]:
         first = stop
 
 
-def open_segment(data: pa.Buffer, partition: int) -> tuple[Batch, Any]:
-    """One partition's records, which still point into `data`, and the label."""
+class Share(NamedTuple):
+    """One partition's part of a segment."""
+
+    records: Batch
+    """They still point into the segment."""
+    fraction: float
+    label: Any
+
+
+def open_segment(data: pa.Buffer, partition: int) -> Share:
     (keys, values), note = deserialise(data)
     first, index, label = msgpack.unpackb(note)
-    start, stop = np.frombuffer(index, "<i8", 2, 8 * (partition - first)).tolist()
-    return Batch(keys[start:stop], values[start:stop]), label
+    start, stop = struct.unpack_from("<2q", index, 8 * (partition - first))
+    count = stop - start
+    records = Batch(keys.slice(start, count), values.slice(start, count))
+    return Share(records, count / max(len(keys), 1), label)

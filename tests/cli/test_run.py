@@ -120,15 +120,18 @@ def test_mistakes_are_named(args, expected):
     assert expected in done.stderr
 
 
-def test_a_terminal_gets_live_bars(tmp_path):
+def test_a_terminal_gets_bars(tmp_path, runner):
     write_lines(tmp_path / "in" / "text", ["a b"])
     ours, theirs = pty.openpty()
-    rayreduce("wordcount", "in", "out", stderr=theirs, env={**os.environ, "TERM": "xterm"})
+    env = {**os.environ, "TERM": "xterm"}
+    command = [sys.executable, "-m", "rayreduce", "run", "wordcount", "in", "out"]
+    process = subprocess.Popen([*command, "--runner", runner], stderr=theirs, env=env)
     os.close(theirs)
     shown = b""
     with suppress(OSError), open(ours, "rb", 0) as terminal:
         while data := terminal.read(4096):
             shown += data
+    assert process.wait() == 0
     assert "━".encode() in shown
     assert b"100%" in shown
 
