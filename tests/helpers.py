@@ -1,5 +1,10 @@
 """Small things that many tests want."""
 
+import os
+import pty
+import subprocess
+from contextlib import suppress
+
 import rayreduce as rr
 from rayreduce.records.batch import Batch
 
@@ -27,6 +32,20 @@ def contents(folder):
     """Every file under a folder, hidden ones too."""
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def on_terminal(command, **options):
+    """What a command that succeeds shows on stderr, when that is a terminal."""
+    ours, theirs = pty.openpty()
+    env = {**os.environ, "TERM": "xterm"}
+    process = subprocess.Popen(command, stderr=theirs, env=env, **options)
+    os.close(theirs)
+    shown = b""
+    with suppress(OSError), open(ours, "rb", 0) as terminal:
+        while data := terminal.read(4096):
+            shown += data
+    assert process.wait() == 0
+    return shown.decode()
 
 
 def words(_, line):

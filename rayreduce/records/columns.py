@@ -199,7 +199,7 @@ def row_sizes(column: pa.Array) -> NDArray[np.int64] | int:
             total = total + row_sizes(adopt(column.field(position)))
         return total
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        item = column.values.nbytes // max(len(column.values), 1) + 1
+        item: int = column.values.nbytes // max(len(column.values), 1) + 1
         offsets: NDArray[np.int64] = column.offsets.to_numpy().astype(np.int64)
-        return np.diff(offsets) * int(item) + 8
+        return np.diff(offsets * item) + 8
     return int(column.nbytes) // max(len(column), 1)

@@ -1,12 +1,9 @@
 """Progress on a terminal, where the tasks print too."""
 
 import io
-import os
-import pty
-import subprocess
 import sys
 
-from helpers import write
+from helpers import on_terminal, write
 
 import rayreduce as rr
 from rayreduce.cli.progress import display
@@ -40,10 +37,5 @@ def test_an_inline_jobs_log_holds_only_what_it_printed(tmp_path, monkeypatch):
     write(tmp_path / "talks.py", TALKS)
     write(tmp_path / "in", "a\n")
     command = [sys.executable, "-m", "rayreduce", "run", "talks.py", "in", "out", "--runner=inline"]
-    screen, terminal = pty.openpty()
-    try:
-        subprocess.run(command, cwd=tmp_path, stderr=terminal, check=True, timeout=120)
-    finally:
-        os.close(screen)
-        os.close(terminal)
+    on_terminal(command, cwd=tmp_path)
     assert list(rr.Client().logs("last").values()) == ["out\n[/data] :smile:"] * 8

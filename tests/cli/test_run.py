@@ -1,15 +1,12 @@
 import json
-import os
-import pty
 import random
 import subprocess
 import sys
 from collections import Counter
-from contextlib import suppress
 
 import pytest
 from click.testing import CliRunner
-from helpers import contents, write, write_lines
+from helpers import contents, on_terminal, write, write_lines
 
 from rayreduce.cli import main
 
@@ -122,18 +119,10 @@ def test_mistakes_are_named(args, expected):
 
 def test_a_terminal_gets_bars(tmp_path, runner):
     write_lines(tmp_path / "in" / "text", ["a b"])
-    ours, theirs = pty.openpty()
-    env = {**os.environ, "TERM": "xterm"}
     command = [sys.executable, "-m", "rayreduce", "run", "wordcount", "in", "out"]
-    process = subprocess.Popen([*command, "--runner", runner], stderr=theirs, env=env)
-    os.close(theirs)
-    shown = b""
-    with suppress(OSError), open(ours, "rb", 0) as terminal:
-        while data := terminal.read(4096):
-            shown += data
-    assert process.wait() == 0
-    assert "━".encode() in shown
-    assert b"100%" in shown
+    shown = on_terminal([*command, "--runner", runner])
+    assert "━" in shown
+    assert "100%" in shown
 
 
 def test_a_tiny_job_imports_neither_ray_nor_pandas():
