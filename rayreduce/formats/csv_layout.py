@@ -19,6 +19,9 @@ _SAMPLE_BYTES, _SAMPLE_ROWS = 16 * KiB, 20
 _LINE = re.compile(rb"[^\r\n]*+(?:\r\n?|\n|\Z)")
 _BLANK_LINES = re.compile(rb"(?:[ \t,;]*+(?:[\r\n]|\Z))*+")
 _EXCEL_HINT = re.compile(rb"sep=([^\r\n])[\r\n]")
+_FIGURE = re.compile(rb" ?[-+]?\.?\d[-+\d.,:/ TZ%]*")  # a number, a date or a time
+_NO_VALUE = re.compile(rb"(?i)\W*(?:n/?a|na[nt]|null|none|nil|missing|unknown|inf|\\N)?\W*")
+_ENOUGH_FIGURES = 10  # under fewer, a word may well be one more value
 
 TITLE_MEND = "If there is a title above the header, pass skip_rows=."
 
@@ -42,6 +45,8 @@ class LayoutOptions:
     header: bool
     names: Names
     skip_rows: int
+    doubts_header: bool
+    """Whether to refuse a first row that seems to be a title."""
 
     def read(
         self, file: BinaryIO, source: str, decode: Callable[[bytes], str], limit: int
@@ -91,6 +96,12 @@ class LayoutOptions:
         if not self.header:
             return Layout(dialect, tuple(f"column_{n}" for n in range(len(first))), 0, start)
         header = head[top:start].rstrip(b"\r\n")
+        if self.doubts_header and others and _is_title(first, others[0], others[1:]):
+            raise RayReduceError(
+                f"The first row of {source}, {brief(decode(header))}, seems to be a title: the "
+                "second has words where those below it have figures. Pass skip_rows=1 to skip it, "
+                "or skip_rows=0 if it is the header."
+            )
         if is_spaced := 0 < header.count(chosen) == header.count(chosen + b" ") and len(first) > 1:
             first = dialect.cells(dialect.without_spaces(header))
         names, width = list(map(decode, first)), len(first)
@@ -113,6 +124,18 @@ def _skip(pattern: re.Pattern[bytes], head: bytes, position: int) -> int:
     match = pattern.match(head, position)
     assert match
     return match.end()
+
+
+def _is_title(first: list[bytes], second: list[bytes], rows: list[list[bytes]]) -> bool:
+    """Whether `second` is the header, though `first` has as many cells."""
+    if not (1 < len(first) == len(set(second)) == len(second) and all(first) and rows):
+        return False
+    if any(_FIGURE.fullmatch(cell) or _NO_VALUE.fullmatch(cell) for cell in second):
+        return False
+    columns = zip(*rows, strict=False)
+    figures = sum(len(column) for column in columns if all(map(_FIGURE.fullmatch, column)))
+    is_prose = first[1].startswith(b" ") and not second[1].startswith(b" ")
+    return figures >= (1 if is_prose else _ENOUGH_FIGURES)
 
 
 def _choose(samples: dict[bytes, list[list[bytes]]], source: str, given: bytes | None) -> bytes:

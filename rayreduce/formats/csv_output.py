@@ -17,7 +17,8 @@ from rayreduce.formats.buffers import (
     rewrite_rows,
     rows_holding,
 )
-from rayreduce.formats.csv_input import CsvInput, checked_mark, parse
+from rayreduce.formats.csv_input import CsvInput, checked_mark
+from rayreduce.formats.csv_parser import parse
 from rayreduce.formats.csv_rows import Dialect
 from rayreduce.formats.files import MAX_RECORD_SIZE, Directory, FileSplit
 from rayreduce.formats.json_printing import print_json
@@ -137,7 +138,10 @@ class CsvOutput(TableOutputFormat):
 
     def input_format(self) -> CsvInput:
         return (_UnescapingInput if self.escape_formulas else CsvInput)(
-            delimiter=self.dialect.delimiter.decode(), header=self.header, names=self.columns
+            delimiter=self.dialect.delimiter.decode(),
+            header=self.header,
+            names=self.columns,
+            skip_rows=0,
         )
 
 

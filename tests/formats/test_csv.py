@@ -1,7 +1,7 @@
 import csv
 import gzip
 import io
-from datetime import date
+from datetime import date, datetime
 from decimal import Decimal
 
 import pyarrow as pa
@@ -98,9 +98,31 @@ def complaint(format, path):
 @pytest.mark.parametrize("delimiter", ",;\t")
 def test_a_title_is_noticed_and_can_be_skipped(file, title, delimiter):
     path = file((title + "\nid{0}name\n007{0}NA\n8{0}Zoë\n").format(delimiter))
-    if not (delimiter == ";" and ";" in title):  # that one reads as a header
-        assert "skip_rows=" in complaint(rr.CsvInput(), path)
+    assert "skip_rows=" in complaint(rr.CsvInput(), path)
     assert values(rr.CsvInput(skip_rows=1), path, 4) == PEOPLE
+
+
+def scores(top):
+    return top + "".join(f"player {n},{n}.5\n" for n in range(12))
+
+
+@pytest.mark.parametrize("title", ["Scores,Spring", "Exported,2024-05-01", "Scores, by player"])
+def test_a_title_as_wide_as_the_header_is_noticed(file, title):
+    path = file(scores(f"{title}\nname,score\n"))
+    assert "seems to be a title" in complaint(rr.CsvInput(), path)
+    assert values(rr.CsvInput(skip_rows=1), path)[0] == {"name": "player 0", "score": "0.5"}
+
+
+@pytest.mark.parametrize("score", ["NA", "n/a", "#N/A", "null", "-", "", "7"])
+def test_a_missing_first_value_does_not_make_a_title_of_the_header(file, score):
+    path = file(scores(f"name,score\nAda,{score}\n"))
+    assert values(rr.CsvInput(), path)[0] == {"name": "Ada", "score": score}
+
+
+@pytest.mark.parametrize("options", [{"skip_rows": 0}, {"schema": {"name": str}}])
+def test_a_header_that_looks_like_a_title_can_be_vouched_for(file, options):
+    path = file(scores("name,score\nAda,absent\n"))
+    assert values(rr.CsvInput(**options), path)[0] == {"name": "Ada", "score": "absent"}
 
 
 @pytest.mark.parametrize(
@@ -117,6 +139,51 @@ def test_a_title_is_noticed_and_can_be_skipped(file, title, delimiter):
 )
 def test_what_cannot_be_read_says_why(file, text, message):
     assert message in complaint(rr.CsvInput(), file(text))
+
+
+@pytest.mark.parametrize("header", ["ID,Name", "id ,NAME ", " Id,name"])
+def test_a_schema_finds_its_columns_in_any_letter_case(file, header):
+    path = file(f"{header}\n7,Ada\n")
+    assert values(rr.CsvInput({"id": int, "name": str}), path) == [{"id": 7, "name": "Ada"}]
+
+
+def test_a_name_that_two_columns_could_mean_is_refused(file):
+    assert "Correct the name" in complaint(rr.CsvInput({"id": int}), file("ID,Id\n1,2\n"))
+
+
+@pytest.mark.parametrize(
+    "day",
+    ["2024/03/13", "13.03.2024", "13 Mar 2024", "March 13, 2024", "13/03/2024", "3/13/2024"],
+)
+@pytest.mark.parametrize("time", ["09:05", "9:05:00", "9:05 am", "09:05:00.000"])
+def test_dates_are_read_as_people_spell_them(file, day, time):
+    path = file(f"day;at;note\n{day};{day} {time};\n;2024-01-02T03:04;x\n")
+    assert values(rr.CsvInput({"day": date, "at": datetime}), path) == [
+        {"day": date(2024, 3, 13), "at": datetime(2024, 3, 13, 9, 5), "note": ""},
+        {"day": None, "at": datetime(2024, 1, 2, 3, 4), "note": "x"},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("cell", "kind", "message"),
+    [
+        ("01/02/2024", date, "day_first="),
+        ("1/2/2024 9:05", datetime, "day_first="),
+        ("31/02/2024", date, "is not date32"),
+        ("2024-01-02T03:04:05Z", datetime, "time zone"),
+        ("3,5", float, 'decimal=","'),
+    ],
+)
+def test_a_cell_with_no_single_meaning_names_the_option(file, cell, kind, message):
+    assert message in complaint(rr.CsvInput({"cell": kind}), file(f"n;cell\n1;{cell}\n"))
+
+
+@pytest.mark.parametrize(
+    ("day_first", "day"), [(True, date(2024, 2, 1)), (False, date(2024, 1, 2))]
+)
+def test_options_settle_what_a_cell_means(file, day_first, day):
+    format = rr.CsvInput({"day": date, "price": float}, day_first=day_first, decimal=",")
+    assert values(format, file("day;price\n01/02/2024;3,5\n")) == [{"day": day, "price": 3.5}]
 
 
 def test_bad_rows_keep_their_place_among_the_good(file):

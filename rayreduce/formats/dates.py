@@ -1,0 +1,69 @@
+"""Dates as people and spreadsheets spell them."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import datetime
+from functools import lru_cache, partial
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+_PLAIN = (
+    *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d"),
+    *("%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d/%b/%Y"),
+    *("%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%B %d %Y"),
+)
+_DAY_FIRST, _MONTH_FIRST = ("%d/%m/%Y", "%d-%m-%Y"), ("%m/%d/%Y", "%m-%d-%Y")
+_FORMS = {
+    True: (*_PLAIN, *_DAY_FIRST, "%d.%m.%Y"),
+    False: (*_PLAIN, *_MONTH_FIRST, "%m.%d.%Y"),
+    None: (*_PLAIN, *_DAY_FIRST, *_MONTH_FIRST, "%d.%m.%Y"),  # dots go with the day first
+}
+_CLOCKS = ("%H:%M", "%H:%M:%S", "%I:%M %p", "%I:%M:%S %p")
+_DAY_AND_TIME = r"(?s)^\s*(?P<day>.*?)(?:[ T](?P<time>\d\d?:\d\d.*?))?\s*$"
+
+
+def is_dated(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_date(kind) or pa.types.is_timestamp(kind))
+
+
+def in_iso(texts: pa.Array, day_first: bool | None) -> pa.Array:
+    """Each text as ISO 8601 has it. One that has no single meaning stays as it is."""
+    days, times = pc.extract_regex(texts, _DAY_AND_TIME).flatten()
+    days = _each_distinct(days, partial(_iso_day, day_first=day_first))
+    return pc.binary_join_element_wise(days, _each_distinct(times, _iso_time), "")
+
+
+def is_ambiguous(text: str) -> bool:
+    """Whether it is one date with the day first, and another with the month first."""
+    texts = pa.array([text], pa.string())
+    spellings = {in_iso(texts, day_first)[0].as_py() for day_first in _FORMS}
+    return len(spellings) == len(_FORMS)
+
+
+def _each_distinct(texts: pa.Array, respell: Callable[[str], str]) -> pa.Array:
+    encoded = texts.dictionary_encode()
+    respelled = pa.array(map(respell, encoded.dictionary.to_pylist()), pa.string())
+    return respelled.take(encoded.indices)
+
+
+@lru_cache(1 << 16)
+def _iso_day(text: str, day_first: bool | None) -> str:
+    meanings = _meanings(text, _FORMS[day_first])
+    return meanings.pop().date().isoformat() if len(meanings) == 1 else text
+
+
+@lru_cache(1 << 16)
+def _iso_time(text: str) -> str:
+    """With the space before it. Most are in ISO's spelling already."""
+    if text[1:2] == ":" or text.endswith(("M", "m")):
+        text = next((each.time().isoformat() for each in _meanings(text, _CLOCKS)), text)
+    return text and f" {text}"
+
+
+def _meanings(text: str, forms: tuple[str, ...]) -> set[datetime]:
+    found = set()
+    for form in forms:
+        with suppress(ValueError):
+            found.add(datetime.strptime(text, form))
+    return found
