@@ -39,6 +39,7 @@ _PIN_SECONDS = 600
 _IDLE_SECONDS = 60  # until an idle slot exits, so that the autoscaler can take its node away
 _FIRST_SLOTS = 32  # started on submission, while the job is being planned
 _SPARE_AFTER = 2  # a shorter job is over before a new ReduceSlot would be up
+_SPARE_WHILE_BUSY_AFTER = 30  # starting one takes half a second from a core that has work
 _JOBS_KEPT = 200
 _MAX_RESTARTS = 8  # a job that has seen more is probably what kills the tracker
 
@@ -269,12 +270,19 @@ class JobTracker:
             if not self._local:
                 demand = self._scheduler.demand() + sum(running.values()) if self._jobs else 0
                 await asyncio.to_thread(self._leases.ask_autoscaler, demand)
-            since = min((job.began for job in self._jobs.values()), default=self._last_finish)
-            if now() - since > _SPARE_AFTER:
-                self._pool.warm_reduce_slots({n: node.cores for n, node in self._nodes.items()})
+            self._warm_reduce_slots(running)
             self._sweep()
             self._pool.retire(_IDLE_SECONDS)
             self._agents.keep_only(self._nodes if self._jobs else self._pool.nodes())
+
+    def _warm_reduce_slots(self, running: dict[str, int]) -> None:
+        """Until a node has them, its MapSlots run the reduces too."""
+        age = now() - min((job.began for job in self._jobs.values()), default=self._last_finish)
+        cores = {name: node.cores for name, node in self._nodes.items()}
+        if age < _SPARE_WHILE_BUSY_AFTER:
+            cores = {name: count for name, count in cores.items() if running.get(name, 0) < count}
+        if age > _SPARE_AFTER:
+            self._pool.warm_reduce_slots(cores)
 
     def _sweep(self) -> None:
         """A finished job's references may linger in cycles, and keep its objects in the store."""
