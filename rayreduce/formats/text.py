@@ -126,9 +126,8 @@ def _plain_lines(sides: list[pa.Array], separator: bytes) -> pa.Buffer | None:
     if separator != b"\t" or len(sides) != 2:
         return None
     for side in sides:
-        if side.null_count or not (
-            pa.types.is_integer(side.type) or side.type == pa.large_string()
-        ):
+        is_text = side.type in (pa.string(), pa.large_string())
+        if side.null_count or not (is_text or pa.types.is_integer(side.type)):
             return None
     lines = pa.BufferOutputStream()
     options = csv.WriteOptions(include_header=False, delimiter="\t", quoting_style="none")

@@ -12,7 +12,7 @@ from rayreduce.records.words import ODD, Rows, blocks, read_words
 
 _SHORT = 12  # bytes: such a key, its length and its number fit in two words
 _NUMBER_BITS = 28
-_MAX_SLOT_BITS = 19  # a larger table misses the cache more than it saves in collisions
+_MAX_SLOT_BITS = 18  # a larger table misses the cache more than it saves in collisions
 
 
 class Numbering(NamedTuple):
@@ -30,7 +30,7 @@ def number_keys(keys: pa.Array) -> Numbering:
         return _number_by_arrow(keys)
     numbers, examples = _number_short_keys(keys)
     if len(left := np.flatnonzero(numbers < 0)):
-        rest = _number_by_arrow(take(keys, left))
+        rest = (number_keys if 4 * len(left) < len(keys) else _number_by_arrow)(take(keys, left))
         numbers[left] = rest.numbers + len(examples)
         examples = np.append(examples, left[rest.examples])
     return Numbering(numbers, examples)

@@ -4,8 +4,9 @@ import inspect
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, filterfalse, repeat
 from operator import length_hint
+from types import GeneratorType, NoneType
 from typing import Any, NamedTuple
 
 from rayreduce.context import context
@@ -17,7 +18,7 @@ from rayreduce.spec.roles import Transform
 from rayreduce.tasks.collector import Collector, snapshot
 from rayreduce.tasks.reading import BadRecords, position
 
-Call = Callable[[Any, Any], Iterable[Any]]
+Call = Callable[[Any, Any], Any]
 
 
 def call_hook(role: object, name: str) -> Any:
@@ -34,7 +35,7 @@ class _Chunk(NamedTuple):
 
 
 class RecordFunction(Transform):
-    """The loop over the calls runs in C. Where it stands shows in what its iterator has left."""
+    """The loop over the calls keeps no count. Where it stands shows in what its keys have left."""
 
     columnar = False
 
@@ -52,13 +53,15 @@ class RecordFunction(Transform):
     def _describe(self, chunk: _Chunk, index: int) -> str: ...
 
     def transform(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        return self._run(self._chunks(batches))
+
+    def _run(self, chunks: Iterator[_Chunk]) -> Iterator[Batch]:
         task = context()
         call_hook(self._function, "setup")
         outer_gauge = task.gauge
         task.gauge = lambda: (outer_gauge(), self._gauge())
         try:
-            pairs = chain.from_iterable(chain.from_iterable(self._results(batches)))
-            for batch in self._collector.batches(pairs):
+            for batch in self._collector.batches(chain.from_iterable(self._results(chunks))):
                 task.tick()
                 yield batch
         except (Exception, SystemExit) as error:
@@ -71,13 +74,15 @@ class RecordFunction(Transform):
         finally:
             task.gauge = outer_gauge
 
-    def _results(self, batches: Iterator[Batch]) -> Iterator[Iterable[Iterable[Any]]]:
-        call = self._call()
-        for chunk in self._chunks(batches):
+    def _results(self, chunks: Iterator[_Chunk]) -> Iterator[Iterable[Any]]:
+        function = self._function
+        if not inspect.isroutine(function) and inspect.isfunction(type(function).__call__):
+            function = function.__call__  # which shows whether it is a generator
+        for chunk in chunks:
             self._chunk, self._keys_left = chunk, iter(chunk.keys)
-            yield map(call, self._keys_left, chunk.values)
+            yield self._pairs(function, self._keys_left, chunk.values)
             self._chunk = None
-        yield [call_hook(self._function, "cleanup") or ()]
+        yield call_hook(self._function, "cleanup") or ()
 
     def _index(self, chunk: _Chunk) -> int:
         return len(chunk.keys) - length_hint(self._keys_left) - 1
@@ -86,25 +91,21 @@ class RecordFunction(Transform):
         lengths = map(length_hint, (self._keys_left, self._values_left[0]))
         return *lengths, len(self._collector.keys)
 
-    def _call(self) -> Call:
-        function: Callable[[Any, Any], Any] = self._function
-        if not inspect.isroutine(function) and inspect.isfunction(type(function).__call__):
-            function = self._function.__call__
+    def _pairs(self, function: Call, keys: Iterator[Any], values: Any) -> Iterator[Any]:
+        """What the calls give, end to end."""
         if inspect.isgeneratorfunction(function):
-            return function
+            return chain.from_iterable(map(function, keys, values))
+        return chain.from_iterable(self._returned(function, keys, values))
 
-        def call(key: Any, value: Any) -> Iterable[Any]:
-            try:
-                result = function(key, value)
-            except StopIteration as error:  # which the loop would take for the end of the input
-                raise RuntimeError("StopIteration") from error
-            if type(result) is not list and result is not None:
-                self._check_result(key, result)
-            return () if result is None else result
+    def _returned(self, function: Call, keys: Iterator[Any], values: Any) -> Iterator[Any]:
+        """Not `map`, which would take a StopIteration in `function` for the end of the input."""
+        for key, value in zip(keys, values, strict=False):
+            if (result := function(key, value)) is not None:
+                yield result if type(result) is list else self._checked(key, result)
 
-        return call
-
-    def _check_result(self, key: Any, result: object) -> None:
+    def _checked(self, key: Any, result: Any) -> Iterable[Any]:
+        if type(result) in (GeneratorType, list, NoneType):
+            return result or ()
         one_pair = type(result) is tuple and (
             any(each is key for each in result)
             or not all(isinstance(p, tuple | list) for p in result)
@@ -114,6 +115,7 @@ class RecordFunction(Transform):
                 f"The {self._role} returned {brief(result)}. It must yield (key, value) pairs, or "
                 "return a list of them, or None."
             )
+        return result
 
 
 class RecordMapper(RecordFunction):
@@ -134,13 +136,11 @@ class RecordMapper(RecordFunction):
         record = value if key is None or key == _offset(chunk, index) else (key, value)
         return f"{where}, the record {brief(record)}"
 
-    def _call(self) -> Call:
-        call = super()._call()
-
-        def all_or_nothing(key: Any, value: Any) -> Iterable[Any]:
+    def _pairs(self, function: Call, keys: Iterator[Any], values: Any) -> Iterator[Any]:
+        def all_or_nothing(key: Any, value: Any) -> list[Any] | None:
             self._held = held = []
             try:
-                for each_key, each_value in call(key, value):
+                for each_key, each_value in self._checked(key, function(key, value)):
                     held.append((checked_key(each_key), snapshot(each_value)))
                 return held
             except Exception as error:
@@ -148,9 +148,9 @@ class RecordMapper(RecordFunction):
                     raise
                 reason = f"{type(error).__name__}: {error}, on the record {brief(value)}"
             self._bad.skip(_offset(self._chunk, self._index(self._chunk)), reason)
-            return ()
+            return None
 
-        return all_or_nothing if self._bad.allowed else call
+        return super()._pairs(all_or_nothing if self._bad.allowed else function, keys, values)
 
 
 def _offset(chunk: _Chunk, index: int) -> int | None:
@@ -166,16 +166,22 @@ class RecordReducer(RecordFunction):
 
 
 class RecordCombiner(RecordReducer):
-    def _call(self) -> Call:
-        call = super()._call()
+    def transform_tallies(self, tallies: Iterator[Batch], value: Any) -> Iterator[Batch]:
+        """As `transform`, where each key comes with how many times it has the same `value`."""
+        counts = map(Batch.objects, tallies)
+        return self._run(_Chunk(keys, self._repeats(value, times)) for keys, times in counts)
 
-        def keeping_its_key(key: Any, values: Any) -> Iterator[Any]:
-            for pair in call(key, values):
+    def _repeats(self, value: Any, times: Iterable[int]) -> Iterator[Iterator[Any]]:
+        return filterfalse(self._values_left.append, map(repeat, repeat(value), times))
+
+    def _pairs(self, function: Call, keys: Iterator[Any], values: Any) -> Iterator[Any]:
+        yields = inspect.isgeneratorfunction(function)
+        for key, group in zip(keys, values, strict=False):
+            result = function(key, group)
+            for pair in result if yields else self._checked(key, result):
                 if type(pair) is not tuple or not pair or pair[0] is not key:
                     _check_kept(key, pair)
                 yield pair
-
-        return keeping_its_key
 
 
 def _check_kept(key: Any, pair: Any) -> None:

@@ -3,10 +3,15 @@
 from collections.abc import Iterator
 from datetime import date, datetime
 from itertools import chain, islice
+from traceback import walk_tb
 from types import NoneType
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+
 from rayreduce.errors import RayReduceError, brief
+from rayreduce.records.arrays import take
 from rayreduce.records.batch import Batch
 from rayreduce.records.columns import Pickled, dumps
 from rayreduce.records.keys import key_column
@@ -40,53 +45,70 @@ class Collector:
         for first in pairs:
             if not (isinstance(first, tuple | list) and len(first) == 2):  # "ab" would unpack
                 raise self._not_a_pair(brief(first))
-            values, kinds = self._fill(chain([first], islice(pairs, rows - 1)))
+            try:
+                values = self._fill(first, islice(pairs, rows - 1))
+            except (TypeError, ValueError) as error:
+                if _is_from_unpacking(error):
+                    raise self._not_a_pair(f"something else ({error})") from None
+                raise
             keys, self.keys = self.keys, []
-            batch = Batch(key_column(keys), value_column(values, kinds))
+            batch = Batch(key_column(keys), values)
             fitting = self._batch_bytes * len(batch) // (batch.nbytes + 1)
             rows = max(min(fitting, 4 * rows, _MAX_ROWS), 1)
             del keys, values
             yield batch
 
-    def _fill(self, pairs: Iterator[Any]) -> tuple[list[Any], set[type]]:
+    def _fill(self, first: Any, pairs: Iterator[Any]) -> pa.Array:
+        """Add to `keys`, and return their values. A job that counts yields one value throughout."""
+        keys, (key, constant) = self.keys, first
+        if type(constant) is not int:
+            return self._fill_with_any([], chain([first], pairs))
+        keys.append(key)
+        for key, value in pairs:
+            if value is not constant:
+                return self._fill_with_any([constant] * len(keys), chain([(key, value)], pairs))
+            keys.append(key)
+        return take(value_column([constant]), np.zeros(len(keys), np.int64))
+
+    def _fill_with_any(self, values: list[Any], pairs: Iterator[Any]) -> pa.Array:
         keys, room = self.keys, self._batch_bytes
-        values: list[Any] = []
-        kinds: set[type] = set()
+        kinds = set(map(type, values[:1]))
         usual = None  # the type of the last value, if it needs neither a copy nor weighing
-        try:
-            for key, value in pairs:
-                keys.append(key)
-                if type(value) is usual:
-                    values.append(value)
-                    continue
-                kind = type(value)
-                if kind is tuple:
-                    for field in value:
-                        if type(field) is str or type(field) is bytes:
-                            room -= len(field)
-                        elif type(field) not in _FIXED:
-                            value = snapshot(value)
-                            kind = type(value)
-                            room -= len(value)
-                            break
-                elif kind is str or kind is bytes or kind is Pickled:
-                    room -= len(value)
-                elif kind in _FIXED:
-                    usual = kind
-                else:
-                    value, kind = Pickled(dumps(value)), Pickled
-                    room -= len(value)
+        for key, value in pairs:
+            keys.append(key)
+            if type(value) is usual:
                 values.append(value)
-                kinds.add(kind)
-                if room < 0:
-                    break
-        except (TypeError, ValueError) as error:
-            if error.__traceback__ and not error.__traceback__.tb_next:  # raised by this frame
-                raise self._not_a_pair(f"something else ({error})") from None
-            raise
-        return values, kinds
+                continue
+            kind = type(value)
+            if kind is tuple:
+                for field in value:
+                    if type(field) is str or type(field) is bytes:
+                        room -= len(field)
+                    elif type(field) not in _FIXED:
+                        value = snapshot(value) if type(field) is tuple else Pickled(dumps(value))
+                        kind = type(value)
+                        room -= len(value)
+                        break
+            elif kind is str or kind is bytes or kind is Pickled:
+                room -= len(value)
+            elif kind in _FIXED:
+                usual = kind
+            else:
+                value, kind = Pickled(dumps(value)), Pickled
+                room -= len(value)
+            values.append(value)
+            kinds.add(kind)
+            if room < 0:
+                break
+        return value_column(values, kinds)
 
     def _not_a_pair(self, what: str) -> RayReduceError:
         return RayReduceError(
             f"The {self._role} must yield (key, value) pairs, but it gave {what}."
         )
+
+
+def _is_from_unpacking(error: Exception) -> bool:
+    """Whether one of the loops here raised it, rather than the code that they run."""
+    *_, (innermost, _) = walk_tb(error.__traceback__)
+    return innermost.f_code in (Collector._fill.__code__, Collector._fill_with_any.__code__)

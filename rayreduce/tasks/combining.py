@@ -56,20 +56,34 @@ class Combining:
         groups = counted(context.timed("sort", groups), "combine_input_records", context)
         return list(counted(combiner.transform(groups), "combine_output_records", context))
 
-    def _call_in_any_order(self, combiner: Transform, spill: Batch) -> list[Batch]:
+    def _call_in_any_order(self, combiner: RecordCombiner, spill: Batch) -> list[Batch]:
         """Most keys have one value in a spill. No combiner can improve on that, so they skip it."""
         with self._context.phase("sort"):
             numbers, examples = number_keys(spill.keys)
             sizes = np.bincount(numbers)
             alone = sizes == 1
             alone[:_ALWAYS_COMBINED] = False
-            if _is_constant(spill.values):  # a tally: any row of a group can stand for the others
-                rows = np.repeat(examples[~alone], sizes[~alone])
-            else:
+        if _is_constant(spill.values):
+            combined = self._call_on_tallies(combiner, spill, examples[~alone], sizes[~alone])
+        else:
+            with self._context.phase("sort"):
                 rows = sort(from_numpy(numbers)).rows[np.repeat(~alone, sizes)]
             del numbers
-        combined = self._call(combiner, self._groups(spill, rows, sizes[~alone]))
+            combined = self._call(combiner, self._groups(spill, rows, sizes[~alone]))
         return [*combined, spill.take(examples[alone])] if alone.any() else combined
+
+    def _call_on_tallies(
+        self, combiner: RecordCombiner, spill: Batch, examples: np.ndarray, sizes: np.ndarray
+    ) -> list[Batch]:
+        """Where all values are alike, as when counting, a group is a key and a size."""
+        self._context.counter("task", "combine_input_records").add(int(sizes.sum()))
+        keys = take(spill.keys, examples)
+        tallies = (
+            Batch(keys[piece], from_numpy(sizes[piece]))
+            for piece in pieces([keys], np.arange(len(keys)), self._job.memory)
+        )
+        combined = combiner.transform_tallies(tallies, spill.values[0].as_py())
+        return list(counted(combined, "combine_output_records", self._context))
 
     def _groups(self, spill: Batch, rows: np.ndarray, sizes: np.ndarray) -> Iterator[Groups]:
         firsts = np.zeros(len(rows), np.bool_)

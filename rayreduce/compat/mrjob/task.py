@@ -16,10 +16,10 @@ import shlex
 import shutil
 import sys
 import types
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import Any, NoReturn
 
 Pairs = Iterable[tuple[Any, Any]]
@@ -171,6 +171,12 @@ def _run_role(role: str, method: str, job: Any, step_num: int = 0) -> None:
         _emit(job, pairs, write)
 
 
+def _size_of_keys(groups: dict[str, Any], known: int) -> int:
+    """The memory of the keys that came after the first `known`."""
+    new = list(islice(reversed(groups), len(groups) - known))
+    return len(new) * _BYTES_PER_GROUP + sum(map(len, new))
+
+
 class _Combiner:
     """Runs a step's combiner in its mapper's process, on a fresh job for each spill."""
 
@@ -183,7 +189,7 @@ class _Combiner:
     def run(self, pairs: Iterator[tuple[Any, Any]], write: Callable[[Any, Any], bytes]) -> None:
         protocol = _stock_protocol(write)
         if protocol and protocol == _stock_protocol(self._read) and not self._sorts_values:
-            pairs = self._combine_counts(pairs)
+            pairs = self._combine_numbers(self._combine_tally(pairs))
         lines, size = [], 0
         for key, value in pairs:
             lines.append(line := write(key, value) + b"\n")
@@ -193,39 +199,69 @@ class _Combiner:
         if lines or not self._has_run:
             self._combine_lines(lines)
 
-    def _combine_counts(self, pairs: Iterator[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
+    def _combine_tally(self, pairs: Iterator[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
+        """`_combine_numbers`, for as long as all values are one int, and keys need only a count."""
+        tally: Counter[str] = Counter()
+        size, constant = 0, 1
+
+        def combine() -> None:
+            if tally:
+                self._combine_groups(tally, map(repeat, repeat(constant), tally.values()))
+                tally.clear()
+
+        for first in pairs:
+            known = len(tally)
+            keys: list[str] = []
+            if not known and type(first[1]) is int:
+                constant = first[1]
+            for key, value in chain([first], islice(pairs, _CHUNK)):
+                if value is not constant or type(key) is not str:
+                    counted = zip(chain(tally.elements(), keys), repeat(constant))
+                    return chain(counted, [(key, value)], pairs)
+                keys.append(key)
+            tally.update(keys)
+            if (size := size + _size_of_keys(tally, known)) > _SPILL_BYTES:
+                combine()
+                size = 0
+        combine()
+        return pairs
+
+    def _combine_numbers(self, pairs: Iterator[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
         """Combine for as long as keys are text and values are numbers, and return what is left.
 
         Those come out of a protocol as they went in, so they need not pass through it.
         """
         groups: defaultdict[str, list[Any]] = defaultdict(list)
         size, numbers = 0, _NUMBERS
+
+        def combine() -> None:
+            if groups:
+                self._combine_groups(groups, map(iter, groups.values()))
+                groups.clear()
+
         for first in pairs:
             known = len(groups)
             for key, value in chain([first], islice(pairs, _CHUNK)):
                 if type(key) is not str or type(value) not in numbers:
-                    self._combine_groups(groups)
+                    combine()
                     return chain([(key, value)], pairs)
                 groups[key].append(value)
-            new = list(islice(reversed(groups), len(groups) - known))
-            size += _CHUNK * _BYTES_PER_NUMBER + len(new) * _BYTES_PER_GROUP + sum(map(len, new))
+            size += _CHUNK * _BYTES_PER_NUMBER + _size_of_keys(groups, known)
             if size > _SPILL_BYTES:
-                self._combine_groups(groups)
-                groups, size = defaultdict(list), 0
-        self._combine_groups(groups)
+                combine()
+                size = 0
+        combine()
         return pairs
 
-    def _combine_groups(self, groups: dict[str, list[Any]]) -> None:
-        if not groups:
-            return
+    def _combine_groups(self, keys: Iterable[str], groups: Iterable[Iterator[Any]]) -> None:
         job = self._fresh_job()
         step = job.steps()[self._step_num]
         init, combine, final = (step[f"combiner{part}"] for part in ("_init", "", "_final"))
 
         def combined() -> Pairs:
             yield from (init and init()) or ()
-            for key, values in groups.items():
-                yield from combine(key, iter(values)) or ()
+            for key, values in zip(keys, groups, strict=True):
+                yield from combine(key, values) or ()
             yield from (final and final()) or ()
 
         _emit(job, combined(), self._write)
