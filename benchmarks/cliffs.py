@@ -2,7 +2,6 @@
 stands out, or grows with the size. `--only rayreduce,spark` adds PySpark at the larger size.
 """
 
-import gzip
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,12 +17,11 @@ from numpy.random import Generator
 import rayreduce as rr
 from benchmarks.harness import Data, Goal, Row, dataset
 from benchmarks.harness.cache import Dataset
-from benchmarks.harness.datasets import labels, parts, write_lines
+from benchmarks.harness.datasets import GCIDE, dictionary_lines, labels, parts, write_lines
 from benchmarks.jobs.ours import total, words
 
 RECORDS = 2_000_000
 LARGE_VALUES = 2_000
-GCIDE = Path("/usr/share/dictd/gcide.dict.dz")  # Debian's dict-gcide
 
 
 def _write_pairs(data: Data, rng: Generator, key: Callable[[Any], Any], count: int) -> None:
@@ -70,12 +68,11 @@ def ascending(data: Data, rng: Generator) -> None:
 
 @dataset
 def dictionary(data: Data, rng: Generator) -> None:
-    with gzip.open(GCIDE, "rt", encoding="latin-1") as file:
-        lines, wanted = cycle(file), data.scaled(RECORDS)
-        with (data.folder / "gcide.txt").open("w", encoding="utf-8") as text:
-            while wanted > 0:
-                text.write(line := next(lines))
-                wanted -= len(line.split())
+    lines, wanted = cycle(dictionary_lines()), data.scaled(RECORDS)
+    with (data.folder / "gcide.txt").open("w", encoding="utf-8") as text:
+        while wanted > 0:
+            text.write(line := next(lines))
+            wanted -= len(line.split())
 
 
 def pair(make: Callable[[str, int], tuple[Any, Any]]) -> Callable[..., Iterator[Any]]:

@@ -55,6 +55,13 @@ def _pairs(table: pa.Table) -> Iterator[rr.Batch]:
     return (rr.Batch(rows["id"], rows["customer"]) for rows in table.to_batches(50_000))
 
 
+def _fixed_pairs(table: pa.Table) -> Iterator[rr.Batch]:
+    for rows in table.to_batches(10_000):
+        ids = pc.ascii_lpad(rows["id"].cast(pa.large_string()), 10, "0")
+        notes = pc.ascii_rpad(rows["note"].cast(pa.large_string()), 90)
+        yield rr.Batch(ids.view(pa.large_binary()), notes.view(pa.large_binary()))
+
+
 def _saved(name: str, format: Any, batches: Callable[..., Iterable[rr.Batch]] = _rows) -> Dataset:
     def write(data: Data, rng: Generator) -> None:
         for path, table in _orders(data, rng):
@@ -72,6 +79,7 @@ json_files = _saved("json", rr.JsonLinesOutput)
 parquet_files = _saved("parquet", rr.ParquetOutput)
 row_files = _saved("rows", rr.RecordOutput)
 pair_files = _saved("pairs", rr.RecordOutput, _pairs)
+fixed_files = _saved("fixed", rr.RecordOutput, _fixed_pairs)
 sequence_files = _saved("sequence", rr.SequenceFileOutput, _pairs)
 
 
@@ -266,6 +274,14 @@ def write_parquet(batches, path):
     pq.write_table(pa.Table.from_batches(_tables(batches)), path)
 
 
+def write_fixed(batches, path):
+    with path.open("wb") as file:
+        for batch in batches:
+            sides = (pc.cast(batch.keys, pa.binary(10)), pc.cast(batch.values, pa.binary(90)))
+            rows = [np.frombuffer(side.buffers()[1], np.uint8) for side in sides]
+            np.hstack([each.reshape(len(batch), -1) for each in rows]).tofile(file)
+
+
 def write_arrow(batches, path):
     with pa.ipc.new_stream(path, SCHEMA) as writer:
         for rows in _tables(batches):
@@ -331,12 +347,14 @@ ROWS = [
     reading("fixed", "fixed lengths as batches", datasets.records, _FIXED, fixed_batches),
     reading("whole-records", "whole files", datasets.records, rr.WholeFileInput(), whole_records),
     reading("sql-records", "SQLite as records", orders_database, _SQL, sql_records, 0.25),
+    reading("record-files", "record files as batches", row_files, rr.RecordInput()),
     reading("sequence", "SequenceFiles as batches", sequence_files, rr.SequenceFileInput()),
     writing("text", "text", pair_files, rr.TextOutput(), write_text),
     writing("gzip", "gzipped text", pair_files, _GZIP, partial(write_text, codec="gzip"), 0.25),
     writing("csv", "CSV", row_files, rr.CsvOutput(), write_csv),
     writing("json", "JSON", row_files, rr.JsonLinesOutput(), write_json),
     writing("parquet", "Parquet", row_files, rr.ParquetOutput(), write_parquet),
+    writing("fixed", "fixed lengths", fixed_files, rr.FixedLengthOutput(100, 10), write_fixed),
     writing("records", "record files", row_files, rr.RecordOutput(), write_arrow),
     writing("sequence", "SequenceFiles", pair_files, rr.SequenceFileOutput()),
     Probe("small-files", "A word count of many small files", many_files, "rayreduce"),

@@ -82,14 +82,14 @@ def words_100mb(data: Data, rng: Generator) -> None:
     text(data, rng, 1_100_000)
 
 
-def shell(command: str) -> Run:
+def shell(command: str, job: str = MRJOB) -> Run:
     """A command that reads the folder $IN and writes $OUT, in a folder of the scripts."""
 
     def run(source: Path, output: Path) -> None:
         env = os.environ | {"IN": str(source), "OUT": str(output)}
         env.pop("PYTHONUNBUFFERED", None)
         with tempfile.TemporaryDirectory() as folder:
-            for name, script in {"mapper": MAPPER, "reducer": REDUCER, "job": MRJOB}.items():
+            for name, script in {"mapper": MAPPER, "reducer": REDUCER, "job": job}.items():
                 Path(folder, f"{name}.py").write_text(script)
             bash = ["bash", "-o", "pipefail", "-c", command]
             done = subprocess.run(bash, cwd=folder, env=env, capture_output=True)
@@ -120,6 +120,14 @@ ROWS = [
             "pipeline:sort -S 25%": pipeline(f"{SORT} -S 25%"),
         },
         [Goal(1.5, "pipeline")],
+    ),
+    Row(
+        "streaming-wordcount-1gb",
+        "The same, 1 GB",
+        words_200mb,
+        {"cli": streaming(*COUNT), "pipeline": pipeline(SORT)},
+        [Goal(1.5, "pipeline")],
+        size=5,
     ),
     Row(
         "streaming-sort",

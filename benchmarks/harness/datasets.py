@@ -1,5 +1,6 @@
 """The data sets that suites share. Sizes are those at scale 1."""
 
+import gzip
 import string
 from collections.abc import Iterator
 from functools import cache
@@ -16,6 +17,7 @@ from benchmarks.harness.cache import Data, dataset
 
 FILES = 8
 VOCABULARY = 1_000_000
+GCIDE = Path("/usr/share/dictd/gcide.dict.dz")  # Debian's dict-gcide
 
 
 @dataset
@@ -82,6 +84,12 @@ def links(data: Data, rng: Generator) -> None:
     for path, rows in parts(data.folder, pages):
         targets = (pages * rng.random(10 * len(rows)) ** 3).astype(np.int64)
         write_lines(path, labels("page", rows), spaced(labels("page", targets), 10))
+
+
+def dictionary_lines() -> list[str]:
+    """Real text: the GNU Collaborative International Dictionary of English, 40 MB."""
+    with gzip.open(GCIDE, "rt", encoding="latin-1") as file:
+        return file.readlines()
 
 
 def parts(

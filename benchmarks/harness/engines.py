@@ -41,6 +41,15 @@ def _rayreduce_on_one_core() -> AbstractContextManager[None]:
     return _rayreduce()
 
 
+@contextmanager
+def _rayreduce_on_three_nodes() -> Iterator[None]:
+    """They have a slot each, and share this machine's cores."""
+    from tests.clusters import Cluster
+
+    with tempfile.TemporaryDirectory() as folder, Cluster(folder, nodes=3), _rayreduce():
+        yield
+
+
 def _spark() -> AbstractContextManager[object]:
     from pyspark.sql import SparkSession
 
@@ -83,6 +92,7 @@ def _ray_data() -> Iterator[None]:
 _STARTS: dict[str, Callable[[], AbstractContextManager[object]]] = {
     "rayreduce": _rayreduce,
     "one-core": _rayreduce_on_one_core,
+    "three-nodes": _rayreduce_on_three_nodes,
     "hadoop": lambda: hadoop.started(CORES, HEAP_MB),
     "spark": _spark,
     "dask": _dask,

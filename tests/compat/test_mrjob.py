@@ -109,6 +109,21 @@ def test_what_needs_another_engine_is_refused(mrjob, name, arguments, cause):
     assert cause in mrjob(EXAMPLES / f"{name}.py", *arguments, POEM, status=1).stderr
 
 
+@pytest.mark.parametrize("odd", ["'w1', 7", "'w1', 7.0", "'w1', True", "'w1', 8"])
+def test_a_tally_that_turns_out_to_be_none_is_combined_once(mrjob, local_runner, odd):
+    script = job(f"""
+        def mapper(self, _, line):
+            for number in range(10_000):
+                yield ({odd}) if number == 9_000 else (f"w{{number % 3}}", 7)
+        def combiner(self, key, values):
+            yield key, [value for value in values if repr(value) != "7"] or "sevens"
+        def reducer(self, key, values):
+            yield key, list(values)
+    """)
+    Path("in.txt").write_text("once\n")
+    assert mrjob(script, "in.txt").stdout_bytes == local_runner(script, "in.txt")
+
+
 def test_values_reach_each_role_as_the_protocol_leaves_them(mrjob, local_runner):
     script = job("""
         def mapper(self, _, line):
