@@ -1,6 +1,7 @@
 """Each reader and writer in a map-only job, beside its library on a warm pool of processes.
 
-A reader's job counts the records and writes none. A writer's job copies from Arrow files.
+A reader's job counts the records and writes none. A writer's job copies from Arrow files. The
+fastest formats get more data, so that a job's fixed cost, which `tiny` measures, is not the result.
 """
 
 import csv
@@ -332,7 +333,7 @@ ROWS = [
     reading("text", "text as batches", datasets.records, _TEXT, text_batches),
     reading("gzip", "gzipped text as batches", gzip_files, _TEXT, text_batches),
     reading("csv-records", "CSV as records", csv_files, rr.CsvInput(), csv_records, 0.5),
-    reading("csv", "CSV as batches", csv_files, rr.CsvInput(SCHEMA), csv_batches),
+    reading("csv", "CSV as batches", csv_files, rr.CsvInput(SCHEMA), csv_batches, 4),
     reading("json-records", "JSON as records", json_files, rr.JsonLinesInput(), json_records, 0.5),
     reading("json", "JSON as batches", json_files, rr.JsonLinesInput(), json_batches, 0.5),
     reading(
@@ -349,13 +350,13 @@ ROWS = [
     reading("sql-records", "SQLite as records", orders_database, _SQL, sql_records, 0.25),
     reading("record-files", "record files as batches", row_files, rr.RecordInput()),
     reading("sequence", "SequenceFiles as batches", sequence_files, rr.SequenceFileInput()),
-    writing("text", "text", pair_files, rr.TextOutput(), write_text),
+    writing("text", "text", pair_files, rr.TextOutput(), write_text, 4),
     writing("gzip", "gzipped text", pair_files, _GZIP, partial(write_text, codec="gzip"), 0.25),
     writing("csv", "CSV", row_files, rr.CsvOutput(), write_csv),
     writing("json", "JSON", row_files, rr.JsonLinesOutput(), write_json),
     writing("parquet", "Parquet", row_files, rr.ParquetOutput(), write_parquet),
     writing("fixed", "fixed lengths", fixed_files, rr.FixedLengthOutput(100, 10), write_fixed),
-    writing("records", "record files", row_files, rr.RecordOutput(), write_arrow),
+    writing("records", "record files", row_files, rr.RecordOutput(), write_arrow, 4),
     writing("sequence", "SequenceFiles", pair_files, rr.SequenceFileOutput()),
     Probe("small-files", "A word count of many small files", many_files, "rayreduce"),
 ]

@@ -8,10 +8,11 @@ import pyarrow as pa
 from rayreduce.records.arrays import take, to_numpy
 from rayreduce.records.columns import byte_ranges, is_bytes
 from rayreduce.records.sorting import sort
-from rayreduce.records.words import ODD, Rows, blocks, read_words
+from rayreduce.records.words import ODD, Rows, Words, blocks
 
 _SHORT = 12  # bytes: such a key, its length and its number fit in two words
-_NUMBER_BITS = 28
+_LENGTH_BITS = 4  # of the 32 that a view has for it. The table keeps a number in the others.
+_BESIDE_NUMBER = 0xFFFFFFFF_0000000F
 _MAX_SLOT_BITS = 18  # a larger table misses the cache more than it saves in collisions
 
 
@@ -51,35 +52,40 @@ def _number_short_keys(keys: pa.Array) -> Numbering:
     The first key to come to a slot keeps it. Long keys, and those that find their slot taken, get
     the number -1.
     """
-    offsets, data = byte_ranges(keys)
     bits = min(len(keys).bit_length(), _MAX_SLOT_BITS)
     table = np.zeros((1 << bits, 2), np.uint64)
-    number_mask = (1 << _NUMBER_BITS) - 1
     numbers, examples, count = np.empty(len(keys), np.int64), [], 0
     for block in blocks(len(keys)):
-        starts = offsets[block]
-        lengths = np.minimum(offsets[1:][block] - starts, _SHORT + 1)
-        in_head = np.minimum(lengths, 8)
-        head = read_words(data, starts, in_head)
-        tail = (lengths.view(np.uint64) + 1) << _NUMBER_BITS  # never zero, as an empty slot is
-        longer = np.flatnonzero(lengths > 8)
-        tail[longer] |= read_words(
-            data, starts[longer] + 8, np.minimum(lengths[longer], _SHORT) - 8
-        )
-        slots = (((head ^ (head >> 29) ^ tail * ODD) * ODD) >> (64 - bits)).view(np.int64)
+        head, tail = _as_two_words(keys, block)
+        head = head + 1  # never zero, as an empty slot is
+        is_short = head.astype(np.uint32) <= _SHORT + 1
+        mixed = head * ODD ^ tail
+        slots = ((mixed ^ mixed >> 32) * ODD >> 64 - bits).view(np.int64)
 
         entries = table.take(slots, axis=0)
-        if len(new := np.flatnonzero((entries[:, 1] == 0) & (lengths <= _SHORT))):
+        if len(new := np.flatnonzero((entries[:, 0] == 0) & is_short)):
             claimed = slots[new]
             table[claimed, 1] = new  # of the rows that want one slot, some one is left standing
             winners = new[table[claimed, 1].view(np.int64) == new]
-            table[slots[winners], 0] = head[winners]
             fresh = np.arange(count, count := count + len(winners), dtype=np.uint64)
-            table[slots[winners], 1] = tail[winners] | fresh
+            table[slots[winners], 0] = head[winners] | fresh << _LENGTH_BITS
+            table[slots[winners], 1] = tail[winners]
             examples.append(block.start + winners)
             entries[new] = table.take(claimed, axis=0)
 
-        found = entries[:, 1] ^ tail
-        numbers[block] = found
-        numbers[block][(entries[:, 0] != head) | (found > number_mask)] = -1
+        found = entries[:, 0] ^ head
+        is_same = (found & _BESIDE_NUMBER == 0) & (entries[:, 1] == tail) & is_short
+        numbers[block] = np.where(is_same, (found >> _LENGTH_BITS).view(np.int64), -1)
     return Numbering(numbers, np.concatenate([np.empty(0, np.int64), *examples]))
+
+
+def _as_two_words(keys: pa.Array, block: slice) -> Words:
+    """Arrow's view of each key: a length of 32 bits and, if the key is short, its bytes."""
+    offsets, data = byte_ranges(keys[block])  # to cast a slice costs as much as all before it
+    buffers = [
+        None,
+        pa.py_buffer(offsets - offsets[0]),
+        pa.py_buffer(data[offsets[0] : offsets[-1]]),
+    ]
+    views = pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers).cast("binary_view")
+    return np.frombuffer(views.buffers()[1], np.uint64, 2 * len(views)).reshape(-1, 2).T
