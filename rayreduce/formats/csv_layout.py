@@ -20,7 +20,9 @@ _LINE = re.compile(rb"[^\r\n]*+(?:\r\n?|\n|\Z)")
 _BLANK_LINES = re.compile(rb"(?:[ \t,;]*+(?:[\r\n]|\Z))*+")
 _EXCEL_HINT = re.compile(rb"sep=([^\r\n])[\r\n]")
 _FIGURE = re.compile(rb" ?[-+]?\.?\d[-+\d.,:/ TZ%]*")  # a number, a date or a time
-_NO_VALUE = re.compile(rb"(?i)\W*(?:n/?a|na[nt]|null|none|nil|missing|unknown|inf|\\N)?\W*")
+_ODD_VALUE = re.compile(  # what may stand among figures: 1e-05, <0.01, $5, #DIV/0!, or a gap
+    r"(?is)#.+[!?]|\\N|\W*+(?:\d.*|n/?a|na[nt]|null|none|nil|missing|unknown|inf(?:inity)?)?\W*+"
+)
 _ENOUGH_FIGURES = 10  # under fewer, a word may well be one more value
 
 TITLE_MEND = "If there is a title above the header, pass skip_rows=."
@@ -130,7 +132,7 @@ def _is_title(first: list[bytes], second: list[bytes], rows: list[list[bytes]]) 
     """Whether `second` is the header, though `first` has as many cells."""
     if not (1 < len(first) == len(set(second)) == len(second) and all(first) and rows):
         return False
-    if any(_FIGURE.fullmatch(cell) or _NO_VALUE.fullmatch(cell) for cell in second):
+    if any(_ODD_VALUE.fullmatch(cell.decode(errors="replace")) for cell in second):
         return False
     columns = zip(*rows, strict=False)
     figures = sum(len(column) for column in columns if all(map(_FIGURE.fullmatch, column)))

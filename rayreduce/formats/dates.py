@@ -1,5 +1,6 @@
 """Dates as people and spreadsheets spell them."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
@@ -19,8 +20,8 @@ _FORMS = {
     False: (*_PLAIN, *_MONTH_FIRST, "%m.%d.%Y"),
     None: (*_PLAIN, *_DAY_FIRST, *_MONTH_FIRST, "%d.%m.%Y"),  # dots go with the day first
 }
-_CLOCKS = ("%H:%M", "%H:%M:%S", "%I:%M %p", "%I:%M:%S %p")
-_DAY_AND_TIME = r"(?s)^\s*(?P<day>.*?)(?:[ T](?P<time>\d\d?:\d\d.*?))?\s*$"
+_TWELVE_HOURS = re.compile(r"(0?[1-9]|1[0-2])(:[\d:.]+)\s*([AP])M", re.IGNORECASE)
+_DAY_AND_TIME = r"(?s)^\s*(?P<day>.*?)(?:(?:,?\s+|T)(?P<time>\d\d?:\d\d.*?))?\s*$"
 
 
 def is_dated(kind: pa.DataType) -> bool:
@@ -49,21 +50,16 @@ def _each_distinct(texts: pa.Array, respell: Callable[[str], str]) -> pa.Array:
 
 @lru_cache(1 << 16)
 def _iso_day(text: str, day_first: bool | None) -> str:
-    meanings = _meanings(text, _FORMS[day_first])
+    meanings = set()
+    for form in _FORMS[day_first]:
+        with suppress(ValueError):
+            meanings.add(datetime.strptime(text, form))
     return meanings.pop().date().isoformat() if len(meanings) == 1 else text
 
 
-@lru_cache(1 << 16)
 def _iso_time(text: str) -> str:
-    """With the space before it. Most are in ISO's spelling already."""
-    if text[1:2] == ":" or text.endswith(("M", "m")):
-        text = next((each.time().isoformat() for each in _meanings(text, _CLOCKS)), text)
-    return text and f" {text}"
-
-
-def _meanings(text: str, forms: tuple[str, ...]) -> set[datetime]:
-    found = set()
-    for form in forms:
-        with suppress(ValueError):
-            found.add(datetime.strptime(text, form))
-    return found
+    """With the space before it. Only the hour is respelled, so a fraction keeps its digits."""
+    if clock := _TWELVE_HOURS.fullmatch(text):
+        hour, rest, half = clock.groups()
+        text = f"{int(hour) % 12 + 12 * (half in 'Pp')}{rest}"
+    return text and (f" 0{text}" if text[1] == ":" else f" {text}")

@@ -113,8 +113,20 @@ def test_a_title_as_wide_as_the_header_is_noticed(file, title):
     assert values(rr.CsvInput(skip_rows=1), path)[0] == {"name": "player 0", "score": "0.5"}
 
 
-@pytest.mark.parametrize("score", ["NA", "n/a", "#N/A", "null", "-", "", "7"])
+def test_a_title_is_noticed_in_any_script(file):
+    assert "seems to be a title" in complaint(
+        rr.CsvInput(), file(scores("Итоги,Весна\nимя,балл\n"))
+    )
+
+
+@pytest.mark.parametrize("score", ["NA", "n/a", "#N/A", "null", "-", "—", "\\N", "", "7"])
 def test_a_missing_first_value_does_not_make_a_title_of_the_header(file, score):
+    path = file(scores(f"name,score\nAda,{score}\n"))
+    assert values(rr.CsvInput(), path)[0] == {"name": "Ada", "score": score}
+
+
+@pytest.mark.parametrize("score", ["1e-05", "<0.01", "$5", "€3", "(12)", "-Infinity", "#DIV/0!"])
+def test_an_odd_first_value_does_not_make_a_title_of_the_header(file, score):
     path = file(scores(f"name,score\nAda,{score}\n"))
     assert values(rr.CsvInput(), path)[0] == {"name": "Ada", "score": score}
 
@@ -165,8 +177,25 @@ def test_dates_are_read_as_people_spell_them(file, day, time):
 
 
 @pytest.mark.parametrize(
+    ("time", "expected"),
+    [
+        (" 9:05:30.25", "09:05:30.250"),
+        (" 2:05:30.5 PM", "14:05:30.500"),
+        (" 2:05pm", "14:05"),
+        (", 12:05 AM", "00:05"),
+        ("  12:05 PM", "12:05"),
+    ],
+)
+def test_any_time_may_have_a_short_hour_and_a_fraction(file, time, expected):
+    path = file(f"n;at\n1;March 13, 2024{time}\n")
+    (row,) = values(rr.CsvInput({"at": pa.timestamp("ms")}), path)
+    assert row["at"] == datetime.fromisoformat(f"2024-03-13 {expected}")
+
+
+@pytest.mark.parametrize(
     ("cell", "kind", "message"),
     [
+        ("3/13/2024 13:05 AM", datetime, "is not timestamp"),
         ("01/02/2024", date, "day_first="),
         ("1/2/2024 9:05", datetime, "day_first="),
         ("31/02/2024", date, "is not date32"),
