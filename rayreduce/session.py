@@ -1,53 +1,27 @@
-"""This process's connection to Ray: a cluster that it joins, or an embedded Ray of its own.
-
-The embedded start leans on Ray's internals, which is why the package pins Ray's minor version.
-"""
+"""This process's connection to Ray: a cluster that it joins, or an embedded Ray of its own."""
 
 import atexit
-import fcntl
 import logging
 import os
 import pickle
-import shutil
 import socket
 import subprocess
 import sys
 import threading
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
+from rayreduce import local_ray
 from rayreduce.errors import RayReduceError
 
 NAMESPACE = "rayreduce"
 """Of the named actors that all drivers share."""
-
-# Ray keeps a smaller result in its caller's heap, where it cannot spill. Its default is 100 KB.
-INLINE_OBJECT_BYTES = 16_384
-
-SLOT_ENVIRON = {
-    "RAY_max_direct_call_object_size": str(INLINE_OBJECT_BYTES),
-    "PYTHONHASHSEED": "0",  # or a partitioner that calls hash() would split a key's values
-}
-
-LEAN_CONFIG = {
-    "max_direct_call_object_size": INLINE_OBJECT_BYTES,
-    "worker_niceness": 0,
-    "local_fs_capacity_threshold": 0.99,  # the last 5% of a large disk is room enough to spill
-    "enable_pipe_based_agent_to_parent_health_check": True,  # the stand-in's stdin
-    # Only a dashboard would read these.
-    "enable_metrics_collection": False,
-    "enable_timeline": False,
-    "event_stats": False,
-    "task_events_report_interval_ms": 0,
-}
 
 _MAKER = """
 import pickle, sys, ray, rayreduce.session
@@ -56,8 +30,6 @@ ray.get(pickle.load(sys.stdin.buffer)().__ray_ready__.remote())
 """
 
 _CONNECT_SECONDS = 5
-_CLAIM = "rayreduce.lock"
-_EMBEDDED_LABEL = "rayreduce/embedded"
 
 
 @dataclass(eq=False)
@@ -143,7 +115,7 @@ def cluster_of_this_machine() -> str | None:
 
 def is_embedded() -> bool:
     """Whether this process, a driver or a slot, is on a Ray that `connect` started."""
-    return current() is not None and _EMBEDDED_LABEL in _ray_node().node_labels
+    return current() is not None and local_ray.LABEL in _ray_node().node_labels
 
 
 def rack_of(labels: Mapping[str, str]) -> str:
@@ -235,10 +207,6 @@ def _on_lasting_thread(start: Callable[[], None]) -> None:
             session.ours = True
 
 
-def _nothing(*_: object, **__: object) -> None:
-    return None
-
-
 def _init(address: str, **options: Any) -> None:
     import ray
 
@@ -248,7 +216,7 @@ def _init(address: str, **options: Any) -> None:
         # It would answer SIGTERM with a native stack trace.
         patch("ray._private.ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
         # It would print every lost worker and node on stdout, which belongs to the user.
-        patch("ray._private.worker.listen_error_messages", _nothing),
+        patch("ray._private.worker.listen_error_messages", lambda *_: None),
     ):
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
 
@@ -281,113 +249,7 @@ def _join(address: str) -> None:
 
 
 def _embed() -> None:
-    slots = os.environ.get("RAYREDUCE_SLOTS")
-    if slots and not (slots.isdecimal() and int(slots) > 0):
-        raise RayReduceError(f"RAYREDUCE_SLOTS must be a whole number above 0, not {slots!r}.")
-    with closed_start():
-        _init(
-            "local",
-            num_cpus=int(slots) if slots else None,
-            labels={_EMBEDDED_LABEL: "true"},
-            _system_config=dict(LEAN_CONFIG),
-        )
-    node = _ray_node()
-    folder = Path(node.get_session_dir_path())
-    claim = _claim(folder)
-
-    def stop(**_: object) -> None:
-        kill_node(node)
-        shutil.rmtree(folder, ignore_errors=True)
-        claim.close()
-
-    node.kill_all_processes = stop  # the last step of ray.shutdown()
-
-
-def _claim(folder: Path) -> IO[str]:
-    """Mark Ray's folder as in use, and remove those that killed drivers left."""
-    for other in folder.parent.glob(f"session_2*/{_CLAIM}"):
-        with suppress(OSError), other.open() as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(other.parent)
-    claim = (folder / "claiming").open("w")
-    fcntl.flock(claim, fcntl.LOCK_EX)
-    (folder / "claiming").rename(folder / _CLAIM)
-    return claim
-
-
-@contextmanager
-def closed_start() -> Iterator[None]:
-    """Ray nodes started inside listen on loopback only and run nothing that calls out.
-
-    Ray's dashboard process asks the cloud's metadata service where it is, even when it is told
-    to serve no dashboard. So it never starts, nor do the monitors and the dashboard's agent.
-    """
-    from ray._private import services
-    from ray._private.node import Node
-
-    _raylet = sys.modules["ray._raylet"]
-    real_process, real_raylet = services.start_ray_process, Node.start_raylet
-
-    def start_process(node: Any, command: list[str], *args: Any, **options: Any) -> Any:
-        flags = dict(part.partition("=")[::2] for part in command)
-        stand_in = [sys.executable, "-IS", str(Path(__file__).with_name("stand_in.py"))]
-        port = _raylet.get_port_filename(node.node_id, _raylet.RUNTIME_ENV_AGENT_PORT_NAME)
-        lazy = ["runtime_env", f"{node.get_session_dir_path()}/{port}", node.node_ip_address]
-        real_agent = flags["--runtime_env_agent_command"]
-        command = [  # of two flags with one name, the last counts
-            *command,
-            f"--dashboard_agent_command={subprocess.list2cmdline([*stand_in, 'dashboard'])}",
-            f"--runtime_env_agent_command={subprocess.list2cmdline(stand_in + lazy)} {real_agent}",
-        ]
-        options["env_updates"] = (options["env_updates"] or {}) | SLOT_ENVIRON
-        return real_process(command, *args, **options)
-
-    def start_raylet(node: Any, *args: Any, **options: Any) -> None:
-        for port in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
-            name = getattr(_raylet, f"{port}_PORT_NAME")
-            _raylet.persist_port(node.get_session_dir_path(), node.node_id, name, -1)
-        with patch.object(services, "start_ray_process", partial(start_process, node)):
-            real_raylet(node, *args, **options)
-        raylet = node.all_processes["raylet"][0].process
-        while raylet.poll() is None and not any(  # Ray itself looks once a second
-            known.hex() == node.node_id for known in node.get_gcs_client().get_all_node_info()
-        ):
-            time.sleep(0.01)
-
-    with ExitStack() as patches:
-        for target, value in {
-            "ray_constants.ENABLE_RAY_CLUSTER": False,
-            "accelerators.tpu._get_tpu_metadata": _nothing,
-            "node.Node.start_api_server": _nothing,
-            "node.Node.start_monitor": _nothing,
-            "node.Node.start_log_monitor": _nothing,
-            "node.Node.start_raylet": start_raylet,
-            "services.ConsolePopen": partial(subprocess.Popen, start_new_session=True),
-        }.items():
-            patches.enter_context(patch(f"ray._private.{target}", value))
-        yield
-
-
-def kill_node(node: Any) -> None:
-    """End a Ray node that this process started, with its workers and their children, at once."""
-    import psutil
-
-    roots = [info.process for infos in node.all_processes.values() for info in infos]
-    doomed = []
-    for root in roots:
-        if root.poll() is None:
-            with suppress(psutil.Error):
-                process = psutil.Process(root.pid)
-                process.suspend()  # or it might start a worker after we have listed them
-                doomed += [*process.children(recursive=True), process]
-    for process in doomed:
-        with suppress(psutil.Error):
-            process.kill()
-    deadline = time.monotonic() + 5
-    for process in doomed:
-        with suppress(psutil.Error):
-            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
-                time.sleep(0.001)
-    for root in roots:
-        root.wait()
-    node.all_processes.clear()
+    options = local_ray.options()
+    with local_ray.closed_start():
+        _init("local", **options)
+    local_ray.tidy_on_shutdown(_ray_node())

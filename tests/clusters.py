@@ -18,7 +18,7 @@ from unittest.mock import patch
 import ray
 import ray.cluster_utils
 
-from rayreduce import session
+from rayreduce import local_ray, session
 from rayreduce.runtime.remote import Tracker
 
 QUICK_HEALTH_CHECKS = {
@@ -45,7 +45,7 @@ class Cluster:
         self.folder = Path(folder)
         self.nodes = []
         self._cpus = [cpus if head_cpus is None else head_cpus] + [cpus] * (nodes - 1)
-        self._config = session.LEAN_CONFIG | QUICK_HEALTH_CHECKS | (config or {})
+        self._config = local_ray.LEAN_CONFIG | QUICK_HEALTH_CHECKS | (config or {})
         self._node_options = node_options
         self._made = 0
 
@@ -88,7 +88,7 @@ class Cluster:
         if not self.nodes:
             options |= {"_system_config": dict(self._config), "include_dashboard": False}
         # Left to itself, Ray would tell every process of this machine to join this cluster.
-        with session.closed_start(), patch("ray._private.utils.write_ray_address"):
+        with local_ray.closed_start(), patch("ray._private.utils.write_ray_address"):
             node = self._ray.add_node(
                 wait=False,
                 num_cpus=cpus,
@@ -106,7 +106,7 @@ class Cluster:
 
     def kill(self, node):
         """Pull the node's plug: all its processes die at once, and its disk stays."""
-        session.kill_node(node)
+        local_ray.kill_node(node)
         self.nodes.remove(node)
         self._ray.worker_nodes.discard(node)
 

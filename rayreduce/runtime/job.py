@@ -8,12 +8,12 @@ from typing import Any
 
 import ray
 
+from rayreduce.local_ray import INLINE_OBJECT_BYTES
 from rayreduce.runtime.clock import now
 from rayreduce.runtime.order import Order
 from rayreduce.runtime.record import JobRecord
 from rayreduce.runtime.shuffle import Shuffle
 from rayreduce.scheduler.status import AttemptId
-from rayreduce.session import INLINE_OBJECT_BYTES
 
 
 @dataclass(eq=False)

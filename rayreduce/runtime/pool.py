@@ -13,12 +13,12 @@ from typing import Any
 
 import ray
 
+from rayreduce.local_ray import SLOT_ENVIRON
 from rayreduce.runtime.actors import actor_class, kill, on_node
 from rayreduce.runtime.agent import Agents
 from rayreduce.runtime.capture import LastWords, clear_away
 from rayreduce.runtime.clock import now
 from rayreduce.runtime.slot import MapSlot, ReduceSlot
-from rayreduce.session import SLOT_ENVIRON
 
 Role = type
 
@@ -179,7 +179,7 @@ class Pool:
 
 
 def _for_slots(runtime_env: Mapping[str, Any]) -> dict[str, Any]:
-    """Nodes that `session` starts have the variables already, which halves a slot's start."""
+    """Nodes that `local_ray` starts have the variables already, which halves a slot's start."""
     if SLOT_ENVIRON.items() <= os.environ.items():
         return dict(runtime_env)
     return {**runtime_env, "env_vars": SLOT_ENVIRON | runtime_env.get("env_vars", {})}

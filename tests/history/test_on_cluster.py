@@ -17,7 +17,7 @@ from ray._private.node import Node
 from tallies import LINES, MAPS, tally, write_numbers
 
 import rayreduce as rr
-from rayreduce import session
+from rayreduce import local_ray, session
 from rayreduce.runtime.remote import Tracker
 
 
@@ -47,7 +47,7 @@ def test_the_heads_history_is_read_from_elsewhere_and_outlives_the_tracker(home,
 
 
 @contextmanager
-def start_with_agent(closed_start=session.closed_start):
+def start_with_agent(closed_start=local_ray.closed_start):
     """With the agent that serves the metrics. It listens on the node's address, which is loopback,
     and calls nowhere. What asks the cloud is the dashboard's head, which still never starts."""
     start_process, start_raylet = services.start_ray_process, Node.start_raylet
@@ -75,7 +75,7 @@ def test_prometheus_can_scrape_the_metrics(tmp_path, monkeypatch):
     def flaky(task):
         assert task.partition or task.attempt
 
-    monkeypatch.setattr(session, "closed_start", start_with_agent)
+    monkeypatch.setattr(local_ray, "closed_start", start_with_agent)
     config = {"enable_metrics_collection": True, "metrics_report_interval_ms": 500}
     numbers = write_numbers(tmp_path / "numbers")
     with Cluster(tmp_path, nodes=1, config=config, metrics_export_port=port) as cluster:

@@ -92,14 +92,14 @@ def test_a_killed_driver_takes_ray_along_and_the_next_clears_up(numbers, output,
     assert not os.path.exists(folder) and not output.with_name("second").exists()
 
 
-@pytest.mark.parametrize("start", ["", "with session.closed_start(): ray.init('local')"])
+@pytest.mark.parametrize("start", ["", "with local_ray.closed_start(): ray.init('local')"])
 def test_every_slot_hashes_text_alike(numbers, output, start):
     """The user's own Ray stands for a stock cluster, whose nodes have no seed."""
     script = f"""
 import sys, ray, rayreduce as rr
 from unittest.mock import patch
-from rayreduce import session
-with patch.dict(session.SLOT_ENVIRON, clear=True):
+from rayreduce import local_ray
+with patch.dict(local_ray.SLOT_ENVIRON, clear=True):
     {start or "pass"}
 job = rr.Job(lambda *_: [(hash("text"), 1)], rr.Sum(), split_size=400, reducers=1)
 job.run(*sys.argv[1:], runner="ray")
