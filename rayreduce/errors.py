@@ -1,6 +1,10 @@
 """Errors. Each message names the cause and the mend."""
 
+import errno
 import reprlib
+
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
+"""The `errno` of a write to a full disk, or past a quota."""
 
 
 class RayReduceError(Exception):

@@ -23,6 +23,9 @@ from rayreduce.errors import RayReduceError
 NAMESPACE = "rayreduce"
 """Of the named actors that all drivers share."""
 
+ON_HEAD = {"node:__internal_head__": 0.001}
+"""The `resources` that place an actor or a task on the head."""
+
 _MAKER = """
 import pickle, sys, ray, rayreduce.session
 rayreduce.session.connect(sys.argv[1])

@@ -25,7 +25,7 @@ from rayreduce.blockstore.namenode import NameNode
 from rayreduce.blockstore.service import Service, Site
 from rayreduce.errors import RayReduceError
 from rayreduce.home import home
-from rayreduce.session import NAMESPACE, Session, rack_of, shared_actor
+from rayreduce.session import NAMESPACE, ON_HEAD, Session, rack_of, shared_actor
 from rayreduce.sizes import KiB
 
 _INLINE = 64 * KiB  # a smaller block travels inside the call
@@ -212,7 +212,7 @@ def _start_name_node() -> Any:
         lifetime="detached",
         get_if_exists=True,
         max_concurrency=32,
-        resources={"node:__internal_head__": 0.001},
+        resources=ON_HEAD,
     ).remote()
 
 

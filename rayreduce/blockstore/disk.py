@@ -30,6 +30,7 @@ import pyarrow as pa
 from rayreduce.blockstore import blocks, log
 from rayreduce.blockstore.blocks import BadReplica
 from rayreduce.blockstore.catalog import Clock
+from rayreduce.errors import NO_SPACE
 from rayreduce.sizes import KiB, MiB
 
 _BLOCK = re.compile(r"[0-9a-f]{32}-[0-9]+(\.\w+\.partial)?")
@@ -200,7 +201,7 @@ class Disk:
         try:
             self._append(offset, record)
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            if error.errno not in NO_SPACE:
                 raise
             Path(self.folder, "ballast").unlink(missing_ok=True)
             self._append(offset, record)

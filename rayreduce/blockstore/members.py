@@ -1,6 +1,5 @@
 """The stores of a cluster as the NameNode sees them, and the log that three of them keep."""
 
-import errno
 import secrets
 from collections.abc import Callable, Collection, Mapping
 from concurrent import futures
@@ -12,6 +11,7 @@ from rayreduce.blockstore import log
 from rayreduce.blockstore.catalog import Catalog, Changes, Clock, Entry
 from rayreduce.blockstore.placement import BlockMap, Store
 from rayreduce.blockstore.service import Site
+from rayreduce.errors import NO_SPACE
 
 KEEPERS = 3
 SILENCE = 15.0
@@ -133,7 +133,7 @@ class ReplicatedLog:
                 succeeded.append(member)
                 continue
             member.rests_until = self._now() + _REST
-            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            if isinstance(error, OSError) and error.errno in NO_SPACE:
                 failure = error
             else:
                 member.is_gone = True  # nobody knows what its log holds until it joins again

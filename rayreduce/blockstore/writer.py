@@ -1,6 +1,5 @@
 """Writes a file: sync its blocks on their stores, then commit it to the catalog."""
 
-import errno
 import io
 import sys
 import threading
@@ -18,7 +17,7 @@ from rayreduce.blockstore.connection import Connection
 from rayreduce.blockstore.disk import Disk, Draft
 from rayreduce.blockstore.members import SILENCE
 from rayreduce.blockstore.service import Site, Upload
-from rayreduce.errors import RayReduceError
+from rayreduce.errors import NO_SPACE, RayReduceError
 from rayreduce.sizes import GiB, KiB, MiB, format_size, parse_size
 
 REPLICATION = 3
@@ -28,7 +27,6 @@ MAX_BLOCK_SIZE = 1 * GiB  # a block travels between nodes in one piece
 MAX_BLOCKS = 1_000_000
 MAX_REPLICATION = 512
 _SLOWEST = 2 * MiB  # bytes a second, below which a store is passed over
-_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 def block_size_for(size: int) -> int:
@@ -191,7 +189,7 @@ class FileWriter:
             yield
         except BaseException as error:
             self.abort()
-            if isinstance(error, OSError) and error.errno in _FULL and not error.__cause__:
+            if isinstance(error, OSError) and error.errno in NO_SPACE and not error.__cause__:
                 raise OSError(
                     error.errno,
                     f"A disk of the block store is full, so rrfs://{self._path} was not written. "
@@ -242,7 +240,7 @@ class FileWriter:
         if len(holders) < self._replication:
             # A node that is gone excuses a replica. One that is there, and full, does not.
             for failure in self._avoid.values():
-                if failure.errno in _FULL:
+                if failure.errno in NO_SPACE:
                     raise failure
         if not holders:
             raise ConnectionError(f"No node of the block store could take rrfs://{self._path}.")

@@ -11,6 +11,7 @@ import ray
 
 from rayreduce.errors import RayReduceError
 from rayreduce.history.archive import Archive
+from rayreduce.session import ON_HEAD
 
 _ANSWER_SECONDS = 60
 
@@ -31,7 +32,7 @@ def addresses() -> dict[str, str]:
 
 @cache
 def _task() -> Any:
-    return ray.remote(num_cpus=0, resources={"node:__internal_head__": 0.001})(_read)
+    return ray.remote(num_cpus=0, resources=ON_HEAD)(_read)
 
 
 def _read(method: str, *args: Any) -> Any:

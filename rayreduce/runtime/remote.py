@@ -24,7 +24,7 @@ from rayreduce.runtime.tracker import JobTracker, News
 from rayreduce.runtime.workplace import Workplace
 from rayreduce.scheduler.policy import Policy
 from rayreduce.scheduler.status import AttemptId, AttemptRecord, JobStatus
-from rayreduce.session import NAMESPACE, Session, shared_actor
+from rayreduce.session import NAMESPACE, ON_HEAD, Session, shared_actor
 from rayreduce.spec.work import Submission
 from rayreduce.terminal import printable
 
@@ -42,7 +42,7 @@ def _make(local: bool, policy: Policy | None) -> Any:
         max_restarts=-1,
         max_concurrency=100_000,  # each running attempt has a heartbeat waiting
         num_cpus=0,
-        resources={"node:__internal_head__": 0.001},  # where the journal is
+        resources=ON_HEAD,  # where the journal is
     )
     return tracker.remote(local, policy)
 

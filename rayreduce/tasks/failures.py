@@ -1,10 +1,9 @@
 """An attempt's exception, told in the user's terms."""
 
-import errno
 import os
 from traceback import StackSummary, TracebackException
 
-from rayreduce.errors import RayReduceError
+from rayreduce.errors import NO_SPACE, RayReduceError
 from rayreduce.spec.work import Cause, Failure
 
 _OUR_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -26,7 +25,7 @@ def describe_failure(error: BaseException) -> Failure:
 def _cause(error: BaseException) -> Cause:
     if isinstance(error, MemoryError):
         return Cause.MEMORY
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+    if isinstance(error, OSError) and error.errno in NO_SPACE:
         return Cause.DISK_FULL
     return Cause.HOPELESS if isinstance(error, RayReduceError) else Cause.ERROR
 
