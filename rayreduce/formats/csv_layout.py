@@ -24,6 +24,7 @@ _ODD_VALUE = re.compile(  # what may stand among figures: 1e-05, <0.01, $5, #DIV
     r"(?is)#.+[!?]|\\N|\W*+(?:\d.*|n/?a|na[nt]|null|none|nil|missing|unknown|inf(?:inity)?)?\W*+"
 )
 _ENOUGH_FIGURES = 10  # under fewer, a word may well be one more value
+_WIDEST_TITLE = 3  # cells: under a wider row, words are more likely to be units
 
 TITLE_MEND = "If there is a title above the header, pass skip_rows=."
 
@@ -137,7 +138,7 @@ def _is_title(first: list[bytes], second: list[bytes], rows: list[list[bytes]]) 
     columns = zip(*rows, strict=False)
     figures = sum(len(column) for column in columns if all(map(_FIGURE.fullmatch, column)))
     is_prose = first[1].startswith(b" ") and not second[1].startswith(b" ")
-    return figures >= (1 if is_prose else _ENOUGH_FIGURES)
+    return figures > 0 if is_prose else figures >= _ENOUGH_FIGURES and len(first) <= _WIDEST_TITLE
 
 
 def _choose(samples: dict[bytes, list[list[bytes]]], source: str, given: bytes | None) -> bytes:

@@ -88,8 +88,8 @@ class Parser:
         return rows.select(range(len(self._names))) if self._layout.padding else rows
 
     def _convert(self, text: bytes, schema: pa.Schema) -> pa.RecordBatch:
-        nulls, point = self._cells.nulls, self._cells.decimal
-        return parse(text, self._dialect, schema, null_values=nulls, decimal_point=point)
+        options = {"null_values": self._cells.nulls, "decimal_point": self._cells.decimal}
+        return parse(text, self._dialect, schema, check_utf8=not text.isascii(), **options)
 
     def _with_dates_respelled(self, text: bytes) -> pa.RecordBatch:
         undated = [f.with_type(pa.string()) if is_dated(f.type) else f for f in self._schema]
@@ -197,6 +197,8 @@ def _mend(cell: str, kind: pa.DataType) -> str:
         return "It could begin with the day or the month. Pass day_first=True or False."
     if pa.types.is_timestamp(kind) and not kind.tz and _WITH_ZONE.fullmatch(cell):
         return 'It has a time zone, so give its column the type pyarrow.timestamp("us", "UTC").'
+    if pa.types.is_timestamp(kind) and kind.tz and ":" in cell and not _WITH_ZONE.fullmatch(cell):
+        return "It has no time zone, so give its column the type datetime."
     if (pa.types.is_floating(kind) or pa.types.is_decimal(kind)) and _DECIMAL_COMMA.fullmatch(cell):
         return 'If its comma is a decimal point, pass decimal=",". Or else change schema=.'
     return "Change schema=, or list it in nulls= if it means no value."

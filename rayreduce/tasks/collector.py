@@ -43,8 +43,7 @@ class Collector:
     def batches(self, pairs: Iterator[Any]) -> Iterator[Batch]:
         rows = 4  # values are weighed as they come, but keys only by the batch
         for first in pairs:
-            if not (isinstance(first, tuple | list) and len(first) == 2):  # "ab" would unpack
-                raise self._not_a_pair(brief(first))
+            self._check(first)
             try:
                 values = self._fill(first, islice(pairs, rows - 1))
             except (TypeError, ValueError) as error:
@@ -64,9 +63,10 @@ class Collector:
         if type(constant) is not int:
             return self._fill_with_any([], chain([first], pairs))
         keys.append(key)
-        for key, value in pairs:
+        for pair in pairs:
+            key, value = pair
             if value is not constant:
-                return self._fill_with_any([constant] * len(keys), chain([(key, value)], pairs))
+                return self._fill_with_any([constant] * len(keys), chain([pair], pairs))
             keys.append(key)
         return take(value_column([constant]), np.zeros(len(keys), np.int64))
 
@@ -74,7 +74,8 @@ class Collector:
         keys, room = self.keys, self._batch_bytes
         kinds = set(map(type, values[:1]))
         usual = None  # the type of the last value, if it needs neither a copy nor weighing
-        for key, value in pairs:
+        for pair in pairs:
+            key, value = pair
             keys.append(key)
             if type(value) is usual:
                 values.append(value)
@@ -90,6 +91,8 @@ class Collector:
                         room -= len(value)
                         break
             elif kind is str or kind is bytes or kind is Pickled:
+                if type(pair) is not tuple:
+                    self._check(pair)
                 room -= len(value)
             elif kind in _FIXED:
                 usual = kind
@@ -101,6 +104,10 @@ class Collector:
             if room < 0:
                 break
         return value_column(values, kinds)
+
+    def _check(self, pair: object) -> None:
+        if not (isinstance(pair, tuple | list) and len(pair) == 2):  # "ab" would unpack
+            raise self._not_a_pair(brief(pair))
 
     def _not_a_pair(self, what: str) -> RayReduceError:
         return RayReduceError(

@@ -131,6 +131,16 @@ def test_an_odd_first_value_does_not_make_a_title_of_the_header(file, score):
     assert values(rr.CsvInput(), path)[0] == {"name": "Ada", "score": score}
 
 
+def test_a_row_of_units_under_a_wide_header_is_data(file):
+    path = file("time,mass,speed,heat\ns,kg,m/s,K\n" + "1,2,3,4\n" * 12)
+    assert values(rr.CsvInput(), path)[0] == {
+        "time": "s",
+        "mass": "kg",
+        "speed": "m/s",
+        "heat": "K",
+    }
+
+
 @pytest.mark.parametrize("options", [{"skip_rows": 0}, {"schema": {"name": str}}])
 def test_a_header_that_looks_like_a_title_can_be_vouched_for(file, options):
     path = file(scores("name,score\nAda,absent\n"))

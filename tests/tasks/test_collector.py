@@ -1,0 +1,23 @@
+import pytest
+
+import rayreduce as rr
+from rayreduce.tasks.collector import Collector
+
+
+def collected(pairs):
+    return [pair for batch in Collector("mapper", 1 << 20).batches(iter(pairs)) for pair in batch]
+
+
+@pytest.mark.parametrize("constant", [1, 1 << 70])
+@pytest.mark.parametrize("odd", [1.0, True, 2, None, "1", [1]])
+@pytest.mark.parametrize("place", [0, 1, 10, 99])
+def test_one_odd_value_in_a_tally_keeps_its_type_and_place(constant, odd, place):
+    pairs = [(str(number), odd if number == place else constant) for number in range(100)]
+    assert repr(collected(pairs)) == repr(pairs)
+
+
+@pytest.mark.parametrize("value", [1, 2.5, "text"])
+@pytest.mark.parametrize("wrong", ["ab", {"key": 1, "value": 2}, ("a", 1, 2), None])
+def test_what_is_no_pair_is_refused_among_pairs(value, wrong):
+    with pytest.raises(rr.RayReduceError, match=r"must yield \(key, value\) pairs"):
+        collected([("a", value), wrong])
