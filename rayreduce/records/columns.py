@@ -149,11 +149,13 @@ def to_python(column: pa.Array) -> list[Any]:
     if kind == PICKLED:
         return [blob and pickle.loads(blob) for blob in to_python(column.flatten()[0])]
     if is_mixture(kind):
-        objects = np.full(len(column), None)
-        for member in column.flatten():
-            present = to_python(member.drop_null())
-            objects[np.asarray(member.is_valid())] = np.fromiter(present, object, len(present))
-        return objects.tolist()  # type: ignore[no-any-return]
+        commonest, *others = sorted(column.flatten(), key=attrgetter("null_count"))
+        objects = to_python(commonest)
+        for member in others:
+            places = np.flatnonzero(member.is_valid()).tolist()
+            for place, each in zip(places, to_python(member.drop_null()), strict=True):
+                objects[place] = each
+        return objects
     if is_tuple(kind):
         rows: list[Any] = list(zip(*map(to_python, column.flatten()), strict=True))
         if column.null_count:

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rayreduce.records.arrays import from_numpy
 from rayreduce.records.columns import (
     PICKLED,
     is_mixture,
@@ -54,6 +55,19 @@ def mixed_column(
 
 def value_column(values: Sequence[Any], kinds: set[type] | None = None) -> pa.Array:
     return mixed_column(values, kinds or set(map(type, values)), value_column)
+
+
+def with_pickles(column: pa.Array, pickles: dict[int, bytes]) -> pa.Array:
+    """`column`, with values that are pickled already in some of its null rows, which ascend."""
+    rows = np.fromiter(pickles, np.int64, len(pickles))
+    sizes, absent = np.zeros(len(column) + 1, np.int64), np.ones(len(column), np.bool_)
+    sizes[rows + 1], absent[rows] = list(map(len, pickles.values())), False
+    buffers = [None, pa.py_buffer(sizes.cumsum()), pa.py_buffer(b"".join(pickles.values()))]
+    blobs = pa.Array.from_buffers(pa.large_binary(), len(column), buffers)
+    added = pa.StructArray.from_arrays([blobs], type=PICKLED, mask=from_numpy(absent))
+    members = {member.type: member for member in _members(column) if member.type != pa.null()}
+    members[PICKLED] = _either([members.get(PICKLED), added])
+    return _mixture(list(members.values()))
 
 
 def concat(columns: Sequence[pa.Array]) -> pa.Array:

@@ -7,15 +7,13 @@ from traceback import walk_tb
 from types import NoneType
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from rayreduce.errors import RayReduceError, brief
-from rayreduce.records.arrays import take
 from rayreduce.records.batch import Batch
 from rayreduce.records.columns import Pickled, dumps
 from rayreduce.records.keys import key_column
-from rayreduce.records.mixtures import value_column
+from rayreduce.records.mixtures import value_column, with_pickles
 
 _FIXED = frozenset({NoneType, bool, int, float, date, datetime})
 _MAX_ROWS = 8192  # their Python objects stay in the cache until they become Arrow
@@ -68,11 +66,12 @@ class Collector:
             if value is not constant:
                 return self._fill_with_any([constant] * len(keys), chain([pair], pairs))
             keys.append(key)
-        return take(value_column([constant]), np.zeros(len(keys), np.int64))
+        return pa.repeat(value_column([constant])[0], len(keys))
 
     def _fill_with_any(self, values: list[Any], pairs: Iterator[Any]) -> pa.Array:
         keys, room = self.keys, self._batch_bytes
         kinds = set(map(type, values[:1]))
+        pickles: dict[int, bytes] = {}  # by row
         usual = None  # the type of the last value, if it needs neither a copy nor weighing
         for pair in pairs:
             key, value = pair
@@ -80,15 +79,13 @@ class Collector:
             if type(value) is usual:
                 values.append(value)
                 continue
-            kind = type(value)
+            kind, can_change = type(value), False
             if kind is tuple:
                 for field in value:
                     if type(field) is str or type(field) is bytes:
                         room -= len(field)
                     elif type(field) not in _FIXED:
-                        value = snapshot(value) if type(field) is tuple else Pickled(dumps(value))
-                        kind = type(value)
-                        room -= len(value)
+                        can_change = type(field) is not tuple or not is_plain(value)
                         break
             elif kind is str or kind is bytes or kind is Pickled:
                 if type(pair) is not tuple:
@@ -97,13 +94,16 @@ class Collector:
             elif kind in _FIXED:
                 usual = kind
             else:
-                value, kind = Pickled(dumps(value)), Pickled
-                room -= len(value)
+                can_change = True
+            if can_change:
+                pickles[len(values)] = pickled = dumps(value)
+                value, kind, room = None, NoneType, room - len(pickled)
             values.append(value)
             kinds.add(kind)
             if room < 0:
                 break
-        return value_column(values, kinds)
+        column = value_column(values, kinds)
+        return with_pickles(column, pickles) if pickles else column
 
     def _check(self, pair: object) -> None:
         if not (isinstance(pair, tuple | list) and len(pair) == 2):  # "ab" would unpack

@@ -21,3 +21,16 @@ def test_one_odd_value_in_a_tally_keeps_its_type_and_place(constant, odd, place)
 def test_what_is_no_pair_is_refused_among_pairs(value, wrong):
     with pytest.raises(rr.RayReduceError, match=r"must yield \(key, value\) pairs"):
         collected([("a", value), wrong])
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [[1], {"a": 2}],
+        [0.5, [1], None, 2.5, (1, [2]), (1, (2, 3)), (1, ([],))],
+        [[1], 1 << 70, "a", b"b", 1.5, True, (1,), None, {2}],
+    ],
+)
+def test_pickled_values_keep_their_places_among_the_others(values):
+    pairs = list(enumerate(values * 20))
+    assert repr(collected(pairs)) == repr(pairs)
