@@ -13,6 +13,8 @@ from rayreduce.records.words import ODD, Rows, Words, blocks
 _SHORT = 12  # bytes: such a key, its length and its number fit in two words
 _LENGTH_BITS = 4  # of the 32 that a view has for it. The table keeps a number in the others.
 _BESIDE_NUMBER = 0xFFFFFFFF_0000000F
+_LONGEST_SORTED = 16  # bytes
+_SAMPLE = 1 << 14
 _MAX_SLOT_BITS = 18  # a larger table misses the cache more than it saves in collisions
 
 
@@ -25,16 +27,33 @@ class Numbering(NamedTuple):
 
 def number_keys(keys: pa.Array) -> Numbering:
     if keys.null_count or not (is_bytes(keys.type) or keys.type == pa.int64()):
-        ordering = sort(keys)  # equal keys can differ, as 1 and 1.0 do, and the first must stand
-        return Numbering(ordering.ranks(), ordering.rows[ordering.firsts])
-    if keys.type == pa.int64() or keys.nbytes > len(keys) * (8 + _SHORT):
+        return _number_by_sorting(keys)  # 1 equals 1.0, and of such keys the first must stand
+    if keys.type == pa.int64():
         return _number_by_arrow(keys)
+    if _mean_length(keys) > _SHORT:
+        return _number_other_keys(keys)
     numbers, examples = _number_short_keys(keys)
     if len(left := np.flatnonzero(numbers < 0)):
-        rest = (number_keys if 4 * len(left) < len(keys) else _number_by_arrow)(take(keys, left))
+        rest = (number_keys if 4 * len(left) < len(keys) else _number_other_keys)(take(keys, left))
         numbers[left] = rest.numbers + len(examples)
         examples = np.append(examples, left[rest.examples])
     return Numbering(numbers, examples)
+
+
+def _mean_length(keys: pa.Array) -> float:
+    return int(keys.nbytes) / max(len(keys), 1) - 8
+
+
+def _number_other_keys(keys: pa.Array) -> Numbering:
+    """Hashing slows as distinct keys outgrow the cache, and sorting as they get longer."""
+    is_varied = len(keys) > 4 * _SAMPLE and len(keys[:_SAMPLE].unique()) > 0.9 * _SAMPLE
+    sorts = is_varied and _mean_length(keys) <= _LONGEST_SORTED
+    return _number_by_sorting(keys) if sorts else _number_by_arrow(keys)
+
+
+def _number_by_sorting(keys: pa.Array) -> Numbering:
+    ordering = sort(keys)
+    return Numbering(ordering.ranks(), ordering.rows[ordering.firsts])
 
 
 def _number_by_arrow(keys: pa.Array) -> Numbering:

@@ -35,3 +35,9 @@ def test_short_keys_that_collide_or_are_too_long_for_the_table(alphabet):
             for _ in range(50_000)
         ]
     )
+
+
+@pytest.mark.parametrize("prefix", ["", "customer-", "a prefix too long for sorting to pay "])
+def test_many_distinct_keys_of_any_length(prefix):
+    generator = random.Random(6)
+    check([f"{prefix}{generator.randrange(200_000)}" for _ in range(100_000)])
