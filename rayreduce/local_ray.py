@@ -33,6 +33,10 @@ LEAN_CONFIG = {
     "worker_niceness": 0,
     "local_fs_capacity_threshold": 0.99,  # the last 5% of a large disk is room enough to spill
     "enable_pipe_based_agent_to_parent_health_check": True,  # the stand-in's stdin
+    # Workers start with the raylet, and import what they will need while the driver connects.
+    "enable_worker_prestart": True,
+    "prestart_worker_first_driver": False,
+    "preload_python_modules": ["pyarrow.compute", "ray._common.pydantic_compat"],
     # Only a dashboard would read these.
     "enable_metrics_collection": False,
     "enable_timeline": False,
@@ -103,19 +107,28 @@ def closed_start() -> Iterator[None]:
         port = _raylet.get_port_filename(node.node_id, _raylet.RUNTIME_ENV_AGENT_PORT_NAME)
         lazy = ["runtime_env", f"{node.get_session_dir_path()}/{port}", node.node_ip_address]
         real_agent = flags["--runtime_env_agent_command"]
+        workers = int(flags["--num_prestart_python_workers"]) + 1  # the slots and the JobTracker
         command = [  # of two flags with one name, the last counts
             *command,
+            f"--num_prestart_python_workers={workers}",
+            f"--maximum_startup_concurrency={int(flags['--maximum_startup_concurrency']) + 1}",
             f"--dashboard_agent_command={subprocess.list2cmdline([*stand_in, 'dashboard'])}",
             f"--runtime_env_agent_command={subprocess.list2cmdline(stand_in + lazy)} {real_agent}",
         ]
-        options["env_updates"] = (options["env_updates"] or {}) | SLOT_ENVIRON
+        # Ray would set this only after NumPy is preloaded, and has sized its pool of threads.
+        threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")}
+        options["env_updates"] = (options["env_updates"] or {}) | SLOT_ENVIRON | threads
         return real_process(command, *args, **options)
 
     def start_raylet(node: Any, *args: Any, **options: Any) -> None:
         for port in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
             name = getattr(_raylet, f"{port}_PORT_NAME")
             _raylet.persist_port(node.get_session_dir_path(), node.node_id, name, -1)
-        with patch.object(services, "start_ray_process", partial(start_process, node)):
+        with (
+            patch.object(services, "start_ray_process", partial(start_process, node)),
+            # It would import the dashboard's libraries, to see whether they are installed.
+            patch("ray._private.utils.get_dashboard_dependency_error", ImportError),
+        ):
             real_raylet(node, *args, **options)
         raylet = node.all_processes["raylet"][0].process
         while raylet.poll() is None and not any(  # Ray itself looks once a second
@@ -123,10 +136,12 @@ def closed_start() -> Iterator[None]:
         ):
             time.sleep(0.01)
 
+    wait_for_port = partial(_raylet.wait_for_persisted_port, poll_interval_ms=5)  # not 100
     with ExitStack() as patches:
         for target, value in {
             "ray_constants.ENABLE_RAY_CLUSTER": False,
             "accelerators.tpu._get_tpu_metadata": _nothing,
+            "node.wait_for_persisted_port": wait_for_port,
             "node.Node.start_api_server": _nothing,
             "node.Node.start_monitor": _nothing,
             "node.Node.start_log_monitor": _nothing,

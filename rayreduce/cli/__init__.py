@@ -1,5 +1,7 @@
 """The `rayreduce` command: a thin front over the API."""
 
+import atexit
+import gc
 import pkgutil
 
 import click
@@ -33,3 +35,5 @@ class _Commands(click.Group):
 @click.version_option(package_name="rayreduce")
 def main() -> None:
     """Hadoop MapReduce in Python, on Ray."""
+    gc.set_threshold(50_000)  # by default, what Ray and Arrow import is swept many times
+    atexit.register(gc.freeze)  # and again on the way out

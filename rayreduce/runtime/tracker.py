@@ -279,8 +279,8 @@ class JobTracker:
         """Until a node has them, its MapSlots run the reduces too."""
         age = now() - min((job.began for job in self._jobs.values()), default=self._last_finish)
         cores = {name: node.cores for name, node in self._nodes.items()}
-        if age < _SPARE_WHILE_BUSY_AFTER:
-            cores = {name: count for name, count in cores.items() if running.get(name, 0) < count}
+        if age < _SPARE_WHILE_BUSY_AFTER:  # with its threads or its script, an attempt can use two
+            cores = {name: n for name, n in cores.items() if 2 * running.get(name, 0) < n}
         if age > _SPARE_AFTER:
             self._pool.warm_reduce_slots(cores)
 

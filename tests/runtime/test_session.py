@@ -111,6 +111,17 @@ job.run(*sys.argv[1:], runner="ray")
     assert (output / "part-00000").read_bytes() == expected
 
 
+def test_numpy_in_a_slot_keeps_to_one_thread(numbers, output):
+    script = """
+import sys, threadpoolctl, rayreduce as rr
+threads = lambda *_: [(max([1, *(p["num_threads"] for p in threadpoolctl.threadpool_info())]), 1)]
+rr.Job(threads, rr.Sum()).run(*sys.argv[1:], runner="ray")
+"""
+    unset = {name: value for name, value in os.environ.items() if "NUM_THREADS" not in name}
+    subprocess.run([sys.executable, "-c", script, numbers, output], env=unset, check=True)
+    assert (output / "part-00000").read_text() == "1\t200\n"
+
+
 def test_bad_addresses_are_refused_at_once():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
