@@ -2,6 +2,9 @@
 
 import random
 
+import numpy as np
+import pyarrow as pa
+
 import rayreduce as rr
 
 MAPS, LINES, KEYS = 4, 50, 10
@@ -65,3 +68,40 @@ def endings(handle, kind):
         if attempt.id.kind == kind:
             by_task.setdefault(attempt.id.task, []).append(attempt.ending)
     return {task: ends for task, ends in by_task.items() if len(ends) > 1}
+
+
+ROWS_PER_LINE = 10_000
+
+
+def overfull(in_map=tuple, in_reduce=tuple, **settings):
+    """A job whose partitions exceed its memory. Each line stands for many numbers, in order."""
+
+    @rr.batch
+    def mapper(batch):
+        in_map()
+        for line in batch["value"].to_pylist():
+            numbers = np.arange(ROWS_PER_LINE) + int(line) * ROWS_PER_LINE
+            yield pa.record_batch({"key": numbers % 1000, "value": numbers})
+
+    @rr.batch
+    def reducer(batch):
+        in_reduce()
+        return batch
+
+    return rr.Job(
+        mapper,
+        reducer,
+        output_format=rr.ParquetOutput(),
+        split_size=LINES * 8,
+        task_memory="64MiB",
+        speculative=False,
+        **settings,
+    )
+
+
+def assert_merged(result):
+    numbers = np.arange(MAPS * LINES * ROWS_PER_LINE)
+    table = result.to_arrow().sort_by("key")
+    assert np.array_equal(table["value"], numbers.reshape(-1, 1000).T.ravel())
+    assert result.counters["task"]["reduce_input_groups"] == 1000
+    assert result.counters["task"]["spilled_records"] == len(numbers)  # by the maps alone

@@ -1,7 +1,8 @@
 """Records as the lines that a command reads, and the lines that it prints as records."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import pyarrow as pa
@@ -40,6 +41,9 @@ class LineBatch(Batch):
     @property
     def nbytes(self) -> int:
         return int(self.lines.ends[-1] - self.lines.starts[0]) + 16 * len(self)
+
+    def unmixed(self) -> Batch:
+        return self
 
     def as_rows(self) -> pa.Array:
         """The lines as large_binary, each ended by LF. Uncopied, if that is how they lie."""
@@ -84,9 +88,13 @@ class WholeLines(LineBatch):
 class SplitLines(LineBatch):
     """Lines with a `separator` at each of `cuts`, except where that is the line's end."""
 
-    def __init__(self, lines: Lines, cuts: Offsets, separator: bytes) -> None:
+    def __init__(self, lines: Lines, find: Callable[[Lines], Offsets], separator: bytes) -> None:
         super().__init__(lines)
-        self.cuts, self.separator = cuts, separator
+        self._find, self.separator = find, separator
+
+    @cached_property
+    def cuts(self) -> Offsets:
+        return self._find(self.lines)
 
     @cached_property
     def keys(self) -> pa.Array:
@@ -152,12 +160,16 @@ class LineReader:
     def read(self, lines: Lines) -> LineBatch:
         if self.key_fields is None:
             return WholeLines(lines)
+        find = partial(self._cuts, self.key_fields)
+        return SplitLines(lines, find, b"" if self.keeps_separator else self.separator)
+
+    def _cuts(self, key_fields: int, lines: Lines) -> Offsets:
         data = np.frombuffer(lines.data, np.uint8)
         found = occurrences(data, self.separator, int(lines.starts[0]), int(lines.ends[-1]))
-        cuts = self._nth(found, lines, self.key_fields)
+        cuts = self._nth(found, lines, key_fields)
         if self.fewer_key_fields:
             cuts = np.where(cuts < lines.ends, cuts, self._nth(found, lines, self.fewer_key_fields))
-        return SplitLines(lines, cuts, b"" if self.keeps_separator else self.separator)
+        return cuts
 
     def _nth(self, found: Offsets, lines: Lines, n: int) -> Offsets:
         starts, ends, width = lines.starts, lines.ends, len(self.separator)

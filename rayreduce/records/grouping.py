@@ -11,7 +11,7 @@ import pyarrow as pa
 from rayreduce.records.arrays import take
 from rayreduce.records.batch import Batch
 from rayreduce.records.columns import is_bytes, to_python
-from rayreduce.records.mixtures import concat
+from rayreduce.records.mixtures import concat, holds_mixture
 from rayreduce.records.words import Rows
 
 
@@ -37,6 +37,10 @@ class Groups(Batch):
     @cached_property
     def values(self) -> pa.Array:
         return take(self._source.values, self._rows)
+
+    def unmixed(self) -> Batch:
+        is_mixed = holds_mixture(self.key_type) or holds_mixture(self._source.values.type)
+        return super().unmixed() if is_mixed else self
 
     @cached_property
     def sizes(self) -> Rows:

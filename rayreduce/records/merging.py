@@ -1,22 +1,20 @@
 """An external sort: sorted runs spill to disk, and merge back within a memory budget."""
 
-import os
 import tempfile
 from bisect import bisect_left, bisect_right
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise, starmap
-from typing import Self
+from typing import IO, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from rayreduce.records.arrays import take
 from rayreduce.records.batch import Batch
-from rayreduce.records.columns import is_bytes, row_sizes
+from rayreduce.records.columns import row_sizes
 from rayreduce.records.grouping import Groups
 from rayreduce.records.ipc import deserialise, serialise
 from rayreduce.records.keys import encode, key_at
@@ -30,8 +28,8 @@ Columns = Sequence[pa.Array]
 _Round = tuple[Columns, Rows, np.ndarray]
 """Some records, their order, and whether each in that order has a new key."""
 
-FAN_IN = 32
-_MAX_STRETCHES = FAN_IN // 4  # in one spill: with more, the longer merge costs more than a sort
+FAN_IN = 64
+BLOCKS_HELD = 4  # of each run, by a merge: in its window, and in the rounds on their way
 _MAX_BATCH_ROWS = 1 << 14  # as Python objects, this many still fit in the cache
 _SCRATCH_PER_ROW = 80  # the sort's words, row numbers and ties, at their worst
 _COST_PER_PIECE = 2 * KiB  # the Python and Arrow objects around a batch, however few its rows
@@ -44,7 +42,7 @@ def sorting_cost(batch: Batch) -> int:
 
 def batch_bytes(memory: int) -> int:
     """How large the batches in flight may be. A merge holds a few for each of its runs."""
-    return min(max(memory // (8 * FAN_IN), 4 * KiB), 2 * MiB)
+    return min(max(memory // (BLOCKS_HELD * FAN_IN), 4 * KiB), 2 * MiB)
 
 
 def cut_points(columns: Columns, rows: Rows, size: int, max_rows: int) -> list[int]:
@@ -66,6 +64,16 @@ def pieces(columns: Columns, rows: Rows, memory: int) -> Iterator[slice]:
     )
 
 
+class _Run(NamedTuple):
+    """Sorted records, to be read once."""
+
+    blocks: Iterator[Columns]
+    weight: int
+    """The memory that it takes to merge it."""
+    level: int
+    """How many merges its records have been through."""
+
+
 class Sorter:
     """Takes batches in any order, and gives back their groups in key order.
 
@@ -83,6 +91,7 @@ class Sorter:
         self._cost = 0
         self._runs: list[_Run] = []
         self._fan_in = FAN_IN
+        self._files = ExitStack()
         self._helper = ThreadPoolExecutor(1, "merge")
         self.records = self.spilled_records = 0
 
@@ -91,8 +100,7 @@ class Sorter:
 
     def __exit__(self, *_: object) -> None:
         self._helper.shutdown()
-        for run in self._runs:
-            run.close()
+        self._files.close()
 
     def add(self, batch: Batch) -> None:
         if not batch:
@@ -106,6 +114,12 @@ class Sorter:
         self._held.append(columns)
         self._cost += cost
         self.records += len(batch)
+
+    def add_run(self, batches: Iterator[Batch], records: int, weight: int) -> None:
+        """Take batches that are in key order already. They stay unread until the merge."""
+        self._spill()
+        self._add_run(_Run(self._blocks(batches), weight, level=0))
+        self.records += records
 
     def groups(self) -> Iterator[Groups]:
         if self._runs:
@@ -147,69 +161,45 @@ class Sorter:
             self._tick()
             yield piece
 
-    def _spill(self) -> None:
-        if not (stretches := _sorted_stretches(self._held)):
-            self._add_run(self._write_run(self._release(), level=0))
-            return
-        self._held, self._cost = [], 0
-        for stretch in stretches:
-            run = _Run(level=0)
-            for columns in stretch:
-                for piece in self._pieces(columns, np.arange(len(columns[0]))):
-                    run.append([column[piece] for column in columns])
-                self.spilled_records += len(columns[0])
-            self._add_run(run)
+    def _blocks(self, batches: Iterator[Batch]) -> Iterator[Columns]:
+        """Small ones, so that a round of the merge stays in the cache."""
+        for batch in filter(len, batches):
+            columns = [batch.keys, batch.values]
+            for piece in pieces(columns, np.arange(len(batch)), self._memory // 2):
+                yield [column[piece] for column in columns]
 
-    def _add_run(self, run: "_Run") -> None:
-        self._runs.append(run)
-        # A merge holds a few blocks of each run, and a block is at least one record.
-        self._fan_in = fan_in = max(min(self._fan_in, self._memory // (4 * run.largest_block)), 2)
+    def _spill(self) -> None:
+        if self._held:
+            self._add_run(self._write_run(self._release(), level=0))
+
+    def _add_run(self, run: _Run) -> None:
+        fan_in = self._fan_in
         # Merging equals with equals rewrites a record once for each fan-in-fold growth of the data.
         while len(self._runs) >= fan_in and self._runs[-fan_in].level <= self._runs[-1].level:
             self._merge_last(fan_in)
+        self._runs.append(run)
+        self._fan_in = max(min(fan_in, self._memory // run.weight), 2)
 
     def _merge_last(self, count: int) -> None:
         """Only neighbours are merged, which keeps ties in order."""
         runs = self._runs[-count:]
         self._runs[-count:] = [self._write_run(_merge(runs), runs[0].level + 1)]
-        for run in runs:
-            run.close()
 
-    def _write_run(self, rounds: Iterable[Columns], level: int) -> "_Run":
-        run = _Run(level)
+    def _write_run(self, rounds: Iterable[Columns], level: int) -> _Run:
+        """The file has no name, and so cannot outlive the process."""
+        file, sizes = self._files.enter_context(tempfile.TemporaryFile()), []  # noqa: SIM115
         for columns, rows, _ in map(self._sorted, rounds):
             for piece in self._pieces(columns, rows):
-                run.append([take(column, rows[piece]) for column in columns])
+                sizes.append(file.write(serialise([take(c, rows[piece]) for c in columns])))
             self.spilled_records += len(rows)
-        return run
+        file.seek(0)
+        return _Run(_read_blocks(file, sizes), BLOCKS_HELD * max(sizes), level)
 
 
-class _Run:
-    """Sorted records in a file that has no name, and so cannot outlive the process."""
-
-    def __init__(self, level: int) -> None:
-        self.level = level
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._sizes: deque[int] = deque()
-        self._read = 0
-        self.close = self._file.close
-
-    @property
-    def has_more(self) -> bool:
-        return bool(self._sizes)
-
-    @property
-    def largest_block(self) -> int:
-        return max(self._sizes)
-
-    def append(self, columns: Columns) -> None:
-        self._sizes.append(self._file.write(serialise(columns)))
-        self._file.flush()
-
-    def read(self) -> Columns:
-        data = os.pread(self._file.fileno(), self._sizes.popleft(), self._read)
-        self._read += len(data)
-        return deserialise(data)[0]
+def _read_blocks(file: IO[bytes], sizes: list[int]) -> Iterator[Columns]:
+    with file:
+        for size in sizes:
+            yield deserialise(file.read(size))[0]
 
 
 def _join(parts: Sequence[Columns]) -> Columns:
@@ -220,39 +210,17 @@ def _code(columns: Columns, row: int) -> bytes:
     return encode(tuple(key_at(column, row) for column in columns[:-1]))
 
 
-def _sorted_stretches(parts: Sequence[Columns]) -> list[list[Columns]]:
-    """The parts as a few runs, if they are in order already, as combined spills are. Else none."""
-    stretches: list[list[Columns]] = []
-    last = b""
-    for columns in parts:
-        if len(columns) > 2 or not _is_sorted(columns[0]):
-            return []
-        if not stretches or _code(columns, 0) < last:
-            if len(stretches) == _MAX_STRETCHES:
-                return []
-            stretches.append([])
-        stretches[-1].append(columns)
-        last = _code(columns, len(columns[0]) - 1)
-    return stretches
-
-
-def _is_sorted(keys: pa.Array) -> bool:
-    """Whether text or bytes are in order. Other keys are not worth the look."""
-    if not is_bytes(keys.type) or keys.null_count:
-        return False
-    return not any(pc.any(pc.greater(some[:-1], some[1:])).as_py() for some in (keys[:64], keys))
-
-
 def _merge(runs: Sequence[_Run]) -> Iterator[Columns]:
     """Rounds of records, each of which sorts before all later rounds but is not yet sorted.
 
     Each run has a window in memory. Nothing unread can come before the least of the windows' last
     records, so a round takes everything up to there. That empties a window, even on a hot key.
     """
-    windows = {number: run.read() for number, run in enumerate(runs) if run.has_more}
+    unread = {number: run.blocks for number, run in enumerate(runs)}
+    windows = {number: next(blocks) for number, blocks in unread.items()}
     full = {number: len(window[0]) for number, window in windows.items()}
     while windows:
-        ends = [(_code(w, len(w[0]) - 1), n) for n, w in windows.items() if runs[n].has_more]
+        ends = [(_code(windows[n], len(windows[n][0]) - 1), n) for n in unread]
         bound, bounding_run = min(ends, default=(b"\xff", 0))
         taken = []
         for number, window in list(windows.items()):
@@ -262,9 +230,12 @@ def _merge(runs: Sequence[_Run]) -> Iterator[Columns]:
             if cut:
                 taken.append([column[:cut] for column in window])
             rest: list[Columns] = [[column[cut:] for column in window]] if cut < count else []
-            if runs[number].has_more and 2 * (count - cut) < full[number]:
-                rest.append(runs[number].read())
-                full[number] = len(rest[-1][0])
+            if number in unread and 2 * (count - cut) < full[number]:
+                if block := next(unread[number], None):
+                    rest.append(block)
+                    full[number] = len(block[0])
+                else:
+                    del unread[number]
             if rest:
                 windows[number] = _join(rest)
             else:

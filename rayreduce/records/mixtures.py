@@ -94,10 +94,14 @@ def concat(columns: Sequence[pa.Array]) -> pa.Array:
     )
 
 
+def holds_mixture(kind: pa.DataType) -> bool:
+    return is_mixture(kind) or (is_tuple(kind) and any(holds_mixture(f.type) for f in kind))
+
+
 def unmixed(column: pa.Array) -> pa.Array:
     if is_mixture(column.type):
         return pickled(column)
-    if is_tuple(column.type) and any(map(pa.types.is_struct, (f.type for f in column.type))):
+    if holds_mixture(column.type):
         return tuple_column(list(map(unmixed, column.flatten())), nulls_of=column)
     return column
 

@@ -1,20 +1,23 @@
 """From a `Launch` to the task that it names. Both runners come through here."""
 
 from collections.abc import Generator, Iterable
-from typing import Any
 
 from rayreduce import tasks
 from rayreduce.context import TaskContext
 from rayreduce.runtime.profiling import profiled
 from rayreduce.scheduler.commands import Launch
 from rayreduce.scheduler.status import Kind
-from rayreduce.spec.work import Segment, StagePlan, TaskReport
+from rayreduce.spec.work import Delivery, Segment, StagePlan, TaskReport
 
 Result = StagePlan | TaskReport | bool | None
 
 
 def perform(
-    launch: Launch, package: bytes, inputs: Iterable[Any], ctx: TaskContext, profile: bool = False
+    launch: Launch,
+    package: bytes,
+    inputs: Iterable[Delivery],
+    ctx: TaskContext,
+    profile: bool = False,
 ) -> Generator[Segment, None, Result]:
     """Yield a map's segments, and return the task's result. Only a reduce reads `inputs`."""
     work = _task(launch, package, inputs, ctx)
@@ -22,7 +25,7 @@ def perform(
 
 
 def _task(
-    launch: Launch, package: bytes, inputs: Iterable[Any], ctx: TaskContext
+    launch: Launch, package: bytes, inputs: Iterable[Delivery], ctx: TaskContext
 ) -> Generator[Segment, None, Result]:
     stage = launch.attempt.stage
     match launch.attempt.kind:

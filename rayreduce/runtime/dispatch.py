@@ -161,8 +161,8 @@ class Dispatcher:
         if attempt.kind == Kind.MAP and isinstance(outcome.ending, events.AttemptSucceeded):
             slot.crew.shuffles |= bool(objects)
             job.shuffle.outputs[attempt] = [
-                Stored(partitions, size, place, attempt)
-                for (partitions, size), place in zip(outcome.segments, objects, strict=True)
+                segment._replace(place=place, source=attempt)
+                for segment, place in zip(outcome.segments, objects, strict=True)
             ]
         return outcome.ending
 

@@ -1,6 +1,6 @@
 """A reduce's side of the shuffle: segments out of the object store, a window at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, pairwise
 from typing import Any
 
@@ -8,9 +8,10 @@ import ray
 from ray.exceptions import GetTimeoutError, ObjectLostError
 
 from rayreduce.runtime.heartbeat import Pulse
-from rayreduce.runtime.shuffle import Stored
+from rayreduce.runtime.shuffle import Stored, in_runs
 from rayreduce.scheduler.status import AttemptId
 from rayreduce.sizes import MiB
+from rayreduce.spec.work import Delivery
 
 # Spilled objects come back four times as fast in batches, and a window is pinned while it is read.
 _WINDOW_BYTES = 16 * MiB
@@ -24,9 +25,14 @@ class Fetcher:
         """The maps whose output was missing. It stands even if user code caught the error."""
         self._segments, self._pulse, self._tracker = segments, pulse, tracker
 
-    def __iter__(self) -> Iterator[Any]:
-        for window, ahead in pairwise(chain(_windows(self._segments), [[]])):
-            with self._pulse.ctx.phase("fetch"), self._pulse.waiting():
+    def __iter__(self) -> Iterator[Delivery]:
+        runs = in_runs(self._segments)
+        firsts = self._read(_windows([run[0] for run in runs]))
+        return map(Delivery, firsts, (self._read([each] for each in run[1:]) for run in runs))
+
+    def _read(self, windows: Iterable[Sequence[Stored]]) -> Iterator[Any]:
+        for window, ahead in pairwise(chain(windows, [[]])):
+            with self._pulse.waiting():
                 buffers = self._get(window)
                 if ahead:  # the pull goes on after the call returns
                     ray.wait([segment.place for segment in ahead], timeout=0, fetch_local=True)

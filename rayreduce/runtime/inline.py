@@ -18,13 +18,13 @@ from rayreduce.runtime.attempt import context_of, perform
 from rayreduce.runtime.clock import now
 from rayreduce.runtime.memory import private_memory
 from rayreduce.runtime.record import POLL_SECONDS, JobRecord
-from rayreduce.runtime.shuffle import Shuffle, Stored
+from rayreduce.runtime.shuffle import Shuffle, Stored, in_runs
 from rayreduce.runtime.tee import tee
 from rayreduce.scheduler import commands, events
 from rayreduce.scheduler.core import Scheduler
 from rayreduce.scheduler.status import AttemptId, AttemptRecord, JobStatus
 from rayreduce.sizes import MiB
-from rayreduce.spec.work import Submission
+from rayreduce.spec.work import Delivery, Submission
 
 _NODE = "inline"
 _GRACE = 0.5  # seconds for a cancelled attempt to stop by itself
@@ -131,12 +131,14 @@ class InlineJob:
             inputs = self._shuffle.segments(launch.inputs, attempt.task)
             if not self._shuffle.outputs:  # an earlier stage's segments
                 file.truncate(0)
-        work = perform(launch, self._package, _read(file, inputs), ctx, self._profile)
+        runs = (_read(file, run) for run in in_runs(inputs))
+        deliveries = (Delivery(next(run), run) for run in runs)
+        work = perform(launch, self._package, deliveries, ctx, self._profile)
         stored = []
         try:
             while True:
-                partitions, data = next(work)
-                stored.append(Stored(partitions, data.size, file.seek(0, 2), attempt))
+                partitions, data, continues = next(work)
+                stored.append(Stored(partitions, data.size, file.seek(0, 2), attempt, continues))
                 file.write(data)
                 del data
         except StopIteration as done:

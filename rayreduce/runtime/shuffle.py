@@ -17,6 +17,17 @@ class Stored(NamedTuple):
     place: Any
     """An object reference on Ray, and an offset in the runner's file inline."""
     source: AttemptId
+    continues: bool = False
+
+
+def in_runs(segments: Iterable[Stored]) -> list[list[Stored]]:
+    """Each segment in a list with those that continue it."""
+    runs: list[list[Stored]] = []
+    for segment in segments:
+        if not segment.continues:
+            runs.append([])
+        runs[-1].append(segment)
+    return runs
 
 
 class Shuffle:

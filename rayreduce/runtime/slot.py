@@ -15,6 +15,7 @@ import ray
 from rayreduce.runtime.capture import Capture, slot_folder
 from rayreduce.runtime.fetch import Fetcher
 from rayreduce.runtime.heartbeat import Heartbeat, Pulse, kill_children
+from rayreduce.runtime.shuffle import Stored
 from rayreduce.scheduler import events
 from rayreduce.scheduler.commands import Launch
 from rayreduce.spec.work import Cause, Failure
@@ -22,8 +23,8 @@ from rayreduce.spec.work import Cause, Failure
 
 class Outcome(NamedTuple):
     ending: events.AttemptEnded
-    segments: list[tuple[range, int]]
-    """The partitions and size of each object that came before."""
+    segments: list[Stored]
+    """The objects that came before, but for their places."""
     printed: str
 
 
@@ -75,8 +76,8 @@ class Slot:
                 work = perform(launch, kit["package"], fetcher, pulse.ctx, kit["profile"])
                 stack.enter_context(closing(work))
                 while True:
-                    partitions, data = next(work)
-                    segments.append((partitions, data.size))
+                    partitions, data, continues = next(work)
+                    segments.append(Stored(partitions, data.size, None, attempt, continues))
                     with pulse.waiting():
                         yield data
                     del data

@@ -4,6 +4,7 @@ All of it is plain data. User code and formats travel only inside the `bytes` fi
 nothing but a task opens.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -71,6 +72,16 @@ class Segment(NamedTuple):
     partitions: range
     data: Any
     """A `pyarrow.Buffer`."""
+    continues: bool = False
+    """Whether it goes on with the sorted run of the segment before."""
+
+
+class Delivery(NamedTuple):
+    """The data of a segment that a reduce reads, and of those that continue it."""
+
+    first: Any
+    rest: Iterator[Any]
+    """Fetched one by one when asked for, by any one thread."""
 
 
 class HeavyKey(NamedTuple):

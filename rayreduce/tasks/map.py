@@ -9,7 +9,8 @@ import xxhash
 from rayreduce.context import TaskContext
 from rayreduce.records.batch import Batch
 from rayreduce.records.grouping import joined
-from rayreduce.records.merging import sorting_cost
+from rayreduce.records.merging import FAN_IN, sorting_cost
+from rayreduce.sizes import MiB
 from rayreduce.spec.job import JobSpec
 from rayreduce.spec.partitioners import (
     FunctionPartitioner,
@@ -22,12 +23,14 @@ from rayreduce.tasks.combining import Combining
 from rayreduce.tasks.counting import counted, start_counters
 from rayreduce.tasks.joins import key_families
 from rayreduce.tasks.package import opened
+from rayreduce.tasks.plan import Shared
 from rayreduce.tasks.reading import BadRecords, read_splits
-from rayreduce.tasks.roles import mapper_of
+from rayreduce.tasks.roles import mapper_of, sort_keys_of
 from rayreduce.tasks.segments import cut_segments
 from rayreduce.tasks.writing import AttemptOutput
 
 _REHEARSED_PASSES = (1, 2, 0)  # a real job may combine a record any number of times
+_LEAST_TO_MERGE = 64 * MiB  # of task_memory: with less, a run's segments would be too small
 
 
 def run_map(
@@ -37,7 +40,8 @@ def run_map(
     with opened(package, stage, context) as program:
         this = program.stage(stage)
         job = this.job
-        context.reducers, bounds = pickle.loads(shared)
+        plan: Shared = pickle.loads(shared)
+        context.reducers = plan.reducers
         route_number, pieces = pickle.loads(splits)
         route = this.routes[route_number]
         context.split, context.input_file = pieces[0], pieces[0].source
@@ -55,7 +59,7 @@ def run_map(
         else:
             joining = job.reducer is not None and len(this.routes) > 1
             passes = _REHEARSED_PASSES[context.partition % 3] if program.rehearsal else 1
-            spiller = _Spiller(job, bounds, route_number if joining else None, passes, context)
+            spiller = _Spiller(job, plan, route_number if joining else None, passes, context)
             for segment in context.timed("spill", spiller.segments(mapped)):
                 checksum.update(segment.data)
                 context.counter("task", "shuffle_bytes").add(segment.data.size)
@@ -78,15 +82,16 @@ class _Spiller:
     def __init__(
         self,
         job: JobSpec,
-        bounds: pa.Array | None,
+        plan: Shared,
         route: int | None,
         passes: int,
         context: TaskContext,
     ) -> None:
-        self._job, self._route, self._context = job, route, context
+        self._job, self._plan, self._route, self._context = job, plan, route, context
         self._combine = Combining(job, context, passes)
-        self._partitioner = _partitioner_of(job, bounds)
+        self._partitioner = _partitioner_of(job, plan.bounds)
         self._buffer: list[Batch] = []
+        self._runs = 0
 
     def segments(self, batches: Iterator[Batch]) -> Iterator[Segment]:
         filled = 0
@@ -108,9 +113,20 @@ class _Spiller:
         partitions = self._partitioner.assign(spill.keys, context.reducers)
         if self._route is not None:
             label = self._route, key_families(spill.keys, self._partitioner)
-        for segment in cut_segments(spill, partitions, context.reducers, self._job.memory, label):
+        self._runs = self._runs or self._runs_to_merge(spill)
+        for segment in cut_segments(
+            spill, partitions, context.reducers, self._job.memory, label, self._runs
+        ):
             context.tick()
             yield segment
+
+    def _runs_to_merge(self, spill: Batch) -> int:
+        """How many runs to expect, if the reduces had better merge than spill to disk. Else 0."""
+        job, cost, (maps, reducers, _) = self._job, sorting_cost(spill), self._plan
+        can_merge = maps <= FAN_IN and job.memory >= _LEAST_TO_MERGE and not sort_keys_of(job)
+        if not can_merge or cost * maps <= job.memory * reducers:
+            return 0
+        return maps if 2 * cost < job.memory else FAN_IN  # with a large spill, more may follow
 
     def _drain(self) -> Batch:
         batches, self._buffer = self._buffer, []

@@ -11,6 +11,7 @@ from math import ceil
 from typing import NamedTuple
 
 import cloudpickle
+import pyarrow as pa
 
 from rayreduce.context import TaskContext
 from rayreduce.errors import RayReduceError
@@ -45,6 +46,14 @@ class Layout(NamedTuple):
     reducers: int
 
 
+class Shared(NamedTuple):
+    """What each task of a stage is told."""
+
+    maps: int
+    reducers: int
+    bounds: pa.Array | None
+
+
 def run_plan(package: bytes, stage: int, context: TaskContext) -> StagePlan:
     with opened(package, stage, context) as program:
         begin_stage(program, stage)
@@ -54,7 +63,8 @@ def run_plan(package: bytes, stage: int, context: TaskContext) -> StagePlan:
         if isinstance(this.job.partitioner, RangePartitioner) and reducers > 1:
             context.reducers = reducers
             bounds = RangePartitioner.fit(sample_keys(this, wholes, context), reducers).bounds
-        return StagePlan(tuple(map(_plan_of, maps)), reducers, pickle.dumps((reducers, bounds)))
+        shared = pickle.dumps(Shared(len(maps), reducers, bounds))
+        return StagePlan(tuple(map(_plan_of, maps)), reducers, shared)
 
 
 def lay_out(stage: Stage, context: TaskContext) -> Layout:

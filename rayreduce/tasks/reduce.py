@@ -3,9 +3,9 @@
 import heapq
 import pickle
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 import numpy as np
-import pyarrow as pa
 
 from rayreduce.context import TaskContext
 from rayreduce.errors import brief
@@ -15,7 +15,7 @@ from rayreduce.records.grouping import Groups, concat_batches
 from rayreduce.records.merging import Sorter
 from rayreduce.sizes import MiB
 from rayreduce.spec.roles import Transform
-from rayreduce.spec.work import HeavyKey, TaskReport
+from rayreduce.spec.work import Delivery, HeavyKey, TaskReport
 from rayreduce.tasks.counting import counted, start_counters
 from rayreduce.tasks.joins import KeyCensus
 from rayreduce.tasks.package import opened
@@ -28,13 +28,13 @@ _HEAVY_KEYS = 5
 
 
 def run_reduce(
-    package: bytes, stage: int, shared: bytes, segments: Iterable[pa.Buffer], context: TaskContext
+    package: bytes, stage: int, shared: bytes, inputs: Iterable[Delivery], context: TaskContext
 ) -> TaskReport:
-    """`segments` are those that hold this partition, in map order. They are read one by one."""
+    """`inputs` are the segments that hold this partition, in map order."""
     with opened(package, stage, context) as program:
         this = program.stage(stage)
         job = this.job
-        context.reducers, _ = pickle.loads(shared)
+        context.reducers = pickle.loads(shared).reducers
         start_counters(context)
         output = AttemptOutput(program.staging, context)
         reducer = reducer_of(job)
@@ -42,10 +42,7 @@ def run_reduce(
 
         with Sorter(job.memory, sort_keys_of(job), context.tick) as sorter:
             with context.phase("sort"):
-                for batch in context.timed(
-                    "shuffle", _fetch(segments, job.memory, census, context)
-                ):
-                    sorter.add(batch)
+                _fill(sorter, context.timed("shuffle", inputs), job.memory, census, context)
             census.check(this)
             groups = tally.watch(context.timed("sort", sorter.groups()), sorter.records)
             reduced = context.timed("reducer", reducer.transform(groups))
@@ -62,28 +59,32 @@ def run_reduce(
         )
 
 
-def _fetch(
-    segments: Iterable[pa.Buffer], memory: int, census: KeyCensus, context: TaskContext
-) -> Iterator[Batch]:
-    """This partition's records. Small slices are copied out, so that their segments can go."""
+def _fill(
+    sorter: Sorter, inputs: Iterable[Delivery], memory: int, census: KeyCensus, context: TaskContext
+) -> None:
+    """Small slices are copied out, so that their segments can go."""
     slices: list[Batch] = []
     pinned, limit = 0, min(memory // 8, _MAX_PINNED)
-    for data in segments:
+    for data, rest in inputs:
         context.tick()
-        batch, fraction, label = open_segment(data, context.partition)
-        if label:
-            census.add(*label)
-        fills_segment = fraction > 0.9
-        if slices and (fills_segment or pinned > limit):
-            yield concat_batches(slices)
+        share = open_segment(data, context.partition)
+        if share.label:
+            census.add(*share.label)
+        is_run = share.weight and share.in_spill
+        is_slice = share.fraction <= 0.9 and not is_run
+        if slices and (pinned > limit or not is_slice):
+            sorter.add(concat_batches(slices))
             slices, pinned = [], 0
-        if fills_segment:
-            yield batch
-        elif batch:
-            slices.append(batch)
+        if is_run:
+            later = (open_segment(each, context.partition).records for each in rest)
+            sorter.add_run(chain(iter([share.records]), later), share.in_spill, share.weight)
+        elif not is_slice:
+            sorter.add(share.records)
+        elif share.records:
+            slices.append(share.records)
             pinned += len(data)
     if slices:
-        yield concat_batches(slices)
+        sorter.add(concat_batches(slices))
 
 
 class _Tally:

@@ -2,6 +2,9 @@
 
 Ranges are cut by size, so the number of objects grows with the maps and the bytes, and not with
 maps times reducers. Each spill's ranges cover every partition.
+
+A spill that is in key order too gives each partition a run, which its reduce merges straight from
+the segments.
 """
 
 import struct
@@ -15,8 +18,10 @@ import pyarrow as pa
 
 from rayreduce.records.arrays import take
 from rayreduce.records.batch import Batch
+from rayreduce.records.columns import row_sizes
 from rayreduce.records.ipc import deserialise, serialise
-from rayreduce.records.merging import cut_points
+from rayreduce.records.merging import BLOCKS_HELD, cut_points
+from rayreduce.records.sorting import sort
 from rayreduce.sizes import MiB
 from rayreduce.spec.work import Segment
 
@@ -25,24 +30,36 @@ _MAX_BYTES = 16 * MiB
 
 
 def cut_segments(
-    spill: Batch, partitions: np.ndarray, reducers: int, memory: int, label: Any
+    spill: Batch, partitions: np.ndarray, reducers: int, memory: int, label: Any, runs: int = 0
 ) -> Iterator[Segment]:
-    """`label` is any plain data that every reducer should see."""
+    """`label` is any plain data that every reducer should see.
+
+    With `runs`, the spill is sorted, and cut so that a reduce can hold a segment of that many.
+    """
     partitions = partitions.astype(np.min_scalar_type(reducers))  # narrow types sort by radix
-    rows = np.argsort(partitions, kind="stable")
+    columns, largest, weight = [spill.keys, spill.values], min(memory // 8, _MAX_BYTES), 0
+    if runs:
+        by_key = sort(spill.keys).rows
+        rows = by_key[np.argsort(partitions[by_key], kind="stable")] if reducers > 1 else by_key
+        largest = min(largest, memory // (2 * runs))
+        weight = max(
+            2 * min(largest, spill.nbytes), BLOCKS_HELD * int(np.max(sum(map(row_sizes, columns))))
+        )
+    else:
+        rows = np.argsort(partitions, kind="stable")
     edges = np.append(0, np.cumsum(np.bincount(partitions, minlength=reducers)))
-    largest = min(memory // 8, _MAX_BYTES)
     smallest_rows = max(min(_MIN_BYTES, largest) * len(spill) // (spill.nbytes + 1), 1)
-    columns = [spill.keys, spill.values]
     limits = np.array(cut_points(columns, rows, largest, len(rows)))
     for covered in _ranges(edges, smallest_rows):
-        start, stop = edges[covered.start], edges[covered.stop]
+        bounds = edges[covered.start : covered.stop + 1]
+        start, stop = bounds[0], bounds[-1]
         inner = limits[(limits > start + smallest_rows) & (limits < stop - smallest_rows // 2)]
         for begin, end in pairwise([start, *inner, stop]):
-            index = np.clip(edges[covered.start : covered.stop + 1], begin, end) - begin
-            note = msgpack.packb([covered.start, index.astype("<i8").tobytes(), label])
-            chosen = [take(c, rows[begin:end]) if reducers > 1 else c[begin:end] for c in columns]
-            yield Segment(covered, serialise(chosen, note))
+            index = (bounds - begin).astype("<i8").tobytes()
+            note = msgpack.packb([covered.start, index, label, weight])
+            is_moved = runs or reducers > 1
+            chosen = [take(c, rows[begin:end]) if is_moved else c[begin:end] for c in columns]
+            yield Segment(covered, serialise(chosen, note), continues=bool(runs and begin > start))
 
 
 def _ranges(edges: np.ndarray, smallest_rows: int) -> Iterator[range]:
@@ -62,12 +79,15 @@ class Share(NamedTuple):
     """They still point into the segment."""
     fraction: float
     label: Any
+    in_spill: int
+    """How many records the partition has in this segment's whole spill."""
+    weight: int
+    """The memory that it takes to merge the spill, or 0 if it is not sorted."""
 
 
 def open_segment(data: pa.Buffer, partition: int) -> Share:
     (keys, values), note = deserialise(data)
-    first, index, label = msgpack.unpackb(note)
+    first, index, label, weight = msgpack.unpackb(note)
     start, stop = struct.unpack_from("<2q", index, 8 * (partition - first))
-    count = stop - start
-    records = Batch(keys.slice(start, count), values.slice(start, count))
-    return Share(records, count / max(len(keys), 1), label)
+    records = Batch(keys, values).slice(max(start, 0), max(stop, 0))
+    return Share(records, len(records) / max(len(keys), 1), label, stop - start, weight)

@@ -1,5 +1,6 @@
 """Streaming's rules beyond the recorded cases."""
 
+import errno
 import gzip
 import random
 import re
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import rayreduce as rr
+from rayreduce.compat.streaming import outputs, tallying
 
 LIB = "org.apache.hadoop.mapred.lib"
 COMPARED = {"mapred_output_key_comparator_class": f"{LIB}.KeyFieldBasedComparator"}
@@ -174,8 +176,8 @@ def test_how_a_reducers_lines_are_split_moves_no_combined_line(stream, setting):
 
 
 @pytest.mark.parametrize("reducers", [1, 3])
-def test_bundling_changes_neither_lines_nor_counters(stream, reducers, monkeypatch):
-    monkeypatch.setattr("rayreduce.compat.streaming.bundling._TALLY_BYTES", 4_000_000)
+def test_a_tally_changes_neither_lines_nor_counters(stream, reducers, monkeypatch):
+    monkeypatch.setattr("rayreduce.compat.streaming.tallying._TALLY_BYTES", 4_000_000)
     rng = random.Random(0)
     keys = [b"key%d" % rng.paretovariate(0.5) for _ in range(500_000)]
     data = b"".join(b"%b\t%d\n" % (k, max(n - 450_000, 0)) for n, k in enumerate(keys))
@@ -186,6 +188,39 @@ def test_bundling_changes_neither_lines_nor_counters(stream, reducers, monkeypat
     assert bundled.parts == plain.parts
     counts = [re.findall(r"\w+ \w+put \w+=\d+", each.stderr) for each in (bundled, plain)]
     assert counts[0] == counts[1] != []
+
+
+@pytest.mark.parametrize(
+    "properties",
+    [
+        {},
+        {"stream_map_output": "keyonlytext"},
+        {"stream_reduce_input_field_separator": "="},
+        {"stream_num_map_output_key_fields": 2},
+        COMPARED | {"mapreduce_partition_keycomparator_options": "-k1,1nr"},
+    ],
+)
+def test_tallied_lines_reach_the_reducer_as_plain_ones_do(stream, properties, monkeypatch):
+    rng = random.Random(0)
+    ends = [b"\n", b"\t\n", b"\r\n"]
+    data = b"".join(b"%d%b" % (rng.paretovariate(0.5), rng.choice(ends)) for _ in range(50_000))
+    data += (b"7" * 300_000 + b"\n") * 9 + b"\n\n7"
+    job = "-mapper", "cat", "-reducer", "cat"
+    tallied = stream(data, *job, mapred_map_tasks=1, **properties)
+    monkeypatch.setattr(tallying.TallyingMapper, "_tally", lambda *_: None)
+    plain = stream(data, *job, mapred_map_tasks=1, **properties)
+    assert tallied.parts == plain.parts
+    assert tallied.text.count(b"\n") == 50_012
+    assert "Spilled Records=50012" in plain.stderr and "Spilled Records=50012" not in tallied.stderr
+
+
+def test_a_write_that_fails_behind_the_task_fails_the_job(stream, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(outputs.Text, "write", full)
+    assert "space" in stream(b"a\n", "-mapper", "cat", status=1).stderr
+    assert not Path("out").exists()
 
 
 def test_aggregate_over_many_batches(stream):

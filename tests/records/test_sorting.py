@@ -84,16 +84,38 @@ def test_runs_on_disk_merge_into_the_same_groups(kind, fan_in, monkeypatch):
         assert sorter.spilled_records >= len(keys)
 
 
-@pytest.mark.parametrize("stretch", [30, 700, 8000])
-@pytest.mark.parametrize("fan_in", [3, 32])
-def test_stretches_that_are_in_order_merge_into_the_same_groups(stretch, fan_in, monkeypatch):
-    monkeypatch.setattr(merging, "FAN_IN", fan_in)
+def run_of(keys, first=0):
+    """Sorted batches, some of them empty, whose values are the keys' positions."""
+    rows = sorted(range(len(keys)), key=lambda row: rank(keys[row]))
+    for start in range(0, len(rows), 90):
+        some = rows[start : start + 90]
+        batch = Batch(key_column([keys[r] for r in some]), to_column([first + r for r in some]))
+        yield from (batch.slice(0, 0), batch)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("weight", [1000, 40_000])
+def test_sorted_runs_and_loose_batches_merge_into_the_same_groups(kind, weight):
     generator = random.Random(3)
-    words = [KINDS["words"](generator) for _ in range(8000)]
-    keys = [word for at in range(0, 8000, stretch) for word in sorted(words[at : at + stretch])]
-    with filled(Sorter(100_000), keys) as sorter:
+    keys = [KINDS[kind](generator) for _ in range(6000)]
+    with Sorter(100_000) as sorter:
+        for start in range(0, 6000, 500):
+            some = keys[start : start + 500]
+            if generator.random() < 0.7:
+                sorter.add_run(run_of(some, start), 500, weight)
+            else:
+                sorter.add(Batch(key_column(some), to_column(range(start, start + 500))))
         assert read(sorter.groups()) == groups_of(keys)
-        assert sorter.spilled_records >= len(keys)
+        assert sorter.records == 6000
+
+
+@pytest.mark.parametrize(("runs", "spills"), [(10, False), (11, True)])
+def test_runs_go_to_disk_only_when_they_are_too_many_to_merge(runs, spills):
+    with Sorter(100_000) as sorter:
+        for run in range(runs):
+            sorter.add_run(run_of(range(200), 200 * run), 200, weight=10_000)
+        assert read(sorter.groups()) == groups_of([*range(200)] * runs)
+        assert bool(sorter.spilled_records) == spills
 
 
 def test_values_are_sorted_across_runs_and_ties_keep_their_order():

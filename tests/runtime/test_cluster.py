@@ -13,8 +13,16 @@ import ray
 import ray.autoscaler.v2.sdk
 import ray.autoscaler.v2.utils
 from clusters import Cluster, actors, in_tracker, wait_until
-from gates import is_running
-from tallies import assert_each_once, assert_right, endings, tally, write_numbers
+from gates import Gate, is_running
+from tallies import (
+    assert_each_once,
+    assert_merged,
+    assert_right,
+    endings,
+    overfull,
+    tally,
+    write_numbers,
+)
 
 import rayreduce as rr
 from rayreduce import session
@@ -215,6 +223,24 @@ class TestLosingNodes:
         wait_until(lambda: cores() == 3)
         cluster.kill(node)
         wait_until(lambda: cores() is None)
+
+    def test_a_reduce_starts_again_if_it_loses_segments_in_mid_merge(
+        self, cluster, numbers, output, gate, tmp_path
+    ):
+        mapping = Gate(tmp_path / "mapping")
+        in_tracker(lambda tracker: setattr(tracker, "_prefetch", lambda _: None))
+        handle = overfull(mapping.wait, gate.wait, reducers=2).submit(numbers, output)
+        mapping.arrivals(2)  # one on each node
+        mapping.open()
+        gate.arrivals(2)
+        in_tracker(lambda tracker: delattr(tracker, "_prefetch"))
+        cluster.kill(cluster.nodes[1])
+        gate.open()
+        assert_merged(result := handle.result())
+        assert "input lost" in [ends[0] for ends in endings(handle, "reduce").values()]
+        assert result.counters["job"]["failed_attempts"] == 0
+        cluster.add_node()
+        wait_until(lambda: len(rr.Client().nodes()) == 2)
 
     def test_two_jobs_share_the_slots(self, tmp_path):
         source = write_numbers(tmp_path / "many", maps=60)

@@ -1,5 +1,7 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tallies import assert_merged, overfull, write_numbers
 
 from rayreduce.runtime.shuffle import Shuffle, Stored
 from rayreduce.scheduler.status import AttemptId, Kind
@@ -20,3 +22,9 @@ def test_a_reduce_gets_the_segments_that_hold_it_in_map_order(maps):
         found = shuffle.segments(sources, partition)
         assert found == [segment for segment in in_order if partition in segment.partitions]
         assert shuffle.segments(sources, partition) is found
+
+
+@pytest.mark.parametrize("reducers", [1, 2])
+def test_a_partition_too_large_to_hold_is_merged_from_its_segments(tmp_path, runner, reducers):
+    numbers = write_numbers(tmp_path / "numbers")
+    assert_merged(overfull(reducers=reducers).run(numbers, tmp_path / "out", runner=runner))

@@ -25,3 +25,19 @@ def test_segments_follow_the_bytes_and_give_each_partition_its_records(rows, red
         mine = [open_segment(s.data, partition)[0] for s in segments if partition in s.partitions]
         keys = np.concatenate([each.keys for each in mine])
         assert np.array_equal(keys, np.flatnonzero(partitions == partition))
+
+
+@pytest.mark.parametrize(("rows", "reducers"), [(10, 50), (200_000, 1), (200_000, 40)])
+def test_a_sorted_spill_gives_each_partition_one_run(rows, reducers):
+    rng = np.random.default_rng(0)
+    keys, partitions = rng.integers(0, 999, rows), rng.zipf(1.5, rows) % reducers
+    batch = Batch(pa.array(keys), pa.array(np.arange(rows)))
+    segments = list(cut_segments(batch, partitions, reducers, 64 * MiB, label=None, runs=64))
+    assert max(segment.data.size for segment in segments) < 1.5 * MiB
+    for partition in range(reducers):
+        mine = [segment for segment in segments if partition in segment.partitions]
+        assert [segment.continues for segment in mine] == [False] + [True] * (len(mine) - 1)
+        shares = [open_segment(segment.data, partition) for segment in mine]
+        expected = sorted(np.flatnonzero(partitions == partition), key=keys.__getitem__)
+        assert np.concatenate([share.records.values for share in shares]).tolist() == expected
+        assert {share.in_spill for share in shares} == {len(expected)}

@@ -1,6 +1,9 @@
 """Hadoop's output formats, by class name."""
 
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import BinaryIO
@@ -21,6 +24,7 @@ _CODECS = {
     "ZStandardCodec": "zstd",
 }
 _FORMATS = ("TextOutputFormat", "SequenceFileOutputFormat", "NullOutputFormat")
+_BEHIND = 8  # batches
 
 
 class Text(FileOutputFormat):
@@ -32,6 +36,30 @@ class Text(FileOutputFormat):
 
     def write(self, file: BinaryIO, batch: Batch) -> None:
         file.write(self._lines.write(batch))
+
+    def open(self, location: str) -> RecordWriter:
+        return _Behind(super().open(location))
+
+
+class _Behind:
+    """Writes each batch while the task makes the next: a lone reducer has cores to spare."""
+
+    def __init__(self, writer: RecordWriter) -> None:
+        self._writer = writer
+        self._thread = ThreadPoolExecutor(1, "write")
+        self._pending: deque[Future[None]] = deque()
+
+    def write(self, batch: Batch) -> None:
+        self._pending.append(self._thread.submit(self._writer.write, batch))
+        self._wait(_BEHIND)
+
+    def close(self) -> None:
+        with closing(self._writer), self._thread:
+            self._wait(0)
+
+    def _wait(self, left: int) -> None:
+        while len(self._pending) > left:
+            self._pending.popleft().result()
 
 
 @dataclass

@@ -1,110 +1,126 @@
-"""Shuffles a key's lines in bundles, so that a reducer has little to do but pipe them.
+"""The shuffle between two scripts, which leaves a reduce little to do but pipe its lines.
 
-Each map prints its records as the reducer's script will read them. A value in the shuffle is one
-such line, or several of one key, in their order.
+Each map prints its records as the reducer's script will read them. A value in the shuffle is such
+a line, and how many times it stands there, or None for once.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain, pairwise
 from typing import cast
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayreduce.compat.framing import LineWriter
+from rayreduce.compat.command import Command
+from rayreduce.compat.framing import LineBatch, LineWriter
 from rayreduce.compat.process import Chunk
 from rayreduce.context import counter
-from rayreduce.formats.buffers import Offsets, adjacent, content
-from rayreduce.formats.lines import LF
-from rayreduce.records.arrays import from_numpy, take
+from rayreduce.formats.buffers import Offsets, content
+from rayreduce.formats.files import BATCH_BYTES
+from rayreduce.formats.lines import split_lines
+from rayreduce.records.arrays import from_numpy, take, to_numpy
 from rayreduce.records.batch import Batch
-from rayreduce.records.columns import byte_ranges
+from rayreduce.records.columns import byte_ranges, tuple_column
 from rayreduce.records.grouping import Groups
-from rayreduce.records.mixtures import concat
 from rayreduce.records.numbering import number_keys
 from rayreduce.sizes import MiB
 from rayreduce.spec.roles import Transform
 
-_TALLY_BYTES = 48 * MiB
+_TALLY_BYTES = 64 * MiB
+_PROBE = 1 << 15  # lines: if hardly any of these repeat, a tally is not worth trying
+_ONCE = from_numpy(np.ones(1, np.int64))[0]
 
 
 @dataclass
-class BundlingMapper(Transform):
-    """Makes each value a whole line.
+class TallyingMapper(Transform):
+    """A script that counts gives all its records one value, so their order within a key is moot.
 
-    A script that counts gives all its records one value. For as long as it does, and its keys
-    repeat, a tally of the keys gives their bundles, with nothing sorted or moved.
+    For as long as it does, and its lines repeat, only the distinct ones are cut into fields.
     """
 
-    script: Transform
+    script: Command
     writer: LineWriter
 
     def transform(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        records = self.script.transform(batches)
-        yield from self._tallied(records)
-        yield from map(self._printed, records)
+        output = cast(Iterator[LineBatch], self.script.transform(batches))
+        if first := next(output, None):
+            output, probe = chain([first], output), first.as_rows()[:_PROBE]
+            if (tally := self._tally(probe)) and len(tally) < 0.98 * len(probe):
+                yield from self._tallied(output)
+            yield from map(self._printed, output)
 
-    def _tallied(self, records: Iterator[Batch]) -> Iterator[Batch]:
-        held: list[pa.Array] = []
-        size, value = 0, None
-        for batch in records:
-            value = batch.values[0] if value is None else value
-            if value.is_valid and not pc.all(pc.equal(batch.values, value)).as_py():
-                yield from [self._tally(held, value)] if held else ()
-                yield self._printed(batch)
+    def _tallied(self, output: Iterator[LineBatch]) -> Iterator[Batch]:
+        while held := _hold(output):
+            lines = pa.concat_arrays(held)
+            if not (tally := self._tally(lines)):
+                yield from map(self._printed, map(self._records, held))
                 return
-            held.append(batch.keys)
-            if (size := size + batch.nbytes) > _TALLY_BYTES:
-                yield (bundles := self._tally(held, value))
-                if 2 * len(bundles) > sum(map(len, held)):
-                    return
-                held, size = [], 0
-        yield from [self._tally(held, value)] if held else ()
+            counter("task", "map_output_records").add(len(lines) - len(tally))
+            yield tally
+            if 2 * len(tally) > len(lines):
+                return
 
-    def _tally(self, held: list[pa.Array], value: pa.Scalar) -> Batch:
-        numbers, examples = number_keys(keys := concat(held))
-        counter("task", "map_output_records").add(len(keys) - len(examples))
-        keys = take(keys, examples)
-        lines = self.writer.rows(Batch(keys, pa.repeat(value, len(keys))))
-        return Batch(keys, pc.binary_repeat(lines, from_numpy(np.bincount(numbers))))
+    def _tally(self, lines: pa.Array) -> Batch | None:
+        kinds, examples = number_keys(lines)
+        distinct = self._records(take(lines, examples))
+        values = distinct.values
+        if values.null_count or pc.all(pc.equal(values, values[0])).as_py():
+            return self._printed(distinct, from_numpy(np.bincount(kinds)))
+        return None
 
-    def _printed(self, batch: Batch) -> Batch:
-        return Batch(batch.keys, self.writer.rows(batch))
+    def _records(self, lines: pa.Array) -> Batch:
+        return self.script.stdout.read(split_lines(content(lines).tobytes(), b"\n")[0])
+
+    def _printed(self, batch: Batch, times: pa.Array | None = None) -> Batch:
+        times = pa.nulls(len(batch)) if times is None else times
+        return Batch(batch.keys, tuple_column([self.writer.rows(batch), times]))
 
 
-class BundlingCombiner(Transform):
-    """For a job of one reducer: has the maps, which have every core, sort for it."""
-
-    def transform(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        for batch in cast(Iterator[Groups], batches):
-            counter("task", "combine_input_records").add(-len(batch))
-            counter("task", "combine_output_records").add(-len(batch.starts))
-            yield Batch(batch.group_keys(), _join(batch.values, batch.starts))
+def _hold(output: Iterator[LineBatch]) -> list[pa.Array]:
+    held, size = [], 0
+    while size < _TALLY_BYTES and (batch := next(output, None)):
+        held.append(batch.as_rows())
+        size += held[-1].nbytes
+    return held
 
 
 @dataclass
-class BundleReducer(Transform):
-    script: Transform
+class TallyReducer(Transform):
+    """Its script is to read through a `PrintedLines`."""
+
+    script: Command
 
     def transform(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        return self.script.transform(batches)
+        pieces = (piece for batch in batches for piece in _in_full(*batch.values.flatten()))
+        return self.script.transform(Batch(pa.nulls(len(piece)), piece) for piece in pieces)
 
     def group_sizes(self, batch: Groups) -> Offsets:
-        line_ends = content(batch.values) == LF
-        if np.count_nonzero(line_ends) == len(batch):
-            return batch.sizes
-        bounds, _ = byte_ranges(_join(batch.values, batch.starts))
-        lines_before: Offsets = line_ends.nonzero()[0].searchsorted(bounds - bounds[0])
-        return np.diff(lines_before)
+        return np.add.reduceat(_counts(batch.values.field(1)), batch.starts)
 
 
-class BundleWriter(LineWriter):
+class PrintedLines(LineWriter):
     def write(self, batch: Batch) -> Chunk:
         return content(batch.values).data
 
 
-def _join(lines: pa.Array, starts: Offsets) -> pa.Array:
-    """The lines from each of `starts` to the next as one value, uncopied."""
-    bounds, data = byte_ranges(lines)
-    return adjacent(data, bounds[np.append(starts, len(lines))])
+def _counts(times: pa.Array) -> Offsets:
+    if times.null_count == len(times):
+        return np.ones(len(times), np.int64)
+    return to_numpy(pc.coalesce(times, _ONCE), np.int64)
+
+
+def _in_full(lines: pa.Array, times: pa.Array) -> Iterator[pa.Array]:
+    """Each line that many times, in pieces of a modest size."""
+    if times.null_count == len(times):
+        yield lines
+        return
+    counts = _counts(times)
+    before = np.append(0, counts.cumsum())
+    size = np.append(0, (counts * np.diff(byte_ranges(lines)[0])).cumsum())
+    cuts = np.interp(np.arange(0, size[-1], BATCH_BYTES), size, before).astype(np.int64)
+    for start, stop in pairwise(np.union1d(cuts, before[-1])):
+        first, last = before.searchsorted([start + 1, stop])
+        shares = np.diff(before[first - 1 : last + 1].clip(start, stop))
+        yield pc.binary_repeat(lines[first - 1 : last], from_numpy(shares))

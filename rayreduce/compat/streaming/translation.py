@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rayreduce.api.job import Job
-from rayreduce.compat.streaming import bundling, inputs
+from rayreduce.compat.streaming import inputs, tallying
 from rayreduce.compat.streaming.aggregate import Aggregate
 from rayreduce.compat.streaming.arguments import Arguments, split_command, split_paths
 from rayreduce.compat.streaming.classes import class_named, is_class_name
@@ -73,16 +73,12 @@ def _properties(arguments: Arguments) -> Properties:
     return Properties(settings)
 
 
-def _bundling_roles(
-    mapper: Script, reducer: Script, reducers: int, properties: Properties
+def _tallying_roles(
+    mapper: Script, reducer: Script, properties: Properties
 ) -> dict[str, Transform | None]:
-    writer, reducer.stdin = reducer.stdin, bundling.BundleWriter()
-    roles = ordered_roles(bundling.BundlingMapper(mapper, writer), None, reducer, properties)
-    return {
-        "mapper": roles["mapper"],
-        "combiner": bundling.BundlingCombiner() if reducers == 1 else None,
-        "reducer": bundling.BundleReducer(roles["reducer"] or reducer),
-    }
+    writer, reducer.stdin = reducer.stdin, tallying.PrintedLines()
+    roles = ordered_roles(tallying.TallyingMapper(mapper, writer), None, None, properties)
+    return roles | {"reducer": tallying.TallyReducer(reducer)}
 
 
 class _Translator:
@@ -113,7 +109,7 @@ class _Translator:
             name=properties.text("mapreduce.job.name"),
             input_format=format,
             reducers=reducers,
-            **(self._shuffle(reducers) if reducers else {"mapper": self._role("mapper")}),
+            **(self._shuffle() if reducers else {"mapper": self._role("mapper")}),
             output_format=output_format(
                 arguments.first("outputformat") or "TextOutputFormat",
                 properties,
@@ -183,7 +179,7 @@ class _Translator:
     def _named(self, flag: str) -> str:
         return self.arguments.first(flag) or self.properties.text(f"mapred.{flag}.class")
 
-    def _shuffle(self, reducers: int) -> dict[str, Any]:
+    def _shuffle(self) -> dict[str, Any]:
         combiner: Transform | None
         reducer: Transform | None
         if self._named("reducer").lower() == "aggregate":
@@ -192,7 +188,7 @@ class _Translator:
             combiner, reducer = self._role("combiner"), self._role("reducer")
         mapper, properties = self._role("mapper"), self.properties
         if isinstance(mapper, Script) and isinstance(reducer, Script) and not combiner:
-            roles = _bundling_roles(mapper, reducer, reducers, properties)
+            roles = _tallying_roles(mapper, reducer, properties)
         else:
             roles = ordered_roles(mapper, combiner, reducer, properties)
         partitioner = self._named("partitioner") or "HashPartitioner"
