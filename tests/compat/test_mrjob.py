@@ -149,6 +149,31 @@ def test_values_reach_each_role_as_the_protocol_leaves_them(mrjob, local_runner)
     assert mrjob(script, "in.txt.gz").stdout_bytes == local_runner(script, "in.txt.gz")
 
 
+def test_a_role_may_yield_any_pair_and_a_job_may_replace_mrjobs_loops(mrjob):
+    script = job("""
+    def mapper(self, _, line):
+        return [iter([word, 1]) for word in line.split()] or None
+    def combiner(self, word, counts):
+        yield [word, sum(counts)]
+    def reducer(self, word, counts):
+        yield word, next(counts)
+    @__import__("functools").wraps(MRJob.reduce_pairs)
+    def reduce_pairs(self, pairs, step_num=0):
+        return ((key.upper(), value) for key, value in MRJob.reduce_pairs(self, pairs, step_num))
+    """)
+    Path("in.txt").write_text("a b\n\nb\n")
+    assert mrjob(script, "in.txt").stdout == '"A"\t1\n"B"\t2\n'
+
+
+def test_a_role_that_raises_stop_iteration_fails_and_drops_no_record(mrjob):
+    script = job("""
+    def mapper(self, _, line):
+        return [(next(iter(line.split())), 1)]
+    """)
+    Path("in.txt").write_text("a\n\nb\n")
+    assert "StopIteration" in mrjob(script, "in.txt", status=1).stderr
+
+
 def test_commands_filters_and_protocols(mrjob, local_runner):
     script = job("""
         INTERNAL_PROTOCOL = protocol.PickleProtocol

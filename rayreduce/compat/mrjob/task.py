@@ -5,6 +5,7 @@ less on each record. It is shipped with the job and imports nothing of ours, so 
 and under any Python from 3.10 on.
 """
 
+import atexit
 import gc
 import importlib
 import json
@@ -19,7 +20,8 @@ import types
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import chain, islice, repeat
+from itertools import chain, groupby, islice, repeat
+from operator import itemgetter
 from typing import Any, NoReturn
 
 Pairs = Iterable[tuple[Any, Any]]
@@ -29,6 +31,8 @@ CLASS = "RAYREDUCE_MRJOB_CLASS"
 ORIGINAL = "RAYREDUCE_MRJOB_SCRIPT"
 COMBINES = "RAYREDUCE_MRJOB_COMBINES"
 
+_METHODS = {"mapper": "map_pairs", "combiner": "combine_pairs", "reducer": "reduce_pairs"}
+_KEY, _VALUE = itemgetter(0), itemgetter(1)
 _NUMBERS = frozenset({int, float, bool, type(None)})
 _IMMUTABLE = _NUMBERS | {str}
 _SPILL_BYTES = 96 << 20  # of a mapper's output, held for its combiner
@@ -162,11 +166,42 @@ def _emit(job: Any, pairs: Pairs, write: Callable[[Any, Any], bytes]) -> None:
             out(write(key, value) + b"\n")
 
 
-def _run_role(role: str, method: str, job: Any, step_num: int = 0) -> None:
+def _is_stock(job: Any, *methods: str) -> bool:
+    codes = (getattr(getattr(job, name), "__code__", None) for name in methods)
+    return all(code and code.co_filename == sys.modules["mrjob.job"].__file__ for code in codes)
+
+
+def _output(step: Any, role: str, inputs: Pairs) -> Iterator[tuple[Any, Any]]:
+    """What a role yields for each of `inputs`, and before and after them."""
+    init, call, final = (step[f"{role}{part}"] for part in ("_init", "", "_final"))
+
+    def results() -> Iterator[Pairs]:
+        yield (init and init()) or ()
+        for key, value in inputs:
+            yield call(key, value) or ()
+        yield (final and final()) or ()
+
+    return chain.from_iterable(results())
+
+
+def _apply(job: Any, step_num: int, role: str, pairs: Pairs) -> Iterator[tuple[Any, Any]]:
+    """mrjob's `map_pairs` and its like, less the generators that they put around each record."""
+    method, step = _METHODS[role], job._get_step(step_num, sys.modules["mrjob.step"].MRStep)
+    is_stock = _is_stock(job, method, "_combine_or_reduce_pairs")
+    if not is_stock or not step[role] or step["mapper_raw"]:
+        return chain(getattr(job, method)(pairs, step_num=step_num))
+    if role != "mapper":
+        pairs = ((key, map(_VALUE, group)) for key, group in groupby(pairs, _KEY))
+    return _output(step, role, pairs)
+
+
+def _run_role(role: str, job: Any, step_num: int = 0) -> None:
     read, write = job.pick_protocols(step_num, role)
-    pairs = getattr(job, method)(_decode(iter(job._read_input()), read), step_num=step_num)
+    is_piped = _is_stock(job, "_read_input") and not job.options.args
+    lines = iter(job.stdin if is_piped else job._read_input())
+    pairs = _apply(job, step_num, role, _decode(lines, read))
     if role == "mapper" and os.environ.get(COMBINES):
-        _Combiner(job, step_num).run(iter(pairs), write)
+        _Combiner(job, step_num).run(pairs, write)
     else:
         _emit(job, pairs, write)
 
@@ -209,12 +244,12 @@ class _Combiner:
                 self._combine_groups(tally, map(repeat, repeat(constant), tally.values()))
                 tally.clear()
 
-        for first in pairs:
+        for first_key, first_value in pairs:
             known = len(tally)
             keys: list[str] = []
-            if not known and type(first[1]) is int:
-                constant = first[1]
-            for key, value in chain([first], islice(pairs, _CHUNK)):
+            if not known and type(first_value) is int:
+                constant = first_value
+            for key, value in chain([(first_key, first_value)], islice(pairs, _CHUNK)):
                 if value is not constant or type(key) is not str:
                     counted = zip(chain(tally.elements(), keys), repeat(constant))
                     return chain(counted, [(key, value)], pairs)
@@ -256,20 +291,13 @@ class _Combiner:
     def _combine_groups(self, keys: Iterable[str], groups: Iterable[Iterator[Any]]) -> None:
         job = self._fresh_job()
         step = job.steps()[self._step_num]
-        init, combine, final = (step[f"combiner{part}"] for part in ("_init", "", "_final"))
-
-        def combined() -> Pairs:
-            yield from (init and init()) or ()
-            for key, values in zip(keys, groups, strict=True):
-                yield from combine(key, values) or ()
-            yield from (final and final()) or ()
-
-        _emit(job, combined(), self._write)
+        _emit(job, _output(step, "combiner", zip(keys, groups, strict=True)), self._write)
 
     def _combine_lines(self, lines: list[bytes]) -> None:
         lines.sort(key=None if self._sorts_values else lambda line: line.partition(b"\t")[0])
         job = self._fresh_job()
-        _emit(job, job.combine_pairs(_decode(iter(lines), self._read), self._step_num), self._write)
+        pairs = _decode(iter(lines), self._read)
+        _emit(job, _apply(job, self._step_num, "combiner", pairs), self._write)
 
     def _fresh_job(self) -> Any:
         self._has_run = True
@@ -312,6 +340,8 @@ def _script_to_run(shipped: str) -> str:
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # the default sweeps a spill's groups over and over
+    atexit.register(gc.freeze)  # and everything once more, on the way out
     del sys.argv[0]
     script = _script_to_run(sys.argv[0])
     sys.path = [each for each in sys.path if each != os.path.dirname(os.path.realpath(__file__))]
@@ -319,20 +349,18 @@ def main() -> None:
     sys.path[:0] = [os.getcwd(), os.path.dirname(script)]
     from mrjob.job import MRJob
 
-    def role(name: str, method: str) -> Callable[..., None]:
+    def role(name: str) -> Callable[..., None]:
         stock, wrap = getattr(MRJob, f"run_{name}"), MRJob._wrap_protocols
 
         def run(job: Any, step_num: int = 0) -> None:
             is_custom = type(job)._wrap_protocols is not wrap
-            (stock if is_custom else partial(_run_role, name, method))(job, step_num)
+            (stock if is_custom else partial(_run_role, name))(job, step_num)
 
         return run
 
-    MRJob.run_mapper = role("mapper", "map_pairs")
-    MRJob.run_combiner = role("combiner", "combine_pairs")
-    MRJob.run_reducer = role("reducer", "reduce_pairs")
+    for name in _METHODS:
+        setattr(MRJob, f"run_{name}", role(name))
     _speed_up_json()
-    gc.set_threshold(100_000)  # the default sweeps a spill's groups over and over
     _run_task_in(script)
 
 
