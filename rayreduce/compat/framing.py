@@ -45,6 +45,10 @@ class LineBatch(Batch):
     def unmixed(self) -> Batch:
         return self
 
+    def is_all_keys(self) -> bool:
+        """Whether no line has anything after its key."""
+        return False
+
     def as_rows(self) -> pa.Array:
         """The lines as large_binary, each ended by LF. Uncopied, if that is how they lie."""
         lines = self.lines
@@ -76,6 +80,9 @@ class InputLines(LineBatch):
 class WholeLines(LineBatch):
     """Lines that are all key."""
 
+    def is_all_keys(self) -> bool:
+        return True
+
     @cached_property
     def keys(self) -> pa.Array:
         return self.lines.column()
@@ -95,6 +102,9 @@ class SplitLines(LineBatch):
     @cached_property
     def cuts(self) -> Offsets:
         return self._find(self.lines)
+
+    def is_all_keys(self) -> bool:
+        return bool((self.cuts == self.lines.ends).all())
 
     @cached_property
     def keys(self) -> pa.Array:

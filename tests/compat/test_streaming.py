@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import rayreduce as rr
-from rayreduce.compat.streaming import outputs, tallying
+from rayreduce.compat.streaming import outputs
 
 LIB = "org.apache.hadoop.mapred.lib"
 COMPARED = {"mapred_output_key_comparator_class": f"{LIB}.KeyFieldBasedComparator"}
@@ -200,18 +200,25 @@ def test_a_tally_changes_neither_lines_nor_counters(stream, reducers, monkeypatc
         COMPARED | {"mapreduce_partition_keycomparator_options": "-k1,1nr"},
     ],
 )
-def test_tallied_lines_reach_the_reducer_as_plain_ones_do(stream, properties, monkeypatch):
+def test_tallied_lines_reach_the_reducer_as_plain_ones_do(stream, properties):
     rng = random.Random(0)
     ends = [b"\n", b"\t\n", b"\r\n"]
-    data = b"".join(b"%d%b" % (rng.paretovariate(0.5), rng.choice(ends)) for _ in range(50_000))
-    data += (b"7" * 300_000 + b"\n") * 9 + b"\n\n7"
-    job = "-mapper", "cat", "-reducer", "cat"
-    tallied = stream(data, *job, mapred_map_tasks=1, **properties)
-    monkeypatch.setattr(tallying.TallyingMapper, "_tally", lambda *_: None)
-    plain = stream(data, *job, mapred_map_tasks=1, **properties)
+    counted = [b"%d%b" % (rng.paretovariate(0.5), rng.choice(ends)) for _ in range(50_000)]
+    files = {
+        "counted": b"".join(counted) + (b"7" * 300_000 + b"\n") * 9 + b"\n\n7",
+        "bare": b"1\n2\n1\n",
+        "distinct": b"2\n1\n",
+        "valued": b"1\tb\n1\tb\n1\ta\n",
+    }
+    Path("in").mkdir()
+    for name, content in files.items():
+        Path("in", name).write_bytes(content)
+    job = "-input", "in", "-mapper", "cat", "-reducer", "cat"
+    tallied = stream(None, *job, **properties)
+    plain = stream(None, *job, "-combiner", f"{LIB}.IdentityReducer", **properties)
     assert tallied.parts == plain.parts
-    assert tallied.text.count(b"\n") == 50_012
-    assert "Spilled Records=50012" in plain.stderr and "Spilled Records=50012" not in tallied.stderr
+    assert tallied.text.count(b"\n") == 50_020
+    assert int(re.search(r"Spilled Records=(\d+)", tallied.stderr)[1]) < 5000
 
 
 def test_a_write_that_fails_behind_the_task_fails_the_job(stream, monkeypatch):

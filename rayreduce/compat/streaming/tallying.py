@@ -1,7 +1,7 @@
 """The shuffle between two scripts, which leaves a reduce little to do but pipe its lines.
 
 Each map prints its records as the reducer's script will read them. A value in the shuffle is such
-a line, and how many times it stands there, or None for once.
+a line, or None if the key says it all, and how many times it stands there, or None for once.
 """
 
 from collections.abc import Iterator
@@ -16,8 +16,9 @@ import pyarrow.compute as pc
 from rayreduce.compat.command import Command
 from rayreduce.compat.framing import LineBatch, LineWriter
 from rayreduce.compat.process import Chunk
+from rayreduce.compat.streaming.ordering import plain_keys
 from rayreduce.context import counter
-from rayreduce.formats.buffers import Offsets, content
+from rayreduce.formats.buffers import Offsets, concatenate, content
 from rayreduce.formats.files import BATCH_BYTES
 from rayreduce.formats.lines import split_lines
 from rayreduce.records.arrays import from_numpy, take, to_numpy
@@ -70,12 +71,17 @@ class TallyingMapper(Transform):
             return self._printed(distinct, from_numpy(np.bincount(kinds)))
         return None
 
-    def _records(self, lines: pa.Array) -> Batch:
+    def _records(self, lines: pa.Array) -> LineBatch:
         return self.script.stdout.read(split_lines(content(lines).tobytes(), b"\n")[0])
 
-    def _printed(self, batch: Batch, times: pa.Array | None = None) -> Batch:
-        times = pa.nulls(len(batch)) if times is None else times
-        return Batch(batch.keys, tuple_column([self.writer.rows(batch), times]))
+    def _printed(self, batch: LineBatch, times: pa.Array | None = None) -> Batch:
+        nulls = pa.nulls(len(batch))
+        lines = nulls if batch.is_all_keys() else self.writer.rows(batch)
+        return Batch(batch.keys, tuple_column([lines, nulls if times is None else times]))
+
+    def bare_ending(self) -> bytes:
+        """What is printed after the key of a line that is all key."""
+        return bytes(self.writer.write(self.script.stdout.read(split_lines(b"\n")[0])))
 
 
 def _hold(output: Iterator[LineBatch]) -> list[pa.Array]:
@@ -91,10 +97,18 @@ class TallyReducer(Transform):
     """Its script is to read through a `PrintedLines`."""
 
     script: Command
+    bare_ending: bytes
 
     def transform(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        pieces = (piece for batch in batches for piece in _in_full(*batch.values.flatten()))
+        pieces = chain.from_iterable(map(self._lines, batches))
         return self.script.transform(Batch(pa.nulls(len(piece)), piece) for piece in pieces)
+
+    def _lines(self, batch: Batch) -> Iterator[pa.Array]:
+        lines, times = batch.values.flatten()
+        if lines.null_count:
+            bare = concatenate([plain_keys(batch.keys), self.bare_ending])
+            lines = bare if lines.null_count == len(lines) else pc.coalesce(lines, bare)
+        return _in_full(lines, times)
 
     def group_sizes(self, batch: Groups) -> Offsets:
         return np.add.reduceat(_counts(batch.values.field(1)), batch.starts)

@@ -76,9 +76,9 @@ def _properties(arguments: Arguments) -> Properties:
 def _tallying_roles(
     mapper: Script, reducer: Script, properties: Properties
 ) -> dict[str, Transform | None]:
-    writer, reducer.stdin = reducer.stdin, tallying.PrintedLines()
-    roles = ordered_roles(tallying.TallyingMapper(mapper, writer), None, None, properties)
-    return roles | {"reducer": tallying.TallyReducer(reducer)}
+    printer, reducer.stdin = tallying.TallyingMapper(mapper, reducer.stdin), tallying.PrintedLines()
+    roles = ordered_roles(printer, None, None, properties)
+    return roles | {"reducer": tallying.TallyReducer(reducer, printer.bare_ending())}
 
 
 class _Translator:
