@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -82,15 +83,15 @@ class KeyFields:
         bounds, data = byte_ranges(keys)
         starts, ends = bounds[:-1], bounds[1:]
         found = occurrences(data, self.separator, int(bounds[0]), int(bounds[-1]))
-        surplus = len(self.separator) - 1
+        surplus, nth = len(self.separator) - 1, cache(partial(following, found, starts))
 
         def field(number: int) -> tuple[Offsets, Offsets, NDArray[np.bool_]]:
             """Its start and end, and whether it exists.
 
             Hadoop counts all but the first byte of a separator twice, once in the next field.
             """
-            before = following(found, starts, number - 1) if number > 1 else starts - 1 - surplus
-            after = following(found, starts, number)
+            before = nth(number - 1) if number > 1 else starts - 1 - surplus
+            after = nth(number)
             drift = (number - 1) * surplus
             start = before + 1 + drift if number > 1 else starts
             return (
