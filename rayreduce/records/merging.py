@@ -72,6 +72,8 @@ class _Run(NamedTuple):
     """The memory that it takes to merge it."""
     level: int
     """How many merges its records have been through."""
+    held: int = 0
+    """The memory that it takes while it waits."""
 
 
 class Sorter:
@@ -109,16 +111,19 @@ class Sorter:
         if self._sort_values:
             columns.insert(1, self._sort_values(batch.values))
             cost += 2 * columns[1].nbytes
-        if self._held and self._cost + cost > self._memory:
+        if self._held and self._cost + cost > self._memory - sum(run.held for run in self._runs):
             self._spill()
         self._held.append(columns)
         self._cost += cost
         self.records += len(batch)
 
     def add_run(self, batches: Iterator[Batch], records: int, weight: int) -> None:
-        """Take batches that are in key order already. They stay unread until the merge."""
+        """Take batches that are in key order already. They stay unread until the merge.
+
+        `weight` is the memory that merging them takes, of which their source may hold half.
+        """
         self._spill()
-        self._add_run(_Run(self._blocks(batches), weight, level=0))
+        self._add_run(_Run(self._blocks(batches), weight, level=0, held=weight // 2))
         self.records += records
 
     def groups(self) -> Iterator[Groups]:

@@ -94,15 +94,15 @@ class _Spiller:
         self._runs = 0
 
     def segments(self, batches: Iterator[Batch]) -> Iterator[Segment]:
-        filled = 0
+        filled, is_first = 0, True
         for batch in batches:
             self._buffer.append(batch)
             if (filled := filled + sorting_cost(batch)) >= self._job.memory:
-                yield from self._spill()
-                filled = 0
-        yield from self._spill()
+                yield from self._spill(is_only=False)
+                filled, is_first = 0, False
+        yield from self._spill(is_only=is_first)
 
-    def _spill(self) -> Iterator[Segment]:
+    def _spill(self, *, is_only: bool) -> Iterator[Segment]:
         context = self._context
         if self._buffer:
             self._buffer = self._combine(self._drain())
@@ -113,20 +113,24 @@ class _Spiller:
         partitions = self._partitioner.assign(spill.keys, context.reducers)
         if self._route is not None:
             label = self._route, key_families(spill.keys, self._partitioner)
-        self._runs = self._runs or self._runs_to_merge(spill)
+        self._runs = self._runs or self._runs_to_merge(spill, is_only)
         for segment in cut_segments(
             spill, partitions, context.reducers, self._job.memory, label, self._runs
         ):
             context.tick()
             yield segment
 
-    def _runs_to_merge(self, spill: Batch) -> int:
-        """How many runs to expect, if the reduces had better merge than spill to disk. Else 0."""
+    def _runs_to_merge(self, spill: Batch, is_only: bool) -> int:
+        """How many runs to expect, if the reduces had better merge than spill to disk. Else 0.
+
+        Several reduces would get more runs from maps that spill often than they make themselves.
+        """
         job, cost, (maps, reducers, _) = self._job, sorting_cost(spill), self._plan
-        can_merge = maps <= FAN_IN and job.memory >= _LEAST_TO_MERGE and not sort_keys_of(job)
-        if not can_merge or cost * maps <= job.memory * reducers:
+        can_merge = job.memory >= _LEAST_TO_MERGE and not sort_keys_of(job)
+        are_few = maps <= FAN_IN and (is_only or reducers == 1)
+        if not (can_merge and are_few and cost * maps > job.memory * reducers):
             return 0
-        return maps if 2 * cost < job.memory else FAN_IN  # with a large spill, more may follow
+        return maps if is_only and 2 * cost < job.memory else FAN_IN  # other maps may spill twice
 
     def _drain(self) -> Batch:
         batches, self._buffer = self._buffer, []

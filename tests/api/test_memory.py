@@ -21,7 +21,7 @@ def run(count, name):
             yield {pair}
     def reducer(key, values):
         rr.counter("test", "values").add(sum(1 for _ in values))
-    job = rr.Job(mapper, reducer, task_memory="32MiB", reducers=1, {options})
+    job = rr.Job(mapper, reducer, task_memory="{memory}MiB", reducers=1, {options})
     result = job.run(sys.argv[1], sys.argv[2] + name, runner="inline")
     assert result.counters["test"]["values"] == count
 
@@ -46,13 +46,14 @@ CASES = {  # each makes some 300 MB from one input record
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_memory_is_bounded(case, tmp_path):
+@pytest.mark.parametrize("memory", [32, 64])  # with the larger, the maps sort
+def test_memory_is_bounded(case, memory, tmp_path):
     pair, count, options = CASES[case]
     (tmp_path / "in").write_text("one record\n")
-    script = SCRIPT.format(pair=pair, count=count, options=options)
+    script = SCRIPT.format(pair=pair, count=count, options=options, memory=memory)
     command = [sys.executable, "-c", script, tmp_path / "in", tmp_path / "out"]
     grown = int(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    assert grown < 3 * 32  # the allocators keep some of what is freed
+    assert grown < 3 * memory  # the allocators keep some of what is freed
 
 
 @pytest.mark.system  # it takes 7 GB of memory
