@@ -1,6 +1,5 @@
 """The `rayreduce` command: a thin front over the API."""
 
-import atexit
 import gc
 import pkgutil
 
@@ -36,4 +35,3 @@ class _Commands(click.Group):
 def main() -> None:
     """Hadoop MapReduce in Python, on Ray."""
     gc.set_threshold(50_000)  # by default, what Ray and Arrow import is swept many times
-    atexit.register(gc.freeze)  # and again on the way out

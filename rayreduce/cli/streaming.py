@@ -1,5 +1,7 @@
 """`rayreduce streaming`."""
 
+import atexit
+import gc
 import signal
 import sys
 from typing import TYPE_CHECKING, NoReturn, cast
@@ -58,6 +60,7 @@ class _Verbatim(click.Command):
 def command(words: list[str]) -> None:
     """Run a Hadoop Streaming job, with Hadoop's flags."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # cancel, as Ctrl-C does
+    atexit.register(gc.freeze)  # spares a last sweep: no object here is the user's
     try:
         arguments = Arguments(words)
         if not words or any(flag in arguments for flag in ("h", "help", "info")):

@@ -45,12 +45,17 @@ def batch_bytes(memory: int) -> int:
     return min(max(memory // (BLOCKS_HELD * FAN_IN), 4 * KiB), 2 * MiB)
 
 
-def cut_points(columns: Columns, rows: Rows, size: int, max_rows: int) -> list[int]:
-    """Where to cut `rows` of `columns` into pieces of about `size` bytes, from 0 to the end."""
+def cut_points(
+    columns: Columns, rows: Rows, size: int, max_rows: int, slack: float = 4
+) -> list[int]:
+    """Where to cut `rows` of `columns` into pieces of about `size` bytes, from 0 to the end.
+
+    No piece is over `slack` times that, but by one row.
+    """
     sizes = np.asarray(sum(map(row_sizes, columns)) + 1)
     step = min(max(int(size / sizes.mean()), 1), max_rows)
     cuts = np.arange(0, len(rows), step)
-    if step * sizes.max() > 4 * size and sizes.ndim:  # uneven enough for large rows to crowd
+    if step * sizes.max() > slack * size and sizes.ndim:  # uneven enough for large rows to crowd
         filled = np.cumsum(sizes[rows]) // size
         cuts = np.union1d(np.arange(0, len(rows), max_rows), 1 + np.flatnonzero(np.diff(filled)))
     return [*cuts.tolist(), len(rows)]
@@ -103,6 +108,7 @@ class Sorter:
     def __exit__(self, *_: object) -> None:
         self._helper.shutdown()
         self._files.close()
+        self._runs.clear()  # those that are unread refer to this object, and hold their sources
 
     def add(self, batch: Batch) -> None:
         if not batch:

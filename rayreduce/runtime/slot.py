@@ -90,6 +90,8 @@ class Slot:
             ending = events.AttemptFailed(attempt, _describe(error), pulse.peak_memory())
         finally:
             printed = self._heartbeat.end(pulse)
+        if isinstance(ending, events.AttemptFailed):
+            gc.collect()  # its traceback may be in a cycle, and keep the job's segments
         if fetcher.lost:
             ending = events.FetchFailed(attempt, fetcher.lost)
         yield Outcome(ending, segments, printed)

@@ -27,7 +27,7 @@ class Transform(ABC):
         """Learn its role ("mapper", "combiner" or "reducer") and, as a mapper, its format."""
 
     def group_sizes(self, batch: Groups) -> Rows:
-        """How many records each of a reducer's groups has, for one whose values bundle several."""
+        """How many records each of a reducer's groups has, where a value may stand for several."""
         return batch.sizes
 
     @abstractmethod

@@ -91,7 +91,7 @@ class _Spiller:
         self._combine = Combining(job, context, passes)
         self._partitioner = _partitioner_of(job, plan.bounds)
         self._buffer: list[Batch] = []
-        self._runs = 0
+        self._sorted_size: int | None = None
 
     def segments(self, batches: Iterator[Batch]) -> Iterator[Segment]:
         filled, is_first = 0, True
@@ -113,15 +113,15 @@ class _Spiller:
         partitions = self._partitioner.assign(spill.keys, context.reducers)
         if self._route is not None:
             label = self._route, key_families(spill.keys, self._partitioner)
-        self._runs = self._runs or self._runs_to_merge(spill, is_only)
+        self._sorted_size = self._sorted_size or self._size_to_merge(spill, is_only)
         for segment in cut_segments(
-            spill, partitions, context.reducers, self._job.memory, label, self._runs
+            spill, partitions, context.reducers, self._job.memory, label, self._sorted_size
         ):
             context.tick()
             yield segment
 
-    def _runs_to_merge(self, spill: Batch, is_only: bool) -> int:
-        """How many runs to expect, if the reduces had better merge than spill to disk. Else 0.
+    def _size_to_merge(self, spill: Batch, is_only: bool) -> int | None:
+        """The size of sorted segments, if the reduces had better merge those than spill to disk.
 
         Several reduces would get more runs from maps that spill often than they make themselves.
         """
@@ -129,8 +129,9 @@ class _Spiller:
         can_merge = job.memory >= _LEAST_TO_MERGE and not sort_keys_of(job)
         are_few = maps <= FAN_IN and (is_only or reducers == 1)
         if not (can_merge and are_few and cost * maps > job.memory * reducers):
-            return 0
-        return maps if is_only and 2 * cost < job.memory else FAN_IN  # other maps may spill twice
+            return None
+        runs = maps if is_only and 2 * cost < job.memory else FAN_IN  # other maps may spill twice
+        return job.memory // (2 * max(runs, 4))
 
     def _drain(self) -> Batch:
         batches, self._buffer = self._buffer, []

@@ -70,14 +70,14 @@ def _fill(
         share = open_segment(data, context.partition)
         if share.label:
             census.add(*share.label)
-        is_run = share.weight and share.in_spill
-        is_slice = share.fraction <= 0.9 and not is_run
+        is_slice = share.fraction <= 0.9 and not (share.weight and share.in_spill)
         if slices and (pinned > limit or not is_slice):
             sorter.add(concat_batches(slices))
             slices, pinned = [], 0
-        if is_run:
+        if share.weight and share.in_spill:
             later = (open_segment(each, context.partition).records for each in rest)
-            sorter.add_run(chain(iter([share.records]), later), share.in_spill, share.weight)
+            first = iter([share.records])  # which lets go of it once it is read
+            sorter.add_run(chain(first, later), share.in_spill, share.weight)
         elif not is_slice:
             sorter.add(share.records)
         elif share.records:

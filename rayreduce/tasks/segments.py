@@ -30,36 +30,41 @@ _MAX_BYTES = 16 * MiB
 
 
 def cut_segments(
-    spill: Batch, partitions: np.ndarray, reducers: int, memory: int, label: Any, runs: int = 0
+    spill: Batch,
+    partitions: np.ndarray,
+    reducers: int,
+    memory: int,
+    label: Any,
+    sorted_size: int | None = None,
 ) -> Iterator[Segment]:
     """`label` is any plain data that every reducer should see.
 
-    With `runs`, the spill is sorted, and cut so that a reduce can hold a segment of that many.
+    With `sorted_size`, the spill is sorted and its segments keep to that many bytes, since a reduce
+    will hold one of each run.
     """
     partitions = partitions.astype(np.min_scalar_type(reducers))  # narrow types sort by radix
-    columns, largest, weight = [spill.keys, spill.values], min(memory // 8, _MAX_BYTES), 0
-    if runs:
+    columns, largest = [spill.keys, spill.values], min(sorted_size or memory // 8, _MAX_BYTES)
+    smallest_rows = max(min(_MIN_BYTES, largest) * len(spill) // (spill.nbytes + 1), 1)
+    if sorted_size:
         by_key = sort(spill.keys).rows
         rows = by_key[np.argsort(partitions[by_key], kind="stable")] if reducers > 1 else by_key
-        largest = min(largest, memory // (2 * runs))
-        weight = max(
-            2 * min(largest, spill.nbytes), BLOCKS_HELD * int(np.max(sum(map(row_sizes, columns))))
-        )
+        limits, margin = np.array(cut_points(columns, rows, largest, len(rows), slack=1.1)), 0
+        largest_row = int(np.max(sum(map(row_sizes, columns))))
+        weight = max(2 * min(largest, spill.nbytes), BLOCKS_HELD * largest_row)
     else:
-        rows = np.argsort(partitions, kind="stable")
+        rows, weight = np.argsort(partitions, kind="stable"), None
+        limits, margin = np.array(cut_points(columns, rows, largest, len(rows))), smallest_rows
+    is_moved = sorted_size or reducers > 1
     edges = np.append(0, np.cumsum(np.bincount(partitions, minlength=reducers)))
-    smallest_rows = max(min(_MIN_BYTES, largest) * len(spill) // (spill.nbytes + 1), 1)
-    limits = np.array(cut_points(columns, rows, largest, len(rows)))
     for covered in _ranges(edges, smallest_rows):
         bounds = edges[covered.start : covered.stop + 1]
         start, stop = bounds[0], bounds[-1]
-        inner = limits[(limits > start + smallest_rows) & (limits < stop - smallest_rows // 2)]
+        inner = limits[(limits > start + margin) & (limits < stop - margin // 2)]
         for begin, end in pairwise([start, *inner, stop]):
             index = (bounds - begin).astype("<i8").tobytes()
             note = msgpack.packb([covered.start, index, label, weight])
-            is_moved = runs or reducers > 1
             chosen = [take(c, rows[begin:end]) if is_moved else c[begin:end] for c in columns]
-            yield Segment(covered, serialise(chosen, note), continues=bool(runs and begin > start))
+            yield Segment(covered, serialise(chosen, note), bool(sorted_size and begin > start))
 
 
 def _ranges(edges: np.ndarray, smallest_rows: int) -> Iterator[range]:
@@ -81,8 +86,8 @@ class Share(NamedTuple):
     label: Any
     in_spill: int
     """How many records the partition has in this segment's whole spill."""
-    weight: int
-    """The memory that it takes to merge the spill, or 0 if it is not sorted."""
+    weight: int | None
+    """The memory that it takes to merge the spill, if it is sorted."""
 
 
 def open_segment(data: pa.Buffer, partition: int) -> Share:

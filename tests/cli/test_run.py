@@ -59,6 +59,13 @@ def test_wordcount_counts_what_str_split_finds(tmp_path):
     assert "succeeded" in done.stderr
 
 
+def test_what_a_jobs_file_leaves_open_is_flushed_at_exit(tmp_path):
+    code = "import rayreduce as rr\nLOG = open('log', 'w')\n"
+    write(tmp_path / "logs.py", code + "def job():\n    LOG.write('kept')\n    return rr.Job()")
+    assert rayreduce("logs.py", "in", "out").returncode == 0
+    assert (tmp_path / "log").read_text() == "kept"
+
+
 def test_grep(tmp_path):
     built_in("grep", "in", "out", "--param", r"pattern=^\s+a", "--param", "ignore_case=yes")
     assert parts(tmp_path / "out").decode() == "  A\u00a0b  \n"

@@ -157,6 +157,7 @@ def test_a_role_may_yield_any_pair_and_a_job_may_replace_mrjobs_loops(mrjob):
         yield [word, sum(counts)]
     def reducer(self, word, counts):
         yield word, next(counts)
+        counts.close()
     @__import__("functools").wraps(MRJob.reduce_pairs)
     def reduce_pairs(self, pairs, step_num=0):
         return ((key.upper(), value) for key, value in MRJob.reduce_pairs(self, pairs, step_num))

@@ -14,7 +14,7 @@ import pytest
 import ray
 from clusters import actors, in_tracker, wait_until
 from gates import Gate, is_running
-from tallies import assert_each_once, assert_right, endings, tally, write_numbers
+from tallies import assert_each_once, assert_right, endings, overfull, tally, write_numbers
 
 import rayreduce as rr
 from rayreduce import session
@@ -324,6 +324,13 @@ def test_a_finished_job_leaves_nothing_in_the_object_store(numbers, output, gate
     assert objects_held() >= 4
     gate.open()
     assert_right(handle.result())
+    wait_until(lambda: not objects_held())
+
+
+def test_a_reduce_that_fails_in_mid_merge_leaves_nothing_in_the_object_store(numbers, output):
+    job = overfull(in_reduce=lambda: 1 / 0, reducers=1, max_attempts=2)
+    with pytest.raises(rr.JobFailed, match="ZeroDivisionError"):
+        job.run(numbers, output, runner="ray")
     wait_until(lambda: not objects_held())
 
 

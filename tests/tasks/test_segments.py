@@ -32,8 +32,8 @@ def test_a_sorted_spill_gives_each_partition_one_run(rows, reducers):
     rng = np.random.default_rng(0)
     keys, partitions = rng.integers(0, 999, rows), rng.zipf(1.5, rows) % reducers
     batch = Batch(pa.array(keys), pa.array(np.arange(rows)))
-    segments = list(cut_segments(batch, partitions, reducers, 64 * MiB, label=None, runs=64))
-    assert max(segment.data.size for segment in segments) < 1.5 * MiB
+    segments = list(cut_segments(batch, partitions, reducers, 64 * MiB, None, MiB // 2))
+    assert max(segment.data.size for segment in segments) < 0.6 * MiB
     for partition in range(reducers):
         mine = [segment for segment in segments if partition in segment.partitions]
         assert [segment.continues for segment in mine] == [False] + [True] * (len(mine) - 1)
@@ -41,3 +41,11 @@ def test_a_sorted_spill_gives_each_partition_one_run(rows, reducers):
         expected = sorted(np.flatnonzero(partitions == partition), key=keys.__getitem__)
         assert np.concatenate([share.records.values for share in shares]).tolist() == expected
         assert {share.in_spill for share in shares} == {len(expected)}
+
+
+@pytest.mark.parametrize("size", [30, 10_000])
+def test_sorted_segments_keep_their_size_where_large_records_sort_together(size):
+    values = ["v" * (size if n % 50 == 0 else 1) for n in range(100_000)]
+    batch = Batch(pa.array(np.arange(100_000) % 50), pa.array(values, pa.large_string()))
+    segments = cut_segments(batch, np.zeros(100_000, int), 1, 64 * MiB, None, 50_000)
+    assert max(segment.data.size for segment in segments) < 57_000 + size

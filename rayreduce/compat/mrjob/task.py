@@ -5,7 +5,6 @@ less on each record. It is shipped with the job and imports nothing of ours, so 
 and under any Python from 3.10 on.
 """
 
-import atexit
 import gc
 import importlib
 import json
@@ -32,7 +31,6 @@ ORIGINAL = "RAYREDUCE_MRJOB_SCRIPT"
 COMBINES = "RAYREDUCE_MRJOB_COMBINES"
 
 _METHODS = {"mapper": "map_pairs", "combiner": "combine_pairs", "reducer": "reduce_pairs"}
-_KEY, _VALUE = itemgetter(0), itemgetter(1)
 _NUMBERS = frozenset({int, float, bool, type(None)})
 _IMMUTABLE = _NUMBERS | {str}
 _SPILL_BYTES = 96 << 20  # of a mapper's output, held for its combiner
@@ -189,9 +187,10 @@ def _apply(job: Any, step_num: int, role: str, pairs: Pairs) -> Iterator[tuple[A
     method, step = _METHODS[role], job._get_step(step_num, sys.modules["mrjob.step"].MRStep)
     is_stock = _is_stock(job, method, "_combine_or_reduce_pairs")
     if not is_stock or not step[role] or step["mapper_raw"]:
-        return chain(getattr(job, method)(pairs, step_num=step_num))
+        output: Pairs = getattr(job, method)(pairs, step_num=step_num)
+        return iter(output)
     if role != "mapper":
-        pairs = ((key, map(_VALUE, group)) for key, group in groupby(pairs, _KEY))
+        pairs = ((key, (v for _, v in group)) for key, group in groupby(pairs, itemgetter(0)))
     return _output(step, role, pairs)
 
 
@@ -341,7 +340,6 @@ def _script_to_run(shipped: str) -> str:
 
 def main() -> None:
     gc.set_threshold(100_000)  # the default sweeps a spill's groups over and over
-    atexit.register(gc.freeze)  # and everything once more, on the way out
     del sys.argv[0]
     script = _script_to_run(sys.argv[0])
     sys.path = [each for each in sys.path if each != os.path.dirname(os.path.realpath(__file__))]
@@ -361,6 +359,7 @@ def main() -> None:
     for name in _METHODS:
         setattr(MRJob, f"run_{name}", role(name))
     _speed_up_json()
+    gc.freeze()  # what is ours need not be swept on the way out either
     _run_task_in(script)
 
 

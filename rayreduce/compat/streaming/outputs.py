@@ -14,6 +14,7 @@ from rayreduce.compat.streaming.properties import Properties
 from rayreduce.formats.files import FileOutputFormat
 from rayreduce.formats.protocols import OutputFormat, RecordWriter
 from rayreduce.records.batch import Batch
+from rayreduce.sizes import KiB, MiB
 
 _COMPRESS = "mapreduce.output.fileoutputformat.compress"
 _CODECS = {
@@ -24,7 +25,7 @@ _CODECS = {
     "ZStandardCodec": "zstd",
 }
 _FORMATS = ("TextOutputFormat", "SequenceFileOutputFormat", "NullOutputFormat")
-_BEHIND = 8  # batches
+_BEHIND = 12 * MiB
 
 
 class Text(FileOutputFormat):
@@ -47,10 +48,11 @@ class _Behind:
     def __init__(self, writer: RecordWriter) -> None:
         self._writer = writer
         self._thread = ThreadPoolExecutor(1, "write")
-        self._pending: deque[Future[None]] = deque()
+        self._pending: deque[tuple[Future[None], int]] = deque()
 
     def write(self, batch: Batch) -> None:
-        self._pending.append(self._thread.submit(self._writer.write, batch))
+        size = batch.nbytes + 64 * KiB  # so that small ones do not pile up either
+        self._pending.append((self._thread.submit(self._writer.write, batch), size))
         self._wait(_BEHIND)
 
     def close(self) -> None:
@@ -58,8 +60,8 @@ class _Behind:
             self._wait(0)
 
     def _wait(self, left: int) -> None:
-        while len(self._pending) > left:
-            self._pending.popleft().result()
+        while sum(size for _, size in self._pending) > left:
+            self._pending.popleft()[0].result()
 
 
 @dataclass

@@ -66,7 +66,7 @@ class TallyingMapper(Transform):
     def _tally(self, lines: pa.Array) -> Batch | None:
         kinds, examples = number_keys(lines)
         distinct = self._records(take(lines, examples))
-        values = distinct.values
+        values = distinct.values  # all null or none, by how the script's lines are read
         if values.null_count or pc.all(pc.equal(values, values[0])).as_py():
             return self._printed(distinct, from_numpy(np.bincount(kinds)))
         return None
@@ -133,6 +133,7 @@ def _in_full(lines: pa.Array, times: pa.Array) -> Iterator[pa.Array]:
     counts = _counts(times)
     before = np.append(0, counts.cumsum())
     size = np.append(0, (counts * np.diff(byte_ranges(lines)[0])).cumsum())
+    # Within a row, lines are of one length: so a count of bytes gives a count of lines.
     cuts = np.interp(np.arange(0, size[-1], BATCH_BYTES), size, before).astype(np.int64)
     for start, stop in pairwise(np.union1d(cuts, before[-1])):
         first, last = before.searchsorted([start + 1, stop])
