@@ -75,8 +75,8 @@ class _Run(NamedTuple):
     blocks: Iterator[Columns]
     weight: int
     """The memory that it takes to merge it."""
-    level: int
-    """How many merges its records have been through."""
+    level: int = 0
+    """The most merges that its records can have been through."""
     held: int = 0
     """The memory that it takes while it waits."""
 
@@ -97,7 +97,6 @@ class Sorter:
         self._held: list[Columns] = []
         self._cost = 0
         self._runs: list[_Run] = []
-        self._fan_in = FAN_IN
         self._files = ExitStack()
         self._helper = ThreadPoolExecutor(1, "merge")
         self.records = self.spilled_records = 0
@@ -129,14 +128,14 @@ class Sorter:
         `weight` is the memory that merging them takes, of which their source may hold half.
         """
         self._spill()
-        self._add_run(_Run(self._blocks(batches), weight, level=0, held=weight // 2))
+        self._add_run(_Run(self._blocks(batches), weight, held=weight // 2))
         self.records += records
 
     def groups(self) -> Iterator[Groups]:
         if self._runs:
             self._spill()
-            while len(self._runs) > (fan_in := self._fan_in):
-                self._merge_last(min(fan_in, len(self._runs) - fan_in + 1))
+            while not self._can_merge(self._runs):
+                self._promote(self._runs[-1].level)
         last_key = None
         rounds = map(self._sorted, _merge(self._runs) if self._runs else self._release())
         for columns, rows, firsts in self._ahead(rounds) if self._runs else rounds:
@@ -181,22 +180,33 @@ class Sorter:
 
     def _spill(self) -> None:
         if self._held:
-            self._add_run(self._write_run(self._release(), level=0))
+            self._add_run(self._write_run(self._release()))
+
+    def _can_merge(self, runs: Sequence[_Run]) -> bool:
+        weight = sum(run.weight for run in runs)
+        return len(runs) <= 2 or (len(runs) <= FAN_IN and weight <= self._memory)
+
+    def _at(self, level: int) -> list[_Run]:
+        return [run for run in self._runs if run.level == level]
 
     def _add_run(self, run: _Run) -> None:
-        fan_in = self._fan_in
-        # Merging equals with equals rewrites a record once for each fan-in-fold growth of the data.
-        while len(self._runs) >= fan_in and self._runs[-fan_in].level <= self._runs[-1].level:
-            self._merge_last(fan_in)
+        """Levels fall along the list, and the runs of each can be merged at once."""
+        if not self._can_merge([*self._at(run.level), run]):
+            self._promote(run.level)
         self._runs.append(run)
-        self._fan_in = max(min(fan_in, self._memory // run.weight), 2)
 
-    def _merge_last(self, count: int) -> None:
-        """Only neighbours are merged, which keeps ties in order."""
-        runs = self._runs[-count:]
-        self._runs[-count:] = [self._write_run(_merge(runs), runs[0].level + 1)]
+    def _promote(self, level: int) -> None:
+        """Make the runs of the lowest level one run of the next.
 
-    def _write_run(self, rounds: Iterable[Columns], level: int) -> _Run:
+        They are neighbours, which keeps ties in order. They are equals, so a record is rewritten
+        only as often as the data grows by their number.
+        """
+        runs = self._at(level)
+        del self._runs[-len(runs) :]
+        run = self._write_run(_merge(runs)) if len(runs) > 1 else runs[0]
+        self._add_run(run._replace(level=level + 1))
+
+    def _write_run(self, rounds: Iterable[Columns]) -> _Run:
         """The file has no name, and so cannot outlive the process."""
         file, sizes = self._files.enter_context(tempfile.TemporaryFile()), []  # noqa: SIM115
         for columns, rows, _ in map(self._sorted, rounds):
@@ -204,7 +214,7 @@ class Sorter:
                 sizes.append(file.write(serialise([take(c, rows[piece]) for c in columns])))
             self.spilled_records += len(rows)
         file.seek(0)
-        return _Run(_read_blocks(file, sizes), BLOCKS_HELD * max(sizes), level)
+        return _Run(_read_blocks(file, sizes), BLOCKS_HELD * max(sizes))
 
 
 def _read_blocks(file: IO[bytes], sizes: list[int]) -> Iterator[Columns]:

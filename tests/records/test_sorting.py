@@ -118,6 +118,17 @@ def test_runs_go_to_disk_only_when_they_are_too_many_to_merge(runs, spills):
         assert bool(sorter.spilled_records) == spills
 
 
+@pytest.mark.parametrize("runs", [40, 300])
+@pytest.mark.parametrize("heavy", [{0}, {20}, {39}, {299}, {0, 39, 299}])
+def test_a_run_too_heavy_for_the_memory_costs_the_rest_few_rewrites(runs, heavy):
+    with Sorter(1_000_000) as sorter:
+        for run in range(runs):
+            weight = 2_000_000 if run in heavy else 1000
+            sorter.add_run(run_of(range(20), 20 * run), 20, weight)
+        assert read(sorter.groups()) == groups_of([*range(20)] * runs)
+        assert sorter.spilled_records <= 3 * sorter.records
+
+
 def test_values_are_sorted_across_runs_and_ties_keep_their_order():
     keys = ["hot" if n % 5 else f"cold {n % 35}" for n in range(8000)]
 
