@@ -175,6 +175,21 @@ def test_a_role_that_raises_stop_iteration_fails_and_drops_no_record(mrjob):
     assert "StopIteration" in mrjob(script, "in.txt", status=1).stderr
 
 
+def test_a_file_that_a_task_or_the_driver_leaves_open_is_flushed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = job(
+        f"""
+        log = open({str(Path("log").absolute())!r}, "a")
+        def mapper(self, _, line):
+            self.log.write(line)
+        """,
+        end="Job.run(); Job.log.write('done')",
+    )
+    Path("in.txt").write_text("a\nb\n")
+    subprocess.run([sys.executable, "-m", "rayreduce", "mrjob", script, "in.txt"], check=True)
+    assert Path("log").read_text() == "abdone"
+
+
 def test_commands_filters_and_protocols(mrjob, local_runner):
     script = job("""
         INTERNAL_PROTOCOL = protocol.PickleProtocol

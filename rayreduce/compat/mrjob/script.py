@@ -2,12 +2,11 @@
 
 import importlib.util
 import os
-import runpy
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from rayreduce.compat.mrjob.task import import_mrjob
+from rayreduce.compat.mrjob.task import import_mrjob, run_as_main
 from rayreduce.errors import RayReduceError
 
 if TYPE_CHECKING:
@@ -29,14 +28,16 @@ def run_script(script: str, arguments: Sequence[str], execute: "Execute", is_sha
         made.append(job)
         return Runner(job, execute, is_shared=is_shared)
 
+    main = sys.modules["__main__"]
     saved = sys.argv, sys.path[:], MRJob.make_runner, MRJob._runner_class
     sys.argv = [script, *arguments]
     sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
     MRJob.make_runner, MRJob._runner_class = make_runner, lambda _: Runner
     try:
-        runpy.run_path(os.path.abspath(script), run_name="__main__")
+        run_as_main(os.path.abspath(script))
     finally:
         sys.argv, sys.path[:], MRJob.make_runner, MRJob._runner_class = saved
+        sys.modules["__main__"] = main
     if not made and not {"--mapper", "--combiner", "--reducer"} & set(arguments):
         raise RayReduceError(
             f"{script} started no job. End it with: if __name__ == '__main__': YourJob.run()"

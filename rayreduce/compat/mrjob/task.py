@@ -11,7 +11,6 @@ import json
 import os
 import pkgutil
 import re
-import runpy
 import shlex
 import shutil
 import sys
@@ -304,6 +303,16 @@ class _Combiner:
         return type(self._mapper)()
 
 
+def run_as_main(script: str) -> dict[str, Any]:
+    """Unlike runpy's, the module lasts until the exit, or files that it leaves open lose writes."""
+    module = sys.modules["__main__"] = sys.modules["__mrjob_main__"] = types.ModuleType("__main__")
+    module.__file__ = sys.argv[0] = script
+    with open(script, "rb") as file:
+        code = compile(file.read(), script, "exec")
+    exec(code, vars(module))
+    return vars(module)
+
+
 def _run_task_in(script: str) -> None:
     """Run `script` up to where it starts a job, then the task in that job's place, and no further.
 
@@ -324,7 +333,7 @@ def _run_task_in(script: str) -> None:
     MRJob.run = classmethod(start)
     MRJob.execute = MRJob.make_runner = lambda job: start(type(job))
     os.dup2(2, 1)
-    names = runpy.run_path(script, run_name="__main__")
+    names = run_as_main(script)
     if MRJob.execute is not execute:  # a module that a driver imports needs no __main__ block
         start(names[name])
 
