@@ -182,11 +182,11 @@ def test_a_tally_changes_neither_lines_nor_counters(stream, reducers, monkeypatc
     keys = [b"key%d" % rng.paretovariate(0.5) for _ in range(500_000)]
     data = b"".join(b"%b\t%d\n" % (k, max(n - 450_000, 0)) for n, k in enumerate(keys))
     job = "-mapper", "cat", "-numReduceTasks", reducers
-    bundled = stream(data, *job, "-reducer", "cat", mapred_map_tasks=1)
+    tallied = stream(data, *job, "-reducer", "cat", mapred_map_tasks=1)
     assert rr.Client().jobs()[-1].stages[0].heavy_keys[0].records == keys.count(b"key1")
     plain = stream(data, *job, mapred_map_tasks=1)
-    assert bundled.parts == plain.parts
-    counts = [re.findall(r"\w+ \w+put \w+=\d+", each.stderr) for each in (bundled, plain)]
+    assert tallied.parts == plain.parts
+    counts = [re.findall(r"\w+ \w+put \w+=\d+", each.stderr) for each in (tallied, plain)]
     assert counts[0] == counts[1] != []
 
 
