@@ -22,7 +22,7 @@ from clusters import Cluster, actors, in_tracker, wait_until
 
 import rayreduce as rr
 from rayreduce import session
-from rayreduce.runtime.remote import Tracker
+from rayreduce.runtime.driver.remote import Tracker
 from rayreduce.scheduler.policy import Policy
 
 MAPS, REDUCERS, LINES = 9, 9, 9000

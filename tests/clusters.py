@@ -19,7 +19,7 @@ import ray
 import ray.cluster_utils
 
 from rayreduce import local_ray, session
-from rayreduce.runtime.remote import Tracker
+from rayreduce.runtime.driver.remote import Tracker
 
 QUICK_HEALTH_CHECKS = {
     "health_check_initial_delay_ms": 0,

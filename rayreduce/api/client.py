@@ -19,7 +19,7 @@ from rayreduce.scheduler.status import AttemptId, AttemptRecord, JobStatus, Node
 
 if TYPE_CHECKING:
     from rayreduce.api.handle import JobHandle
-    from rayreduce.runtime.remote import Tracker
+    from rayreduce.runtime.driver.remote import Tracker
 
 _POLL_SECONDS = 0.2
 
@@ -62,7 +62,7 @@ class Client:
         """Of a cluster's nodes, by id."""
         if not self._on_cluster():
             return {}
-        from rayreduce.runtime.head import addresses
+        from rayreduce.runtime.driver.head import addresses
 
         return addresses()
 
@@ -72,7 +72,7 @@ class Client:
 
         job_id = self._resolve(job_id)
         if (tracker := self._tracker()) and self._tracked(job_id):
-            from rayreduce.runtime.remote import RemoteJob
+            from rayreduce.runtime.driver.remote import RemoteJob
 
             return JobHandle(RemoteJob(tracker, job_id), detached=True)
         return JobHandle(_Elsewhere(self, self._archive, self.status(job_id).id), detached=True)
@@ -139,7 +139,7 @@ class Client:
         """The answer of this machine's archive, then that of the cluster's."""
         yield getattr(self._archive, method)(*args)
         if self._on_cluster():
-            from rayreduce.runtime.head import read_on_head
+            from rayreduce.runtime.driver.head import read_on_head
 
             yield read_on_head(method, *args)
 
@@ -168,7 +168,7 @@ class Client:
     def _tracker(self) -> "Tracker | None":
         if (connection := self._session()) is None:
             return None
-        from rayreduce.runtime.remote import Tracker
+        from rayreduce.runtime.driver.remote import Tracker
 
         tracker = Tracker.of(connection)
         return tracker if tracker.exists() else None

@@ -92,7 +92,7 @@ def start(submission: Submission, *, inline: bool, address: str | None, detach: 
             "with `ray up cluster.yaml` or `ray start --head`, and give its address."
         )
     connection = session.connect(address)
-    from rayreduce.runtime.remote import submit
+    from rayreduce.runtime.driver.remote import submit
 
     job = submit(submission, connection, detach)
     handle = JobHandle(job, submission, detached=detach)
@@ -104,13 +104,13 @@ def start(submission: Submission, *, inline: bool, address: str | None, detach: 
 
 def run_inline(submission: Submission) -> JobResult:
     """Run the job on this thread, where a debugger and Ctrl-C reach it."""
-    from rayreduce.runtime.inline import InlineJob
+    from rayreduce.runtime.inline.runner import InlineJob
 
     return _result(InlineJob(submission).run(), submission)
 
 
 def _start_inline(submission: Submission) -> JobHandle:
-    from rayreduce.runtime.inline import InlineJob
+    from rayreduce.runtime.inline.runner import InlineJob
 
     job = InlineJob(submission)
     handle = JobHandle(job, submission)

@@ -23,8 +23,8 @@ from rayreduce.sizes import KiB, MiB
 from rayreduce.spec.work import StageSettings, Submission
 
 if TYPE_CHECKING:
-    from rayreduce.runtime.metrics import Metrics
-    from rayreduce.runtime.order import Order
+    from rayreduce.runtime.jobtracker.metrics import Metrics
+    from rayreduce.runtime.request import JobRequest
 
 POLL_SECONDS = 0.5
 ATTEMPT_LOG_LIMIT = 64 * KiB  # characters: an attempt's first and last words
@@ -71,12 +71,12 @@ class JobRecord:
             )
             self._writer = Writer(archive, self.id, self._redactor)
 
-    def open_order(self, order: "Order") -> None:
-        self.open(order.submission, order.archive)
-        if order.workplace:
-            self._redactor.learn(environment_secrets(order.workplace.environ))
+    def open_request(self, request: "JobRequest") -> None:
+        self.open(request.submission, request.archive)
+        if request.environment:
+            self._redactor.learn(environment_secrets(request.environment.environ))
         else:
-            from rayreduce.runtime.metrics import metrics
+            from rayreduce.runtime.jobtracker.metrics import metrics
 
             self._metrics = metrics()
 

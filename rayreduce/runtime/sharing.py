@@ -16,7 +16,7 @@ from rayreduce.spec.work import Submission
 _SAMPLE = 16  # files of each input
 
 
-class Witness(NamedTuple):
+class SampleFile(NamedTuple):
     """A file that a node must find, with this size and time of change, if it shares `location`."""
 
     location: str
@@ -25,14 +25,14 @@ class Witness(NamedTuple):
     modified: int
 
     @staticmethod
-    def of(location: str, file: str) -> "Witness":
+    def of(location: str, file: str) -> "SampleFile":
         with open(file, "rb") as opened:  # opening it makes NFS look again
             found = os.fstat(opened.fileno())
-        return Witness(location, file, found.st_size, int(found.st_mtime))
+        return SampleFile(location, file, found.st_size, int(found.st_mtime))
 
     def is_here(self) -> bool:
         with suppress(OSError):
-            here = Witness.of(self.location, self.file)
+            here = SampleFile.of(self.location, self.file)
             grown = here.size > self.size and here.modified >= self.modified  # as a log does
             return here == self or grown
         return False
@@ -40,20 +40,20 @@ class Witness(NamedTuple):
 
 @dataclass(frozen=True)
 class SharedPaths:
-    witnesses: tuple[Witness, ...]
+    samples: tuple[SampleFile, ...]
     marker: str | None
-    """A file made beside the output to be its witness. It goes when the job ends."""
+    """A file made beside the output as its sample. It goes when the job ends."""
 
     @staticmethod
     def of(submission: Submission) -> "SharedPaths | None":
         from rayreduce.formats.finding import list_files
 
-        witnesses = []
+        samples = []
         for location in filter(os.path.isabs, submission.inputs):
             with suppress(RayReduceError, OSError):  # the plan will say what is wrong with it
                 files = list_files(location)
                 sample = files[:: len(files) // _SAMPLE + 1]
-                witnesses += [Witness.of(location, file.entry.location) for file in sample]
+                samples += [SampleFile.of(location, file.entry.location) for file in sample]
         marker = None
         if os.path.isabs(output := submission.output):
             folder = next(filter(Path.is_dir, Path(output).parents))
@@ -62,12 +62,12 @@ class SharedPaths:
                 Path(marker).touch()
             except OSError as error:
                 raise RayReduceError(f"Cannot write the output {output}: {error}") from error
-            witnesses.append(Witness.of(output, marker))
-        return SharedPaths(tuple(witnesses), marker) if witnesses else None
+            samples.append(SampleFile.of(output, marker))
+        return SharedPaths(tuple(samples), marker) if samples else None
 
     def unshared(self) -> str | None:
         """The first location that this node does not share."""
-        return next((each.location for each in self.witnesses if not each.is_here()), None)
+        return next((each.location for each in self.samples if not each.is_here()), None)
 
     def remove_marker(self) -> None:
         if self.marker:

@@ -18,7 +18,7 @@ from tallies import LINES, MAPS, tally, write_numbers
 
 import rayreduce as rr
 from rayreduce import local_ray, session
-from rayreduce.runtime.remote import Tracker
+from rayreduce.runtime.driver.remote import Tracker
 
 
 def test_the_heads_history_is_read_from_elsewhere_and_outlives_the_tracker(home, tmp_path):

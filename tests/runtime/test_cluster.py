@@ -26,7 +26,7 @@ from tallies import (
 
 import rayreduce as rr
 from rayreduce import session
-from rayreduce.runtime.remote import Tracker
+from rayreduce.runtime.driver.remote import Tracker
 from rayreduce.scheduler.policy import Policy
 
 DRIVER = """

@@ -18,7 +18,7 @@ from tallies import assert_each_once, assert_right, endings, overfull, tally, wr
 
 import rayreduce as rr
 from rayreduce import session
-from rayreduce.runtime.journal import Journal
+from rayreduce.runtime.jobtracker.journal import Journal
 from rayreduce.scheduler.events import OutputLost
 
 

@@ -6,18 +6,18 @@ import msgpack
 import pytest
 
 from rayreduce.errors import RayReduceError
-from rayreduce.runtime.journal import Fenced, Journal, Unfinished
-from rayreduce.runtime.order import Order
-from rayreduce.runtime.sharing import SharedPaths, Witness
-from rayreduce.runtime.workplace import Workplace
+from rayreduce.runtime.environment import DriverEnvironment
+from rayreduce.runtime.jobtracker.journal import Fenced, Journal, Unfinished
+from rayreduce.runtime.request import JobRequest
+from rayreduce.runtime.sharing import SampleFile, SharedPaths
 from rayreduce.scheduler.status import Checkpoint, JobStatus, StageStatus
 from rayreduce.spec.work import StageSettings, Submission
 
-ORDER = Order(
+REQUEST = JobRequest(
     Submission("b", "caf\udce9", ("/in",), "/out", (StageSettings("one"),), b"\0", {"pip": ["x"]}),
     driver="01000000",
-    workplace=Workplace("/here", {"SET": "1", "UNSET": None}, ("/lib",)),
-    paths=SharedPaths((Witness("/in", "/in/a", 1, 2),), None),
+    environment=DriverEnvironment("/here", {"SET": "1", "UNSET": None}, ("/lib",)),
+    paths=SharedPaths((SampleFile("/in", "/in/a", 1, 2),), None),
 )
 STAGE = StageStatus("one", "commit", counters={"big": {"int": -(2**70), "float": 0.5}})
 BEGUN = Checkpoint("b", 1.0)
@@ -28,7 +28,7 @@ FINISHED = JobStatus("a", "done", "succeeded", None, ("/in",), "/out", 0.0, 1.0,
 def write(root):
     journal = Journal(root)
     journal.finish(FINISHED)
-    journal.begin(ORDER)
+    journal.begin(REQUEST)
     journal.save(BEGUN)
     journal.save(COMMITTING)
     return journal
@@ -41,17 +41,17 @@ def read(root):
 def test_each_restart_finds_the_last_checkpoint(tmp_path):
     write(tmp_path)
     for restarts in (1, 2):
-        assert read(tmp_path) == [FINISHED, Unfinished(ORDER, COMMITTING, restarts)]
+        assert read(tmp_path) == [FINISHED, Unfinished(REQUEST, COMMITTING, restarts)]
 
 
 def test_version_1_opens(tmp_path):
     shutil.copytree(Path(__file__).with_name("journal-v1"), tmp_path / "earlier")
-    assert read(tmp_path) == [FINISHED, Unfinished(ORDER, COMMITTING, 1)]
+    assert read(tmp_path) == [FINISHED, Unfinished(REQUEST, COMMITTING, 1)]
 
 
 def test_a_newer_version_is_refused(tmp_path):
     write(tmp_path)
-    next(tmp_path.glob("*/a.done")).write_bytes(msgpack.packb({"version": 2}))
+    next(tmp_path.glob("*/a.done")).write_bytes(msgpack.packb({"version": 3}))
     with pytest.raises(RayReduceError, match="newer rayreduce"):
         read(tmp_path)
 
@@ -82,7 +82,7 @@ def test_a_replaced_tracker_can_write_nothing(tmp_path):
         old.save(BEGUN)
     with pytest.raises(Fenced):
         old.finish(replace(FINISHED, id="b"))
-    assert Unfinished(ORDER, COMMITTING, 1) in list(new.read())
+    assert Unfinished(REQUEST, COMMITTING, 1) in list(new.read())
 
 
 def test_on_a_full_disk_the_job_goes_on_and_no_stale_checkpoint_stays(tmp_path):

@@ -3,20 +3,26 @@
 from dataclasses import dataclass
 
 from rayreduce.history.archive import Archive
+from rayreduce.runtime.environment import DriverEnvironment
 from rayreduce.runtime.sharing import SharedPaths
-from rayreduce.runtime.workplace import Workplace
+from rayreduce.scheduler.status import Checkpoint
 from rayreduce.spec.work import Submission
+
+PROTOCOL = 2
+"""Raised whenever drivers, trackers and slots of two releases could not work together."""
 
 
 @dataclass(frozen=True)
-class Order:
+class JobRequest:
     submission: Submission
     """Its `runtime_env` holds the driver's own too, with local folders uploaded."""
     driver: str | None = None
     """The id of the Ray job whose end cancels this one. A detached job has none."""
-    workplace: Workplace | None = None
+    environment: DriverEnvironment | None = None
     """Only on a Ray of the driver's own."""
     paths: SharedPaths | None = None
     """Only on a cluster."""
     archive: Archive | None = None
     """The driver's, on a Ray of its own. A cluster's jobs are recorded in the head's."""
+    checkpoint: Checkpoint | None = None
+    """How far the job had come in the driver, if it began there."""

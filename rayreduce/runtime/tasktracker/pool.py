@@ -15,10 +15,10 @@ import ray
 
 from rayreduce.local_ray import SLOT_ENVIRON
 from rayreduce.runtime.actors import actor_class, kill, on_node
-from rayreduce.runtime.agent import Agents
-from rayreduce.runtime.capture import LastWords, clear_away
 from rayreduce.runtime.clock import now
-from rayreduce.runtime.slot import MapSlot, ReduceSlot
+from rayreduce.runtime.slot.actor import MapSlot, ReduceSlot
+from rayreduce.runtime.slot.capture import LastWords, clear_away
+from rayreduce.runtime.tasktracker.agent import Agents
 
 Role = type
 

@@ -12,8 +12,8 @@ import psutil
 import ray
 
 from rayreduce.context import TaskContext
-from rayreduce.runtime.capture import Capture
 from rayreduce.runtime.memory import private_memory
+from rayreduce.runtime.slot.capture import Capture
 from rayreduce.scheduler.events import AttemptProgressed
 from rayreduce.scheduler.status import AttemptId
 

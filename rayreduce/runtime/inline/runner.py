@@ -16,10 +16,10 @@ from rayreduce import tasks
 from rayreduce.context import TaskContext
 from rayreduce.runtime.attempt import context_of, perform
 from rayreduce.runtime.clock import now
+from rayreduce.runtime.inline.tee import tee
 from rayreduce.runtime.memory import private_memory
 from rayreduce.runtime.record import POLL_SECONDS, JobRecord
 from rayreduce.runtime.shuffle import Shuffle, Stored, in_runs
-from rayreduce.runtime.tee import tee
 from rayreduce.scheduler import commands, events
 from rayreduce.scheduler.core import Scheduler
 from rayreduce.scheduler.status import AttemptId, AttemptRecord, JobStatus

@@ -1,6 +1,6 @@
 """What a JobTracker writes down so that the next one can finish its jobs.
 
-A running job is a file of msgpack entries: its order, then checkpoints, of which the last whole
+A running job is a file of msgpack entries: its request, then checkpoints, of which the last whole
 one counts. A finished job is a file with its status. Nothing is synced, because the journal
 lives on the head and must outlast the tracker's process, not the cluster.
 
@@ -18,11 +18,11 @@ from typing import Any, NamedTuple
 import msgpack
 
 from rayreduce.errors import RayReduceError
-from rayreduce.runtime.order import Order
+from rayreduce.runtime.request import JobRequest
 from rayreduce.scheduler.plain import from_plain, to_plain
 from rayreduce.scheduler.status import Checkpoint, JobStatus
 
-VERSION = 1
+VERSION = 2
 
 
 class Fenced(Exception):
@@ -30,7 +30,7 @@ class Fenced(Exception):
 
 
 class Unfinished(NamedTuple):
-    order: Order
+    request: JobRequest
     checkpoint: Checkpoint
     restarts: int
 
@@ -55,13 +55,15 @@ class Journal:
                 restarts = entry.get("restarts", 0) + 1
                 path.with_suffix(".new").write_bytes(_pack(entry | {"restarts": restarts}))
                 path.with_suffix(".new").replace(path)  # without any torn entry at its end
-                order, checkpoint = from_plain(Order, entry["order"]), entry["checkpoint"]
-                yield Unfinished(order, from_plain(Checkpoint, checkpoint), restarts)
+                request, checkpoint = from_plain(JobRequest, entry["request"]), entry["checkpoint"]
+                yield Unfinished(request, from_plain(Checkpoint, checkpoint), restarts)
             else:
                 path.unlink()
 
-    def begin(self, order: Order) -> None:
-        self._write(f"{order.submission.id}.job", "wb", version=VERSION, order=to_plain(order))
+    def begin(self, request: JobRequest) -> None:
+        self._write(
+            f"{request.submission.id}.job", "wb", version=VERSION, request=to_plain(request)
+        )
 
     def save(self, checkpoint: Checkpoint) -> None:
         self._write(f"{checkpoint.job}.job", "ab", checkpoint=to_plain(checkpoint))
@@ -114,4 +116,12 @@ def _merged(path: Path) -> dict[str, Any]:
         raise RayReduceError(
             f"{path} was written by a newer rayreduce. Install the same version on every node."
         )
+    if "order" in merged:
+        merged["request"] = _from_version_1(merged.pop("order"))
     return merged if "version" in merged else {}
+
+
+def _from_version_1(request: dict[str, Any]) -> dict[str, Any]:
+    """It had other names for two fields."""
+    paths = request["paths"] and request["paths"] | {"samples": request["paths"]["witnesses"]}
+    return request | {"environment": request["workplace"], "paths": paths}

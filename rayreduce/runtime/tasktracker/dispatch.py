@@ -10,14 +10,14 @@ from functools import partial
 from ray import exceptions
 
 from rayreduce.history.secrets import environment_secrets
-from rayreduce.runtime.agent import Agents
-from rayreduce.runtime.heartbeat import GRACE
-from rayreduce.runtime.job import TrackedJob
-from rayreduce.runtime.nodes import Node
-from rayreduce.runtime.pool import Member, Pool
+from rayreduce.runtime.jobtracker.nodes import Node
+from rayreduce.runtime.jobtracker.tracked import TrackedJob
 from rayreduce.runtime.sharing import refusal
 from rayreduce.runtime.shuffle import Stored
-from rayreduce.runtime.slot import MapSlot, Outcome, ReduceSlot, store_failure
+from rayreduce.runtime.slot.actor import MapSlot, Outcome, ReduceSlot, store_failure
+from rayreduce.runtime.slot.heartbeat import GRACE
+from rayreduce.runtime.tasktracker.agent import Agents
+from rayreduce.runtime.tasktracker.pool import Member, Pool
 from rayreduce.scheduler import events
 from rayreduce.scheduler.commands import Launch
 from rayreduce.scheduler.status import AttemptId, Kind
@@ -76,7 +76,7 @@ class Dispatcher:
         """Wait until the attempt's next beat is due, and say whether it must stop."""
         if (run := self._runs.get(attempt)) is None:
             return True
-        timeout = run.job.order.submission.stages[attempt.stage].task_timeout
+        timeout = run.job.request.submission.stages[attempt.stage].task_timeout
         try:
             async with asyncio.timeout(
                 min(max(_BEAT, len(self._runs) / _BEATS_A_SECOND), timeout / 4)
@@ -87,8 +87,8 @@ class Dispatcher:
 
     async def unshared(self, job: TrackedJob, node: str) -> str | None:
         """Why the job cannot run on the node, if it does not share the job's paths."""
-        if not job.order.workplace and node not in job.sharing:
-            address, paths = self._nodes[node].address, job.order.paths
+        if not job.request.environment and node not in job.sharing:
+            address, paths = self._nodes[node].address, job.request.paths
             if paths and (location := await self._agents.call(node, paths.unshared)):
                 return refusal(location, address)
             job.record.meet(node, address, await self._agents.call(node, environment_secrets))
@@ -140,8 +140,8 @@ class Dispatcher:
         fresh = slot.fresh(
             attempt.job,
             package=job.package,
-            workplace=job.order.workplace,
-            profile=job.order.submission.profile,
+            environment=job.request.environment,
+            profile=job.request.submission.profile,
             shared=run.launch.shared,
             inputs=run.inputs,
         )

@@ -7,8 +7,8 @@ from typing import Any
 import ray
 from ray.exceptions import GetTimeoutError, ObjectLostError
 
-from rayreduce.runtime.heartbeat import Pulse
 from rayreduce.runtime.shuffle import Stored, in_runs
+from rayreduce.runtime.slot.heartbeat import Pulse
 from rayreduce.scheduler.status import AttemptId
 from rayreduce.sizes import MiB
 from rayreduce.spec.work import Delivery

@@ -16,16 +16,16 @@ from typing import Any, NamedTuple
 import ray
 
 from rayreduce.errors import RayReduceError
-from rayreduce.runtime.agent import Agents
 from rayreduce.runtime.clock import now
-from rayreduce.runtime.dispatch import Dispatcher
-from rayreduce.runtime.job import TrackedJob
-from rayreduce.runtime.journal import Fenced, Journal, Unfinished
-from rayreduce.runtime.nodes import Leases, Node, has_left, keep_code
-from rayreduce.runtime.order import Order
-from rayreduce.runtime.pool import Pool
+from rayreduce.runtime.jobtracker.journal import Fenced, Journal, Unfinished
+from rayreduce.runtime.jobtracker.nodes import Leases, Node, has_left, keep_code
+from rayreduce.runtime.jobtracker.tracked import TrackedJob
 from rayreduce.runtime.record import JobRecord
-from rayreduce.runtime.slot import MapSlot
+from rayreduce.runtime.request import PROTOCOL, JobRequest
+from rayreduce.runtime.slot.actor import MapSlot
+from rayreduce.runtime.tasktracker.agent import Agents
+from rayreduce.runtime.tasktracker.dispatch import Dispatcher
+from rayreduce.runtime.tasktracker.pool import Pool
 from rayreduce.scheduler import commands, events
 from rayreduce.scheduler.core import Scheduler
 from rayreduce.scheduler.policy import Policy
@@ -76,14 +76,17 @@ class JobTracker:
 
     # What drivers call. Each call may be repeated, since a restart can swallow its answer.
 
-    async def submit(self, order: Order) -> None:
-        name = order.submission.id
-        job = TrackedJob(order, JobRecord(name, self._scheduler))
-        if order.paths and name not in self._records:
+    async def protocol(self) -> int:
+        return PROTOCOL
+
+    async def submit(self, request: JobRequest) -> None:
+        name = request.submission.id
+        job = TrackedJob(request, JobRecord(name, self._scheduler))
+        if request.paths and name not in self._records:
             await self._check_paths(job)
         if name not in self._records:
-            self._journal.begin(order)
-            self._begin(job, None)
+            self._journal.begin(request)
+            self._begin(job, request.checkpoint)
 
     async def follow(self, name: str, cursor: tuple[float, int], cancel: bool) -> News:
         """Wait a while for the job to print or end."""
@@ -198,8 +201,8 @@ class JobTracker:
     def _finish(self, status: JobStatus) -> None:
         job = self._jobs.pop(status.id)
         self._journal.finish(job.record.close(status))
-        if job.order.paths:
-            job.order.paths.remove_marker()
+        if job.request.paths:
+            job.request.paths.remove_marker()
         job.news.set()
         for slot in self._pool.members():
             slot.forget(status.id)
@@ -221,14 +224,14 @@ class JobTracker:
                 raise RayReduceError(reason)
 
     def _begin(self, job: TrackedJob, checkpoint: Checkpoint | None) -> None:
-        job.record.open_order(job.order)
+        job.record.open_request(job.request)
         self._jobs[job.record.id], self._records[job.record.id] = job, job.record
         wanted = _FIRST_SLOTS
         for name, node in self._nodes.items():
             if wanted > 0:
                 self._pool.crew(name, job.runtime_env).warm(MapSlot, min(node.cores, wanted))
                 wanted -= node.cores
-        self._tell(events.JobSubmitted(job.order.submission, checkpoint))
+        self._tell(events.JobSubmitted(job.request.submission, checkpoint))
         job.record.poll()
 
     def _resume(self, entry: Unfinished | JobStatus) -> None:
@@ -236,7 +239,7 @@ class JobTracker:
             record = self._records[entry.id] = JobRecord(entry.id, self._scheduler)
             record.final = entry
             return
-        order, checkpoint, restarts = entry
+        request, checkpoint, restarts = entry
         if restarts > 2 * _MAX_RESTARTS:  # not even its clean-up gets through
             self._journal.forget(checkpoint.job)
             return
@@ -246,7 +249,7 @@ class JobTracker:
                 "memory, and the JobTracker's log in Ray's session folder."
             )
             checkpoint = replace(checkpoint, outcome="failed", error=error)
-        self._begin(TrackedJob(order, JobRecord(checkpoint.job, self._scheduler)), checkpoint)
+        self._begin(TrackedJob(request, JobRecord(checkpoint.job, self._scheduler)), checkpoint)
 
     def _record(self, name: str) -> JobRecord:
         if name not in self._records:
@@ -294,7 +297,7 @@ class JobTracker:
     async def _watch_job(self, job: TrackedJob) -> None:
         if job.record.poll():
             self._tell(events.CancelRequested(job.record.id))
-        if await asyncio.to_thread(has_left, job.order.driver):
+        if await asyncio.to_thread(has_left, job.request.driver):
             reason = "The job was cancelled because its driver left. To outlive it, use --detach."
             self._tell(events.CancelRequested(job.record.id, reason))
         if job.runtime_env and now() > job.pinned + _PIN_SECONDS / 4:

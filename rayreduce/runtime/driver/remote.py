@@ -18,10 +18,10 @@ from ray.exceptions import RayActorError, RayTaskError
 from rayreduce.errors import RayReduceError
 from rayreduce.history.archive import Archive
 from rayreduce.runtime.actors import actor_class
-from rayreduce.runtime.order import Order
+from rayreduce.runtime.environment import DriverEnvironment
+from rayreduce.runtime.jobtracker.actor import JobTracker, News
+from rayreduce.runtime.request import JobRequest
 from rayreduce.runtime.sharing import SharedPaths
-from rayreduce.runtime.tracker import JobTracker, News
-from rayreduce.runtime.workplace import Workplace
 from rayreduce.scheduler.policy import Policy
 from rayreduce.scheduler.status import AttemptId, AttemptRecord, JobStatus
 from rayreduce.session import NAMESPACE, ON_HEAD, Session, shared_actor
@@ -146,24 +146,26 @@ def submit(submission: Submission, session: Session, detach: bool) -> RemoteJob:
     tracker = Tracker.of(session)
     tracker.start()
     runtime_env = _uploaded(submission.runtime_env or {})
-    order = Order(
+    request = JobRequest(
         replace(submission, runtime_env=runtime_env),
         driver=None if detach or session.embedded else ray.get_runtime_context().get_job_id(),
-        workplace=Workplace.here(session.environ, runtime_env) if session.embedded else None,
+        environment=DriverEnvironment.here(session.environ, runtime_env)
+        if session.embedded
+        else None,
         paths=None if session.embedded else SharedPaths.of(submission),
         archive=Archive.here() if session.embedded else None,
     )
     job = RemoteJob(tracker, submission.id)
     try:
-        tracker.call("submit", order)
+        tracker.call("submit", request)
     except BaseException as error:
         if not isinstance(error, Exception):  # Ctrl-C: the call is on its way all the same
             with suppress(RayReduceError):
-                tracker.call("submit", order)
+                tracker.call("submit", request)
                 job.cancel()
                 job.outcome.result()
-        if order.paths:
-            order.paths.remove_marker()
+        if request.paths:
+            request.paths.remove_marker()
         raise
     return job
 

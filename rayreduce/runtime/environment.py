@@ -9,19 +9,19 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Workplace:
+class DriverEnvironment:
     folder: str | None
     environ: dict[str, str | None]
     """How the driver's variables differ from those that slots start with. None unsets."""
     path: tuple[str, ...]
 
     @staticmethod
-    def here(inherited: Mapping[str, str], runtime_env: Mapping[str, Any]) -> "Workplace":
+    def here(inherited: Mapping[str, str], runtime_env: Mapping[str, Any]) -> "DriverEnvironment":
         """What the job's `runtime_env` sets is left to it."""
         environ = dict(os.environ)
         changed = {name for name, _ in environ.items() ^ inherited.items()}
         changed -= runtime_env.get("env_vars", {}).keys()
-        return Workplace(
+        return DriverEnvironment(
             None if "working_dir" in runtime_env else os.getcwd(),
             {name: environ.get(name) for name in changed},
             tuple(os.path.abspath(entry) for entry in sys.path),

@@ -10,15 +10,15 @@ import ray
 
 from rayreduce.local_ray import INLINE_OBJECT_BYTES
 from rayreduce.runtime.clock import now
-from rayreduce.runtime.order import Order
 from rayreduce.runtime.record import JobRecord
+from rayreduce.runtime.request import JobRequest
 from rayreduce.runtime.shuffle import Shuffle
 from rayreduce.scheduler.status import AttemptId
 
 
 @dataclass(eq=False)
 class TrackedJob:
-    order: Order
+    request: JobRequest
     record: JobRecord
     shuffle: Shuffle = field(default_factory=Shuffle)
     prefetched: Counter[str] = field(default_factory=Counter)
@@ -32,12 +32,12 @@ class TrackedJob:
 
     @property
     def runtime_env(self) -> dict[str, Any]:
-        return self.order.submission.runtime_env or {}
+        return self.request.submission.runtime_env or {}
 
     @cached_property
     def package(self) -> Any:
         """A large one goes to each node once, through the object store."""
-        package = self.order.submission.package
+        package = self.request.submission.package
         return ray.put(package) if len(package) > INLINE_OBJECT_BYTES // 2 else package
 
     def printed(self, attempt: AttemptId, text: str) -> None:

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, cast
 
 import ray
 
-from rayreduce.runtime.capture import Capture, slot_folder
-from rayreduce.runtime.fetch import Fetcher
-from rayreduce.runtime.heartbeat import Heartbeat, Pulse, kill_children
 from rayreduce.runtime.shuffle import Stored
+from rayreduce.runtime.slot.capture import Capture, slot_folder
+from rayreduce.runtime.slot.fetch import Fetcher
+from rayreduce.runtime.slot.heartbeat import Heartbeat, Pulse, kill_children
 from rayreduce.scheduler import events
 from rayreduce.scheduler.commands import Launch
 from rayreduce.spec.work import Cause, Failure
@@ -52,7 +52,7 @@ class Slot:
     def stream(self, launch: Launch, fresh: Mapping[str, Any]) -> Iterator[Any]:
         """Run an attempt. Yield each segment, which becomes the tracker's object, then the Outcome.
 
-        A slot keeps a kit for each job: "package", "workplace", "profile", "shared" and "inputs".
+        A slot keeps a kit for each job: "package", "environment", "profile", "shared" and "inputs".
         Only the parts that have changed since its last attempt of the job come in `fresh`.
         """
         from rayreduce.runtime.attempt import context_of, perform
@@ -70,8 +70,8 @@ class Slot:
                 with pulse.waiting():
                     kit["package"] = ray.get(kit["package"])
             with ExitStack() as stack:
-                if kit["workplace"]:
-                    stack.enter_context(kit["workplace"].entered())
+                if kit["environment"]:
+                    stack.enter_context(kit["environment"].entered())
                 launch = replace(launch, shared=kit["shared"])
                 work = perform(launch, kit["package"], fetcher, pulse.ctx, kit["profile"])
                 stack.enter_context(closing(work))

@@ -1,0 +1,1 @@
+"""In the driver: submitting a job to the JobTracker, and following it."""

@@ -1,0 +1,1 @@
+"""In the JobTracker: one actor for the cluster, which decides and holds no data."""

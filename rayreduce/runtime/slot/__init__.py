@@ -1,0 +1,1 @@
+"""In a slot: a process that runs one attempt at a time."""
