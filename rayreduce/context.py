@@ -14,6 +14,7 @@ Counters = dict[str, dict[str, int | float]]
 _Item = TypeVar("_Item")
 
 MAX_COUNTERS = 10_000  # they travel with every task's report, so they cannot be one per record
+MAX_COUNTER_NAME = 1000
 
 
 class Counter:
@@ -98,6 +99,11 @@ class TaskContext:
             return found
         if not (isinstance(group, str) and isinstance(name, str)):
             raise RayReduceError(f"A counter's group and name are text, not {group!r}, {name!r}.")
+        if len(group) + len(name) > MAX_COUNTER_NAME:
+            raise RayReduceError(
+                f"A counter's group and name may have {MAX_COUNTER_NAME:,} characters together. "
+                f"One begins {f'{group}.{name}'[:60]!r} and has {len(group) + len(name):,}."
+            )
         if len(self._counters) >= MAX_COUNTERS:
             raise RayReduceError(
                 f"A task made more than {MAX_COUNTERS:,} counters. Yield such counts as records."

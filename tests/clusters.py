@@ -123,3 +123,11 @@ def actors(*classes):
 def in_tracker(function):
     """`function(tracker)`, called inside the JobTracker."""
     return ray.get(Tracker.of(session.current()).start().__ray_call__.remote(function))
+
+
+def in_tasktrackers(function):
+    """`function(tasktracker)`, called inside each. Their answers."""
+    if session.current().embedded:
+        return [in_tracker(lambda tracker: function(tracker._fleet.own))]
+    handles = (ray.get_actor(each["Name"], session.NAMESPACE) for each in actors("TaskTracker"))
+    return ray.get([handle.__ray_call__.remote(function) for handle in handles])

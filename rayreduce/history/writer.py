@@ -42,6 +42,9 @@ class Writer:
         self._waiting_size = self._logged = self._written = 0
         self._events: IO[bytes] | None = None
         self._intact = True
+
+    def open(self) -> None:
+        archive = self._archive
         with suppress(OSError):
             self._events = self._open()
         if time.monotonic() > _next_pruning.get(archive, 0):

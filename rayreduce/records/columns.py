@@ -28,7 +28,7 @@ from numpy.typing import NDArray
 
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.guard import guarded
-from rayreduce.records.arrays import from_numpy, leaves
+from rayreduce.records.arrays import from_numpy, leaves, to_numpy
 
 PICKLED = pa.struct([("pickled object", pa.large_binary())])
 
@@ -210,8 +210,10 @@ def adopt(column: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 
 def row_sizes(column: pa.Array) -> NDArray[np.int64] | int:
-    """About how many bytes each row takes: one number, if they are all alike."""
+    """About how many bytes each row takes, by its own value: one number, if all are alike."""
     kind = column.type
+    if isinstance(kind, pa.BaseExtensionType):
+        return row_sizes(adopt(column.storage))
     if is_bytes(kind):
         return np.diff(byte_ranges(column)[0]) + 8
     if pa.types.is_struct(kind):
@@ -219,8 +221,16 @@ def row_sizes(column: pa.Array) -> NDArray[np.int64] | int:
         for position in range(len(kind)):
             total = total + row_sizes(adopt(column.field(position)))
         return total
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        item: int = column.values.nbytes // max(len(column.values), 1) + 1
-        offsets: NDArray[np.int64] = column.offsets.to_numpy().astype(np.int64)
-        return np.diff(offsets * item) + 8
-    return int(column.nbytes) // max(len(column), 1)
+    if pa.types.is_map(kind):
+        return row_sizes(column.view(pa.list_(kind.field(0))))
+    if hasattr(column, "value_lengths"):
+        lengths = to_numpy(column.value_lengths().cast(pa.int64()).fill_null(0), np.int64)
+        items = row_sizes(adopt(column.flatten()))
+        if isinstance(items, int):
+            sizes = lengths * max(items, 1)
+        else:
+            sizes = np.diff(np.append(0, np.cumsum(items))[np.cumsum(lengths)], prepend=0)
+        return np.asarray(sizes + 8)
+    if pa.types.is_nested(kind) or kind == pa.null():
+        return int(column.nbytes) // max(len(column), 1)
+    return int(kind.bit_width) // 8

@@ -1,6 +1,8 @@
-"""How the JobTracker makes and ends its actors."""
+"""How the trackers make, call and end actors."""
 
 import asyncio
+import traceback
+from collections.abc import Awaitable, Callable
 from functools import cache
 from typing import Any
 
@@ -18,5 +20,20 @@ def on_node(node: str) -> dict[str, Any]:
     return {"num_cpus": 0, "label_selector": {"ray.io/node-id": node}}
 
 
+def ask(tasktracker: Any, method: str, *args: Any) -> Any:
+    """Call a TaskTracker, given its own actor or that of the JobTracker in which it lives."""
+    return tasktracker.for_tasktracker.remote(method, *args)
+
+
 def kill(actor: Any) -> None:
     asyncio.get_running_loop().run_in_executor(None, ray.kill, actor)
+
+
+async def repeat(chore: Callable[[], Awaitable[None]], seconds: Callable[[], float]) -> None:
+    """Do a chore for ever. A failure, as of a passing call to Ray, goes to the actor's log."""
+    while True:
+        await asyncio.sleep(seconds())
+        try:
+            await chore()
+        except Exception:
+            traceback.print_exc()

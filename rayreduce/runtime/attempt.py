@@ -1,45 +1,70 @@
 """From a `Launch` to the task that it names. Both runners come through here."""
 
-from collections.abc import Generator, Iterable
+from collections.abc import Generator
+from typing import TypeVar
+
+import msgspec
 
 from rayreduce import tasks
 from rayreduce.context import TaskContext
+from rayreduce.errors import RayReduceError
 from rayreduce.runtime.profiling import profiled
 from rayreduce.scheduler.commands import Launch
 from rayreduce.scheduler.status import Kind
-from rayreduce.spec.work import Delivery, Segment, StagePlan, TaskReport
+from rayreduce.shuffle.segment import Inputs, Segment
+from rayreduce.spec.work import StagePlan, TaskReport
 
 Result = StagePlan | TaskReport | bool | None
+T = TypeVar("T", StagePlan, TaskReport)
 
 
 def perform(
     launch: Launch,
     package: bytes,
-    inputs: Iterable[Delivery],
+    inputs: Inputs,
     ctx: TaskContext,
+    *,
     profile: bool = False,
+    compress: bool = False,
 ) -> Generator[Segment, None, Result]:
     """Yield a map's segments, and return the task's result. Only a reduce reads `inputs`."""
-    work = _task(launch, package, inputs, ctx)
+    work = _task(launch, package, inputs, ctx, compress)
     return profiled(work) if profile else work
 
 
 def _task(
-    launch: Launch, package: bytes, inputs: Iterable[Delivery], ctx: TaskContext
+    launch: Launch, package: bytes, inputs: Inputs, ctx: TaskContext, compress: bool
 ) -> Generator[Segment, None, Result]:
-    stage = launch.attempt.stage
+    stage, shared = launch.attempt.stage, launch.shared
     match launch.attempt.kind:
         case Kind.PLAN:
-            return tasks.run_plan(package, stage, ctx)
+            return _checked(tasks.run_plan(package, stage, ctx))
         case Kind.MAP:
-            return (yield from tasks.run_map(package, stage, launch.shared, launch.splits, ctx))
+            work = tasks.run_map(package, stage, shared, launch.splits, compress, ctx)
+            return _checked((yield from work))
         case Kind.REDUCE:
-            return tasks.run_reduce(package, stage, launch.shared, inputs, ctx)
+            return _checked(tasks.run_reduce(package, stage, shared, launch.reducers, inputs, ctx))
         case Kind.COMMIT:
             tasks.run_commit(package, stage, launch.files, ctx)
             return None
         case Kind.ABORT:
             return tasks.run_abort(package, ctx)
+
+
+def _checked(result: T) -> T:
+    """A copy that has the declared types and no others. The trackers, which all jobs share, then
+    meet nothing that the user's code made."""
+    try:
+        plain = msgspec.to_builtins(result, builtin_types=(bytes,), enc_hook=_as_text)
+        return msgspec.convert(plain, type(result))
+    except (msgspec.ValidationError, TypeError) as error:
+        raise RayReduceError(f"The job gave a value of the wrong type: {error}") from None
+
+
+def _as_text(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{type(value).__name__} is not text or a number.")
+    return "".join(value)
 
 
 def context_of(launch: Launch) -> TaskContext:

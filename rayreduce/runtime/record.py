@@ -6,11 +6,12 @@ second, and closes it. The record answers from memory, and feeds the history and
 
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor, Future
 from dataclasses import replace
 from heapq import nlargest
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rayreduce.history.archive import Archive
 from rayreduce.history.entries import Summary
@@ -30,23 +31,51 @@ POLL_SECONDS = 0.5
 ATTEMPT_LOG_LIMIT = 64 * KiB  # characters: an attempt's first and last words
 JOB_LOG_LIMIT = 16 * MiB
 _LAST_WORDS = 2 * KiB  # all that is kept of an attempt once the job's limit is reached
-_STREAM_LIMIT = 4 * MiB  # what a slow driver may fall behind
+_TRANSCRIPT_LIMIT = 4 * MiB  # what a slow driver may fall behind
+_BACKLOG_LIMIT = 32 * MiB  # and a slow disk
 _GAP = "\n[some output is left out]\n"
 _HOT_LINES = 20
 _REST = 100  # times as long as a save took, so that one with 100,000 partitions is made seldom
 _LONGEST_REST = 5
 
 
+class Transcript:
+    """The latest of what all attempts have printed, for drivers to show."""
+
+    def __init__(self) -> None:
+        self._pieces: deque[str] = deque()
+        self._size = self._dropped = 0
+
+    def add(self, text: str) -> None:
+        self._pieces.append(text)
+        self._size += len(text)
+        while self._size > _TRANSCRIPT_LIMIT:
+            self._size -= len(self._pieces.popleft())
+            self._dropped += 1
+
+    def since(self, cursor: int) -> tuple[str, int]:
+        """What has been added since an earlier call, and the next cursor."""
+        skip = cursor - self._dropped
+        text = "".join(islice(self._pieces, max(skip, 0), None))
+        return (_GAP if skip < 0 else "") + text, self._dropped + len(self._pieces)
+
+
 class JobRecord:
-    def __init__(self, job: str, scheduler: Scheduler) -> None:
+    def __init__(self, job: str, scheduler: Scheduler, disk: Executor | None = None) -> None:
+        """With `disk`, which must have one thread, no call here waits for a file."""
         self.id = job
+        self.archive: Archive | None = None
+        """The one in which it is recorded."""
+        self.transcript = Transcript()
         self.final: JobStatus | None = None
         self.logs: dict[AttemptId, str] = {}
         self._scheduler = scheduler
         self._attempts: list[AttemptRecord] = []
         self._logged = 0
-        self._stream: deque[str] = deque()
-        self._streamed = self._stream_start = 0
+        self._disk = disk
+        self._handed_over = self._written = 0  # characters printed
+        self._last_save: Future[None] | None = None
+        self._is_asked_to_stop = False
         self._settings: tuple[StageSettings, ...] = ()
         self._profile: dict[HotLine, float] = defaultdict(float)
         self._redactor = Redactor()
@@ -63,18 +92,20 @@ class JobRecord:
         archive = archive or Archive.here()
         if submission.recorded and archive.size:
             variables = (submission.runtime_env or {}).get("env_vars", {})
-            self._redactor.learn(
+            self._write(
+                self._redactor.learn,
                 environment_secrets()
                 | environment_secrets(variables)
                 | url_secrets(submission.output)
-                | set(submission.secrets)
+                | set(submission.secrets),
             )
-            self._writer = Writer(archive, self.id, self._redactor)
+            self.archive, self._writer = archive, Writer(archive, self.id, self._redactor)
+            self._write(self._writer.open)
 
-    def open_request(self, request: "JobRequest") -> None:
-        self.open(request.submission, request.archive)
+    def open_request(self, request: "JobRequest", archive: Archive) -> None:
+        self.open(request.submission, archive)
         if request.environment:
-            self._redactor.learn(environment_secrets(request.environment.environ))
+            self._write(self._redactor.learn, environment_secrets(request.environment.environ))
         else:
             from rayreduce.runtime.jobtracker.metrics import metrics
 
@@ -83,7 +114,7 @@ class JobRecord:
     def meet(self, node: str, address: str, secrets: Iterable[str]) -> None:
         """A cluster's node is about to work for the job. These are its environment's secrets."""
         self._addresses[node] = address
-        self._redactor.learn(secrets)
+        self._write(self._redactor.learn, secrets)
 
     def status(self) -> JobStatus:
         return self.final or self._completed(self._scheduler.status(self.id))
@@ -98,19 +129,10 @@ class JobRecord:
         limit = ATTEMPT_LOG_LIMIT if self._logged < JOB_LOG_LIMIT else _LAST_WORDS
         self.logs[attempt] = log = shorten(before + text, limit)
         self._logged += len(log) - len(before)
-        self._stream.append(text)
-        self._streamed += len(text)
-        while self._streamed > _STREAM_LIMIT:
-            self._streamed -= len(self._stream.popleft())
-            self._stream_start += 1
-        if writer := self._writer:
-            writer.printed(attempt, text)
-
-    def printed_since(self, cursor: int) -> tuple[str, int]:
-        """What all attempts have printed since an earlier call, and the next cursor."""
-        skip = cursor - self._stream_start
-        text = "".join(islice(self._stream, max(skip, 0), None))
-        return (_GAP if skip < 0 else "") + text, self._stream_start + len(self._stream)
+        self.transcript.add(text)
+        if (writer := self._writer) and self._handed_over - self._written < _BACKLOG_LIMIT:
+            self._handed_over += len(text)
+            self._write(self._write_printed, writer, attempt, text)
 
     def reported(self, result: object) -> None:
         """An attempt has succeeded with this result."""
@@ -121,6 +143,8 @@ class JobRecord:
         """Save what is new, and say whether another process has asked for the job to stop."""
         if self.final or not (self._writer or self._metrics):
             return False
+        if self._last_save and not self._last_save.done():
+            return False
         if time.monotonic() >= self._next_save:
             began, running, seen = time.thread_time(), self._saved_running, len(self._saved)
             attempts = self._scheduler.attempts(self.id, since=seen, also=running)
@@ -128,16 +152,31 @@ class JobRecord:
             self._save(self.status(), dict(zip(positions, attempts, strict=True)))
             rest = min(_REST * (time.thread_time() - began), _LONGEST_REST)
             self._next_save = time.monotonic() + rest
-        return self._writer is not None and self._writer.is_asked_to_stop()
+        if self._writer:
+            self._last_save = self._write(self._look_for_stop, self._writer)
+        return self._is_asked_to_stop
 
     def close(self, status: JobStatus) -> JobStatus:
         """The job has ended, and the record takes over from the scheduler."""
         self._attempts = self._scheduler.attempts(self.id)
-        final = self._completed(status)
-        self._save(final, dict(enumerate(self._attempts)))  # a rollback changes an old ending
-        self.final, self._writer, self._saved = final, None, []
+        self.final = self._completed(status)
         self._scheduler.forget(self.id)
-        return final
+        self._save(self.final, dict(enumerate(self._attempts)))  # a rollback changes an old ending
+        self._writer, self._saved = None, []
+        return self.final
+
+    def _write(self, work: Callable[..., None], *args: Any) -> Future[None] | None:
+        if self._disk:
+            return self._disk.submit(work, *args)
+        work(*args)
+        return None
+
+    def _write_printed(self, writer: Writer, attempt: AttemptId, text: str) -> None:
+        self._written += len(text)
+        writer.printed(attempt, text)
+
+    def _look_for_stop(self, writer: Writer) -> None:
+        self._is_asked_to_stop = writer.is_asked_to_stop()
 
     def _completed(self, status: JobStatus) -> JobStatus:
         hottest = nlargest(_HOT_LINES, self._profile.items(), key=lambda item: item[1])
@@ -154,8 +193,8 @@ class JobRecord:
             if not a.ending or a.ending != saved[at] or a.message
         }
         if self._writer:
-            summary = Summary(status, time.time(), nodes, self._addresses)
-            self._writer.save(summary, list(changed.values()))
+            summary = Summary(status, time.time(), nodes, dict(self._addresses))
+            self._write(self._writer.save, summary, list(changed.values()))
         if self._metrics:
             self._metrics.attempts_ended(
                 a for at, a in changed.items() if a.ending and not saved[at]

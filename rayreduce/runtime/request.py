@@ -8,6 +8,8 @@ from rayreduce.runtime.sharing import SharedPaths
 from rayreduce.scheduler.status import Checkpoint
 from rayreduce.spec.work import Submission
 
+TRACKER_NAME = "JobTracker"
+
 PROTOCOL = 2
 """Raised whenever drivers, trackers and slots of two releases could not work together."""
 

@@ -37,8 +37,9 @@ class Attempts:
     def open(self, stage: int, wave: Wave, task: Task, node: Node, *, speculative: bool) -> Attempt:
         world = self._world
         starved = any(one.ending is Ending.OUT_OF_MEMORY for one in task.attempts)
+        number = task.attempts[-1].id.number + 1 if task.attempts else 0
         attempt = Attempt(
-            AttemptId(self._job, stage, task.kind, task.index, len(task.attempts)),
+            AttemptId(self._job, stage, task.kind, task.index, number),
             task,
             node,
             cores=node.cores if starved else min(wave.cores_each, node.cores),
@@ -53,6 +54,14 @@ class Attempts:
         self.holding[attempt.id] = attempt, wave
         self.cores += attempt.cores
         world.cluster.take(node, attempt.cores)
+        return attempt
+
+    def adopt(self, name: AttemptId, task: Task, node: Node, seconds: float) -> Attempt:
+        """An attempt that succeeded under an earlier scheduler, which has its record."""
+        now, where = self._world.now, locality(task, node, self._world.cluster)
+        attempt = Attempt(name, task, node, 0, where, False, now - seconds, now)
+        attempt.ending = Ending.SUCCEEDED
+        task.attempts.append(attempt)
         return attempt
 
     def judge(self, attempt: Attempt, ending: Ending, message: str = "") -> None:

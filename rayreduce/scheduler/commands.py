@@ -4,6 +4,7 @@ from bisect import bisect_right
 from dataclasses import dataclass, field
 
 from rayreduce.scheduler.status import AttemptId, Checkpoint, JobStatus
+from rayreduce.shuffle.partitions import Span
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +20,9 @@ class Launch:
     inputs: tuple[AttemptId, ...] = field(default=(), repr=False)
     """For a reduce: the attempts whose segments it reads, in map order. Look them up at once,
     since a later command may release them. Reduces get the very same tuple until a map runs
-    again, so an index by partition can be kept for as long as `inputs is` the last one."""
+    again, so where they are can be kept for as long as `inputs is` the last one."""
+    reducers: int = 0
+    """For a reduce: how many the stage has, which may differ from its plan."""
     files: tuple[str, ...] = field(default=(), repr=False)
     """For a commit: what the winning attempts wrote, in task order, maps before reduces."""
 
@@ -42,16 +45,18 @@ class Homes:
 
     starts: tuple[int, ...]
     nodes: tuple[str, ...]
+    total: int
+    """How many partitions there are."""
 
-    def of(self, partitions: range) -> tuple[str, ...]:
-        """The homes of a segment's partitions."""
+    def of(self, span: Span) -> tuple[str, ...]:
+        partitions = span.among(self.total)
         first = bisect_right(self.starts, partitions.start) - 1
         return self.nodes[first : bisect_right(self.starts, partitions.stop - 1)]
 
 
 @dataclass(frozen=True, slots=True)
 class Prefetch:
-    """Begin to copy each segment of a map to `homes.of(segment.partitions)`.
+    """Begin to copy each segment of a map to `homes.of(segment.span)`.
 
     It is a hint that needs no answer, and a cluster of one node gets none.
     """
@@ -92,3 +97,15 @@ class Finish:
 
 
 Command = Launch | Kill | Prefetch | Release | Journal | Finish
+
+
+def job_of(command: Command) -> str:
+    match command:
+        case Launch(attempt=attempt) | Kill(attempt=attempt) | Prefetch(source=attempt):
+            return attempt.job
+        case Release():
+            return command.sources[0].job
+        case Journal():
+            return command.checkpoint.job
+        case Finish():
+            return command.status.id

@@ -1,9 +1,11 @@
 """The scheduler: routes each event to its job, then shares the free cores among the jobs."""
 
-from collections.abc import Iterable
+import traceback
+from collections.abc import Callable, Iterable
 from heapq import heapify, heappop, heapreplace
 from itertools import count
 from math import inf
+from typing import Any
 
 from rayreduce.scheduler.attempts import World
 from rayreduce.scheduler.commands import Command, Release
@@ -14,6 +16,7 @@ from rayreduce.scheduler.events import (
     AttemptSucceeded,
     CancelRequested,
     Event,
+    JobBroke,
     JobSubmitted,
     NodeJoined,
     NodeLeft,
@@ -48,13 +51,13 @@ class Scheduler:
         if patrolling:
             self._next_patrol = now + world.policy.patrol_every
             for job in self._active:
-                job.patrol()
+                _guarded(job, job.patrol)
         else:
             self._apply(event)
         self._dispatch()
         if patrolling:
             for job in self._active:
-                job.speculate()
+                _guarded(job, job.speculate)
         commands, world.commands = world.commands, []
         return commands
 
@@ -91,33 +94,39 @@ class Scheduler:
             case _ if isinstance(event, AttemptEnded):
                 self._ended(event)
             case NodeJoined(node=name):
+                for job in () if name in cluster.nodes else self._active:
+                    job.node_joined()
                 cluster.join(name, event.cores, event.rack)
                 self._world.freed.append(name)
             case NodeLeft(node=name):
                 if node := cluster.nodes.get(name):
                     cluster.leave(name)
                     for job in self._active:
-                        job.node_left(node)
+                        _guarded(job, job.node_left, node, event.detail)
             case NodeUnfit(job=name):
-                if self._jobs.get(name) in self._active:
-                    self._jobs[name].node_unfit(event.node, event.reason)
+                if (named := self._jobs.get(name)) and named in self._active:
+                    _guarded(named, named.node_unfit, event.node, event.reason)
             case JobSubmitted(submission=submission):
                 if submission.id not in self._jobs:
                     job = self._jobs[submission.id] = Job(submission, event.checkpoint, self._world)
                     self._active[job] = 0
+                    _guarded(job, job.begin, event.outputs)
+            case JobBroke(job=name):
+                if (named := self._jobs.get(name)) and not named.is_stopping:
+                    named.break_down(event.error)
             case CancelRequested(job=name):
-                if name in self._jobs:
-                    self._jobs[name].cancel(event.reason)
+                if named := self._jobs.get(name):
+                    _guarded(named, named.cancel, event.reason)
             case OutputLost(sources=sources):
                 for job in self._active:
-                    job.output_lost(sources)
+                    _guarded(job, job.output_lost, sources)
 
     def _ended(self, event: AttemptEnded) -> None:
         name = event.attempt
         job = self._jobs.get(name.job)
         if job and (held := job.attempts.holding.get(name)):
             if held[0].ending is None:
-                job.ended(*held, event)
+                _guarded(job, job.ended, *held, event)
                 return
             job.attempts.close(held[0])
         # It was killed or written off, unless this is the winner's report a second time.
@@ -133,6 +142,8 @@ class Scheduler:
             attempt.start_time = self._world.now
         if isinstance(event, AttemptStarted):
             attempt.slot = event.slot
+            if event.waited is not None:
+                attempt.start_time = min(attempt.launch_time + event.waited, self._world.now)
         else:
             attempt.fraction = min(max(attempt.fraction, event.fraction), 1.0)
             attempt.message = event.status
@@ -158,8 +169,22 @@ class Scheduler:
         heapify(claims)
         while claims and world.cluster.free:
             _, _, order, job = claims[0]
-            if job.launch_next():
+            if _guarded(job, job.launch_next):
                 turn = self._active[job] = next(self._turns)
                 heapreplace(claims, (job.attempts.cores, turn, order, job))
             else:
                 heappop(claims)
+
+
+def fault_of_ours(error: BaseException) -> str:
+    told = "".join(traceback.format_exception(error))
+    return f"rayreduce could not go on with the job.\n{told}"
+
+
+def _guarded(job: Job, step: Callable[..., bool | None], *args: Any) -> bool | None:
+    """Whatever goes wrong in a job's step ends that job alone."""
+    try:
+        return step(*args)
+    except Exception as error:
+        job.break_down(fault_of_ours(error))
+        return None

@@ -5,6 +5,7 @@ first. Events that are late, repeated or about something unknown are harmless.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rayreduce.scheduler.status import AttemptId, Checkpoint
 from rayreduce.spec.work import Failure, StagePlan, Submission, TaskReport
@@ -31,6 +32,7 @@ class NodeLeft:
     """Its attempts and the map output that it made are gone. No `Kill` follows."""
 
     node: str
+    detail: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,11 +47,29 @@ class NodeUnfit:
     reason: str
 
 
+class HeldOutput(NamedTuple):
+    """A map that succeeded under an earlier JobTracker, and whose node still has its segments."""
+
+    attempt: AttemptId
+    node: str
+    report: TaskReport
+
+
 @dataclass(frozen=True, slots=True)
 class JobSubmitted:
     submission: Submission
     checkpoint: Checkpoint | None = None
     """The last one journalled, when a restarted tracker takes the job up again."""
+    outputs: tuple[HeldOutput, ...] = ()
+    """All that the nodes hold for the job then. Each is met by a `Release`, sooner or later."""
+
+
+@dataclass(frozen=True, slots=True)
+class JobBroke:
+    """The runtime cannot go on with the job. It fails, unless it is stopping already."""
+
+    job: str
+    error: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +93,8 @@ class AttemptStarted:
 
     attempt: AttemptId
     slot: str = ""
+    waited: float | None = None
+    """How long after its launch that was, since the event itself may come later."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,7 +145,7 @@ class FetchFailed:
 
     attempt: AttemptId
     sources: tuple[AttemptId, ...]
-    """The members of `Launch.inputs` that it found missing: one at least."""
+    """The members of `Launch.inputs` that it found missing, or some of them."""
     corrupt: bool = False
     """The data was there but damaged, which counts against the node that made it."""
 
@@ -143,6 +165,7 @@ Event = (
     | NodeLeft
     | NodeUnfit
     | JobSubmitted
+    | JobBroke
     | CancelRequested
     | OutputLost
     | AttemptStarted

@@ -1,5 +1,6 @@
 """One job's life: each stage's plan, maps, reduces and commit, or else an abort."""
 
+from collections.abc import Iterable
 from math import inf
 
 from rayreduce.scheduler import verdicts
@@ -11,6 +12,7 @@ from rayreduce.scheduler.events import (
     AttemptFailed,
     AttemptSucceeded,
     FetchFailed,
+    HeldOutput,
     SlotDied,
 )
 from rayreduce.scheduler.ledger import Ledger
@@ -42,11 +44,40 @@ class Job:
         self._restored = checkpoint is not None
         self._installs = bool(submission.runtime_env)
         self._maps_stuck_since = inf
-        self._go_on()
+
+    def begin(self, outputs: Iterable[HeldOutput]) -> None:
+        """Go on from the checkpoint, with the map output that has outlived an earlier scheduler."""
+        if plan := self._ledger.checkpoint.plan:
+            self._begin_stage(plan)
+        else:
+            self._go_on()
+        # The latest attempt at each map is kept, so that later ones get numbers that are new.
+        unused = [
+            output.attempt
+            for output in sorted(outputs, key=lambda output: -output.attempt.number)
+            if not self._adopt(output)
+        ]
+        if unused:
+            self._world.commands.append(Release(tuple(unused)))
+
+    def _adopt(self, output: HeldOutput) -> bool:
+        name, stage, node = output.attempt, self.stage, self._world.cluster.nodes.get(output.node)
+        if not (stage and node and name.stage == self._ledger.index):
+            return False
+        if (task := stage.maps.tasks[name.task]).winner:
+            return False
+        stage.maps.queue.discard(task)
+        attempt = self.attempts.adopt(name, task, node, sum(output.report.seconds.values()))
+        self._task_done(stage, stage.maps, attempt, output.report)
+        return True
 
     @property
     def finished(self) -> bool:
         return self._ledger.end_time is not None
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._ledger.checkpoint.outcome != "running"
 
     def status(self) -> JobStatus:
         return self._ledger.status(self.stage)
@@ -99,7 +130,8 @@ class Job:
         elif task.kind is Kind.MAP:
             launch = Launch(name, node.id, self.stage.shared, task.input.splits)
         else:
-            launch = Launch(name, node.id, self.stage.shared, inputs=self.stage.inputs())
+            inputs, reducers = self.stage.inputs(), len(wave.tasks)
+            launch = Launch(name, node.id, self.stage.shared, inputs=inputs, reducers=reducers)
         self._world.commands.append(launch)
 
     # What happens to attempts
@@ -139,8 +171,7 @@ class Job:
             self._task_done(self.stage, wave, attempt, result)
         elif attempt.task.kind is Kind.PLAN:
             assert isinstance(result, StagePlan)
-            self.stage, self._chore = Stage(result, self._nodes, self._policy), None
-            self._commit_if_complete(self.stage)
+            self._begin_stage(result)
         elif attempt.task.kind is Kind.COMMIT or (result is True and self._ledger.publishing):
             self._ledger.committed(self._world.now)
             self._go_on()
@@ -148,22 +179,23 @@ class Job:
             self._finish()
 
     def _task_done(self, stage: Stage, wave: Wave, attempt: Attempt, report: TaskReport) -> None:
-        if wave is stage.reduces:
-            wave.accept(attempt, report, self._world.now)
-        else:
-            if stage.contradicts(attempt.task, report):
-                self._roll_back(stage)
-            wave.accept(attempt, report, self._world.now)
-            stage.begin_shuffle()
-            if stage.homes is None:
+        if wave is stage.maps and stage.contradicts(attempt.task, report):
+            self._roll_back(stage)
+        wave.accept(attempt, report, self._world.now)
+        maps, reduces = stage.maps.totals, stage.reduces.totals
+        counters = self._ledger.earlier_counters + len(maps.counters) + len(reduces.counters)
+        error = verdicts.after_counting(counters, maps.counts + reduces.counts, self._policy)
+        if wave is stage.maps:
+            stage.begin_reducing()
+            if not stage.reduces.tasks:
                 self._world.commands.append(Release((attempt.id,)))
             elif len(self._world.cluster.nodes) > 1:
                 self._world.commands.append(Prefetch(attempt.id, stage.homes))
-            settings = self._ledger.settings
-            if error := verdicts.after_map(wave.totals, settings, all_done=wave.all_done):
-                self._fail(error)
-                return
-        self._commit_if_complete(stage)
+            error = error or verdicts.after_map(maps, self._ledger.settings, all_done=wave.all_done)
+        if error:
+            self._fail(error)
+        else:
+            self._commit_if_complete(stage)
 
     def _roll_back(self, stage: Stage) -> None:
         running = list(stage.reduces.running.values())
@@ -199,8 +231,12 @@ class Job:
 
     # Losses
 
-    def node_left(self, node: Node) -> None:
-        why = f"node {node.id} was lost"
+    def node_joined(self) -> None:
+        if self.stage:
+            self.stage.gain_home()
+
+    def node_left(self, node: Node, detail: str) -> None:
+        why = f"node {node.id} was lost" + (detail and f" ({detail})")
         here = [held for held in self.attempts.holding.values() if held[0].node is node]
         running = [(attempt, wave) for attempt, wave in here if attempt.ending is None]
         for attempt, _ in running:
@@ -226,7 +262,7 @@ class Job:
         for node in self._nodes.readmit(self._world.now):
             self.offer(node)
         if not self.finished and (reason := self._nodes.stranded()):  # no abort can run either
-            if self._ledger.checkpoint.outcome == "running":
+            if not self.is_stopping:
                 self._halt("failed", reason)
             if self._restored or any(
                 one.ending is Ending.SUCCEEDED or one.node.id not in self._nodes.unfit
@@ -302,11 +338,17 @@ class Job:
     # From one step to the next
 
     def cancel(self, reason: str) -> None:
-        if self._ledger.checkpoint.outcome == "running" and not self._ledger.publishing:
+        if not self.is_stopping and not self._ledger.publishing:
             self._stop("cancelled", reason)
 
+    def break_down(self, error: str) -> None:
+        """Fail without a look at the stage, whose state is in doubt."""
+        if not self.finished:
+            self._release_stage()
+            self._fail(error)
+
     def _fail(self, error: str) -> None:
-        if self._ledger.checkpoint.outcome == "running":
+        if not self.is_stopping:
             self._stop("failed", error)
         else:
             self._ledger.abort_failed(error)
@@ -323,6 +365,12 @@ class Job:
         self.attempts.kill_all(Ending.CANCELLED)
         self._ledger.stopped(self.stage, outcome, error, self._world.now)
         self._release_stage()
+
+    def _begin_stage(self, plan: StagePlan) -> None:
+        self.stage, self._chore = Stage(plan, self._nodes, self._policy), None
+        self._ledger.planned(plan)
+        self._world.commands.append(Journal(self._ledger.checkpoint))
+        self._commit_if_complete(self.stage)
 
     def _commit_if_complete(self, stage: Stage) -> None:
         if stage.complete:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from rayreduce.scheduler.stage import Stage
 from rayreduce.scheduler.status import Checkpoint, JobState, JobStatus, Kind, StageStatus
 from rayreduce.scheduler.totals import add_counters
-from rayreduce.spec.work import StageSettings, Submission
+from rayreduce.spec.work import StagePlan, StageSettings, Submission
 
 _JOB_COUNTERS = ("maps", "reduces", "data_local_maps", "failed_attempts", "speculative_attempts")
 
@@ -15,6 +15,8 @@ class Ledger:
         self._submission = replace(submission, package=b"")
         self.checkpoint = checkpoint
         self.end_time: float | None = None
+        self.earlier_counters = 0
+        """How many counters the stages before the current one had."""
         self._stage_began = now
         self._counts: dict[str, int | float] = dict.fromkeys(_JOB_COUNTERS, 0)
         """Of the current stage, since its status was last put in the checkpoint."""
@@ -48,6 +50,11 @@ class Ledger:
 
     def count(self, counter: str) -> None:
         self._counts[counter] += 1
+
+    def planned(self, plan: StagePlan) -> None:
+        self.checkpoint = replace(self.checkpoint, plan=plan)
+        earlier = add_counters(*(status.counters for status in self.checkpoint.stages))
+        self.earlier_counters = sum(map(len, earlier.values()))
 
     def completed(self, stage: Stage) -> None:
         stage.maps.totals.settle()
@@ -109,3 +116,13 @@ class Ledger:
         stages = (*at.stages[: self.index], status)
         self.checkpoint = Checkpoint(at.job, at.start_time, stages, committing, outcome, error)
         self._counts = dict.fromkeys(_JOB_COUNTERS, 0)
+
+
+def given_up(submission: Submission, checkpoint: Checkpoint, error: str, now: float) -> JobStatus:
+    """The last status of a job that no scheduler is to take up again."""
+    ledger = Ledger(submission, checkpoint, now)
+    if checkpoint.outcome == "running":
+        ledger.stopped(None, "failed", error, now)
+    ledger.abort_failed(error if checkpoint.outcome != "running" else "")
+    ledger.end_time = now
+    return ledger.status(None)

@@ -54,6 +54,9 @@ class TaskQueue:
                     line = self._hosted
         line.append(task)
 
+    def discard(self, task: Task) -> None:
+        self._waiting.discard(task)
+
     def offer(self, node: str) -> None:
         """Note that a core may have come free there."""
         if node in self._by_node:

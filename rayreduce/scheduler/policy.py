@@ -20,6 +20,9 @@ class Policy:
     kill_wait: float = 5
     """How long a killed attempt may stay silent before it is written off. A kill takes
     milliseconds unless the node itself is stuck."""
+    tracker_wait: float = 30
+    """How long a TaskTracker may stay silent before it is replaced, at the cost of its node's
+    map output. It outlasts a pause for swap or for a virtual machine's move."""
     give_way_wait: float = 5
     """How long a rerun map may go without a core before a reduce gives up its own. It is longer
     than both waits for locality, which end by themselves."""
@@ -29,6 +32,10 @@ class Policy:
     max_losses: int = 10
     """How often one task, or its output, may be lost through no fault of its own. Past that it
     is probably what kills the nodes."""
+    max_counters: int = 100_000
+    """The most counters in a job, each of which is in every status that is asked for."""
+    max_counts: int = 50_000_000
+    """The most values of counters in a stage. Each task's are kept, in case it runs again."""
     commit_attempts: int = 4
     """The least tries for a commit or an abort: `max_attempts=1` speaks of the user's code."""
     strikes: int = 3

@@ -10,6 +10,7 @@ from rayreduce.scheduler.speculation import Pace
 from rayreduce.scheduler.status import AttemptId, Ending, Kind, Locality, Progress, StageStatus
 from rayreduce.scheduler.task import Attempt, Task
 from rayreduce.scheduler.totals import Totals, nest
+from rayreduce.shuffle.partitions import Span, fitted
 from rayreduce.spec.work import StagePlan, TaskReport
 
 
@@ -61,18 +62,19 @@ class Stage:
 
     def __init__(self, plan: StagePlan, nodes: NodeChooser, policy: Policy) -> None:
         self.shared = plan.shared
-        self._nodes = nodes
+        self._nodes, self._partition_size = nodes, plan.partition_size
         maps = [Task(Kind.MAP, index, one, one.hosts) for index, one in enumerate(plan.maps)]
         reduces = [Task(Kind.REDUCE, index) for index in range(plan.reducers)]
         self.maps = Wave(maps, TaskQueue(nodes, policy.node_wait, policy.rack_wait), policy)
         self.reduces = Wave(reduces, TaskQueue(nodes), policy)
-        self.homes: Homes | None = None
+        self.is_reducing = False
+        """Whether all maps have been done once, which settles the number of reduces."""
+        self._homes: Homes | None = None
         self._inputs: tuple[AttemptId, ...] | None = None
         # Large splits go first, lest one of them be all that is left at the end.
         for task in sorted(maps, key=lambda task: -task.input.size.bit_length()):
             self.maps.queue.add(task)
-        if not maps:
-            self.begin_shuffle()
+        self.begin_reducing()
 
     @property
     def complete(self) -> bool:
@@ -85,15 +87,29 @@ class Stage:
         """
         if self.maps.all_done:
             return self.reduces
-        return self.maps if self.homes is None or self.reduces.queue else None
+        return self.maps if not self.is_reducing or self.reduces.queue else None
 
-    def begin_shuffle(self) -> None:
-        """Share the partitions out among the nodes that are here by now, and queue the reduces."""
-        if self.homes is None and self.reduces.tasks:
-            self.homes = _share_out(len(self.reduces.tasks), list(self._nodes.usable()))
-            for task in self.reduces.tasks:
-                task.hosts = self.homes.of(range(task.index, task.index + 1))
-                self.reduces.queue.add(task)
+    @property
+    def homes(self) -> Homes:
+        """The partitions, shared out among the nodes that are here."""
+        if self._homes is None:
+            self._homes = _share_out(len(self.reduces.tasks), list(self._nodes.usable()))
+        return self._homes
+
+    def begin_reducing(self) -> None:
+        """Queue the reduces, if their time has come."""
+        reduces = self.reduces
+        if self.is_reducing or not (self.maps.all_done and reduces.tasks):
+            return
+        self.is_reducing, count = True, len(reduces.tasks)
+        if self._partition_size:
+            size = int(self.maps.totals.counters.get(("task", "shuffle_bytes"), 0))
+            count = fitted(count, size, self._partition_size)
+        if count != len(reduces.tasks):
+            reduces.tasks, self._homes = [Task(Kind.REDUCE, index) for index in range(count)], None
+        for task in reduces.tasks:
+            task.hosts = self.homes.of(Span(task.index, task.index + 1, count))
+            reduces.queue.add(task)
 
     def inputs(self) -> tuple[AttemptId, ...]:
         if self._inputs is None:
@@ -116,12 +132,17 @@ class Stage:
         self._inputs = None
         self.maps.reopen(source.task)
 
+    def gain_home(self) -> None:
+        """A node has joined. Once the reduces are queued, it simply takes those that wait."""
+        if not self.is_reducing:
+            self._homes = None
+
     def lose_home(self, node: str) -> None:
         """Its partitions go to their neighbours' home."""
-        if self.homes and node in self.homes.nodes:
-            homes = zip(self.homes.starts, self.homes.nodes, strict=True)
+        if (old := self._homes) and node in old.nodes:
+            homes = zip(old.starts, old.nodes, strict=True)
             left = {home: start for start, home in homes if home != node}
-            self.homes = Homes((0, *list(left.values())[1:]), tuple(left))
+            self._homes = Homes((0, *list(left.values())[1:]), tuple(left), old.total)
 
     def contradicts(self, task: Task, report: TaskReport) -> bool:
         """Whether a map's new output differs from its last, which reduces may have read."""
@@ -161,4 +182,4 @@ def _share_out(partitions: int, nodes: list[Node]) -> Homes:
     for node in nodes:  # a later node takes the place of one whose share came to nothing
         homes[partitions * cores_before // cores] = node.id
         cores_before += node.cores
-    return Homes(tuple(homes), tuple(homes.values()))
+    return Homes(tuple(homes), tuple(homes.values()), partitions)

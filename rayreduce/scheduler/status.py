@@ -5,7 +5,7 @@ from enum import StrEnum
 from typing import Literal, NamedTuple
 
 from rayreduce.context import Counters
-from rayreduce.spec.work import StageSettings
+from rayreduce.spec.work import StagePlan, StageSettings
 
 JobState = Literal["running", "succeeded", "failed", "cancelled"]
 
@@ -193,8 +193,8 @@ class NodeStatus:
 class Checkpoint:
     """With its Submission, all that a new scheduler needs to finish a job.
 
-    Map output dies with the tracker that held its references, so a stage that had not reached
-    its commit starts over.
+    A stage that had not reached its commit keeps its plan, and the maps whose output the nodes
+    still hold. Its reduces start over.
     """
 
     job: str
@@ -206,3 +206,5 @@ class Checkpoint:
     outcome: JobState = "running"
     """Once "failed" or "cancelled", only the abort remains."""
     error: str | None = None
+    plan: StagePlan | None = field(default=None, repr=False)
+    """Of the stage after `stages`, while its maps and reduces run."""

@@ -62,6 +62,8 @@ class Totals:
         self.results: dict[int, Result] = {}
         self.counters: dict[CounterName, int | float] = {}
         self.seconds: dict[str, int | float] = {}
+        self.counts = 0
+        """How many values of counters the results hold."""
         self._bad_records: dict[int, tuple[str, ...]] = {}  # of the earliest tasks that have any
         self._replaced = False  # if so, a counter that only the earlier result had is left at zero
 
@@ -118,6 +120,7 @@ class Totals:
         return tuple(result.records_read if result else 0 for result in results)
 
     def _add(self, result: Result, sign: int = 1) -> None:
+        self.counts += sign * len(result.counters.values)
         result.counters.add_to(self.counters, sign)
         result.seconds.add_to(self.seconds, sign)
 

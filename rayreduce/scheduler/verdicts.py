@@ -1,5 +1,6 @@
 """When a job must fail, and what its owner is told. Each function gives the error, or None."""
 
+from rayreduce.scheduler.policy import Policy
 from rayreduce.scheduler.status import Ending, Kind
 from rayreduce.scheduler.task import Attempt, Task
 from rayreduce.scheduler.totals import Totals
@@ -52,6 +53,17 @@ def after_map(maps: Totals, settings: StageSettings, *, all_done: bool) -> str |
             *(f"  {record}" for record in maps.bad_records()),
         )
     )
+
+
+def after_counting(counters: int, counts: int, policy: Policy) -> str | None:
+    if counters > policy.max_counters:
+        return f"The job made more than {policy.max_counters:,} counters. Yield them as records."
+    if counts > policy.max_counts:
+        return (
+            f"The stage's tasks have more than {policy.max_counts:,} counters between them. "
+            "Yield such counts as records, or raise split_size."
+        )
+    return None
 
 
 def _name(task: Task) -> str:

@@ -4,7 +4,6 @@ All of it is plain data. User code and formats travel only inside the `bytes` fi
 nothing but a task opens.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -64,24 +63,8 @@ class StagePlan:
     """Zero when the maps write the output themselves."""
     shared: bytes = field(default=b"", repr=False)
     """What every map and reduce needs from planning, such as the sampled key ranges."""
-
-
-class Segment(NamedTuple):
-    """A spill's records for a range of partitions: one object in the shuffle."""
-
-    partitions: range
-    data: Any
-    """A `pyarrow.Buffer`."""
-    continues: bool = False
-    """Whether it goes on with the sorted run of the segment before."""
-
-
-class Delivery(NamedTuple):
-    """The data of a segment that a reduce reads, and of those that continue it."""
-
-    first: Any
-    rest: Iterator[Any]
-    """Fetched one by one when asked for, by any one thread."""
+    partition_size: int = 0
+    """If it is set, `reducers` is a guess, which gives way to what suits the map output."""
 
 
 class HeavyKey(NamedTuple):

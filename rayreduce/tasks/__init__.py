@@ -3,7 +3,7 @@
 A record's way, by module:
 
     plan      InputFormat -> splits -> maps
-    map       reading -> mapper -> combiner -> partitioner -> spills, cut into `segments`
+    map       reading -> mapper -> combiner -> partitioner -> spills, cut into segments
     reduce    segments -> sort and merge -> groups -> reducer -> writing
     commit    the winning attempts' files -> the output folder
 

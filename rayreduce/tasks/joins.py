@@ -57,7 +57,8 @@ class KeyCensus:
     def __init__(self) -> None:
         self._seen: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
 
-    def add(self, route: int, families: list[tuple[str, str]]) -> None:
+    def add(self, label: tuple[int, list[tuple[str, str]]]) -> None:
+        route, families = label
         for place, name in families:
             self._seen[place][route].add(name)
 

@@ -10,6 +10,9 @@ from rayreduce.context import TaskContext
 from rayreduce.records.batch import Batch
 from rayreduce.records.grouping import joined
 from rayreduce.records.merging import FAN_IN, sorting_cost
+from rayreduce.shuffle.cutting import cut_segments
+from rayreduce.shuffle.partitions import Span, grown
+from rayreduce.shuffle.segment import Segment, position_of
 from rayreduce.sizes import MiB
 from rayreduce.spec.job import JobSpec
 from rayreduce.spec.partitioners import (
@@ -18,7 +21,7 @@ from rayreduce.spec.partitioners import (
     Partitioner,
     RangePartitioner,
 )
-from rayreduce.spec.work import Segment, TaskReport
+from rayreduce.spec.work import TaskReport
 from rayreduce.tasks.combining import Combining
 from rayreduce.tasks.counting import counted, start_counters
 from rayreduce.tasks.joins import key_families
@@ -26,7 +29,6 @@ from rayreduce.tasks.package import opened
 from rayreduce.tasks.plan import Shared
 from rayreduce.tasks.reading import BadRecords, read_splits
 from rayreduce.tasks.roles import mapper_of, sort_keys_of
-from rayreduce.tasks.segments import cut_segments
 from rayreduce.tasks.writing import AttemptOutput
 
 _REHEARSED_PASSES = (1, 2, 0)  # a real job may combine a record any number of times
@@ -34,7 +36,7 @@ _LEAST_TO_MERGE = 64 * MiB  # of task_memory: with less, a run's segments would 
 
 
 def run_map(
-    package: bytes, stage: int, shared: bytes, splits: bytes, context: TaskContext
+    package: bytes, stage: int, shared: bytes, splits: bytes, compress: bool, context: TaskContext
 ) -> Generator[Segment, None, TaskReport]:
     """Yield the segments of each spill or, in a map-only job, write a part."""
     with (
@@ -62,11 +64,13 @@ def run_map(
             joining = job.reducer is not None and len(this.routes) > 1
             passes = _REHEARSED_PASSES[context.partition % 3] if program.rehearsal else 1
             spiller = _Spiller(job, plan, route_number if joining else None, passes, context)
-            for segment in context.timed("spill", spiller.segments(mapped)):
-                checksum.update(segment.data)
-                context.counter("task", "shuffle_bytes").add(segment.data.size)
+            segments = context.timed("spill", spiller.segments(mapped, compress))
+            for number, segment in enumerate(segments):
+                checksum.update(segment.data.checksum.to_bytes(8))
+                context.counter("task", "shuffle_bytes").add(segment.data.raw_size)
+                position = position_of(context.partition, context.attempt, number)
                 with context.phase("shuffle"):
-                    yield segment
+                    yield segment._replace(position=position)
 
         context.counter("task", "bad_records").add(bad.count)
         return TaskReport(
@@ -91,20 +95,21 @@ class _Spiller:
     ) -> None:
         self._job, self._plan, self._route, self._context = job, plan, route, context
         self._combine = Combining(job, context, passes)
-        self._partitioner = _partitioner_of(job, plan.bounds)
+        self._partitioner = partitioner_of(job, plan.bounds)
         self._buffer: list[Batch] = []
         self._sorted_size: int | None = None
+        self._spilled = 0  # bytes
 
-    def segments(self, batches: Iterator[Batch]) -> Iterator[Segment]:
+    def segments(self, batches: Iterator[Batch], compress: bool) -> Iterator[Segment]:
         filled, is_first = 0, True
         for batch in batches:
             self._buffer.append(batch)
             if (filled := filled + sorting_cost(batch)) >= self._job.memory:
-                yield from self._spill(is_only=False)
+                yield from self._spill(compress, is_only=False)
                 filled, is_first = 0, False
-        yield from self._spill(is_only=is_first)
+        yield from self._spill(compress, is_only=is_first)
 
-    def _spill(self, *, is_only: bool) -> Iterator[Segment]:
+    def _spill(self, compress: bool, *, is_only: bool) -> Iterator[Segment]:
         context = self._context
         if self._buffer:
             self._buffer = self._combine(self._drain())
@@ -112,15 +117,30 @@ class _Spiller:
             return
         spill, label = self._drain(), None
         context.counter("task", "spilled_records").add(len(spill))
-        partitions = self._partitioner.assign(spill.keys, context.reducers)
+        self._spilled += spill.nbytes
+        count = self._partition_count()
+        partitions = self._partitioner.assign(spill.keys, count)
         if self._route is not None:
             label = self._route, key_families(spill.keys, self._partitioner)
         self._sorted_size = self._sorted_size or self._size_to_merge(spill, is_only)
         for segment in cut_segments(
-            spill, partitions, context.reducers, self._job.memory, label, self._sorted_size
+            [spill.keys, spill.values],
+            partitions,
+            Span(0, count, count),
+            memory=self._job.memory,
+            label=label,
+            compress=compress,
+            sorted_size=self._sorted_size,
         ):
             context.tick()
             yield segment
+
+    def _partition_count(self) -> int:
+        """What the stage will need, if its other maps give as much as this one has."""
+        plan = self._plan
+        if not plan.partition_size:
+            return plan.reducers
+        return grown(plan.reducers, self._spilled * plan.maps, plan.partition_size)
 
     def _size_to_merge(self, spill: Batch, is_only: bool) -> int | None:
         """The size of sorted segments, if the reduces had better merge those than spill to disk.
@@ -130,6 +150,7 @@ class _Spiller:
         job, cost = self._job, sorting_cost(spill)
         maps, reducers = self._plan.maps, self._plan.reducers
         can_merge = job.memory >= _LEAST_TO_MERGE and not sort_keys_of(job)
+        can_merge &= not self._plan.partition_size  # a run is for one known reduce
         are_few = maps <= FAN_IN and (is_only or reducers == 1)
         if not (can_merge and are_few and cost * maps > job.memory * reducers):
             return None
@@ -141,7 +162,7 @@ class _Spiller:
         return joined(batches)
 
 
-def _partitioner_of(job: JobSpec, bounds: pa.Array | None) -> Partitioner:
+def partitioner_of(job: JobSpec, bounds: pa.Array | None) -> Partitioner:
     partitioner = job.partitioner or HashPartitioner()
     if isinstance(partitioner, RangePartitioner):
         return RangePartitioner(bounds=bounds)

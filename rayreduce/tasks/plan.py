@@ -17,8 +17,10 @@ from rayreduce.context import TaskContext
 from rayreduce.errors import RayReduceError, shown
 from rayreduce.formats.protocols import InputSplit, OutputFormat
 from rayreduce.fs.threads import concurrently
+from rayreduce.shuffle.partitions import WORKSTATION, reducers_for
 from rayreduce.sizes import KiB, MiB
-from rayreduce.spec.partitioners import RangePartitioner
+from rayreduce.spec.job import JobSpec
+from rayreduce.spec.partitioners import HashPartitioner, RangePartitioner
 from rayreduce.spec.program import Stage
 from rayreduce.spec.work import MapPlan, StagePlan
 from rayreduce.tasks.commit import begin_stage
@@ -29,9 +31,7 @@ from rayreduce.tasks.writing import AttemptOutput
 
 MAX_MAPS = 2_000_000
 
-_WORKSTATION = 16  # tasks: a modest input gets this many, unless they would be tiny
-_MOST_REDUCERS = 10_000  # each is told of every map
-_SMALLEST_SPLIT, _SMALLEST_PARTITION, _LARGEST_SHARE = 2 * MiB, 4 * MiB, 128 * MiB
+_SMALLEST_SPLIT, _LARGEST_SHARE = 2 * MiB, 128 * MiB
 _REQUEST = 64 * KiB  # what it costs to ask an object store for a file, in bytes that could be read
 
 
@@ -50,6 +50,8 @@ class Shared(NamedTuple):
 
     maps: int
     reducers: int
+    partition_size: int
+    """As in `StagePlan`."""
     bounds: pa.Array | None
     column_types: pa.Schema | None
     """Of the job's input, if it has any and the output format can use them."""
@@ -72,8 +74,10 @@ def run_plan(package: bytes, stage: int, context: TaskContext) -> StagePlan:
             with AttemptOutput(program, stage, context):  # for side files, which are not kept
                 bounds = RangePartitioner.fit(sample_keys(this, wholes, context), reducers).bounds
         types = inherited_types(program, stage, wholes)
-        shared = pickle.dumps(Shared(len(maps), reducers, bounds, types))
-        return StagePlan(tuple(map(_plan_of, maps)), reducers, shared)
+        is_hashed = type(this.job.partitioner or HashPartitioner()) is HashPartitioner
+        size = _partition_size(this.job) if this.job.reducers is None and is_hashed else 0
+        shared = pickle.dumps(Shared(len(maps), reducers, size, bounds, types))
+        return StagePlan(tuple(map(_plan_of, maps)), reducers, shared, size)
 
 
 def is_tiny(stage: Stage, context: TaskContext) -> bool:
@@ -92,7 +96,7 @@ def lay_out(stage: Stage, wholes: list[tuple[int, InputSplit]], context: TaskCon
     # Many tiny objects are as much work as a few large ones.
     least = [_REQUEST if count > 1 and not stage.job.split_size else 0 for count in threads]
     weight = sum(max(whole.length, floor) for (_, whole), floor in zip(wholes, least, strict=True))
-    usual = min(max(ceil(weight / _WORKSTATION), _SMALLEST_SPLIT), _LARGEST_SHARE)
+    usual = min(max(ceil(weight / WORKSTATION), _SMALLEST_SPLIT), _LARGEST_SHARE)
 
     def cut(found: tuple[int, InputSplit]) -> tuple[int, Iterable[InputSplit]]:
         format, whole = formats[found[0]], found[1]
@@ -118,11 +122,13 @@ def lay_out(stage: Stage, wholes: list[tuple[int, InputSplit]], context: TaskCon
     total = sum(whole.length for _, whole in wholes)
     reducers = stage.job.reducers
     if reducers is None:
-        modest = min(ceil(total / _SMALLEST_PARTITION), _WORKSTATION)
-        # A quarter of a task's memory is about what it can sort without spilling.
-        share = min(max(stage.job.memory // 4, _LARGEST_SHARE // 4), _LARGEST_SHARE)
-        reducers = min(max(modest, ceil(total / share), 1), _MOST_REDUCERS)
+        reducers = reducers_for(total, _partition_size(stage.job))
     return Layout(maps, reducers)
+
+
+def _partition_size(job: JobSpec) -> int:
+    """A quarter of a task's memory is about what it can sort without spilling."""
+    return min(max(job.memory // 4, _LARGEST_SHARE // 4), _LARGEST_SHARE)
 
 
 def _check_count(maps: list[Map]) -> None:
@@ -137,7 +143,7 @@ def _plan_of(task: Map) -> MapPlan:
         label += f" and {len(rest):,} more"
     elif start := getattr(first, "start", 0):
         label += f" from {start:,}"
-    size = sum(split.length for split in task.splits)
+    size = int(sum(split.length for split in task.splits))
     return MapPlan(cloudpickle.dumps(tuple(task)), size, tuple(_best_hosts(task.splits)), label)
 
 

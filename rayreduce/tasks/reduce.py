@@ -2,36 +2,33 @@
 
 import heapq
 import pickle
-from collections.abc import Iterable, Iterator
-from itertools import chain
+from collections.abc import Iterator
 
 import numpy as np
 
 from rayreduce.context import TaskContext
 from rayreduce.errors import brief
-from rayreduce.records.batch import Batch
 from rayreduce.records.columns import to_python
-from rayreduce.records.grouping import Groups, concat_batches
+from rayreduce.records.grouping import Groups
 from rayreduce.records.merging import Sorter
-from rayreduce.sizes import MiB
+from rayreduce.shuffle.gathering import Gatherer
+from rayreduce.shuffle.segment import Inputs
 from rayreduce.spec.roles import Transform
-from rayreduce.spec.work import Delivery, HeavyKey, TaskReport
+from rayreduce.spec.work import HeavyKey, TaskReport
 from rayreduce.tasks.counting import counted, start_counters
 from rayreduce.tasks.joins import KeyCensus
+from rayreduce.tasks.map import partitioner_of
 from rayreduce.tasks.package import opened
 from rayreduce.tasks.plan import Shared
 from rayreduce.tasks.roles import reducer_of, sort_keys_of
-from rayreduce.tasks.segments import open_segment
 from rayreduce.tasks.writing import AttemptOutput
 
-_MAX_PINNED = 32 * MiB  # of segments that are held for the sake of a slice
 _HEAVY_KEYS = 5
 
 
 def run_reduce(
-    package: bytes, stage: int, shared: bytes, inputs: Iterable[Delivery], context: TaskContext
+    package: bytes, stage: int, shared: bytes, reducers: int, inputs: Inputs, context: TaskContext
 ) -> TaskReport:
-    """`inputs` are the segments that hold this partition, in map order."""
     with (
         opened(package, stage, context) as program,
         AttemptOutput(program, stage, context) as output,
@@ -39,14 +36,15 @@ def run_reduce(
         this = program.stage(stage)
         job = this.job
         plan: Shared = pickle.loads(shared)
-        context.reducers = plan.reducers
+        context.reducers = reducers
         start_counters(context)
         reducer = reducer_of(job)
         census, tally = KeyCensus(), _Tally(reducer, context)
+        gatherer = Gatherer(context, partitioner_of(job, plan.bounds).assign, census.add)
 
         with Sorter(job.memory, sort_keys_of(job), context.tick) as sorter:
             with context.phase("sort"):
-                _fill(sorter, context.timed("shuffle", inputs), job.memory, census, context)
+                gatherer.fill(sorter, inputs, job.memory)
             census.check(this)
             groups = tally.watch(context.timed("sort", sorter.groups()), sorter.records)
             reduced = context.timed("reducer", reducer.transform(groups))
@@ -62,34 +60,6 @@ def run_reduce(
             seconds=dict(context.seconds),
             heavy_keys=tally.heavy_keys(),
         )
-
-
-def _fill(
-    sorter: Sorter, inputs: Iterable[Delivery], memory: int, census: KeyCensus, context: TaskContext
-) -> None:
-    """Small slices are copied out, so that their segments can go."""
-    slices: list[Batch] = []
-    pinned, limit = 0, min(memory // 8, _MAX_PINNED)
-    for data, rest in inputs:
-        context.tick()
-        share = open_segment(data, context.partition)
-        if share.label:
-            census.add(*share.label)
-        is_slice = share.fraction <= 0.9 and not (share.weight and share.in_spill)
-        if slices and (pinned > limit or not is_slice):
-            sorter.add(concat_batches(slices))
-            slices, pinned = [], 0
-        if share.weight and share.in_spill:
-            later = (open_segment(each, context.partition).records for each in rest)
-            first = iter([share.records])  # which lets go of it once it is read
-            sorter.add_run(chain(first, later), share.in_spill, share.weight)
-        elif not is_slice:
-            sorter.add(share.records)
-        elif share.records:
-            slices.append(share.records)
-            pinned += len(data)
-    if slices:
-        sorter.add(concat_batches(slices))
 
 
 class _Tally:

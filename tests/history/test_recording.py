@@ -68,6 +68,7 @@ def test_a_job_runs_though_its_history_cannot_be_written(home, run):
 def test_a_full_disk_does_not_make_a_success_a_failure(home, run):
     done = replace(run(tally()).status, id="full")
     history = writer.Writer(Archive.here(), done.id, Redactor())
+    history.open()
     history.save(Summary(replace(done, state="running"), 0), [])
     (home / "history/full.new").symlink_to("/dev/full")
     history.save(Summary(done, 0), [])

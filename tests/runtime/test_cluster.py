@@ -12,8 +12,9 @@ import pytest
 import ray
 import ray.autoscaler.v2.sdk
 import ray.autoscaler.v2.utils
-from clusters import Cluster, actors, in_tracker, wait_until
+from clusters import Cluster, actors, in_tasktrackers, in_tracker, wait_until
 from gates import Gate, is_running
+from sabotage import segments_of
 from tallies import (
     assert_each_once,
     assert_merged,
@@ -120,17 +121,18 @@ class TestTwoNodes:
         def mapper(offset, line):
             if rr.context().partition == 3:
                 gate.wait()
-            yield int(line), os.urandom(500).hex()
+            yield int(line), os.urandom(500)
 
-        def copies(tracker):
-            (job,) = tracker._jobs.values()
-            places = [each.place for stored in job.shuffle.outputs.values() for each in stored]
+        def copies(tasktracker):
+            places = [segment.data for segment in segments_of(tasktracker)]
             found = ray.experimental.get_local_object_locations(places)
             return [len(each["node_ids"]) for each in found.values()]
 
-        job = rr.Job(mapper, reducers=2, split_size=400, speculative=False)
+        job = rr.Job(
+            mapper, lambda key, _: [(key, 1)], reducers=2, split_size=400, speculative=False
+        )
         handle = job.submit(numbers, output)
-        wait_until(lambda: in_tracker(copies) == [2, 2, 2])
+        wait_until(lambda: [n for some in in_tasktrackers(copies) for n in some] == [2, 2, 2])
         gate.open()
         assert len(list(handle.result().records())) == 200
 
@@ -147,6 +149,42 @@ class TestTwoNodes:
             rr.Client().job(job).result()
         assert not output.exists()
         assert_right(mine.result())
+
+    def test_a_restarted_jobtracker_runs_no_finished_map_again(
+        self, numbers, output, gate, tmp_path
+    ):
+        def note(task):
+            with open(tmp_path / "maps", "a") as file:
+                file.write(f"{task.partition}")
+
+        job = tally(note, lambda task: task.partition % 2 and gate.wait(), True, reducers=6)
+        handle = job.submit(numbers, output)
+        held = gate.arrivals(2)
+        (tracker,) = actors("JobTracker")
+        os.kill(tracker["Pid"], signal.SIGKILL)
+        wait_until(lambda: not any(is_running(each.pid) for each in held))
+        gate.open()
+        assert_each_once(result := handle.result())
+        assert sorted((tmp_path / "maps").read_text()) == list("0123")
+        assert result.counters["test"]["mapped"] == 200
+        wait_until(lambda: in_tasktrackers(segments_of) == [[], []])
+
+    def test_segments_that_cross_nodes_are_compressed_and_merged(self, tmp_path, output, gate):
+        def mapper(_, line):
+            yield int(line), "text " * 1000
+
+        def reducer(key, values):
+            gate.wait()
+            yield key, len(next(values))
+
+        numbers = write_numbers(tmp_path / "numbers", maps=200, lines=2)
+        job = rr.Job(mapper, reducer, reducers=120, split_size=16, speculative=False)
+        handle = job.submit(numbers, output)
+        gate.arrivals(2)
+        sizes = in_tasktrackers(lambda tasktracker: [s.size for s in segments_of(tasktracker)])
+        gate.open()
+        assert sorted(handle.result().records()) == sorted((str(n), "5000") for n in range(400))
+        assert min(map(len, sizes)) == 1 and sum(map(sum, sizes)) < 400 * 5000 / 10
 
     def test_a_wrong_token_is_refused(self, cluster):
         script = "import rayreduce as rr; rr.Client()"
@@ -184,7 +222,7 @@ class TestLosingNodes:
     @pytest.fixture(scope="class", autouse=True)
     @classmethod
     def _eager_speculation(cls, cluster):
-        Tracker.of(session.current()).start(Policy(straggler_age=0.5))
+        Tracker.of(session.current()).start(Policy(straggler_age=0.5, tracker_wait=5))
 
     def test_a_straggler_is_overtaken_on_another_node(self, numbers, output, gate):
         def in_map(task):
@@ -228,12 +266,13 @@ class TestLosingNodes:
         self, cluster, numbers, output, gate, tmp_path
     ):
         mapping = Gate(tmp_path / "mapping")
-        in_tracker(lambda tracker: setattr(tracker, "_prefetch", lambda _: None))
         handle = overfull(mapping.wait, gate.wait, reducers=2).submit(numbers, output)
         mapping.arrivals(2)  # one on each node
+        in_tracker(
+            lambda jt: [setattr(job, "prefetch", lambda *_: None) for job in jt._jobs.values()]
+        )
         mapping.open()
         gate.arrivals(2)
-        in_tracker(lambda tracker: delattr(tracker, "_prefetch"))
         cluster.kill(cluster.nodes[1])
         gate.open()
         assert_merged(result := handle.result())
@@ -241,6 +280,26 @@ class TestLosingNodes:
         assert result.counters["job"]["failed_attempts"] == 0
         cluster.add_node()
         wait_until(lambda: len(rr.Client().nodes()) == 2)
+
+    @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+    def test_a_lost_tasktracker_is_replaced_and_only_its_maps_run_again(
+        self, numbers, output, gate, tmp_path, how
+    ):
+        mapping = Gate(tmp_path / "mapping")
+        job = tally(lambda _: mapping.wait(), lambda _: gate.wait(), scatter=True, reducers=6)
+        handle = job.submit(numbers, output)
+        mapping.arrivals(2)
+        mapping.open()
+        gate.arrivals(2)
+        lost = actors("TaskTracker")[0]
+        node = lost["Address"]["NodeID"]
+        there = {a.id.task for a in handle.attempts() if a.id.kind == "map" and a.node == node}
+        os.kill(lost["Pid"], how)
+        gate.open()
+        assert_each_once(result := handle.result())
+        assert endings(handle, "map").keys() == there
+        assert result.counters["job"]["failed_attempts"] == 0
+        wait_until(lambda: not is_running(lost["Pid"]) and len(rr.Client().nodes()) == 2)
 
     def test_two_jobs_share_the_slots(self, tmp_path):
         source = write_numbers(tmp_path / "many", maps=60)

@@ -8,18 +8,19 @@ import signal
 import subprocess
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import ray
-from clusters import actors, in_tracker, wait_until
+from clusters import actors, in_tasktrackers, in_tracker, wait_until
 from gates import Gate, is_running
+from sabotage import replace_data, segments_of, with_a_bit_flipped
 from tallies import assert_each_once, assert_right, endings, overfull, tally, write_numbers
 
 import rayreduce as rr
 from rayreduce import session
 from rayreduce.runtime.jobtracker.journal import Journal
-from rayreduce.scheduler.events import OutputLost
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -58,7 +59,7 @@ def is_lost(place):
     return isinstance(place.future().exception(), ray.exceptions.ObjectLostError)
 
 
-def lose_output(handle, task):
+def lose_output(task):
     """Swap a map's segments for an object that Ray has lost."""
 
     @ray.remote(num_cpus=0)
@@ -70,13 +71,7 @@ def lose_output(handle, task):
     (lost,) = ray.get(owner.put.remote())
     ray.kill(owner)
 
-    def swap(tracker, job=handle.id):
-        shuffle = tracker._jobs[job].shuffle
-        (source,) = (source for source in shuffle.outputs if source.task == task)
-        shuffle.outputs[source] = [each._replace(place=lost) for each in shuffle.outputs[source]]
-        shuffle.release(())
-
-    in_tracker(swap)
+    in_tasktrackers(lambda tasktracker: replace_data(tasktracker, lambda _: lost, task))
     return lost
 
 
@@ -89,7 +84,7 @@ def test_vanished_map_output_is_made_again(numbers, output, gate, scatter):
     job = padded(tally(in_reduce=in_reduce, scatter=scatter, reducers=5))
     handle = job.submit(numbers, output, runner="ray")
     gate.arrivals(2)  # one reduce is done, and two have yet to fetch
-    lost = lose_output(handle, task=2)
+    lost = lose_output(task=2)
     wait_until(lambda: is_lost(lost))
     gate.open()
     result = handle.result()
@@ -99,18 +94,12 @@ def test_vanished_map_output_is_made_again(numbers, output, gate, scatter):
     (assert_each_once if scatter else assert_right)(result)
 
 
-def test_a_reduce_waits_for_a_slow_fetch_until_its_source_is_written_off(numbers, output, gate):
+def test_a_reduce_waits_for_a_slow_fetch_past_its_timeout(numbers, output, gate, tmp_path):
     @ray.remote(num_cpus=0)
-    def never():
-        time.sleep(1000)
-
-    stalled = never.remote()
-
-    def stall(tracker):
-        (job,) = tracker._jobs.values()
-        source = next(iter(job.shuffle.outputs))
-        job.shuffle.outputs[source] = [job.shuffle.outputs[source][0]._replace(place=stalled)]
-        return source
+    def slowly(data):
+        while not (tmp_path / "deliver").exists():
+            time.sleep(0.01)
+        return data
 
     def in_map(task):
         while first(task, partition=3) and not (gate.folder / "open").exists():
@@ -119,14 +108,49 @@ def test_a_reduce_waits_for_a_slow_fetch_until_its_source_is_written_off(numbers
 
     handle = tally(in_map, reducers=1, task_timeout=2).submit(numbers, output, runner="ray")
     wait_until(lambda: handle.status().stages[0].maps.done == 3)
-    source = in_tracker(stall)
+    in_tasktrackers(lambda tasktracker: replace_data(tasktracker, slowly.remote, task=0))
     gate.open()
     wait_until(lambda: (last := handle.attempts()[-1]).id.kind == "reduce" and last.start_time)
-    wait_until(lambda: time.time() > handle.attempts()[-1].start_time + 3)  # past its timeout
-    in_tracker(lambda tracker: tracker._tell(OutputLost((source,))))
+    wait_until(lambda: time.time() > handle.attempts()[-1].start_time + 3)
+    (tmp_path / "deliver").touch()
     assert_right(handle.result())
-    assert endings(handle, "reduce") == {0: ["input lost", "succeeded"]}
-    ray.cancel(stalled, force=True)
+    assert not endings(handle, "reduce")
+
+
+@pytest.mark.parametrize("is_merged", [False, True])
+def test_damaged_map_output_is_made_again(tmp_path, output, gate, is_merged):
+    def in_reduce(task):
+        if task.attempt == 0:
+            gate.wait()
+
+    numbers = write_numbers(tmp_path / "numbers", maps=50, lines=4)
+    job = tally(in_reduce=in_reduce, reducers=100 if is_merged else 10, split_size=32)
+    handle = job.submit(numbers, output, runner="ray")
+    gate.arrivals(2)
+    (held,) = in_tasktrackers(lambda tasktracker: len(segments_of(tasktracker)))
+    assert held == (1 if is_merged else 50)
+    task = None if is_merged else 7
+    in_tasktrackers(lambda tasktracker: replace_data(tasktracker, with_a_bit_flipped, task))
+    gate.open()
+    assert_right(result := handle.result())
+    assert sorted(endings(handle, "map")) == (list(range(50)) if is_merged else [7])
+    assert any("damaged" in attempt.message for attempt in handle.attempts())
+    assert result.counters["job"]["failed_attempts"] == 0
+
+
+def test_any_number_of_dead_idle_slots_cost_a_job_nothing(numbers, output, tmp_path):
+    tally().run(numbers, tmp_path / "warm", runner="ray")
+
+    def fill_with_dead_slots(tasktracker):
+        pool = tasktracker._pools[""]
+        dead = pool._idle[0]
+        ray.kill(dead.actor)
+        pool._idle += [replace(dead, sent=type(dead.sent)()) for _ in range(15)]
+
+    in_tasktrackers(fill_with_dead_slots)
+    handle = tally(max_attempts=1).submit(numbers, output, runner="ray")
+    assert_right(handle.result())
+    assert {attempt.ending for attempt in handle.attempts()} == {"succeeded"}
 
 
 def test_map_output_outlives_its_slot_and_an_idle_slot_dies_for_free(numbers, tmp_path, gate):

@@ -127,11 +127,17 @@ class Driver:
             self.now += 0.5
             self.send(events.Tick())
 
-    def restart(self, **cores):
-        """A new tracker, with nothing but what this one journalled."""
+    def output(self, name):
+        report = TaskReport({"user": {"map": 1}})
+        return events.HeldOutput(self.id(name), self.node(name), report)
+
+    def restart(self, outputs=(), **cores):
+        """A new tracker, with nothing but what this one journalled and what the nodes hold."""
         new = Driver(**cores)
-        new.now, new.submissions = self.now, self.submissions
-        new.send(events.JobSubmitted(self.submissions["job"], self.sent("Journal")[-1].checkpoint))
+        new.now, new.submissions, new.reducers = self.now, self.submissions, self.reducers
+        new.held = {output.attempt for output in outputs}
+        checkpoint = self.sent("Journal")[-1].checkpoint
+        new.send(events.JobSubmitted(self.submissions["job"], checkpoint, tuple(outputs)))
         return new
 
     def drain(self):

@@ -72,9 +72,6 @@ class ModelJob:
     published: bool = False
     status: JobStatus | None = None
 
-    def recovery(self):
-        return events.JobSubmitted(self.submission, self.journal)
-
     def reach_commit_point(self, stage, files):
         assert self.stages[stage].committed in (None, files), "two different commits"
         self.stages[stage].committed = files
@@ -117,6 +114,10 @@ class Referee:
             self.holding.pop(event.attempt, None)
             if isinstance(event, events.AttemptSucceeded) and event.attempt.kind is Kind.MAP:
                 self.held.add(event.attempt)
+        elif isinstance(event, events.JobSubmitted):
+            self.seen["maps kept through a restart"] += len(event.outputs)
+            self.held.update(output.attempt for output in event.outputs)
+            self.launched.update(output.attempt for output in event.outputs)
         elif isinstance(event, events.NodeJoined):
             self.cores[event.node] = event.cores
         elif isinstance(event, events.NodeLeft):
@@ -228,7 +229,7 @@ def check_stage(stage):
     """Every task is in exactly one state: waiting, running or done."""
     if stage is None:
         return
-    for wave in (stage.maps, stage.reduces) if stage.homes else (stage.maps,):
+    for wave in (stage.maps, stage.reduces) if stage.is_reducing else (stage.maps,):
         running = {attempt.task for attempt in wave.running.values()}
         done = {task for task in wave.tasks if task.winner}
         assert len(done) == wave.done

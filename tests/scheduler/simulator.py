@@ -2,9 +2,10 @@
 
     python -m tests.scheduler.simulator FIRST_SEED COUNT
 
-Tasks fail, hang and straggle. Slots, nodes and the tracker die, and nodes given up for dead go on
-working. Messages are late, out of order and repeated. Some mappers send their records somewhere
-else on every attempt. `referee.Referee` judges each command, and each job's output.
+Tasks fail, hang and straggle. Slots, nodes and both kinds of tracker die or freeze, in mid-merge
+too, and nodes given up for dead go on working. Segments vanish and are damaged. Messages are late,
+out of order and repeated. Some mappers send their records somewhere else on every attempt.
+`referee.Referee` judges each command, and each job's output.
 """
 
 import heapq
@@ -22,6 +23,7 @@ from rayreduce.scheduler.status import Kind
 from rayreduce.spec.work import Cause, Failure, MapPlan, StagePlan, StageSettings, Submission
 
 from .referee import ModelJob, ModelStage, Referee
+from .tasktrackers import ModelTaskTracker, Unreadable
 
 POLICY = Policy(node_wait=1, patience=9, kill_wait=3, give_way_wait=3, straggler_age=2)
 TASK_TIMEOUT = 8  # longer than any honest attempt's silence, delays included
@@ -39,7 +41,8 @@ class Simulation:
         self.nodes = {}  # those alive, as they announce themselves
         self.zombies = set()  # given up for dead, but working
         self.running = {}
-        self.segments = {}  # a map attempt's node and the draw that it made
+        self.tasktrackers = {}  # by node, while it answers
+        self.made_on = {}  # each map attempt's node
         self.trouble = rng.choice((0.02, 0.08, 0.2))
         self.names = (f"node{number}" for number in itertools.count())
         for _ in range(rng.randint(1, 4)):
@@ -48,8 +51,8 @@ class Simulation:
         self.referee.jobs = self.jobs
         for job in self.jobs.values():
             self.after(rng.random() * 3, self.submit, job)
-        rarer = (self.add_node, self.resize_node, self.find_unfit, self.restart)
-        mishaps = (self.lose_node, self.lose_output) * 4 + rarer
+        rarer = (self.add_node, self.resize_node, self.find_unfit, self.restart, self.restart)
+        mishaps = (self.lose_node, self.lose_tasktracker, self.lose_output, self.damage) * 2 + rarer
         for _ in range(rng.randint(0, 8)):
             self.after(rng.random() ** 2 * TROUBLE_ENDS, rng.choice(mishaps))
         if rng.random() < 0.15:
@@ -74,6 +77,7 @@ class Simulation:
             assert self.now < DEADLINE, "a job hangs"
             action(*arguments)
         assert all(launch.node in self.zombies for launch in self.running.values())
+        assert all(tasktracker.is_empty() for tasktracker in self.tasktrackers.values())
         self.referee.check_nothing_is_left(self.scheduler)
         return self.referee.seen
 
@@ -112,26 +116,37 @@ class Simulation:
                 self.launch(command)
             elif isinstance(command, commands.Kill):
                 self.kill(command.attempt)
+            elif isinstance(command, commands.Release):
+                self.release(command.sources)
+            elif isinstance(command, commands.Finish):
+                self.release([one for one in self.made_on if one.job == command.status.id])
         self.referee.check_books(self.scheduler)
 
     def restart(self):
-        """The slots and the map output die with the tracker. Only the journal is left."""
+        """Running attempts stop. The journal is left, and the output of nodes that answer."""
         self.tracker += 1
         self.scheduler = Scheduler(POLICY)
         self.running.clear()
-        self.segments.clear()
         self.referee.restarted()
         for node in self.nodes:
+            if node not in self.tasktrackers or self.unlucky():
+                self.tasktrackers[node] = ModelTaskTracker()
             self.after(0, self.announce, node)
         for job in self.jobs.values():
             if job.submitted and not job.status:
-                self.after(0, self.deliver, job.recovery(), self.tracker)
+                self.after(0, self.recover, job, self.tracker)
+
+    def recover(self, job, tracker):
+        name, tasktrackers = job.submission.id, self.tasktrackers.items()
+        held = tuple(output for node, one in tasktrackers for output in one.held(name, node))
+        self.deliver(events.JobSubmitted(job.submission, job.journal, held), tracker)
 
     # Nodes
 
     def add_node(self):
         name = next(self.names)
         self.nodes[name] = events.NodeJoined(name, self.rng.randint(1, 3), self.rng.choice("xy"))
+        self.tasktrackers[name] = ModelTaskTracker()
         self.after(0, self.announce, name)
 
     def announce(self, node):
@@ -154,23 +169,65 @@ class Simulation:
             self.zombies.add(node)
         else:
             self.running = {id: one for id, one in self.running.items() if one.node != node}
-        self.segments = {id: made for id, made in self.segments.items() if made[0] != node}
+        self.tasktrackers.pop(node, None)
         self.send(events.NodeLeft(node), delay=self.rng.random() * 2)
         if not self.nodes or self.rng.random() < 0.3:
             self.add_node()
 
+    # TaskTrackers
+
+    def lose_tasktracker(self):
+        """It dies, which is noticed at once, or freezes."""
+        node = self.rng.choice(list(self.nodes))
+        if self.tasktrackers.pop(node, None):
+            self.referee.seen["TaskTrackers lost"] += 1
+            self.running = {id: one for id, one in self.running.items() if one.node != node}
+            self.after(self.rng.choice((0.1, 4)), self.replace_tasktracker, node)
+
+    def replace_tasktracker(self, node):
+        if node in self.nodes and node not in self.tasktrackers:
+            self.deliver(events.NodeLeft(node))
+            self.tasktrackers.setdefault(node, ModelTaskTracker())
+            self.announce(node)
+
+    def holders(self):
+        return [(name, one) for one in self.tasktrackers.values() for name in one.reports]
+
     def lose_output(self):
-        if held := [source for source in self.segments if source in self.referee.held]:
-            source = self.rng.choice(held)
-            del self.segments[source]
+        if held := [each for each in self.holders() if each[0] in self.referee.held]:
+            source, tasktracker = self.rng.choice(held)
+            tasktracker.release(source)
             if self.rng.random() < 0.3:
                 self.send(events.OutputLost((source,)))
+
+    def damage(self):
+        if held := self.holders():
+            source, tasktracker = self.rng.choice(held)
+            tasktracker.damage(source)
+
+    def release(self, sources):
+        for source in sources:
+            if tasktracker := self.tasktrackers.get(self.made_on.get(source)):
+                tasktracker.release(source)
+
+    def keep(self, launch, draw, report):
+        attempt = launch.attempt
+        if tasktracker := self.tasktrackers.get(launch.node):
+            self.made_on[attempt] = launch.node
+            tasktracker.add(attempt, draw, report)
+            for merge in tasktracker.indexes[attempt[:2]].begin_merges(3, is_last=False):
+                self.after(self.rng.random(), self.end_merge, tasktracker, attempt[:2], merge)
+
+    def end_merge(self, tasktracker, stage, merge):
+        lives = tasktracker in self.tasktrackers.values() and not self.unlucky()
+        is_done = lives and tasktracker.end_merge(stage, merge)
+        self.referee.seen["merges done" if is_done else "merges cut short"] += 1
 
     # Slots
 
     def launch(self, launch):
         attempt, rng = launch.attempt, self.rng
-        if launch.node not in self.nodes and launch.node not in self.zombies:
+        if launch.node not in self.tasktrackers and launch.node not in self.zombies:
             return
         self.running[attempt] = launch
         if attempt.kind is Kind.COMMIT and rng.random() < 0.5:
@@ -204,7 +261,18 @@ class Simulation:
             self.send(events.AttemptStopped(launch.attempt))
 
     def fetch(self, launch):
-        return [self.segments.get(source) for source in launch.inputs]
+        """Each map's draw, or else why not."""
+        draws, by_node = {}, {}
+        for source in launch.inputs:
+            by_node.setdefault(self.made_on.get(source), []).append(source)
+        try:
+            for node, sources in by_node.items():
+                if node not in self.tasktrackers:
+                    return Unreadable(sources[:1])
+                draws |= self.tasktrackers[node].read(sources)
+        except Unreadable as error:
+            return error
+        return [draws[source] for source in launch.inputs]
 
     def finish(self, launch, read):
         attempt = launch.attempt
@@ -212,16 +280,15 @@ class Simulation:
             return
         del self.running[attempt]
         read = read or self.fetch(launch)
-        if missing := [id for id, made in zip(launch.inputs, read, strict=True) if not made]:
-            noticed = tuple(missing[: self.rng.randint(1, 3)])
-            self.send(events.FetchFailed(attempt, noticed, corrupt=self.unlucky()))
+        if isinstance(read, Unreadable):
+            self.referee.seen["damaged segments read"] += read.corrupt
+            self.send(events.FetchFailed(attempt, tuple(read.sources), read.corrupt))
             return
-        result = self.work(launch, [draw for _, draw in read])  # written, whatever comes next
-        self.send(
-            self.mishap(attempt) if self.unlucky() else events.AttemptSucceeded(attempt, result)
-        )
+        succeeds = not self.unlucky()
+        result = self.work(launch, read, succeeds)  # written, whatever comes next
+        self.send(events.AttemptSucceeded(attempt, result) if succeeds else self.mishap(attempt))
 
-    def work(self, launch, draws):
+    def work(self, launch, draws, succeeds):
         attempt = launch.attempt
         job = self.jobs[attempt.job]
         stage = job.stages[attempt.stage]
@@ -230,9 +297,10 @@ class Simulation:
                 return stage.plan
             case Kind.MAP:
                 draw = 0 if stage.deterministic else self.rng.randrange(4)
-                if launch.node in self.nodes:
-                    self.segments[attempt] = launch.node, draw
-                return stage.map(attempt.task, draw)
+                report = stage.map(attempt.task, draw)
+                if succeeds and not job.status:
+                    self.keep(launch, draw, report)
+                return report
             case Kind.REDUCE:
                 return stage.reduce(attempt.task, draws)
             case Kind.COMMIT:

@@ -378,9 +378,23 @@ def test_25_a_restarted_tracker_keeps_completed_stages_and_their_counters():
     d.finish("m0")
     after = d.restart(a=2)
     assert after.status.stages[0] == d.status.stages[0]
-    assert after.id("plan").stage == 1
-    after.plan(maps=3, reducers=1)
+    assert after.running == ["m0", "m1"] and after.id("m0").stage == 1
     assert after.drain().counters["user"] == {"map": 5, "reduce": 3}
+
+
+def test_25_a_restarted_tracker_runs_no_map_whose_output_is_still_held():
+    d = Driver(a=1, b=1).start(maps=3, reducers=1)
+    d.fail("m1")
+    d.finish("m0")
+    d.finish("m1", "m2")
+    held = [d.output("m1.0"), d.output("m1.1"), d.output("m2"), d.output("m0")._replace(node="x")]
+    after = d.restart(held, a=1, b=1)
+    assert after.running == ["m0"]
+    assert after.held == {d.id("m1.1"), d.id("m2")}
+    after.finish("m0")
+    after.send(events.FetchFailed(after.id("r0"), (d.id("m1.1"),)))
+    assert after.running == ["m1.2"]
+    assert after.drain().counters["user"] == {"map": 3, "reduce": 1}
 
 
 def test_25_a_commit_is_journalled_first_so_a_replaced_tracker_never_gets_to_it():

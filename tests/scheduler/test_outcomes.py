@@ -10,7 +10,7 @@ from rayreduce.scheduler import events
 from rayreduce.scheduler.plain import from_plain, to_plain
 from rayreduce.scheduler.status import AttemptRecord, Ending, Locality, Progress
 from rayreduce.sizes import GiB, MiB
-from rayreduce.spec.work import Cause, HeavyKey
+from rayreduce.spec.work import Cause, HeavyKey, MapPlan, StagePlan
 
 from .driver import Driver, splits
 
@@ -264,3 +264,36 @@ def test_everything_shown_or_journalled_survives_storage(codec):
     for value in (d.status, d.sent("Journal")[-1].checkpoint, *d.scheduler.attempts("job")):
         again = from_plain(type(value), codec.loads(codec.dumps(to_plain(value))))
         assert repr(again) == repr(value)
+
+
+@pytest.mark.parametrize(
+    "result", [StagePlan((MapPlan(b"", 12.5),), 1), StagePlan(None, 1), "no plan"]
+)
+def test_an_exception_in_one_jobs_step_fails_that_job_alone(result):
+    d = Driver(a=2).start(maps=3, reducers=1)
+    d.submit("other")
+    d.finish("m0")
+    d.send(events.AttemptSucceeded(d.id("other:plan"), result))
+    assert "other:abort" in d.running
+    d.finish("other:abort")
+    assert "could not go on" in d.scheduler.status("other").error
+    assert d.drain().state == "succeeded"
+
+
+def test_a_job_that_the_runtime_gives_up_is_cleaned_up_however_often_that_is_said():
+    d = Driver(a=2).start(maps=3, reducers=1)
+    d.finish("m0")
+    for error in ("first", "second"):
+        d.send(events.JobBroke("job", error))
+    assert d.running == ["abort"]
+    status = d.drain()
+    assert (status.state, status.error) == ("failed", "first")
+
+
+def test_a_job_may_have_only_so_many_counters():
+    d = Driver(a=1).start(maps=20, reducers=1)
+    for task in range(10):
+        d.finish(f"m{task}", counters={"user": {f"{task}-{n}": 1 for n in range(10_000)}})
+    assert d.running == ["m10"]
+    d.finish("m10")
+    assert "more than 100,000 counters" in d.drain().error

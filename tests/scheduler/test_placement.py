@@ -5,6 +5,7 @@ import pytest
 from rayreduce.scheduler import events
 from rayreduce.scheduler.commands import Homes
 from rayreduce.scheduler.status import Locality
+from rayreduce.shuffle.partitions import Span
 
 from .driver import Driver, splits
 
@@ -123,9 +124,9 @@ def test_the_shuffle_begins_with_the_first_map_and_reduces_run_at_home():
     d = Driver(a=1, b=3).start(maps=2, reducers=8)
     d.finish("m0")
     (prefetch,) = d.sent("Prefetch")
-    assert (prefetch.source, prefetch.homes) == (d.id("m0"), Homes((0, 2), ("a", "b")))
-    assert prefetch.homes.of(range(2)) == ("a",)
-    assert prefetch.homes.of(range(1, 3)) == ("a", "b")
+    assert (prefetch.source, prefetch.homes) == (d.id("m0"), Homes((0, 2), ("a", "b"), 8))
+    assert prefetch.homes.of(Span(0, 2, 8)) == ("a",)
+    assert prefetch.homes.of(Span(1, 3, 8)) == ("a", "b")
     assert d.running == ["m1"]
     d.finish("m1")
     assert {name: d.node(name) for name in d.running} == {
@@ -149,7 +150,15 @@ def test_a_lost_home_passes_to_its_neighbour():
     d.finish("m0")
     d.leave("a")
     d.finish("m1")
-    assert d.sent("Prefetch")[-1].homes == Homes((0, 4), ("b", "c"))
+    assert d.sent("Prefetch")[-1].homes == Homes((0, 4), ("b", "c"), 6)
+
+
+def test_a_node_that_joins_among_the_maps_becomes_a_home():
+    d = Driver(a=1, b=1).start(maps=4, reducers=6)
+    d.finish("m0")
+    d.join("c", 1)
+    d.finish("m1")
+    assert d.sent("Prefetch")[-1].homes == Homes((0, 2, 4), ("a", "b", "c"), 6)
 
 
 def test_one_node_has_nothing_to_prefetch():

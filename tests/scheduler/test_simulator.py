@@ -12,6 +12,8 @@ def test_every_record_counts_once_whatever_goes_wrong():
     assert seen["jobs succeeded"] > seen["jobs failed"] > seen["jobs cancelled"] > 0
     assert seen["tracker restarts"] > 0
     assert seen["speculative attempts"] > 0
+    assert seen["maps kept through a restart"] and seen["TaskTrackers lost"]
+    assert seen["merges done"] and seen["merges cut short"] and seen["damaged segments read"]
 
 
 def test_a_seed_always_tells_the_same_story():

@@ -20,15 +20,13 @@ from rayreduce.history.archive import Archive
 from rayreduce.runtime.actors import actor_class
 from rayreduce.runtime.environment import DriverEnvironment
 from rayreduce.runtime.jobtracker.actor import JobTracker, News
-from rayreduce.runtime.request import JobRequest
+from rayreduce.runtime.request import TRACKER_NAME, JobRequest
 from rayreduce.runtime.sharing import SharedPaths
 from rayreduce.scheduler.policy import Policy
 from rayreduce.scheduler.status import AttemptId, AttemptRecord, JobStatus
 from rayreduce.session import NAMESPACE, ON_HEAD, Session, shared_actor
 from rayreduce.spec.work import Submission
 from rayreduce.terminal import printable
-
-TRACKER_NAME = "JobTracker"
 
 _RESTART_SECONDS = 120  # how long a call waits for a tracker that has died
 

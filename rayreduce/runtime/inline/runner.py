@@ -1,34 +1,28 @@
 """Runs a job in this process, one attempt at a time, under the same scheduler as on Ray."""
 
-import tempfile
 import threading
 import time
 from bdb import BdbQuit
 from collections import deque
-from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
+from contextlib import closing
 from functools import partial
-from typing import IO
-
-import pyarrow as pa
 
 from rayreduce import tasks
 from rayreduce.context import TaskContext
 from rayreduce.runtime.attempt import context_of, perform
 from rayreduce.runtime.clock import now
+from rayreduce.runtime.inline.store import SegmentStore
 from rayreduce.runtime.inline.tee import tee
 from rayreduce.runtime.memory import private_memory
 from rayreduce.runtime.record import POLL_SECONDS, JobRecord
-from rayreduce.runtime.shuffle import Shuffle, Stored, in_runs
 from rayreduce.scheduler import commands, events
 from rayreduce.scheduler.core import Scheduler
 from rayreduce.scheduler.status import AttemptId, AttemptRecord, JobStatus
-from rayreduce.sizes import MiB
-from rayreduce.spec.work import Delivery, Submission
+from rayreduce.spec.work import Submission
 
 _NODE = "inline"
 _GRACE = 0.5  # seconds for a cancelled attempt to stop by itself
-_IN_MEMORY = 4 * MiB  # a smaller shuffle never touches the disk
 
 
 class InlineJob:
@@ -40,7 +34,7 @@ class InlineJob:
         self._package, self._profile = submission.package, submission.profile
         self._lock = threading.RLock()
         self._scheduler = Scheduler()
-        self._shuffle = Shuffle()
+        self._store = SegmentStore()
         self._launches: deque[tuple[commands.Launch, TaskContext]] = deque()
         self._interrupt: BaseException | None = None
         self.record = JobRecord(self.id, self._scheduler)
@@ -53,12 +47,12 @@ class InlineJob:
 
     def run(self) -> JobStatus:
         """A Ctrl-C, or quitting the debugger, cancels the job and is raised after the clean-up."""
-        with tempfile.SpooledTemporaryFile(_IN_MEMORY) as file:
+        with closing(self._store):
             while not self.record.final:
                 if not self._launches:  # the scheduler is waiting something out
                     time.sleep(0.01)
                     self._tell(events.Tick())
-                elif not self._run_next(file):
+                elif not self._run_next():
                     break
         if self._interrupt:
             raise self._interrupt
@@ -91,7 +85,7 @@ class InlineJob:
             progress = (ctx.fraction, ctx.status, private_memory())
             self._tell(events.AttemptProgressed(launch.attempt, *progress))
 
-    def _run_next(self, file: IO[bytes]) -> bool:
+    def _run_next(self) -> bool:
         """Say whether this thread is still the job's."""
         launch, ctx = self._launches[0]
         attempt = launch.attempt
@@ -99,7 +93,7 @@ class InlineJob:
         try:
             self._tell(events.AttemptStarted(attempt, _NODE))
             with tee(partial(self.record.printed, attempt)):
-                ending = self._perform(launch, ctx, file)
+                ending = self._perform(launch, ctx)
         except (KeyboardInterrupt, BdbQuit) as interrupt:
             if self._interrupt:  # a second one does not wait for the clean-up
                 raise
@@ -122,28 +116,19 @@ class InlineJob:
         if self._end(events.AttemptStopped(attempt)):
             self.run()
 
-    def _perform(
-        self, launch: commands.Launch, ctx: TaskContext, file: IO[bytes]
-    ) -> events.AttemptSucceeded:
+    def _perform(self, launch: commands.Launch, ctx: TaskContext) -> events.AttemptSucceeded:
         attempt = launch.attempt
         with self._lock:
             ctx.tick()  # once cancelled, its inputs may be gone
-            inputs = self._shuffle.segments(launch.inputs, attempt.task)
-            if not self._shuffle.outputs:  # an earlier stage's segments
-                file.truncate(0)
-        runs = (_read(file, run) for run in in_runs(inputs))
-        deliveries = (Delivery(next(run), run) for run in runs)
-        work = perform(launch, self._package, deliveries, ctx, self._profile)
+            inputs = self._store.inputs(launch)
+        work = perform(launch, self._package, inputs, ctx, profile=self._profile)
         stored = []
         try:
             while True:
-                partitions, data, continues = next(work)
-                stored.append(Stored(partitions, data.size, file.seek(0, 2), attempt, continues))
-                file.write(data)
-                del data
+                stored.append(self._store.put(next(work)))
         except StopIteration as done:
             if attempt.kind == "map":
-                self._shuffle.outputs[attempt] = stored
+                self._store.keep(attempt, stored)
             with self._lock:
                 self.record.reported(done.value)
             return events.AttemptSucceeded(attempt, done.value, private_memory())
@@ -162,14 +147,6 @@ class InlineJob:
                         timer.daemon = True
                         timer.start()
                     case commands.Release():
-                        self._shuffle.release(command.sources)
+                        self._store.release(command.sources)
                     case commands.Finish():
                         self.outcome.set_result(self.record.close(command.status))
-
-
-def _read(file: IO[bytes], segments: Sequence[Stored]) -> Iterator[pa.Buffer]:
-    for segment in segments:
-        data = pa.allocate_buffer(segment.size)
-        file.seek(segment.place)
-        file.readinto(data)  # type: ignore[attr-defined]
-        yield data

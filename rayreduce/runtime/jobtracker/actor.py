@@ -1,47 +1,59 @@
 """The JobTracker: one actor for the whole cluster, and a thin shell around the scheduler.
 
-It holds references and metadata. It never reads a record, and never unpickles a user's code.
+It holds no data, and no reference to any. It never unpickles a user's code. Whatever goes wrong
+in its work for a job fails that job and no other.
 """
 
 import asyncio
 import gc
 import os
+import time
 import traceback
 from collections import defaultdict
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Coroutine, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
-import ray
-
+from rayreduce import ray_internals
 from rayreduce.errors import RayReduceError
+from rayreduce.history.archive import Archive
+from rayreduce.runtime import messages
+from rayreduce.runtime.actors import repeat
 from rayreduce.runtime.clock import now
+from rayreduce.runtime.jobtracker.finished import JOBS_KEPT, FinishedJob
+from rayreduce.runtime.jobtracker.fleet import Fleet
 from rayreduce.runtime.jobtracker.journal import Fenced, Journal, Unfinished
-from rayreduce.runtime.jobtracker.nodes import Leases, Node, has_left, keep_code
+from rayreduce.runtime.jobtracker.link import Link
+from rayreduce.runtime.jobtracker.nodes import Leases, keep_code
 from rayreduce.runtime.jobtracker.tracked import TrackedJob
-from rayreduce.runtime.record import JobRecord
+from rayreduce.runtime.record import POLL_SECONDS
 from rayreduce.runtime.request import PROTOCOL, JobRequest
-from rayreduce.runtime.slot.actor import MapSlot
-from rayreduce.runtime.tasktracker.agent import Agents
-from rayreduce.runtime.tasktracker.dispatch import Dispatcher
-from rayreduce.runtime.tasktracker.pool import Pool
+from rayreduce.runtime.sharing import refusal
 from rayreduce.scheduler import commands, events
-from rayreduce.scheduler.core import Scheduler
+from rayreduce.scheduler.core import Scheduler, fault_of_ours
+from rayreduce.scheduler.ledger import given_up
 from rayreduce.scheduler.policy import Policy
-from rayreduce.scheduler.status import AttemptId, AttemptRecord, Checkpoint, JobStatus, NodeStatus
+from rayreduce.scheduler.status import (
+    AttemptId,
+    AttemptRecord,
+    Checkpoint,
+    JobStatus,
+    Kind,
+    NodeStatus,
+)
 
 _TICK = 0.25
 _SURVEY_EVERY = 0.5
+_SURVEY_REST = 50  # times as long as a survey computed, which on 1,000 nodes is much
 _FOLLOW_SECONDS = 1
+_LINGER_SECONDS = 60  # for which a finished job's last output waits for its driver
 _CHECK_SECONDS = 10  # a node that takes longer to look at a job's paths does so before its tasks
 _PIN_SECONDS = 600
-_IDLE_SECONDS = 60  # until an idle slot exits, so that the autoscaler can take its node away
 _FIRST_SLOTS = 32  # started on submission, while the job is being planned
-_SPARE_AFTER = 2  # a shorter job is over before a new ReduceSlot would be up
-_SPARE_WHILE_BUSY_AFTER = 30  # starting one takes half a second from a core that has work
-_JOBS_KEPT = 200
 _MAX_RESTARTS = 8  # a job that has seen more is probably what kills the tracker
+_DRIVER_LEFT = "The job was cancelled because its driver left. To outlive it, use --detach."
 
 
 class News(NamedTuple):
@@ -56,23 +68,20 @@ class JobTracker:
         gc.freeze()
         gc.set_threshold(50_000)  # collections would take a quarter of a large job's scheduling
         self._local, self._began = local, now()
-        node: Any = ray._private.worker._global_node
-        self._journal = Journal(Path(node.get_session_dir_path(), "rayreduce-journal"))
+        folder = Path(ray_internals.session_folder())
+        self._journal = Journal(folder / "rayreduce-journal")
+        self._spare_archive = Archive(str(folder / "rayreduce-history"))  # if the history is off
         self._scheduler = Scheduler(policy)
-        self._jobs: dict[str, TrackedJob] = {}
-        self._records: dict[str, JobRecord] = {}
-        self._last_finish = self._last_sweep = self._next_sweep = now()
-        self._nodes: dict[str, Node] = {}
+        self._fleet = Fleet(local, policy or Policy(), self._tell, self._hear)
         self._leases = Leases()
-        self._agents = Agents()
-        self._pool = Pool(ray.get_runtime_context().current_actor, self._agents, local)
-        self._dispatcher = Dispatcher(self._pool, self._agents, self._nodes, self._tell)
+        self._jobs: dict[str, TrackedJob] = {}
+        self._arriving: dict[str, asyncio.Task[None]] = {}
+        self._finished: dict[str, FinishedJob] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._survey_seconds = _SURVEY_EVERY
         self._leases.drop_inherited()
-        self._update_nodes(self._leases.survey({}))
-        for entry in self._journal.read():
-            self._resume(entry)
-        self._chores = asyncio.gather(self._tick(), self._watch())
-        self._chores.add_done_callback(lambda chores: _crash(chores.exception()))
+        self._fleet.update(self._leases.survey({}))
+        self._started = self._keep(self._start(list(self._journal.read())))
 
     # What drivers call. Each call may be repeated, since a restart can swallow its answer.
 
@@ -80,243 +89,326 @@ class JobTracker:
         return PROTOCOL
 
     async def submit(self, request: JobRequest) -> None:
+        await self._started
         name = request.submission.id
-        job = TrackedJob(request, JobRecord(name, self._scheduler))
-        if request.paths and name not in self._records:
-            await self._check_paths(job)
-        if name not in self._records:
-            self._journal.begin(request)
-            self._begin(job, request.checkpoint)
+        if not (name in self._jobs or name in self._finished or name in self._arriving):
+            self._arriving[name] = asyncio.create_task(self._admit(request))
+            self._arriving[name].add_done_callback(lambda _: self._arriving.pop(name))
+        if name in self._arriving:
+            await self._arriving[name]
 
     async def follow(self, name: str, cursor: tuple[float, int], cancel: bool) -> News:
         """Wait a while for the job to print or end."""
-        record = self._record(name)
         position = cursor[1] if cursor[0] == self._began else 0
-        if cancel:
-            await self.cancel(name)
-        if (job := self._jobs.get(name)) and not record.printed_since(position)[0]:
-            job.news.clear()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(job.news.wait(), _FOLLOW_SECONDS)
-        printed, position = record.printed_since(position)
-        return News(printed, (self._began, position), record.final)
+        job = await self._job(name)
+        if isinstance(job, TrackedJob):
+            if cancel:
+                await self.cancel(name)
+            transcript = job.record.transcript
+            if not transcript.since(position)[0]:
+                job.news.clear()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(job.news.wait(), _FOLLOW_SECONDS)
+            printed, position = transcript.since(position)
+            job = self._finished.get(name, job)
+        else:
+            printed, position = job.transcript.since(position) if job.transcript else ("", 0)
+        if isinstance(job, TrackedJob):
+            return News(printed, (self._began, position), None)
+        job.transcript = None
+        return News(printed, (self._began, position), job.status)
 
     async def cancel(self, name: str) -> None:
-        self._tell(events.CancelRequested(self._record(name).id))
+        await self._job(name)
+        self._tell(events.CancelRequested(name))
 
     async def status(self, name: str) -> JobStatus:
-        return self._record(name).status()
+        job = await self._job(name)
+        return job.record.status() if isinstance(job, TrackedJob) else job.status
 
     async def attempts(self, name: str) -> list[AttemptRecord]:
-        return self._record(name).attempts()
+        job = await self._job(name)
+        return (
+            job.record.attempts() if isinstance(job, TrackedJob) else (await job.history()).attempts
+        )
 
     async def logs(self, name: str) -> dict[AttemptId, str]:
-        return self._record(name).logs
+        job = await self._job(name)
+        return job.record.logs if isinstance(job, TrackedJob) else (await job.history()).logs
 
     async def jobs(self) -> list[JobStatus]:
-        return [record.status() for record in self._records.values()]
+        await self._started
+        running = (job for job in self._jobs.values() if job.has_begun)
+        return [
+            *(job.status for job in self._finished.values()),
+            *(j.record.status() for j in running),
+        ]
 
     async def nodes(self) -> list[NodeStatus]:
         return self._scheduler.nodes()
 
-    # What slots call.
+    async def for_tasktracker(self, method: str, *args: Any) -> Any:
+        """A call to the TaskTracker that lives here, on a local Ray."""
+        if self._fleet.own is None:
+            raise RayReduceError("The TaskTracker that was asked for has ended.")
+        return await self._fleet.own.for_tasktracker(method, *args)
 
-    async def heartbeat(
-        self, attempt: AttemptId, progress: events.AttemptProgressed | None, printed: str
-    ) -> bool:
-        """Answers when the next is due, with whether the attempt must stop."""
-        if job := self._jobs.get(attempt.job):
-            job.printed(attempt, printed)
-        if progress:
-            self._tell(progress)
-        return await self._dispatcher.heartbeat(attempt)
+    async def _job(self, name: str) -> TrackedJob | FinishedJob:
+        await self._started
+        if name in self._arriving:
+            await asyncio.wait([self._arriving[name]])
+        if job := self._jobs.get(name) or self._finished.get(name):
+            return job
+        raise RayReduceError(f"There is no job {name!r}. `rayreduce job list` shows the jobs.")
 
-    async def written_off(self, sources: tuple[AttemptId, ...]) -> tuple[AttemptId, ...]:
-        """Those of these maps whose output no longer stands."""
-        job = self._jobs.get(sources[0].job)
-        return tuple(each for each in sources if not job or each not in job.shuffle.outputs)
+    # Reports and events in, commands out.
 
-    # Events in, commands out.
+    @contextmanager
+    def _working_for(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            broke = events.JobBroke(name, fault_of_ours(error))
+            asyncio.get_running_loop().call_soon(self._tell, broke)
+
+    def _hear(self, link: Link, report: messages.Report) -> None:
+        is_about_job = isinstance(report, messages.JobOpened | events.JobBroke)
+        job = self._jobs.get(report.job if is_about_job else report.attempt.job)  # type: ignore[union-attr]
+        if job is None or job.record.final:
+            return
+        with self._working_for(job.id):
+            match report:
+                case messages.JobOpened():
+                    self._opened(job, link.node, report)
+                case messages.Printed():
+                    job.record.printed(report.attempt, report.text)
+                    job.news.set()
+                case events.AttemptSucceeded():
+                    job.record.reported(report.result)
+                    if report.attempt.kind is Kind.MAP:
+                        job.outputs[report.attempt] = link
+                    self._tell(report)
+                case _:
+                    self._tell(report)
+
+    def _opened(self, job: TrackedJob, node: str, report: messages.JobOpened) -> None:
+        address = self._fleet.nodes[node].address
+        job.record.meet(node, address, report.secrets)
+        job.unshared[node] = reason = report.unshared and refusal(report.unshared, address)
+        job.news.set()
+        if reason and job.has_begun:
+            job.record.transcript.add(f"A node is left out of this job. {reason}\n")
+            self._tell(events.NodeUnfit(job.id, node, reason))
 
     def _tell(self, event: events.Event) -> None:
         try:
-            for command in self._scheduler.handle(event, now()):
-                try:
-                    self._carry_out(command)
-                except Fenced:
-                    raise
-                except Exception as error:
-                    self._give_up(command, error)
-        except Exception as error:  # fenced, or in a state that only the journal can mend
+            answer = self._scheduler.handle(event, now())
+        except Exception as error:  # not even failing a job worked: only the journal can mend it
             _crash(error)
+        for command in answer:
+            if job := self._jobs.get(commands.job_of(command)):
+                with self._working_for(job.id):
+                    self._carry_out(job, command)
 
-    def _give_up(self, command: commands.Command, error: Exception) -> None:
-        """A fault of ours ends the job that met it, and leaves the others running."""
-        match command:
-            case commands.Launch(attempt=attempt) | commands.Prefetch(source=attempt):
-                name = attempt.job
-            case commands.Journal(checkpoint=checkpoint):
-                name = checkpoint.job
-            case _:
-                raise error
-        told = "".join(traceback.format_exception(error))
-        stop = events.CancelRequested(name, f"The JobTracker could not go on with the job.\n{told}")
-        asyncio.get_running_loop().call_soon(self._tell, stop)
-
-    def _carry_out(self, command: commands.Command) -> None:
+    def _carry_out(self, job: TrackedJob, command: commands.Command) -> None:
         match command:
             case commands.Launch():
-                self._dispatcher.launch(self._jobs[command.attempt.job], command)
+                try:
+                    job.launch(command)
+                except Exception:  # or its core would stay taken until it is written off
+                    stopped = events.AttemptStopped(command.attempt)
+                    asyncio.get_running_loop().call_later(_TICK, self._tell, stopped)
+                    raise
             case commands.Kill():
-                self._dispatcher.kill(command.attempt)
+                job.kill(command)
             case commands.Prefetch():
-                self._prefetch(command)
+                job.prefetch(command.source, command.homes)
             case commands.Release():
-                self._release(command.sources)
+                job.release(command.sources)
             case commands.Journal():
-                self._journal.save(command.checkpoint)
+                job.write(partial(self._write, job, self._journal.save, command.checkpoint))
             case commands.Finish():
-                self._finish(command.status)
+                self._keep(self._finish(job, command.status))
 
-    def _prefetch(self, command: commands.Prefetch) -> None:
-        """Past half of a node's store, copies would only push each other out before their use."""
-        job = self._jobs[command.source.job]
-        wanted = defaultdict(list)
-        for segment in job.shuffle.outputs[command.source]:
-            for node in command.homes.of(segment.partitions):
-                if node in self._nodes and job.prefetched[node] < self._nodes[node].store_size / 2:
-                    job.prefetched[node] += segment.size
-                    wanted[node].append(segment.place)
-        for node, objects in wanted.items():
-            self._agents.prefetch(node, objects)
+    def _write(self, job: TrackedJob, write: Any, entry: object) -> None:
+        """It runs on the job's own thread."""
+        try:
+            write(entry)
+        except Fenced as error:
+            _crash(error)
+        except Exception:  # a restart would then lose the job, where a stale entry would be worse
+            traceback.print_exc()
+            self._journal.forget(job.id)
 
-    def _release(self, sources: tuple[AttemptId, ...]) -> None:
-        if sources and (job := self._jobs.get(name := sources[0].job)):
-            job.shuffle.release(sources)
-            if not job.shuffle.outputs:
-                job.prefetched.clear()
-                for slot in self._pool.members():
-                    slot.forget(name, "inputs")
+    # A job's beginning and end.
 
-    def _finish(self, status: JobStatus) -> None:
-        job = self._jobs.pop(status.id)
-        self._journal.finish(job.record.close(status))
-        if job.request.paths:
-            job.request.paths.remove_marker()
-        job.news.set()
-        for slot in self._pool.members():
-            slot.forget(status.id)
-        self._last_finish = now()
-        finished = [name for name in self._records if name not in self._jobs and name != status.id]
-        for name in finished[:-_JOBS_KEPT]:
-            del self._records[name]
-            self._journal.forget(name)
+    async def _admit(self, request: JobRequest) -> None:
+        job = self._track(request)
+        try:
+            self._warm(job)
+            if request.paths:
+                await self._check_paths(job)
+            job.record.open_request(request, self._archive_for(request))
+        except BaseException:
+            self._untrack(job)
+            raise
+        written = job.write(partial(self._write, job, self._journal.begin, request))
+        self._begin(job, request.checkpoint)
+        await written  # from then on, a restart keeps the job
 
-    # A job's beginning.
+    def _track(self, request: JobRequest) -> TrackedJob:
+        job = self._jobs[request.submission.id] = TrackedJob(request, self._scheduler, self._fleet)
+        self._fleet.task_timeout = min(each.task_timeout for each in self._jobs.values())
+        return job
+
+    def _untrack(self, job: TrackedJob) -> None:
+        del self._jobs[job.id]
+        job.close()
+        job.disk.shutdown(wait=False)
+        timeouts = (each.task_timeout for each in self._jobs.values())
+        self._fleet.task_timeout = min(timeouts, default=None)
+
+    def _archive_for(self, request: JobRequest) -> Archive:
+        archive = request.archive or Archive.here()
+        return archive if archive.size else self._spare_archive
+
+    def _warm(self, job: TrackedJob) -> None:
+        wanted = _FIRST_SLOTS
+        for name, node in self._fleet.nodes.items():
+            if wanted > 0:
+                job.open_on(name, min(node.cores, wanted))
+                wanted -= node.cores
 
     async def _check_paths(self, job: TrackedJob) -> None:
-        checks = [asyncio.create_task(self._dispatcher.unshared(job, n)) for n in self._nodes]
-        done, late = await asyncio.wait(checks, timeout=_CHECK_SECONDS) if checks else ((), ())
-        for check in late:
-            check.cancel()
-        for check in done:
-            if not check.exception() and (reason := check.result()):
-                raise RayReduceError(reason)
+        links = [job.open_on(node) for node in self._fleet.nodes]
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_CHECK_SECONDS):
+                while links:
+                    if links[-1].node in job.unshared or links[-1].is_closed:
+                        links.pop()
+                        continue
+                    job.news.clear()
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(job.news.wait(), _TICK)
+        if reason := next(filter(None, job.unshared.values()), None):
+            raise RayReduceError(reason)
 
-    def _begin(self, job: TrackedJob, checkpoint: Checkpoint | None) -> None:
-        job.record.open_request(job.request)
-        self._jobs[job.record.id], self._records[job.record.id] = job, job.record
-        wanted = _FIRST_SLOTS
-        for name, node in self._nodes.items():
-            if wanted > 0:
-                self._pool.crew(name, job.runtime_env).warm(MapSlot, min(node.cores, wanted))
-                wanted -= node.cores
-        self._tell(events.JobSubmitted(job.request.submission, checkpoint))
-        job.record.poll()
+    def _begin(
+        self,
+        job: TrackedJob,
+        checkpoint: Checkpoint | None,
+        outputs: Sequence[events.HeldOutput] = (),
+    ) -> None:
+        job.has_begun = True
+        for output in outputs:
+            job.outputs[output.attempt] = job.open_on(output.node)
+        self._tell(events.JobSubmitted(job.request.submission, checkpoint, tuple(outputs)))
+        self._keep(self._watch(job))
 
-    def _resume(self, entry: Unfinished | JobStatus) -> None:
-        if isinstance(entry, JobStatus):
-            record = self._records[entry.id] = JobRecord(entry.id, self._scheduler)
-            record.final = entry
-            return
+    async def _start(self, entries: list[Unfinished | JobStatus]) -> None:
+        unfinished = [entry for entry in entries if isinstance(entry, Unfinished)]
+        outputs = defaultdict(list)
+        for output in await self._fleet.adopt([entry.checkpoint.job for entry in unfinished]):
+            if output.node in self._fleet.links:
+                outputs[output.attempt.job].append(output)
+        for entry in entries:
+            if isinstance(entry, JobStatus):
+                self._finished[entry.id] = FinishedJob(entry, (Archive.here(), self._spare_archive))
+            else:
+                self._resume(entry, outputs[entry.checkpoint.job])
+        self._keep(repeat(self._tick, lambda: _TICK))
+        self._keep(repeat(self._survey, lambda: self._survey_seconds))
+
+    def _resume(self, entry: Unfinished, outputs: Sequence[events.HeldOutput]) -> None:
         request, checkpoint, restarts = entry
+        error = (
+            f"The JobTracker died {restarts} times during this job. Check the head node's "
+            "memory, and the JobTracker's log in Ray's session folder."
+        )
+        job = self._track(request)
         if restarts > 2 * _MAX_RESTARTS:  # not even its clean-up gets through
-            self._journal.forget(checkpoint.job)
+            self._end(job, status := given_up(request.submission, checkpoint, error, now()))
+            self._journal.finish(status)
             return
+        with self._working_for(job.id):
+            job.record.open_request(request, self._archive_for(request))
+            self._warm(job)
+        self._begin(job, checkpoint, outputs)
         if restarts > _MAX_RESTARTS and checkpoint.outcome == "running":
-            error = (
-                f"The JobTracker died {restarts} times during this job. Check the head node's "
-                "memory, and the JobTracker's log in Ray's session folder."
-            )
-            checkpoint = replace(checkpoint, outcome="failed", error=error)
-        self._begin(TrackedJob(request, JobRecord(checkpoint.job, self._scheduler)), checkpoint)
+            self._tell(events.JobBroke(job.id, error))
 
-    def _record(self, name: str) -> JobRecord:
-        if name not in self._records:
-            raise RayReduceError(f"There is no job {name!r}. `rayreduce job list` shows the jobs.")
-        return self._records[name]
+    async def _finish(self, job: TrackedJob, status: JobStatus) -> None:
+        """Its driver hears once the history is whole."""
+        try:
+            status = job.record.close(status)
+        except Exception:
+            traceback.print_exc()
+        written = job.write(partial(self._write, job, self._journal.finish, status))
+        if job.request.paths:
+            written = job.write(job.request.paths.remove_marker)
+        await asyncio.wait([written])
+        self._end(job, status)
+
+    def _end(self, job: TrackedJob, status: JobStatus) -> None:
+        archives = (job.record.archive,) if job.record.archive else ()
+        finished = self._finished[job.id] = FinishedJob(status, archives, job.record.transcript)
+        loop = asyncio.get_running_loop()
+        loop.call_later(_LINGER_SECONDS, setattr, finished, "transcript", None)
+        self._untrack(job)
+        job.news.set()
+        for name in list(self._finished)[:-JOBS_KEPT]:
+            del self._finished[name]
+            loop.run_in_executor(None, self._journal.forget, name)
 
     # Chores.
 
+    def _keep(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        def done(task: asyncio.Task[None]) -> None:
+            self._tasks.remove(task)
+            if not task.cancelled() and (error := task.exception()):
+                _crash(error)
+
+        self._tasks.add(task := asyncio.ensure_future(work))
+        task.add_done_callback(done)
+        return task
+
     async def _tick(self) -> None:
-        while True:
-            await asyncio.sleep(_TICK)
-            if self._jobs:
-                self._tell(events.Tick())
+        self._fleet.patrol(_TICK)
+        if self._jobs:
+            self._tell(events.Tick())
 
-    async def _watch(self) -> None:
-        while True:
-            await asyncio.sleep(_SURVEY_EVERY)
-            running = {node.id: node.running for node in self._scheduler.nodes()}
-            self._update_nodes(await asyncio.to_thread(self._leases.survey, running))
-            await asyncio.gather(*map(self._watch_job, self._jobs.values()))
-            if not self._local:
-                demand = self._scheduler.demand() + sum(running.values()) if self._jobs else 0
-                await asyncio.to_thread(self._leases.ask_autoscaler, demand)
-            self._warm_reduce_slots(running)
-            self._sweep()
-            self._pool.retire(_IDLE_SECONDS)
-            self._agents.keep_only(self._nodes if self._jobs else self._pool.nodes())
+    async def _survey(self) -> None:
+        def survey() -> Any:
+            began = time.thread_time()
+            nodes = self._leases.survey(running)
+            self._survey_seconds = max(_SURVEY_EVERY, _SURVEY_REST * (time.thread_time() - began))
+            return nodes
 
-    def _warm_reduce_slots(self, running: dict[str, int]) -> None:
-        """Until a node has them, its MapSlots run the reduces too."""
-        age = now() - min((job.began for job in self._jobs.values()), default=self._last_finish)
-        cores = {name: node.cores for name, node in self._nodes.items()}
-        if age < _SPARE_WHILE_BUSY_AFTER:  # with its threads or its script, an attempt can use two
-            cores = {name: n for name, n in cores.items() if 2 * running.get(name, 0) < n}
-        if age > _SPARE_AFTER:
-            self._pool.warm_reduce_slots(cores)
+        running = {node.id: node.running for node in self._scheduler.nodes()}
+        self._fleet.update(await asyncio.to_thread(survey))
+        if not self._local:
+            demand = self._scheduler.demand() + sum(running.values()) if self._jobs else 0
+            await asyncio.to_thread(self._leases.ask_autoscaler, demand)
 
-    def _sweep(self) -> None:
-        """A finished job's references may linger in cycles, and keep its objects in the store."""
-        if self._last_finish > self._last_sweep and now() > self._next_sweep:
-            self._last_sweep = now()
-            gc.collect()
-            self._next_sweep = now() + 100 * (now() - self._last_sweep)
-
-    async def _watch_job(self, job: TrackedJob) -> None:
-        if job.record.poll():
-            self._tell(events.CancelRequested(job.record.id))
-        if await asyncio.to_thread(has_left, job.request.driver):
-            reason = "The job was cancelled because its driver left. To outlive it, use --detach."
-            self._tell(events.CancelRequested(job.record.id, reason))
-        if job.runtime_env and now() > job.pinned + _PIN_SECONDS / 4:
-            job.pinned = now()
-            await asyncio.to_thread(keep_code, job.runtime_env, _PIN_SECONDS)
-
-    def _update_nodes(self, alive: dict[str, Node]) -> None:
-        for name in self._nodes.keys() - alive.keys():
-            del self._nodes[name]
-            self._pool.node_left(name)
-            self._dispatcher.node_left(name)
-            self._tell(events.NodeLeft(name))
-        for name, node in alive.items():
-            if self._nodes.get(name) != node:
-                self._nodes[name] = node
-                self._tell(events.NodeJoined(name, node.cores, node.rack))
+    async def _watch(self, job: TrackedJob) -> None:
+        """A call to Ray that fails is simply made again."""
+        driver, pinned = job.request.driver, -float("inf")
+        while job.id in self._jobs and not job.record.final:
+            with self._working_for(job.id):
+                if job.record.poll():
+                    self._tell(events.CancelRequested(job.id))
+            await asyncio.sleep(POLL_SECONDS)
+            with suppress(Exception):
+                if driver:
+                    has_left = await asyncio.to_thread(ray_internals.has_left, driver)
+                    if has_left:
+                        self._tell(events.CancelRequested(job.id, _DRIVER_LEFT))
+                if job.setup.runtime_env and now() > pinned + _PIN_SECONDS / 4:
+                    await asyncio.to_thread(keep_code, job.setup.runtime_env, _PIN_SECONDS)
+                    pinned = now()
 
 
-def _crash(error: BaseException | None) -> None:
+def _crash(error: BaseException) -> NoReturn:
     """Ray starts another tracker, which takes the jobs up from the journal."""
     traceback.print_exception(error)
     os._exit(1)

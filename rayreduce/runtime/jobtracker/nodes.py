@@ -13,11 +13,11 @@ from ray.util.placement_group import (
     remove_placement_group,
 )
 
+from rayreduce import ray_internals
 from rayreduce.session import rack_of
 
 SLOTS_LABEL = "rayreduce/slots"
 
-_state: Any = ray._private.state  # it has no annotations
 _LEASE = "rayreduce-lease-"
 _MEMORY = 3  # surveys: Ray's view of free CPUs lags, and a job's need has gaps
 _MAX_DEMAND = 10_000  # CPUs; the autoscaler is sent a list with an entry for each
@@ -26,6 +26,7 @@ _MAX_DEMAND = 10_000  # CPUs; the autoscaler is sent a list with an entry for ea
 class Node(NamedTuple):
     address: str
     rack: str
+    slots: int
     cores: int
     """Its slots, less the CPUs that other users of Ray hold, but one at least."""
     store_size: int
@@ -54,9 +55,9 @@ class Leases:
 
     def survey(self, running: Mapping[str, int]) -> dict[str, Node]:
         """The living nodes that have slots. Leases follow `running`, the attempts on each."""
-        free = _state.available_resources_per_node()
+        free = ray_internals.free_resources()
         nodes = {}
-        for node in _state.state.node_table():
+        for node in ray.nodes():
             name, cpus = node["NodeID"], node["Resources"].get("CPU", 0)
             label = node["Labels"].get(SLOTS_LABEL, "")
             slots = int(label) if label.isdecimal() else math.ceil(cpus)
@@ -66,6 +67,7 @@ class Leases:
                 nodes[name] = Node(
                     node["NodeManagerAddress"],
                     rack_of(node["Labels"]),
+                    slots,
                     max(slots - int(taken), 1),
                     int(node["Resources"].get("object_store_memory", 0)),
                 )
@@ -105,20 +107,7 @@ class Leases:
             remove_placement_group(self._groups[node].pop()[0])
 
 
-def has_left(driver: str | None) -> bool:
-    if driver is None:
-        return False
-    worker: Any = ray._private.worker.global_worker
-    jobs = worker.gcs_client.get_all_job_info(
-        job_or_submission_id=driver,
-        skip_submission_job_info_field=True,
-        skip_is_running_tasks_field=True,
-    )
-    return all(job.is_dead for job in jobs.values())
-
-
 def keep_code(runtime_env: Mapping[str, Any], seconds: int) -> None:
-    """Unless it is pinned, Ray deletes an uploaded folder soon after its driver leaves."""
     for uri in (runtime_env.get("working_dir", ""), *runtime_env.get("py_modules", ())):
         if uri.startswith("gcs://"):
-            ray.experimental.internal_kv._pin_runtime_env_uri(uri, expiration_s=seconds)
+            ray_internals.keep_upload(uri, seconds)

@@ -1,46 +1,149 @@
-"""The JobTracker's side of one running job."""
+"""The JobTracker's side of one running job: the scheduler's commands, as instructions to nodes."""
 
 import asyncio
-from collections import Counter
-from dataclasses import dataclass, field
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
+from itertools import count
 from typing import Any
 
 import ray
 
 from rayreduce.local_ray import INLINE_OBJECT_BYTES
-from rayreduce.runtime.clock import now
+from rayreduce.runtime import messages
+from rayreduce.runtime.jobtracker.fleet import Fleet
+from rayreduce.runtime.jobtracker.link import Link
 from rayreduce.runtime.record import JobRecord
 from rayreduce.runtime.request import JobRequest
-from rayreduce.runtime.shuffle import Shuffle
-from rayreduce.scheduler.status import AttemptId
+from rayreduce.scheduler import commands
+from rayreduce.scheduler.core import Scheduler
+from rayreduce.scheduler.status import AttemptId, Kind
+
+_HOLDERS_BY_VALUE = 64  # more go to each node through the object store
 
 
-@dataclass(eq=False)
 class TrackedJob:
-    request: JobRequest
-    record: JobRecord
-    shuffle: Shuffle = field(default_factory=Shuffle)
-    prefetched: Counter[str] = field(default_factory=Counter)
-    """Bytes sent ahead to each node."""
-    sharing: set[str] = field(default_factory=set)
-    """The nodes that are known to share its paths."""
-    news: asyncio.Event = field(default_factory=asyncio.Event)
-    """Set when it prints or ends."""
-    began: float = field(default_factory=now)
-    pinned: float = 0
-
-    @property
-    def runtime_env(self) -> dict[str, Any]:
-        return self.request.submission.runtime_env or {}
+    def __init__(self, request: JobRequest, scheduler: Scheduler, fleet: Fleet) -> None:
+        self.id, self.request = request.submission.id, request
+        self.task_timeout = min(stage.task_timeout for stage in request.submission.stages)
+        self.has_begun = False
+        """Whether the scheduler has it."""
+        self.disk = ThreadPoolExecutor(1, f"disk-{self.id}")
+        """Writes its journal and its history, so that a slow disk stalls no other job."""
+        self.record = JobRecord(self.id, scheduler, self.disk)
+        self.news = asyncio.Event()
+        """Set when it prints or ends, and when a node has looked at its paths."""
+        self.unshared: dict[str, str | None] = {}
+        """For each node that has looked, any path that it does not share."""
+        self.outputs: dict[AttemptId, Link] = {}
+        """Where each map's segments are."""
+        self._fleet = fleet
+        self._held_back: deque[tuple[Link, messages.Instruction] | asyncio.Future[None]] = deque()
+        self._versions = count()
+        self._inputs: tuple[AttemptId, ...] | None = None
+        self._served: dict[Link, messages.Serve] = {}
+        self._holders: Any = ()
+        self._homes: tuple[commands.Homes, messages.Destinations] | None = None
 
     @cached_property
-    def package(self) -> Any:
-        """A large one goes to each node once, through the object store."""
-        package = self.request.submission.package
-        return ray.put(package) if len(package) > INLINE_OBJECT_BYTES // 2 else package
+    def setup(self) -> messages.JobSetup:
+        """A large package goes to each node once, through the object store."""
+        request, submission = self.request, self.request.submission
+        is_large = len(submission.package) > INLINE_OBJECT_BYTES // 2
+        return messages.JobSetup(
+            self.id,
+            ray.put(submission.package) if is_large else submission.package,
+            submission.runtime_env or {},
+            request.environment,
+            request.paths,
+            submission.profile,
+            self.task_timeout,
+        )
 
-    def printed(self, attempt: AttemptId, text: str) -> None:
-        if text:
-            self.record.printed(attempt, text)
-            self.news.set()
+    def open_on(self, node: str, slots: int = 0) -> Link:
+        link = self._fleet.link(node)
+        if link.sent.if_new(self.id, "setup", self.setup):
+            link.send(messages.OpenJob(self.setup, slots))
+        return link
+
+    def close(self) -> None:
+        self._held_back.clear()
+        for link in self._fleet.links.values():
+            if self.id in link.sent:
+                link.sent.forget(self.id)
+                link.send(messages.CloseJob(self.id))
+
+    def write(self, write: Callable[[], None]) -> asyncio.Future[None]:
+        """Write to the journal. The job's later instructions wait for that."""
+        written = asyncio.wrap_future(self.disk.submit(write))
+        self._held_back.append(written)
+        written.add_done_callback(lambda _: self._send_what_waits())
+        return written
+
+    def launch(self, launch: commands.Launch) -> None:
+        link, holders = self.open_on(launch.node), None
+        if launch.attempt.kind is Kind.REDUCE:
+            if launch.inputs is not self._inputs:
+                self._announce(launch.inputs)
+            holders = link.sent.if_new(self.id, "holders", self._holders)
+        shared = link.sent.if_new(self.id, "shared", launch.shared)
+        bare, has_peers = replace(launch, shared=b"", inputs=()), len(self._fleet.nodes) > 1
+        self._send(link, messages.RunAttempt(bare, shared, holders, has_peers))
+
+    def kill(self, kill: commands.Kill) -> None:
+        if link := self._fleet.links.get(kill.node):
+            self._send(link, kill)
+
+    def prefetch(self, source: AttemptId, homes: commands.Homes) -> None:
+        if not (self._homes and self._homes[0] is homes):
+            nodes = self._fleet.nodes
+            names = tuple(self.open_on(node).name for node in homes.nodes)
+            budget = min(node.store_size for node in nodes.values()) // (2 * len(nodes))
+            self._homes = homes, messages.Destinations(replace(homes, nodes=names), budget)
+        link = self.outputs[source]
+        destinations = link.sent.if_new(self.id, "destinations", self._homes[1])
+        self._send(link, messages.SendAhead(source, destinations))
+
+    def release(self, sources: Iterable[AttemptId]) -> None:
+        for link, some in self._by_link(s for s in sources if s in self.outputs).items():
+            self._send(link, commands.Release(tuple(some)))
+            for source in some:
+                del self.outputs[source]
+
+    def _announce(self, inputs: tuple[AttemptId, ...]) -> None:
+        """Tell each node which of its maps count, if that has changed. A reduce then needs to be
+        told only of the nodes."""
+        before, self._served, self._inputs = self._served, {}, inputs
+        for link, some in self._by_link(inputs).items():
+            serve = before.get(link)
+            if not (serve and serve.sources == tuple(some)):
+                self._send(link, serve := messages.Serve(next(self._versions), tuple(some)))
+            self._served[link] = serve
+        holders = tuple(
+            messages.Holder(link.name, serve.version, serve.sources[0])
+            for link, serve in self._served.items()
+        )
+        self._holders = ray.put(holders) if len(holders) > _HOLDERS_BY_VALUE else holders
+
+    def _by_link(self, sources: Iterable[AttemptId]) -> dict[Link, list[AttemptId]]:
+        by_link = defaultdict(list)
+        for source in sources:
+            by_link[self.outputs[source]].append(source)
+        return by_link
+
+    def _send(self, link: Link, instruction: messages.Instruction) -> None:
+        if self._held_back:
+            self._held_back.append((link, instruction))
+        else:
+            link.send(instruction)
+
+    def _send_what_waits(self) -> None:
+        while self._held_back:
+            first = self._held_back[0]
+            if isinstance(first, tuple):
+                first[0].send(first[1])
+            elif not first.done():
+                return
+            self._held_back.popleft()

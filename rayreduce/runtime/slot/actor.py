@@ -5,32 +5,43 @@ import logging
 import os
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import ray
 
-from rayreduce.runtime.shuffle import Stored
+from rayreduce import ray_internals
+from rayreduce.context import TaskContext
+from rayreduce.runtime.messages import Assignment, JobSetup, Outcome, Peer
 from rayreduce.runtime.slot.capture import Capture, slot_folder
 from rayreduce.runtime.slot.fetch import Fetcher
-from rayreduce.runtime.slot.heartbeat import Heartbeat, Pulse, kill_children
+from rayreduce.runtime.slot.heartbeat import Heartbeat, Progress, kill_children
 from rayreduce.scheduler import events
-from rayreduce.scheduler.commands import Launch
+from rayreduce.scheduler.status import AttemptId
+from rayreduce.shuffle.segment import Segment
 from rayreduce.spec.work import Cause, Failure
 
+STORE_FULL = Failure(
+    Cause.DISK_FULL,
+    "The object store is full, and so is the disk that it spills to. Free some space, or set "
+    "RAY_TMPDIR to a folder on a larger disk before Ray starts.",
+)
 
-class Outcome(NamedTuple):
-    ending: events.AttemptEnded
-    segments: list[Stored]
-    """The objects that came before, but for their places."""
-    printed: str
+
+@dataclass
+class _KnownJob:
+    """What earlier assignments have said."""
+
+    setup: JobSetup
+    shared: bytes = b""
+    peers: tuple[Peer, ...] = ()
 
 
 class Slot:
-    def __init__(self, name: str, tracker: Any, local: bool) -> None:
-        # The JobTracker imports this module too, and has no use for the tasks or for Arrow.
+    def __init__(self, name: str, tasktracker: Any, local: bool) -> None:
+        # The trackers import this module too, and have no use for the tasks or for Arrow.
         import pyarrow
 
         import rayreduce.runtime.attempt  # noqa: F401
@@ -38,74 +49,89 @@ class Slot:
         gc.freeze()
         gc.set_threshold(50_000)  # by default, each batch of tuples or dicts is swept many times
         pyarrow.set_cpu_count(1)  # the node's other cores have slots of their own
-        if not local:  # Ray lends every worker the folders of the driver that made the tracker
-            worker: Any = ray._private.worker.global_worker
-            for folder in worker.core_worker.get_job_config().py_driver_sys_path:
-                sys.path.remove(folder)
+        for folder in () if local else ray_internals.borrowed_import_paths():
+            sys.path.remove(folder)
         os.environ["TMPDIR"] = tempfile.tempdir = slot_folder(name)
         os.mkdir(tempfile.tempdir, 0o700)
         logging.getLogger("ray._raylet").setLevel(logging.ERROR)  # or users get its store dumps
-        self._tracker = tracker
-        self._heartbeat = Heartbeat(tracker, Capture(name))
-        self._kits: dict[str, dict[str, Any]] = {}
+        self._tasktracker = tasktracker
+        self._heartbeat = Heartbeat(tasktracker, Capture(name))
+        self._jobs: dict[str, _KnownJob] = {}
 
-    def stream(self, launch: Launch, fresh: Mapping[str, Any]) -> Iterator[Any]:
-        """Run an attempt. Yield each segment, which becomes the tracker's object, then the Outcome.
-
-        A slot keeps a kit for each job: "package", "environment", "profile", "shared" and "inputs".
-        Only the parts that have changed since its last attempt of the job come in `fresh`.
-        """
+    def stream(self, assignment: Assignment) -> Iterator[Any]:
+        """Run an attempt. Yield each segment's data, which becomes the TaskTracker's object, and
+        then the Outcome."""
         from rayreduce.runtime.attempt import context_of, perform
 
-        attempt = launch.attempt
-        kit = self._kits.setdefault(attempt.job, {})
-        kit.update(fresh)
-        pulse = Pulse(attempt, context_of(launch))
-        fetcher = Fetcher(kit["inputs"], pulse, self._tracker)
+        job = self._learn(assignment)
+        launch = replace(assignment.launch, shared=job.shared)
+        attempt, ctx = launch.attempt, context_of(launch)
+        progress = Progress(attempt, ctx)
+        fetcher = Fetcher(
+            progress, assignment.segments, self._tasktracker, job.peers, launch.reducers
+        )
         segments = []
         ending: events.AttemptEnded
-        self._heartbeat.begin(pulse)
+        self._heartbeat.begin(progress)
         try:
-            if isinstance(kit["package"], ray.ObjectRef):
-                with pulse.waiting():
-                    kit["package"] = ray.get(kit["package"])
+            if isinstance(job.setup.package, ray.ObjectRef):
+                with progress.waiting():
+                    job.setup = replace(job.setup, package=ray.get(job.setup.package))
             with ExitStack() as stack:
-                if kit["environment"]:
-                    stack.enter_context(kit["environment"].entered())
-                launch = replace(launch, shared=kit["shared"])
-                work = perform(launch, kit["package"], fetcher, pulse.ctx, kit["profile"])
+                if job.setup.environment:
+                    stack.enter_context(job.setup.environment.entered())
+                options = {"profile": job.setup.profile, "compress": assignment.compress}
+                work = perform(launch, job.setup.package, fetcher, ctx, **options)
                 stack.enter_context(closing(work))
                 while True:
-                    partitions, data, continues = next(work)
-                    segments.append(Stored(partitions, data.size, None, attempt, continues))
-                    with pulse.waiting():
-                        yield data
-                    del data
+                    segment = next(work)
+                    segments.append(segment._replace(data=None))
+                    with progress.waiting():
+                        yield segment.data
+                    del segment
         except StopIteration as done:
-            ending = events.AttemptSucceeded(attempt, done.value, pulse.peak_memory())
-        except GeneratorExit:  # Ray could not store a segment, and tells the tracker why
+            ending = events.AttemptSucceeded(attempt, done.value, progress.peak_memory())
+        except GeneratorExit:  # Ray could not store a segment, and tells the TaskTracker why
             raise
         except BaseException as error:
             kill_children()
-            ending = events.AttemptFailed(attempt, _describe(error), pulse.peak_memory())
+            ending = events.AttemptFailed(attempt, _describe(error), progress.peak_memory())
         finally:
-            printed = self._heartbeat.end(pulse)
+            printed = self._heartbeat.end(progress)
         if isinstance(ending, events.AttemptFailed):
             gc.collect()  # its traceback may be in a cycle, and keep the job's segments
-        if fetcher.lost:
-            ending = events.FetchFailed(attempt, fetcher.lost)
-        yield Outcome(ending, segments, printed)
+        yield Outcome(fetcher.failure or ending, segments, printed)
 
-    def run(self, launch: Launch, fresh: Mapping[str, Any]) -> Outcome:
+    def run(self, assignment: Assignment) -> Outcome:
         """Run an attempt that makes no segments."""
-        (outcome,) = self.stream(launch, fresh)
+        (outcome,) = self.stream(assignment)
         return cast(Outcome, outcome)
 
-    def forget(self, job: str, parts: Iterable[str]) -> None:
-        for part in parts:
-            self._kits[job].pop(part, None)
-        if not self._kits[job]:
-            del self._kits[job]
+    def merge(self, attempt: AttemptId, inputs: Sequence[Segment], compress: bool) -> Iterator[Any]:
+        """Yield each merged segment's data, and then a list of the segments without it. `attempt`
+        is any map of that stage."""
+        from rayreduce.shuffle.merging import merge
+
+        fetcher = Fetcher(Progress(attempt, TaskContext()), inputs, self._tasktracker)
+        segments = []
+        for segment in merge(fetcher, compress):
+            segments.append(segment._replace(data=None))
+            yield segment.data
+        yield segments
+
+    def forget(self, job: str) -> None:
+        self._jobs.pop(job, None)
+
+    def _learn(self, assignment: Assignment) -> _KnownJob:
+        name = assignment.launch.attempt.job
+        if assignment.setup:
+            self._jobs.setdefault(name, _KnownJob(assignment.setup)).setup = assignment.setup
+        job = self._jobs[name]
+        if assignment.shared is not None:
+            job.shared = assignment.shared
+        if assignment.peers is not None:
+            job.peers = assignment.peers
+        return job
 
 
 class MapSlot(Slot):
@@ -113,21 +139,14 @@ class MapSlot(Slot):
 
 
 class ReduceSlot(Slot):
-    """Runs reduces."""
+    """Runs reduces and merges."""
 
 
-def store_failure(error: BaseException) -> Failure | None:
-    """What the user is told when the object store has no room, on its disk either."""
-    if not isinstance(error, ray.exceptions.OutOfDiskError | ray.exceptions.ObjectStoreFullError):
-        return None
-    return Failure(
-        Cause.DISK_FULL,
-        "The object store is full, and so is the disk that it spills to. Free some space, or set "
-        "RAY_TMPDIR to a folder on a larger disk before Ray starts.",
-    )
+def is_store_full(error: BaseException) -> bool:
+    return isinstance(error, ray.exceptions.OutOfDiskError | ray.exceptions.ObjectStoreFullError)
 
 
 def _describe(error: BaseException) -> Failure:
     from rayreduce import tasks
 
-    return store_failure(error) or tasks.describe_failure(error)
+    return STORE_FULL if is_store_full(error) else tasks.describe_failure(error)

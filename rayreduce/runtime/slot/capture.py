@@ -7,25 +7,43 @@ has been read.
 
 import codecs
 import os
+import secrets
 import shutil
 import struct
 import sys
 from contextlib import suppress
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
-import ray
-
+from rayreduce import ray_internals
 from rayreduce.runtime.record import shorten
-from rayreduce.sizes import KiB
+from rayreduce.sizes import KiB, MiB
 
 _HEADER = struct.Struct("<QQ")
 _READ_LIMIT = 256 * KiB  # for each heartbeat
+_NODE_DIGITS = 5
+_LAST_ROOM = 16 * MiB  # with less, a segment may not fit
+
+
+def slot_name(role: str, node: str) -> str:
+    return f"{role}-{node[:_NODE_DIGITS]}-{secrets.token_hex(3)}"
 
 
 def slot_folder(slot: str) -> str:
     """Holds what a slot prints and its temporary files, until `clear_away`."""
-    node: Any = ray._private.worker._global_node
-    return os.path.join(node.get_session_dir_path(), slot[-8:])  # short, for users' Unix sockets
+    name = slot.partition("-")[2]  # short, for users' Unix sockets
+    return os.path.join(ray_internals.session_folder(), name)
+
+
+def clear_node(node: str) -> None:
+    """Remove the folders of slots that died with an earlier TaskTracker."""
+    for folder in Path(ray_internals.session_folder()).glob(f"{node[:_NODE_DIGITS]}-??????"):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def is_disk_full() -> bool:
+    """The disk with the slots' folders, to which the object store spills too."""
+    return shutil.disk_usage(ray_internals.session_folder()).free < _LAST_ROOM
 
 
 def _path(slot: str) -> str:
@@ -68,13 +86,15 @@ class Capture:
             os.pwrite(self._file, _HEADER.pack(self._serial, offset), 0)
 
 
-class LastWords(NamedTuple):
+class Remains(NamedTuple):
+    """What a dead slot left in its file."""
+
     attempts: int
     """How many the slot had begun."""
     text: str
 
 
-def clear_away(slot: str) -> LastWords:
+def clear_away(slot: str) -> Remains:
     """Remove the folder of a dead slot of this node. Return what it printed and nobody read."""
     try:
         with open(_path(slot), "rb") as file:
@@ -83,7 +103,7 @@ def clear_away(slot: str) -> LastWords:
     except (OSError, struct.error):
         serial, text = 0, ""
     shutil.rmtree(slot_folder(slot), ignore_errors=True)
-    return LastWords(serial, shorten(text, _READ_LIMIT))
+    return Remains(serial, shorten(text, _READ_LIMIT))
 
 
 def _ends(file: int, start: int, end: int) -> bytes:

@@ -1,68 +1,125 @@
-"""A reduce's side of the shuffle: segments out of the object store, a window at a time."""
+"""Segments out of the object store, a window at a time."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, pairwise
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 
 import ray
-from ray.exceptions import GetTimeoutError, ObjectLostError
+from ray.exceptions import GetTimeoutError, ObjectLostError, RayError, RaySystemError
 
-from rayreduce.runtime.shuffle import Stored, in_runs
-from rayreduce.runtime.slot.heartbeat import Pulse
+from rayreduce.runtime.actors import ask
+from rayreduce.runtime.messages import Peer
+from rayreduce.runtime.slot.heartbeat import Progress
+from rayreduce.scheduler.events import FetchFailed
 from rayreduce.scheduler.status import AttemptId
+from rayreduce.shuffle.segment import DamagedSegment, Segment
 from rayreduce.sizes import MiB
-from rayreduce.spec.work import Delivery
+
+T = TypeVar("T")
 
 # Spilled objects come back four times as fast in batches, and a window is pinned while it is read.
 _WINDOW_BYTES = 16 * MiB
 _WINDOW_SEGMENTS = 512
-_PATIENCE = 1.0  # seconds before a reduce asks whether its window is worth waiting for
+_PATIENCE = 1.0  # seconds before a reduce asks whether its window's owners still live
+_GIVE_UP = 600  # seconds after which a node that lives, but sends nothing, counts as lost
+_ANSWER_SECONDS = 5
+
+
+class InputLost(Exception):
+    pass
 
 
 class Fetcher:
-    def __init__(self, segments: Sequence[Stored], pulse: Pulse, tracker: Any) -> None:
-        self.lost: tuple[AttemptId, ...] = ()
-        """The maps whose output was missing. It stands even if user code caught the error."""
-        self._segments, self._pulse, self._tracker = segments, pulse, tracker
+    """The `Inputs` of a reduce or a merge, given the segments of its own node."""
 
-    def __iter__(self) -> Iterator[Delivery]:
-        runs = in_runs(self._segments)
-        firsts = self._read(_windows([run[0] for run in runs]))
-        return map(Delivery, firsts, (self._read([each] for each in run[1:]) for run in runs))
+    def __init__(
+        self,
+        progress: Progress,
+        segments: Sequence[Segment],
+        tasktracker: Any,
+        peers: Sequence[Peer] = (),
+        reducers: int = 0,
+    ) -> None:
+        self.failure: FetchFailed | None = None
+        """It stands even if the user's code caught the error."""
+        self._attempt, self._reducers = progress.attempt, reducers
+        self._own, self._tasktracker, self._peers = segments, tasktracker, peers
+        self._progress = progress
+        self._holders: dict[Any, Peer] = {}  # by object, if it is another node's
 
-    def _read(self, windows: Iterable[Sequence[Stored]]) -> Iterator[Any]:
-        for window, ahead in pairwise(chain(windows, [[]])):
-            with self._pulse.waiting():
-                buffers = self._get(window)
+    def segments(self) -> Sequence[Segment]:
+        question = self._attempt, self._reducers
+        calls = [
+            ask(peer.actor, "segments", peer.holder.version, *question) for peer in self._peers
+        ]
+        found, deadline = list(self._own), time.monotonic() + _GIVE_UP
+        for peer, call in zip(self._peers, calls, strict=True):
+            try:
+                with self._progress.waiting():
+                    while not ray.wait([call], timeout=0.25)[0] and time.monotonic() < deadline:
+                        self._progress.ctx.check()
+                    segments, missing = ray.get(call, timeout=0)
+            except RayError:
+                self._fail((peer.holder.sample,))
+            if missing:
+                self._fail(missing)
+            found += segments
+            self._holders.update((segment.data, peer) for segment in segments)
+        return found
+
+    def fetch(self, segments: Sequence[Segment], read: Callable[[Any], T]) -> Iterator[T]:
+        for window, ahead in pairwise(chain(_windows(segments), [[]])):
+            with self._progress.waiting():
+                fetched = self._get(window)
                 if ahead:  # the pull goes on after the call returns
-                    ray.wait([segment.place for segment in ahead], timeout=0, fetch_local=True)
-            self._pulse.ctx.tick()
-            buffers.reverse()
-            while buffers:
-                yield buffers.pop()
+                    ray.wait([segment.data for segment in ahead], timeout=0, fetch_local=True)
+            fetched.reverse()
+            for segment in window:
+                try:
+                    yield read(fetched.pop())
+                except DamagedSegment:
+                    self._fail(self._sources([segment]), corrupt=True)
 
-    def _get(self, window: Sequence[Stored]) -> list[Any]:
-        patience = _PATIENCE
+    def _get(self, window: Sequence[Segment]) -> list[Any]:
+        patience, deadline = _PATIENCE, time.monotonic() + _GIVE_UP
         while True:
             try:
-                return ray.get([segment.place for segment in window], timeout=patience)
-            except ObjectLostError:
-                self.lost = _sources([each for each in window if _is_lost(each)] or window)
-                raise
+                return ray.get([segment.data for segment in window], timeout=patience)
+            except (ObjectLostError, RaySystemError) as error:  # the latter if it does not unpickle
+                unreadable = [segment for segment in window if _is_unreadable(segment)]
+                corrupt = isinstance(error, RaySystemError)
+                self._fail(self._sources(unreadable or window), corrupt=corrupt)
             except GetTimeoutError:
                 # If a node dies in the middle of a transfer, Ray may wait ten minutes for it.
-                self.lost = ray.get(self._tracker.written_off.remote(_sources(window)))
-                if self.lost:
-                    raise
-                self._pulse.ctx.tick()
+                peers = {self._holders[s.data] for s in window if s.data in self._holders}
+                if dead := [peer.holder.sample for peer in peers if _is_dead(peer)]:
+                    self._fail(dead)
+                if time.monotonic() > deadline:
+                    self._fail(self._sources(window))
+                self._progress.ctx.tick()
                 patience *= 1.5  # each timeout starts an unfinished transfer over
 
+    def _sources(self, segments: Sequence[Segment]) -> list[AttemptId]:
+        """The maps that have records in these segments. Only their holders know."""
+        positions: dict[Peer | None, list[int]] = {}
+        for segment in segments:
+            positions.setdefault(self._holders.get(segment.data), []).append(segment.position)
+        sources = []
+        for peer, some in positions.items():
+            call = ask(peer.actor if peer else self._tasktracker, "sources_in", self._attempt, some)
+            try:
+                sources += ray.get(call, timeout=_ANSWER_SECONDS)
+            except RayError:
+                sources += [peer.holder.sample] if peer else []
+        return sources
 
-def _sources(segments: Sequence[Stored]) -> tuple[AttemptId, ...]:
-    return tuple(dict.fromkeys(segment.source for segment in segments))
+    def _fail(self, sources: Sequence[AttemptId], corrupt: bool = False) -> NoReturn:
+        self.failure = FetchFailed(self._attempt, tuple(sources), corrupt)
+        raise InputLost
 
 
-def _windows(segments: Sequence[Stored]) -> Iterator[Sequence[Stored]]:
+def _windows(segments: Sequence[Segment]) -> Iterator[Sequence[Segment]]:
     start = size = 0
     for stop, segment in enumerate(segments, 1):
         size += segment.size
@@ -71,11 +128,17 @@ def _windows(segments: Sequence[Stored]) -> Iterator[Sequence[Stored]]:
             start, size = stop, 0
 
 
-def _is_lost(segment: Stored) -> bool:
+def _is_unreadable(segment: Segment) -> bool:
     try:
-        ray.get(segment.place, timeout=0)
-    except ObjectLostError:
-        return True
-    except GetTimeoutError:
-        pass
+        ray.get(segment.data, timeout=0)
+    except RayError as error:
+        return not isinstance(error, GetTimeoutError)
+    return False
+
+
+def _is_dead(peer: Peer) -> bool:
+    try:
+        ray.get(peer.actor.__ray_ready__.remote(), timeout=_PATIENCE)
+    except RayError as error:
+        return not isinstance(error, GetTimeoutError)
     return False

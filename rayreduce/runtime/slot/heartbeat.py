@@ -1,4 +1,4 @@
-"""A slot's line to the JobTracker while its main thread is busy with an attempt."""
+"""A slot's line to its TaskTracker while its main thread is busy with an attempt."""
 
 import os
 import threading
@@ -12,6 +12,7 @@ import psutil
 import ray
 
 from rayreduce.context import TaskContext
+from rayreduce.runtime.actors import ask
 from rayreduce.runtime.memory import private_memory
 from rayreduce.runtime.slot.capture import Capture
 from rayreduce.scheduler.events import AttemptProgressed
@@ -21,7 +22,7 @@ _FIRST_BEAT = 0.05  # a shorter attempt sends none
 GRACE = 0.5  # for a killed attempt to stop by itself, which keeps its slot warm
 
 
-class Pulse:
+class Progress:
     """One attempt's signs of life."""
 
     def __init__(self, attempt: AttemptId, ctx: TaskContext) -> None:
@@ -45,7 +46,7 @@ class Pulse:
         self._peak_memory = max(self._peak_memory, private_memory())
         return self._peak_memory
 
-    def progress(self) -> AttemptProgressed | None:
+    def event(self) -> AttemptProgressed | None:
         before, self._activity = self._activity, self.ctx.activity()
         peak_memory = self.peak_memory()
         if self._activity == before and not self._waiting:
@@ -54,46 +55,46 @@ class Pulse:
 
 
 class Heartbeat:
-    """The tracker holds each beat until the next is due, or until the attempt must stop."""
+    """The TaskTracker holds each beat until the next is due, or until the attempt must stop."""
 
-    def __init__(self, tracker: Any, capture: Capture) -> None:
-        self._tracker, self._capture = tracker, capture
-        self._pulses: SimpleQueue[Pulse] = SimpleQueue()
+    def __init__(self, tasktracker: Any, capture: Capture) -> None:
+        self._tasktracker, self._capture = tasktracker, capture
+        self._attempts: SimpleQueue[Progress] = SimpleQueue()
         self._lock = threading.Lock()
         threading.Thread(target=self._run, name="heartbeat", daemon=True).start()
 
-    def begin(self, pulse: Pulse) -> None:
+    def begin(self, progress: Progress) -> None:
         self._capture.begin_attempt()
-        self._pulses.put(pulse)
+        self._attempts.put(progress)
 
-    def end(self, pulse: Pulse) -> str:
+    def end(self, progress: Progress) -> str:
         """Return what the attempt printed after its last beat."""
         with self._lock:
-            pulse.over.set()
+            progress.over.set()
             return self._capture.read()
 
     def _run(self) -> None:
         try:
             while True:
-                self._follow(self._pulses.get())
-        finally:  # the tracker is gone, and with it all use for this slot
+                self._follow(self._attempts.get())
+        finally:  # the TaskTracker is gone, and with it all use for this slot
             _die()
 
-    def _follow(self, pulse: Pulse) -> None:
-        if not pulse.over.is_set():
+    def _follow(self, progress: Progress) -> None:
+        if not progress.over.is_set():
             time.sleep(_FIRST_BEAT)  # waking for each short attempt would cost it a millisecond
         stop = False
         while not stop:
             with self._lock:
-                if pulse.over.is_set():
+                if progress.over.is_set():
                     return
-                beat = (pulse.attempt, pulse.progress(), self._capture.read())
-                reply = self._tracker.heartbeat.remote(*beat)
+                beat = (progress.attempt, progress.event(), self._capture.read())
+                reply = ask(self._tasktracker, "heartbeat", *beat)
             stop = ray.get(reply)
-        pulse.ctx.cancel()
-        pulse.over.wait(GRACE)
+        progress.ctx.cancel()
+        progress.over.wait(GRACE)
         with self._lock:
-            if not pulse.over.is_set():
+            if not progress.over.is_set():
                 _die()
 
 

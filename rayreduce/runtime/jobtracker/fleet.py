@@ -1,0 +1,154 @@
+"""The cluster's TaskTrackers: started when a node gets work, and replaced when they fail."""
+
+import asyncio
+import secrets
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import ray
+
+from rayreduce.runtime.actors import actor_class, ask, on_node
+from rayreduce.runtime.clock import now
+from rayreduce.runtime.jobtracker.link import Call, Link
+from rayreduce.runtime.jobtracker.nodes import Node
+from rayreduce.runtime.messages import Report
+from rayreduce.runtime.request import PROTOCOL, TRACKER_NAME
+from rayreduce.runtime.tasktracker.actor import Posting, TaskTracker
+from rayreduce.scheduler import events
+from rayreduce.scheduler.policy import Policy
+from rayreduce.session import NAMESPACE
+
+_PREFIX = "TaskTracker-"
+_REPORT_SECONDS = 0.2  # between a node's reports of progress, stretched so as not to exceed:
+_REPORTS_A_SECOND = 100
+_QUIET_SECONDS = 5  # between the reports of a node that has no job
+_LONGEST_REST = 30  # for a node whose TaskTracker does not start
+
+
+class Fleet:
+    def __init__(
+        self,
+        local: bool,
+        policy: Policy,
+        tell: Callable[[events.Event], None],
+        hear: Callable[[Link, Report], None],
+    ) -> None:
+        self.token = secrets.token_hex(8)
+        self.nodes: dict[str, Node] = {}
+        """Those that the scheduler knows."""
+        self.links: dict[str, Link] = {}
+        """By node."""
+        self.own: TaskTracker | None = None
+        """The one that lives in this process, on a local Ray."""
+        self.task_timeout: float | None = None
+        """The shortest of any running job."""
+        self.hear, self._tell = hear, tell
+        self._local, self._policy = local, policy
+        self._here = ray.get_runtime_context().get_node_id()
+        self._rests: dict[str, tuple[float, float]] = {}  # by node: how long, and until when
+
+    def link(self, node: str) -> Link:
+        if node not in self.links:
+            is_own = self._local and node == self._here
+            name = TRACKER_NAME if is_own else f"{_PREFIX}{node[:8]}-{secrets.token_hex(4)}"
+            slots, store_size = self.nodes[node].slots, self.nodes[node].store_size
+            posting = Posting(name, node, slots, store_size, self.token, self._local, self._policy)
+            connect = self._make_own(posting) if is_own else asyncio.to_thread(_make, posting)
+            self.links[node] = Link(name, node, connect, self)
+        return self.links[node]
+
+    async def adopt(self, jobs: Collection[str]) -> list[events.HeldOutput]:
+        """Take over the TaskTrackers of an earlier JobTracker, and return their map output."""
+        named = await asyncio.to_thread(ray.util.list_named_actors, all_namespaces=True)
+        names = [
+            each["name"]
+            for each in named
+            if each["namespace"] == NAMESPACE and each["name"].startswith(_PREFIX)
+        ]
+        held = await asyncio.gather(*(self._adopt(name, jobs) for name in names))
+        return [output for outputs in held for output in outputs]
+
+    def update(self, alive: Mapping[str, Node]) -> None:
+        for name in self.nodes.keys() - alive.keys():
+            self._leave(name, "")
+        self._rests = {name: rest for name, rest in self._rests.items() if name in alive}
+        for name, node in alive.items():
+            if self.nodes.get(name) != node and now() > self._rests.get(name, (0, 0))[1]:
+                self.nodes[name] = node
+                self._tell(events.NodeJoined(name, node.cores, node.rack))
+
+    def patrol(self, seconds: float) -> None:
+        """Time is counted in calls, so that a pause of this process condemns nobody."""
+        for link in list(self.links.values()):
+            if link.name == TRACKER_NAME:
+                continue
+            link.silence += seconds
+            limit = self._policy.tracker_wait + (0 if link.has_answered else self._policy.patience)
+            if link.silence > limit:
+                self.lose(link, f"It was silent for {limit:g} s.")
+            elif link.is_idle and not link.sent:
+                self._drop(link.node)
+
+    def lose(self, link: Link, why: str) -> None:
+        """Its node joins again at the next survey, or later if it never got a TaskTracker going."""
+        if self.links.get(link.node) is not link:
+            return
+        rest = self._rests.pop(link.node, (0.5, 0))[0]
+        if not link.has_answered:
+            rest = min(2 * rest, _LONGEST_REST)
+            self._rests[link.node] = rest, now() + rest
+        what = "ended" if link.has_answered else "did not start"
+        self._leave(link.node, f"its TaskTracker {what}. {why[-1000:]}")
+
+    def seconds_between_reports(self) -> float:
+        if self.task_timeout is None:
+            return _QUIET_SECONDS
+        return min(max(_REPORT_SECONDS, len(self.links) / _REPORTS_A_SECOND), self.task_timeout / 4)
+
+    def _leave(self, node: str, detail: str) -> None:
+        self._drop(node)
+        del self.nodes[node]
+        self._tell(events.NodeLeft(node, detail))
+
+    def _drop(self, node: str) -> None:
+        if link := self.links.pop(node, None):
+            link.close()
+            if link.name != TRACKER_NAME:
+                asyncio.get_running_loop().run_in_executor(None, _kill, link.name)
+
+    async def _make_own(self, posting: Posting) -> Call:
+        self.own = TaskTracker(posting)
+        return self.own.for_tasktracker
+
+    async def _adopt(self, name: str, jobs: Collection[str]) -> list[events.HeldOutput]:
+        with suppress(ValueError, TimeoutError, ray.exceptions.RayError):
+            actor = await asyncio.to_thread(ray.get_actor, name, NAMESPACE)
+            async with asyncio.timeout(self._policy.tracker_wait):
+                node, held = await ask(actor, "attach", PROTOCOL, self.token, jobs)
+            if node in self.nodes and node not in self.links:
+                self.links[node] = Link(name, node, asyncio.sleep(0, partial(_call, actor)), self)
+                return list(held)
+        await asyncio.to_thread(_kill, name)
+        return []
+
+
+def _make(posting: Posting) -> Call:
+    actor = actor_class(TaskTracker).options(
+        name=posting.name,
+        namespace=NAMESPACE,
+        lifetime="detached",
+        max_concurrency=100_000,  # each slot has a heartbeat waiting, and any reduce may ask
+        **on_node(posting.node),
+    )
+    return partial(_call, actor.remote(posting))
+
+
+def _call(actor: Any, method: str, *args: Any) -> asyncio.Future[Any]:
+    return asyncio.wrap_future(ask(actor, method, *args).future())
+
+
+def _kill(name: str) -> None:
+    with suppress(ValueError):
+        ray.kill(ray.get_actor(name, NAMESPACE))

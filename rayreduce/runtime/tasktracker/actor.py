@@ -1,0 +1,272 @@
+"""The TaskTracker: it runs one node's slots, and owns the map output that they make.
+
+It outlives a restart of the JobTracker, and so does that output. On a local Ray it lives in the
+JobTracker's process, so that a small job has no third process to wait for.
+"""
+
+import asyncio
+import gc
+import json
+import os
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import ray
+
+from rayreduce.history.secrets import environment_secrets
+from rayreduce.runtime import messages
+from rayreduce.runtime.actors import repeat
+from rayreduce.runtime.clock import now
+from rayreduce.runtime.request import PROTOCOL
+from rayreduce.runtime.slot.actor import MapSlot, ReduceSlot
+from rayreduce.runtime.slot.capture import clear_node
+from rayreduce.runtime.tasktracker import dispatch
+from rayreduce.runtime.tasktracker.hosted import HostedJob
+from rayreduce.runtime.tasktracker.mailbox import Mailbox, Replaced
+from rayreduce.runtime.tasktracker.outputs import Merging, StageOutput
+from rayreduce.runtime.tasktracker.peers import Peers
+from rayreduce.runtime.tasktracker.pool import SlotPool
+from rayreduce.runtime.tasktracker.starter import ActorStarter
+from rayreduce.scheduler import commands, events
+from rayreduce.scheduler.core import fault_of_ours
+from rayreduce.scheduler.policy import Policy
+from rayreduce.scheduler.status import AttemptId
+from rayreduce.shuffle.segment import Segment
+from rayreduce.sizes import GiB
+
+_TIDY_EVERY = 0.5
+_IDLE_SECONDS = 60  # until an idle slot exits, so that the autoscaler can take its node away
+_ORPHAN_SECONDS = 600  # without a call from any JobTracker, after which it exits
+_SPARE_AFTER = 2  # a shorter job is over before a new ReduceSlot would be up
+_SPARE_WHILE_BUSY_AFTER = 30  # starting one takes half a second from a core that has work
+_CORES_FOR_A_MERGE = 4  # a merge takes under a quarter of the time that its maps did
+
+
+@dataclass(frozen=True)
+class Posting:
+    """Where a TaskTracker works, and for whom."""
+
+    name: str
+    node: str
+    cores: int
+    store_size: int
+    token: str
+    """The JobTracker's."""
+    local: bool
+    """Whether Ray is one driver's own."""
+    policy: Policy
+
+
+class TaskTracker:
+    def __init__(self, posting: Posting) -> None:
+        gc.freeze()
+        gc.set_threshold(50_000)
+        self._posting = posting
+        self._mailbox = Mailbox(posting.token, self._obey)
+        self._dispatcher = dispatch.Dispatcher(self._report)
+        self._peers = Peers(posting.name)
+        self._jobs: dict[str, HostedJob] = {}
+        self._pools: dict[str, SlotPool] = {}  # by runtime_env
+        self._shuffling: set[str] = set()  # the pools that have had a job with reduces
+        self._merge_turns = asyncio.Semaphore(posting.cores // _CORES_FOR_A_MERGE or 1)
+        self._busy_since = self._last_close = self._last_sweep = self._next_sweep = now()
+        clear_node(posting.node)
+        self._chore = asyncio.ensure_future(repeat(self._tidy, lambda: _TIDY_EVERY))
+
+    async def for_tasktracker(self, method: str, *args: Any) -> Any:
+        """Every call comes through here, as it does to one that lives in the JobTracker."""
+        return await getattr(self, method)(*args)
+
+    # What the JobTracker calls.
+
+    async def exchange(
+        self, token: str, number: int, instructions: Sequence[messages.Instruction], seconds: float
+    ) -> messages.Reply:
+        if token != self._mailbox.token:
+            raise Replaced
+        reports = await self._mailbox.exchange(number, instructions, seconds)
+        return messages.Reply(reports, is_idle=not (self._jobs or self._pools))
+
+    async def attach(
+        self, protocol: int, token: str, jobs: Collection[str]
+    ) -> tuple[str, list[events.HeldOutput]]:
+        """Serve a new JobTracker, which has these jobs. Return the node, and its map output."""
+        if protocol != PROTOCOL:
+            raise Replaced
+        self._mailbox = Mailbox("", self._obey)
+        await self._dispatcher.kill_all()
+        self._mailbox = Mailbox(token, self._obey)
+        node, held = self._posting.node, []
+        for name, job in list(self._jobs.items()):
+            maps = [each for output in job.outputs.values() for each in output.maps.values()]
+            if maps and name in jobs:
+                held += [events.HeldOutput(attempt, node, report) for attempt, report in maps]
+                for output in job.outputs.values():
+                    output.forget_versions()
+            else:
+                self._close(name)
+        return node, held
+
+    # What slots and other TaskTrackers call.
+
+    async def heartbeat(
+        self, attempt: AttemptId, progress: events.AttemptProgressed | None, printed: str
+    ) -> bool:
+        """Answers when the next is due, with whether the attempt must stop."""
+        self._report(messages.Printed(attempt, printed))
+        if progress:
+            self._report(progress)
+        return await self._dispatcher.heartbeat(attempt)
+
+    async def segments(
+        self, version: int, reduce: AttemptId, reducers: int
+    ) -> tuple[list[Segment], list[AttemptId]]:
+        return await self._output(reduce).segments(version, reduce.task, reducers)
+
+    async def sources_in(self, reduce: AttemptId, positions: Sequence[int]) -> list[AttemptId]:
+        return self._output(reduce).sources_in(positions)
+
+    async def copy(self, objects: list[Any]) -> None:
+        self._peers.copy(objects)
+
+    # Instructions.
+
+    def _report(self, report: messages.Report) -> None:
+        self._mailbox.post(report)
+
+    def _obey(self, instruction: messages.Instruction) -> None:
+        """Whatever goes wrong ends the job that the instruction was for, and no other."""
+        try:
+            self._carry_out(instruction)
+        except Exception as error:
+            self._report(events.JobBroke(messages.job_of(instruction), fault_of_ours(error)))
+
+    def _carry_out(self, instruction: messages.Instruction) -> None:
+        match instruction:
+            case messages.OpenJob():
+                self._open(instruction.setup, instruction.slots)
+            case messages.RunAttempt():
+                self._run(instruction)
+            case commands.Kill():
+                self._dispatcher.kill(instruction.attempt)
+            case messages.Serve(sources=sources):
+                self._output(sources[0]).serve(instruction.version, sources)
+            case messages.SendAhead(source=source):
+                self._output(source).send_ahead(source, instruction.destinations)
+            case commands.Release(sources=sources):
+                for stage in {source.stage for source in sources}:
+                    some = [source for source in sources if source.stage == stage]
+                    self._output(some[0]).release(some)
+            case messages.CloseJob():
+                self._close(instruction.job)
+
+    def _open(self, setup: messages.JobSetup, slots: int) -> None:
+        if not self._jobs:
+            self._busy_since = now()
+        if setup.id not in self._jobs:
+            pool, output = partial(self._pool, setup.runtime_env), self._new_output
+            self._jobs[setup.id] = HostedJob(setup, self._peers, pool, output)
+        job = self._jobs[setup.id]
+        job.setup, job.unshared = setup, asyncio.ensure_future(self._check_paths(setup))
+        if slots:
+            job.pool().warm(MapSlot, slots)
+
+    async def _check_paths(self, setup: messages.JobSetup) -> str | None:
+        unshared = await asyncio.to_thread(setup.paths.unshared) if setup.paths else None
+        if not setup.environment:  # with one, the JobTracker knows the driver's variables
+            self._report(messages.JobOpened(setup.id, frozenset(environment_secrets()), unshared))
+        return unshared
+
+    def _run(self, order: messages.RunAttempt) -> None:
+        job = self._jobs[order.launch.attempt.job]
+        job.has_peers = order.has_peers
+        if order.shared is not None:
+            job.shared = order.shared
+        if order.holders is not None:
+            job.holders = order.holders
+        self._dispatcher.launch(
+            job, replace(order.launch, shared=job.shared), self._compresses(job)
+        )
+
+    def _close(self, name: str) -> None:
+        if job := self._jobs.pop(name, None):
+            for output in job.outputs.values():
+                output.stop()
+                output.forget_versions()
+            if job.shuffles:
+                self._shuffling.add(_key(job.setup.runtime_env))
+        for slot in (slot for pool in self._pools.values() for slot in pool.slots):
+            if name in slot.sent:
+                slot.sent.forget(name)
+                slot.actor.forget.remote(name)
+        if not self._jobs:
+            self._peers.forget()
+        self._last_close = now()
+
+    # Map output.
+
+    def _output(self, attempt: AttemptId) -> StageOutput:
+        return self._jobs[attempt.job].output(attempt.stage)
+
+    def _new_output(self) -> StageOutput:
+        size = min(self._posting.store_size // 8, GiB)  # inputs and outputs then fit in the store
+        return StageOutput(Merging(self._merge, size), self._peers.send)
+
+    async def _merge(self, attempt: AttemptId, inputs: Sequence[Segment]) -> list[Segment]:
+        async with self._merge_turns:
+            job = self._jobs[attempt.job]
+            return await dispatch.merge(job.pool(), attempt, inputs, self._compresses(job))
+
+    def _compresses(self, job: HostedJob) -> bool:
+        """Whether segments are likely to cross a network or to reach the disk."""
+        outputs = (output for each in self._jobs.values() for output in each.outputs.values())
+        held = sum(output.index.size for output in outputs)
+        return job.has_peers or held > self._posting.store_size // 3
+
+    # Slots.
+
+    def _pool(self, runtime_env: dict[str, Any]) -> SlotPool:
+        if (key := _key(runtime_env)) not in self._pools:
+            at, actor = self._posting, ray.get_runtime_context().current_actor
+            starter = ActorStarter(at.node, actor, runtime_env, at.local, at.policy)
+            self._pools[key] = SlotPool(starter)
+        return self._pools[key]
+
+    async def _tidy(self) -> None:
+        if not self._posting.local and now() > self._mailbox.last_call + _ORPHAN_SECONDS:
+            os._exit(0)
+        self._warm_reduce_slots()
+        for key, pool in list(self._pools.items()):
+            if key or not self._posting.local:  # nothing else has a use for a local Ray's node
+                before = len(pool.slots)
+                pool.retire(now() - _IDLE_SECONDS)
+                if len(pool.slots) < before:
+                    self._shuffling.discard(key)
+            if not pool.slots:
+                del self._pools[key]
+        self._sweep()
+
+    def _warm_reduce_slots(self) -> None:
+        """Until a node has them, its MapSlots run the reduces too."""
+        age = now() - (self._busy_since if self._jobs else self._last_close)
+        cores = self._posting.cores
+        has_spare_cores = 2 * len(self._dispatcher.running) < cores  # an attempt can use two
+        if age > (_SPARE_AFTER if has_spare_cores else _SPARE_WHILE_BUSY_AFTER):
+            for job in self._jobs.values():
+                if job.shuffles:
+                    self._shuffling.add(_key(job.setup.runtime_env))
+            for key in self._shuffling & self._pools.keys():
+                self._pools[key].warm(ReduceSlot, min(self._pools[key].count(MapSlot), cores))
+
+    def _sweep(self) -> None:
+        """A finished job's references may linger in cycles, and keep its objects in the store."""
+        if self._last_close > self._last_sweep and now() > self._next_sweep:
+            self._last_sweep = now()
+            gc.collect()
+            self._next_sweep = now() + 100 * (now() - self._last_sweep)
+
+
+def _key(runtime_env: dict[str, Any]) -> str:
+    return json.dumps(runtime_env, sort_keys=True) if runtime_env else ""
