@@ -1,10 +1,15 @@
 """What a suite needs to describe its rows."""
 
-from benchmarks.harness.answers import lines_in_any_order, lines_in_order, numbers_by_key
+from benchmarks.harness.answers import (
+    lines_grouped,
+    lines_in_any_order,
+    lines_in_order,
+    numbers_by_key,
+)
 from benchmarks.harness.cache import Data, dataset
 from benchmarks.harness.engines import CORES
 from benchmarks.harness.memory import PeakMemory
-from benchmarks.harness.rows import Figure, Goal, Probe, Row
+from benchmarks.harness.rows import Figure, Goal, Probe, Row, Traffic
 
 __all__ = [
     "CORES",
@@ -14,7 +19,9 @@ __all__ = [
     "PeakMemory",
     "Probe",
     "Row",
+    "Traffic",
     "dataset",
+    "lines_grouped",
     "lines_in_any_order",
     "lines_in_order",
     "numbers_by_key",

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
 
 from xxhash import xxh3_64, xxh3_64_intdigest
@@ -23,6 +24,17 @@ def lines_in_order(output: Path) -> Answer:
         count += len(lines)
         digest.update(b"".join(lines))
     return count, digest.hexdigest()
+
+
+def lines_grouped(output: Path) -> Answer:
+    """For lines in any order, except that those with the same first word must be together."""
+    seen = set()
+    words = (line.partition(b" ")[0] for lines in _chunks(output) for line in lines)
+    for word, _ in groupby(words):
+        if word in seen:
+            raise ValueError(f"The lines that start with {word!r} are not together.")
+        seen.add(word)
+    return lines_in_any_order(output)
 
 
 def numbers_by_key(output: Path) -> Answer:

@@ -1,6 +1,7 @@
 """Starting each engine: on every core, on loopback alone and with no web page.
 
-Any other name is a plain process, in which nothing is started.
+Those whose names end in `-hosts` are started by `cluster.py`. Any other name is a plain process,
+in which nothing is started.
 """
 
 import importlib.util
@@ -16,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.harness import hadoop
+from benchmarks.harness import cluster, hadoop
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -61,6 +62,8 @@ def _spark() -> AbstractContextManager[object]:
         "spark.python.worker.memory": "2g",
         "spark.sql.shuffle.partitions": 4 * CORES,
         "spark.sql.catalogImplementation": "in-memory",
+        # Or each run of a large sort leaves a copy of the data on disk, until a garbage collection.
+        "spark.sql.classic.shuffleDependency.fileCleanup.enabled": "true",
     }
     return SparkSession.builder.config(conf=closed_conf()).config(map=settings).getOrCreate()
 
@@ -93,6 +96,8 @@ _STARTS: dict[str, Callable[[], AbstractContextManager[object]]] = {
     "rayreduce": _rayreduce,
     "one-core": _rayreduce_on_one_core,
     "three-nodes": _rayreduce_on_three_nodes,
+    "rayreduce-hosts": lambda: cluster.started("rayreduce"),
+    "spark-hosts": lambda: cluster.started("spark"),
     "hadoop": lambda: hadoop.started(CORES, HEAP_MB),
     "spark": _spark,
     "dask": _dask,
@@ -103,6 +108,7 @@ _MODULES = {
     "hadoop": "pyspark",
     "spark": "pyspark",
     "spark-cold": "pyspark",
+    "spark-hosts": "pyspark",
     "dask": "dask",
     "ray-data": "pandas",
     "duckdb": "duckdb",
@@ -123,4 +129,6 @@ def missing(engine: str) -> str | None:
         return "a JDK, 17 or later"
     if engine == "one-core" and not hasattr(os, "sched_setaffinity"):
         return "Linux"
+    if engine.endswith("-hosts"):
+        return cluster.missing()
     return None

@@ -17,7 +17,18 @@ Results = Mapping[str, Mapping[str, Any]]
 
 Line = Sequence[str]
 
-RACE_COLUMNS = ("job", "engine", "seconds", "ns a record", "peak MB", "our speed-up", "goal")
+RACE_COLUMNS = (
+    "job",
+    "engine",
+    "seconds",
+    "ns a record",
+    "peak MB",
+    "our speed-up",
+    "goal",
+    "MB on the wire",
+    "our share",
+    "goal for bytes",
+)
 FIGURE_COLUMNS = ("measurement", "figure", "value", "goal")
 
 
@@ -43,7 +54,7 @@ class Report:
                     yield f"{row.name}: {first} and {name} disagree: {expected} and {answer}."
 
     def show(self) -> None:
-        console = Console(width=None if Console().is_terminal else 160)
+        console = Console(width=None if Console().is_terminal else 200)
         for columns, *lines in self._tables():
             table = Table(*columns, box=None)
             for line in lines:
@@ -94,7 +105,20 @@ def _race(row: Row, results: Results, scale: float) -> Iterator[Line]:
             if name in goals:
                 verdict = _verdict(f"{goals[name]:.2g}x", taken / seconds[us] >= goals[name])
         each = _number(taken * 1e9 / (row.records * row.size * scale)) if row.records else ""
-        yield name, _number(taken), each, _number(results[name]["memory"] / 1e6), ratio, verdict
+        memory = _number(results[name]["memory"] / 1e6)
+        yield name, _number(taken), each, memory, ratio, verdict, *_traffic(row, results, name)
+
+
+def _traffic(row: Row, results: Results, name: str) -> Line:
+    """A contender's bytes on the wire and, if it is the goal's peer, how ours compare."""
+    if not row.traffic:
+        return "", "", ""
+    sent = statistics.median(results[name]["traffic"])
+    ours = results.get(next(iter(row.runs)), {}).get("traffic")
+    if name != row.traffic.peer or not ours:
+        return _number(sent / 1e6), "", ""
+    share, most = statistics.median(ours) / sent, row.traffic.at_most
+    return _number(sent / 1e6), f"{share:.2f}x", _verdict(f"at most {most:g}x", share <= most)
 
 
 def _probe(results: Results) -> Iterator[Line]:

@@ -25,6 +25,16 @@ class Goal:
 
 
 @dataclass(frozen=True)
+class Traffic:
+    """A count of bytes on the wire, and the goal to send `at_most` that share of `peer`'s."""
+
+    count: Callable[[], int]
+    """The bytes so far. It is read before and after each timed run."""
+    at_most: float
+    peer: str
+
+
+@dataclass(frozen=True)
 class Row:
     """One job, timed side by side."""
 
@@ -45,6 +55,7 @@ class Row:
     """How many the job handles at scale 1, to show the time for each."""
     warm_up: bool = True
     """Whether each contender first runs, untimed, on a hundredth of the usual data."""
+    traffic: Traffic | None = None
 
     def source(self, data: Data) -> Path:
         return self.data(replace(data, scale=data.scale * self.size))

@@ -22,7 +22,7 @@ Entry = tuple[str, str, str]
 """A suite, a row and a contender."""
 
 Result = dict[str, Any]
-"""`seconds`, `memory` and `answer`; or a probe's `figures`; or an `error`."""
+"""`seconds`, `traffic`, `memory` and `answer`; or a probe's `figures`; or an `error`."""
 
 
 def machine() -> str:

@@ -23,16 +23,19 @@ def race(row: Row, contender: str, data: Data, scratch: Path, repeat: int) -> di
     if row.warm_up:
         run(row.warm_up_source(data), next(outputs))
     _read_into_cache(source)
-    seconds, peak = [], 0
+    seconds, traffic, peak = [], [], 0
     for _ in range(repeat):
         output = next(outputs)
+        sent = row.traffic.count() if row.traffic else 0
         with PeakMemory() as memory:
             began = time.perf_counter()
             own = run(source, output)
             seconds.append(own if isinstance(own, float) else time.perf_counter() - began)
+        if row.traffic:
+            traffic.append(row.traffic.count() - sent)
         peak = max(peak, memory.bytes)
     answer = None if contender in row.unchecked else row.answer(output)
-    return {"seconds": seconds, "memory": peak, "answer": answer}
+    return {"seconds": seconds, "traffic": traffic, "memory": peak, "answer": answer}
 
 
 def _fresh_outputs(scratch: Path) -> Iterator[Path]:

@@ -12,7 +12,11 @@ def text(*columns: str) -> str:
 
 
 def copy(query: str, source: Path, output: Path, ordered: bool = False) -> None:
-    settings = {"autoinstall_known_extensions": False, "preserve_insertion_order": ordered}
+    settings = {
+        "autoinstall_known_extensions": False,
+        "preserve_insertion_order": ordered,
+        "temp_directory": f"{output}.spills",  # not the working folder
+    }
     with duckdb.connect(config=settings) as database:
         database.execute(
             f"copy ({query}) to $output (format csv, header false, delimiter '\t', quote '')",

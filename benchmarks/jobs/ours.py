@@ -57,6 +57,16 @@ def sort(source: Path, output: Path) -> None:
     text.sort().run(source, output, runner="ray")  # what `rayreduce run sort` runs
 
 
+def by_client(source: Path, output: Path) -> None:
+    @rr.batch
+    def cut(lines):
+        halves = pc.split_pattern(lines["value"], " ", max_splits=1)
+        client, rest = pc.list_element(halves, 0), pc.list_element(halves, 1)
+        return pa.record_batch({"key": client, "value": rest})
+
+    rr.Job(mapper=cut, output_format=rr.TextOutput(" ")).run(source, output, runner="ray")
+
+
 def join(source: Path, output: Path) -> None:
     def customers(offset, line):
         customer, name = line.split("\t")

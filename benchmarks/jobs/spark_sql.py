@@ -32,3 +32,9 @@ def mean(source: Path, output: Path) -> None:
 
 def sort(source: Path, output: Path) -> None:
     SparkSession.active().read.text(str(source)).sort("value").write.text(str(output))
+
+
+def by_client(source: Path, output: Path) -> None:
+    client = sql.substring_index("value", " ", 1)  # not a column, which would be shuffled too
+    lines = SparkSession.active().read.text(str(source))
+    lines.repartition(client).sortWithinPartitions(client).write.text(str(output))

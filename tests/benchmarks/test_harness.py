@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -13,8 +14,12 @@ from benchmarks.harness import (
     Goal,
     Probe,
     Row,
+    Traffic,
+    cluster,
     dataset,
     datasets,
+    engines,
+    lines_grouped,
     lines_in_any_order,
     lines_in_order,
     numbers_by_key,
@@ -81,6 +86,32 @@ def test_a_goal_is_judged_on_medians_against_the_fastest_peer():
     assert not list(report.problems())
 
 
+def test_bytes_on_the_wire_are_judged_against_the_peer():
+    row = replace(ROW, goals=(), traffic=Traffic(int, 0.75, "slow"))
+    results = {"us": timed(1) | {"traffic": [8e7]}, "slow": timed(2) | {"traffic": [1e8]}}
+    assert Report([row], {"job": results}, 1).markdown().splitlines()[2:] == [
+        "| A job | us | 1 | 500 |  | 80 |  |  |",
+        "|  | slow | 2 | 500 | 2.00x | 100 | 0.80x | at most 0.75x: MISSED |",
+    ]
+
+
+def test_a_group_that_is_split_is_a_wrong_answer(tmp_path):
+    (tmp_path / "part-0").write_text("b 1\nb 2\na 1\n")
+    assert lines_grouped(tmp_path) == lines_in_any_order(tmp_path)
+    (tmp_path / "part-1").write_text("b 3\n")
+    with pytest.raises(ValueError, match="not together"):
+        lines_grouped(tmp_path)
+
+
+def test_the_hosts_need_root_and_tc(monkeypatch, tmp_path):
+    monkeypatch.setattr("sys.platform", "linux")
+    monkeypatch.setattr("os.geteuid", lambda: 1000)
+    assert "root" in engines.missing("rayreduce-hosts")
+    monkeypatch.setattr("os.geteuid", lambda: 0)
+    monkeypatch.setattr(cluster, "PATH", str(tmp_path))
+    assert "tc" in engines.missing("rayreduce-hosts")
+
+
 def test_a_probe_is_judged_by_its_bounds():
     figure = Figure("Local maps", 97, "%", at_least=95)
     results = {"probe": {"rayreduce": {"figures": [vars(figure)]}}}
@@ -135,6 +166,23 @@ def test_rayreduce_agrees_with_duckdb_and_polars_and_the_chart_is_drawn(tmp_path
     chart.main([f"{tmp_path}/results.json", f"{tmp_path}/chart.svg"], standalone_mode=False)
     assert ElementTree.parse(tmp_path / "chart.svg").getroot().tag.endswith("svg")
     assert "DuckDB" in (tmp_path / "chart.svg").read_text()
+
+
+@pytest.mark.long
+def test_the_sorts_of_the_shuffle_suite_are_right(tmp_path):
+    options = ["--scale", "0.002", "--only", "rayreduce,duckdb"]
+    assert benchmark(tmp_path, "sort-10gb", "many-tasks", *options) == 0
+    assert saved(tmp_path)["sort-10gb"]["duckdb"]["answer"][0] == 200_000
+    assert len(saved(tmp_path)["many-tasks"]["rayreduce"]["figures"]) == 3
+
+
+@pytest.mark.cluster
+def test_both_engines_shuffle_between_the_hosts(tmp_path):
+    if missing := engines.missing("spark-hosts"):
+        pytest.skip(f"It needs {missing}.")
+    assert benchmark(tmp_path, "network", "--scale", "0.02") == 0
+    ours, spark = saved(tmp_path)["network"].values()
+    assert min(ours["traffic"] + spark["traffic"]) > 500_000
 
 
 @pytest.mark.system

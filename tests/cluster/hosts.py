@@ -3,7 +3,7 @@
 They share a bridge in the launcher's namespace. No host has a route to anywhere else.
 """
 
-import os
+import shlex
 import shutil
 import site
 import subprocess
@@ -11,31 +11,22 @@ import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import psutil
 import yaml
 
-CHECKOUT = Path(__file__).parents[2]
-HOME = "/run/home"
-PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
+from benchmarks.harness import namespaces
+from benchmarks.harness.namespaces import HOME, address_of
 
-# Runs as the host's first process, so that closing its input ends everything on the host.
-_BOOT = f"""
-set -e
-hostname "$NAME"
-ip link set lo up
-mount -t tmpfs tmpfs /run
-mkdir {HOME} /run/sshd
-mount --bind "$FOLDER/home" {HOME}
-mount --bind "$FOLDER/hosts" /etc/hosts
+CHECKOUT = Path(__file__).parents[2]
+
+_SETUP = f"""
+mkdir /run/sshd
 mount --bind "$FOLDER/passwd" /etc/passwd
-for needed in "$@"; do
+for needed in {{needed}}; do
     mkdir -p "$FOLDER$needed"
     mount --bind "$needed" "$FOLDER$needed"
 done
 mount --rbind "$FOLDER/tmp" /tmp
 /usr/sbin/sshd -f {HOME}/.ssh/sshd_config
-echo up
-read -r _
 """
 
 _SSHD = f"""
@@ -67,44 +58,18 @@ def make_home(home):
         (venv / "bin" / name).chmod(0o755)
 
 
-class Host:
+class Host(namespaces.Host):
+    """A host with a copy of `home`, a /tmp of its own and sshd."""
+
     def __init__(self, folder, address, home):
-        self.address, self.home = address, folder / "home"
-        shutil.copytree(home, self.home, symlinks=True)
+        shutil.copytree(home, folder / "home", symlinks=True)
         (folder / "tmp").mkdir()
-        (folder / "hosts").write_text(f"127.0.0.1 localhost\n{address} {folder.name}\n")
         (folder / "passwd").write_text(
             f"root:*:0:0::{HOME}:/bin/bash\nsshd:*:100:65534::/run/sshd:/usr/sbin/nologin\n"
         )
         needed = {sys.prefix, sys.base_prefix, str(CHECKOUT)}
-        self._process = subprocess.Popen(
-            [
-                *("unshare", "--net", "--mount", "--uts", "--pid", "--mount-proc", "--kill-child"),
-                *("bash", "-c", _BOOT, "boot", *sorted(p for p in needed if p.startswith("/tmp/"))),
-            ],
-            env={"PATH": PATH, "NAME": folder.name, "FOLDER": str(folder)},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-        )
-        assert self._process.stdout.readline() == b"up\n"
-        self.pid = psutil.Process(self._process.pid).children()[0].pid
-
-    def start(self, script):
-        """Run a script as somebody who has logged in."""
-        return subprocess.Popen(
-            [
-                *("nsenter", "--target", str(self.pid), "--net", "--mount", "--uts", "--pid"),
-                *("bash", "-c", f"cd; . ~/.bashrc; set -eo pipefail; {script}"),
-            ],
-            env={"PATH": PATH, "HOME": HOME, "USER": "root", "LANG": "C.UTF-8"},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-
-    def run(self, script):
-        return output_of(self.start(script))
+        hidden = sorted(path for path in needed if path.startswith("/tmp/"))
+        super().__init__(folder, address, setup=_SETUP.format(needed=shlex.join(hidden)))
 
     def fail(self, script):
         """The two outputs of a script that must fail."""
@@ -113,35 +78,12 @@ class Host:
         assert process.returncode, outputs
         return outputs
 
-    def plug(self, other):
-        """Connect another host to this one's bridge."""
-        port = f"port{other.address.rpartition('.')[2]}"
-        ends = f"{port} netns {self.pid} type veth peer name eth0 netns {other.pid}"
-        enter = ["nsenter", "--target", str(self.pid), "--net"]
-        subprocess.run(
-            [*enter, "ip", "link", "add", *ends.split()],
-            env=os.environ | {"PATH": PATH},
-            check=True,
-        )
-        self.run(f"ip link set {port} master bridge0 up")
-        other.run(f"ip address add {other.address}/24 dev eth0; ip link set eth0 up")
-
     def cut(self):
         """Drop every packet to and from other hosts, with no word to either side."""
         self.run("""nft 'table inet cut {
             chain in { type filter hook input priority 0; iifname eth0 drop; }
             chain out { type filter hook postrouting priority 0; oifname eth0 drop; }
         }'""")
-
-    def power_off(self):
-        if self._process.returncode is None:
-            self._process.communicate()
-
-
-def output_of(process):
-    output, errors = process.communicate(timeout=180)
-    assert process.returncode == 0, output + errors
-    return output
 
 
 @contextmanager
@@ -151,19 +93,11 @@ def network(folder):
     with ExitStack() as stack:
         hosts = []
         for number, name in enumerate(["launcher", "first", "second", "third"], 1):
-            hosts.append(Host(folder / name, f"10.77.0.{number}", folder / "image"))
+            hosts.append(Host(folder / name, address_of(number), folder / "image"))
             stack.callback(hosts[-1].power_off)
         launcher, *others = hosts
-        launcher.run(f"""
-            ip link add bridge0 up type bridge; ip address add {launcher.address}/24 dev bridge0
-            echo 'PATH=~/.rayreduce/venv/bin:$PATH' >> ~/.bashrc
-        """)
-        for host in others:
-            launcher.plug(host)
-        for host in hosts:
-            assert [route.split()[0] for route in host.run("ip route").splitlines()] == [
-                "10.77.0.0/24"
-            ]
+        launcher.run("echo 'PATH=~/.rayreduce/venv/bin:$PATH' >> ~/.bashrc")
+        launcher.bridge(*others)
         yield hosts
 
 

@@ -8,8 +8,10 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from cluster.hosts import CHECKOUT, network, output_of, ray_up
+from cluster.hosts import CHECKOUT, network, ray_up
 from clusters import wait_until
+
+from benchmarks.harness.namespaces import output_of
 
 pytestmark = pytest.mark.cluster
 
