@@ -119,22 +119,19 @@ def capped_sort(data: Data, scratch: Path) -> Iterator[Figure]:
 
 
 def wide_shuffle(data: Data, scratch: Path) -> Iterator[Figure]:
-    from tests.clusters import Cluster, in_tracker, wait_until
+    from tests.clusters import Cluster, in_tasktrackers, wait_until
+    from tests.sabotage import segments_of
 
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
     source = datasets.records(replace(data, scale=data.scale / 5))
     job = _sort(split_size=100_000, reducers=data.scaled(500))
 
-    def segments(tracker: Any) -> int:
-        shuffles = (job.shuffle for job in tracker._jobs.values())
-        return sum(len(stored) for shuffle in shuffles for stored in shuffle.outputs.values())
-
     with Cluster(scratch, nodes=1, cpus=CORES, object_store_memory=GB):
         _warm_up(data, scratch)
         with _peaks() as peaks:
             handle = job.submit(source, scratch / "sorted")
-            wait_until(lambda: handle.status().stages[0].reduces.running or handle.done(), 3600)
-            objects = in_tracker(segments)
+            wait_until(lambda: handle.status().stages[0].reduces.done or handle.done(), 3600)
+            (objects,) = in_tasktrackers(lambda tasktracker: len(segments_of(tasktracker)))
             status = handle.result().status
     _check_sorted(source, scratch / "sorted")
     maps, reduces = (status.counters["job"][kind] for kind in ("maps", "reduces"))

@@ -54,7 +54,7 @@ class Run:
             if isinstance(event, events.Tick):
                 self.after(0.25, event)
             began = time.process_time()
-            answer = self.scheduler.handle(event, self.now)
+            answer = self.handle(event)
             took = time.process_time() - began
             self.seconds, self.longest = self.seconds + took, max(self.longest, took)
             self.events += 1
@@ -68,6 +68,12 @@ class Run:
                         assert command.status.state == "succeeded", command.status.error
                         return command.status
 
+    def handle(self, event: events.Event) -> list[commands.Command]:
+        return self.scheduler.handle(event, self.now)
+
+    def seconds_for(self, kind: Kind) -> float:
+        return TASK_SECONDS
+
     def after(self, delay: float, event: events.Event) -> None:
         heapq.heappush(self.agenda, (self.now + delay, next(self.order), event))
 
@@ -79,7 +85,8 @@ class Run:
             return
         if attempt[2:] == (Kind.REDUCE, 0, 0):
             self.after(TASK_SECONDS / 2, events.NodeLeft(self.nodes[1]))
-        seconds = TASK_SECONDS * rng.uniform(0.7, 1.3) * (10 if rng.random() < 0.002 else 1)
+        seconds = self.seconds_for(attempt.kind) * rng.uniform(0.7, 1.3)
+        seconds *= 10 if rng.random() < 0.002 else 1
         self.after(0.01, events.AttemptStarted(attempt, f"map-{rng.randrange(CORES)}"))
         self.after(seconds / 2, events.AttemptProgressed(attempt, 0.5, "", rng.getrandbits(28)))
         if rng.random() < 0.005:

@@ -18,17 +18,21 @@ from dataclasses import replace
 
 import click
 import ray
-from clusters import Cluster, actors, in_tracker, wait_until
+from clusters import Cluster, actors, in_tasktrackers, in_tracker, wait_until
+from sabotage import damage_any, merge_eagerly
 
 import rayreduce as rr
 from rayreduce import session
 from rayreduce.runtime.driver.remote import Tracker
 from rayreduce.scheduler.policy import Policy
 
-MAPS, REDUCERS, LINES = 9, 9, 9000
-TARGETS = ("slot", "node", "store", "tracker")
-FAULTS = tuple(f"{how}-{target}" for how in ("kill", "stop") for target in TARGETS)
-POLICY = Policy(node_wait=0.2, rack_wait=0, straggler_age=1, give_way_wait=1, kill_wait=2)
+MAPS, REDUCERS, LINES = 9, 18, 9000
+TARGETS = ("slot", "node", "store", "tracker", "tasktracker", "merge")
+FAULTS = (*(f"{how}-{target}" for how in ("kill", "stop") for target in TARGETS), "damage-segment")
+SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}
+POLICY = Policy(
+    node_wait=0.2, rack_wait=0, straggler_age=1, give_way_wait=1, kill_wait=2, tracker_wait=6
+)
 
 
 class Unhurried:
@@ -38,7 +42,7 @@ class Unhurried:
         self.function = function
 
     def setup(self):
-        time.sleep(0.1)
+        time.sleep(0.08)
 
     def __call__(self, key, value):
         rr.counter("chaos", self.function.__name__).add()
@@ -81,6 +85,8 @@ JOBS = {
 class Chaos:
     def __init__(self, cluster, seed, rollback=True):
         self.cluster, self.seed, self.rollback = cluster, seed, rollback
+        self.seen = Counter()
+        """In how many rounds an attempt ended each way."""
         Tracker.of(session.current()).start(POLICY)
         rng, self.source = random.Random(seed), cluster.folder / "input"
         self.source.mkdir()
@@ -121,13 +127,20 @@ class Chaos:
         output = f"rrfs:///output-{number}" if on_blocks else self.cluster.folder / "output"
         if not self.rollback:
             _disable_rollback()
+        # A rollback needs reduces that have read what is then lost.
+        earliest = MAPS + 1 if name == "random" and rng.random() < 0.7 else 0
+        count = rng.choice([1, 1, 2, 3])
+        moments = sorted(rng.randrange(earliest, MAPS + REDUCERS - 3) for _ in range(count))
+        plan = [(moment, rng.choice(faults)) for moment in moments]
+        in_merge = next((fault for _, fault in plan if fault.endswith("merge")), None)
         handle = self.job(name).submit(source, output)
+        if in_merge or rng.random() < 0.6:
+            victim = rng.choice(["slot", "tasktracker"]) if in_merge == "kill-merge" else "slot"
+            self.merge_eagerly(in_merge and (SIGNALS[in_merge.split("-")[0]], victim))
         struck, thaws = [], []
-        moments = sorted(rng.randrange(MAPS + REDUCERS) for _ in range(rng.choice([1, 1, 2, 3])))
-        for moment in moments:
+        for moment, fault in plan:
             wait_until(lambda m=moment: handle.done() or _tasks_done(handle.status()) >= m, 120)
             time.sleep(rng.uniform(0, 0.1))
-            fault = rng.choice(faults)
             if fault.endswith("node") and any("node" in earlier for earlier in struck):
                 continue  # with two of three nodes gone, the block store rightly refuses writes
             struck.append(f"{fault}@{moment}")
@@ -135,6 +148,7 @@ class Chaos:
         try:
             right = self.answer(name, handle.result(timeout=120)) == self.expected[name]
             ended = dict(Counter(str(attempt.ending) for attempt in handle.attempts()))
+            self.seen.update(ended.keys())
         except (rr.RayReduceError, TimeoutError) as error:
             right, ended = False, repr(error)
             handle.cancel()
@@ -146,23 +160,39 @@ class Chaos:
             rr.fs.rm(output, recursive=True) if on_blocks else shutil.rmtree(output)
         return right, f"{name} on {'rrfs' if on_blocks else 'files'}, {struck}: {ended}"
 
+    def merge_eagerly(self, fault):
+        """One TaskTracker meets the fault, if there is any, in its next merge."""
+        node = self.cluster.nodes[1].node_id
+        with suppress(ray.exceptions.RayError, ValueError):
+            in_tasktrackers(lambda tasktracker: merge_eagerly(tasktracker, node, fault))
+
     def strike(self, fault, rng):
         """Return the timers that will thaw what it froze."""
         how, target = fault.split("-")
+        if target == "merge":  # it strikes by itself
+            return []
+        if target == "segment":
+            with suppress(ray.exceptions.RayError, ValueError):
+                in_tasktrackers(damage_any)
+            return []
         if target == "node":
             node = rng.choice(self.cluster.nodes[1:])
             pids = [self.cluster.raylet_pid(node)]
         else:
-            kinds = {"slot": ["MapSlot", "ReduceSlot"], "store": ["BlockStore"]}
+            kinds = {
+                "slot": ["MapSlot", "ReduceSlot"],
+                "store": ["BlockStore"],
+                "tasktracker": ["TaskTracker"],
+            }
             pids = sorted(actor["Pid"] for actor in actors(*kinds.get(target, ["JobTracker"])))
         if not pids:
             return []
         pid = rng.choice(pids)
-        _signal(pid, signal.SIGKILL if how == "kill" else signal.SIGSTOP)
+        _signal(pid, SIGNALS[how])
         if how == "kill":
             return []
         # A job does not wait for the longest: it gives the node up, or overtakes the slot.
-        seconds = rng.choice([0.3, 1.5, 15 if target in ("node", "slot") else 3])
+        seconds = rng.choice([0.3, 1.5, 15 if target in ("node", "slot", "tasktracker") else 3])
         thaw = threading.Timer(seconds, lambda: _signal(pid, signal.SIGCONT))
         thaw.start()
         return [thaw]
@@ -225,6 +255,7 @@ def main(rounds, seed, first, jobs, faults, rollback):
                 f"{number:3} {'ok' if right else 'WRONG':5} {seconds:4.1f} s  {story}", flush=True
             )
     print(f"{rounds - wrong} of {rounds} rounds were right.")
+    print("Rounds in which an attempt ended so:", dict(chaos.seen))
     sys.exit(wrong > 0)
 
 

@@ -1,5 +1,6 @@
 """Ways to look at map output and to spoil it, which travel into a TaskTracker by value."""
 
+import os
 import sys
 
 import ray
@@ -36,6 +37,48 @@ def with_a_bit_flipped(reference):
     for block in blocks:
         block[len(block) // 2] ^= 1
     return ray.put(data._replace(blocks=list(map(pa.py_buffer, blocks))))
+
+
+def damage_any(tasktracker):
+    tasks = [
+        name.task
+        for job in tasktracker._jobs.values()
+        for each in job.outputs.values()
+        for name, _ in each.maps.values()
+    ]
+    for task in (None, *tasks[:1]):
+        replace_data(tasktracker, with_a_bit_flipped, task)
+
+
+def merge_eagerly(tasktracker, node, fault):
+    """From now on it merges whatever it can. On `node`, `fault` is a signal and its victim."""
+    from rayreduce.runtime.tasktracker import dispatch
+    from rayreduce.shuffle import index
+
+    index._READS_TO_SAVE, index._MOST_AT_ONCE, dispatch._MERGE_SECONDS = -100, 2, 4
+
+    own_pid = os.getpid()
+
+    def arm(_):
+        from rayreduce.shuffle import merging
+
+        def merge(*args, real=merging.merge):
+            merging.merge = real
+            for segment in real(*args):
+                yield segment
+                os.kill(own_pid if fault[1] == "tasktracker" else os.getpid(), fault[0])
+
+        merging.merge = merge
+
+    async def merge_once(pool, *args, real=dispatch.merge):
+        dispatch.merge = real
+        slot = await pool.acquire(dispatch.ReduceSlot)
+        await slot.actor.__ray_call__.remote(arm)
+        pool.release(slot)
+        return await real(pool, *args)
+
+    if fault and tasktracker._posting.node == node:
+        dispatch.merge = merge_once
 
 
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])

@@ -94,21 +94,6 @@ class CloseJob:
 
 Instruction = OpenJob | RunAttempt | commands.Kill | Serve | SendAhead | commands.Release | CloseJob
 
-
-def job_of(instruction: Instruction) -> str:
-    match instruction:
-        case OpenJob():
-            return instruction.setup.id
-        case RunAttempt():
-            return instruction.launch.attempt.job
-        case commands.Kill(attempt=attempt) | SendAhead(source=attempt):
-            return attempt.job
-        case Serve() | commands.Release():
-            return instruction.sources[0].job
-        case CloseJob():
-            return instruction.job
-
-
 # From a TaskTracker.
 
 
@@ -135,6 +120,22 @@ Report = (
     | events.AttemptProgressed
     | events.AttemptEnded
 )
+
+
+def job_of(message: Instruction | Report) -> str:
+    match message:
+        case OpenJob():
+            return message.setup.id
+        case CloseJob() | JobOpened() | events.JobBroke():
+            return message.job
+        case RunAttempt():
+            return message.launch.attempt.job
+        case SendAhead():
+            return message.source.job
+        case Serve() | commands.Release():
+            return message.sources[0].job
+        case _:
+            return message.attempt.job
 
 
 class Reply(NamedTuple):

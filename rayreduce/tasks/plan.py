@@ -32,6 +32,7 @@ from rayreduce.tasks.writing import AttemptOutput
 MAX_MAPS = 2_000_000
 
 _SMALLEST_SPLIT, _LARGEST_SHARE = 2 * MiB, 128 * MiB
+_MANY_MAPS = 40_000  # enough for several rounds on any cluster; more would only load the JobTracker
 _REQUEST = 64 * KiB  # what it costs to ask an object store for a file, in bytes that could be read
 
 
@@ -96,7 +97,7 @@ def lay_out(stage: Stage, wholes: list[tuple[int, InputSplit]], context: TaskCon
     # Many tiny objects are as much work as a few large ones.
     least = [_REQUEST if count > 1 and not stage.job.split_size else 0 for count in threads]
     weight = sum(max(whole.length, floor) for (_, whole), floor in zip(wholes, least, strict=True))
-    usual = min(max(ceil(weight / WORKSTATION), _SMALLEST_SPLIT), _LARGEST_SHARE)
+    usual = split_size_for(weight)
 
     def cut(found: tuple[int, InputSplit]) -> tuple[int, Iterable[InputSplit]]:
         format, whole = formats[found[0]], found[1]
@@ -124,6 +125,12 @@ def lay_out(stage: Stage, wholes: list[tuple[int, InputSplit]], context: TaskCon
     if reducers is None:
         reducers = reducers_for(total, _partition_size(stage.job))
     return Layout(maps, reducers)
+
+
+def split_size_for(size: int) -> int:
+    """The default for an input of that many bytes."""
+    modest = min(max(ceil(size / WORKSTATION), _SMALLEST_SPLIT), _LARGEST_SHARE)
+    return max(modest, ceil(size / _MANY_MAPS))
 
 
 def _partition_size(job: JobSpec) -> int:

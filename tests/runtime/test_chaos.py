@@ -21,5 +21,5 @@ def test_results_are_those_of_an_undisturbed_run(chaos, fault):
 
 def test_the_check_fails_without_the_rollback(chaos):
     chaos.rollback = False
-    rounds = (chaos.round(number, ["random"], ["kill-node"]) for number in range(100, 120))
+    rounds = (chaos.round(number, ["random"], ["kill-tasktracker"]) for number in range(100, 120))
     assert any(not right and "succeeded" in story for right, story in rounds)

@@ -66,7 +66,7 @@ def test_odd_values_from_a_format_never_reach_a_tracker(neighbour, tmp_path):
             job_with_split(hosts=hosts).run("x", tmp_path / "b", runner="ray")
 
 
-@pytest.mark.parametrize("step", ["launch", "release", "record.printed", "record.reported"])
+@pytest.mark.parametrize("step", ["launch", "release", "record.printed"])
 def test_a_fault_in_the_trackers_work_for_a_job_is_that_jobs_error(
     neighbour, numbers, tmp_path, step
 ):

@@ -40,7 +40,6 @@ from rayreduce.scheduler.status import (
     AttemptRecord,
     Checkpoint,
     JobStatus,
-    Kind,
     NodeStatus,
 )
 
@@ -49,9 +48,7 @@ _SURVEY_EVERY = 0.5
 _SURVEY_REST = 50  # times as long as a survey computed, which on 1,000 nodes is much
 _FOLLOW_SECONDS = 1
 _LINGER_SECONDS = 60  # for which a finished job's last output waits for its driver
-_CHECK_SECONDS = 10  # a node that takes longer to look at a job's paths does so before its tasks
 _PIN_SECONDS = 600
-_FIRST_SLOTS = 32  # started on submission, while the job is being planned
 _MAX_RESTARTS = 8  # a job that has seen more is probably what kills the tracker
 _DRIVER_LEFT = "The job was cancelled because its driver left. To outlive it, use --detach."
 
@@ -172,24 +169,16 @@ class JobTracker:
             asyncio.get_running_loop().call_soon(self._tell, broke)
 
     def _hear(self, link: Link, report: messages.Report) -> None:
-        is_about_job = isinstance(report, messages.JobOpened | events.JobBroke)
-        job = self._jobs.get(report.job if is_about_job else report.attempt.job)  # type: ignore[union-attr]
+        job = self._jobs.get(messages.job_of(report))
         if job is None or job.record.final:
             return
         with self._working_for(job.id):
-            match report:
-                case messages.JobOpened():
-                    self._opened(job, link.node, report)
-                case messages.Printed():
-                    job.record.printed(report.attempt, report.text)
-                    job.news.set()
-                case events.AttemptSucceeded():
-                    job.record.reported(report.result)
-                    if report.attempt.kind is Kind.MAP:
-                        job.outputs[report.attempt] = link
-                    self._tell(report)
-                case _:
-                    self._tell(report)
+            job.note(link, report)
+        if isinstance(report, messages.JobOpened):
+            with self._working_for(job.id):
+                self._opened(job, link.node, report)
+        elif not isinstance(report, messages.Printed):
+            self._tell(report)
 
     def _opened(self, job: TrackedJob, node: str, report: messages.JobOpened) -> None:
         address = self._fleet.nodes[node].address
@@ -212,23 +201,18 @@ class JobTracker:
 
     def _carry_out(self, job: TrackedJob, command: commands.Command) -> None:
         match command:
-            case commands.Launch():
-                try:
-                    job.launch(command)
-                except Exception:  # or its core would stay taken until it is written off
-                    stopped = events.AttemptStopped(command.attempt)
-                    asyncio.get_running_loop().call_later(_TICK, self._tell, stopped)
-                    raise
-            case commands.Kill():
-                job.kill(command)
-            case commands.Prefetch():
-                job.prefetch(command.source, command.homes)
-            case commands.Release():
-                job.release(command.sources)
             case commands.Journal():
                 job.write(partial(self._write, job, self._journal.save, command.checkpoint))
             case commands.Finish():
                 self._keep(self._finish(job, command.status))
+            case _:
+                try:
+                    job.carry_out(command)
+                except Exception:
+                    if isinstance(command, commands.Launch):  # nothing else will answer it
+                        stopped = events.AttemptStopped(command.attempt)
+                        asyncio.get_running_loop().call_later(_TICK, self._tell, stopped)
+                    raise
 
     def _write(self, job: TrackedJob, write: Any, entry: object) -> None:
         """It runs on the job's own thread."""
@@ -245,9 +229,9 @@ class JobTracker:
     async def _admit(self, request: JobRequest) -> None:
         job = self._track(request)
         try:
-            self._warm(job)
+            job.warm()
             if request.paths:
-                await self._check_paths(job)
+                await job.check_paths()
             job.record.open_request(request, self._archive_for(request))
         except BaseException:
             self._untrack(job)
@@ -271,27 +255,6 @@ class JobTracker:
     def _archive_for(self, request: JobRequest) -> Archive:
         archive = request.archive or Archive.here()
         return archive if archive.size else self._spare_archive
-
-    def _warm(self, job: TrackedJob) -> None:
-        wanted = _FIRST_SLOTS
-        for name, node in self._fleet.nodes.items():
-            if wanted > 0:
-                job.open_on(name, min(node.cores, wanted))
-                wanted -= node.cores
-
-    async def _check_paths(self, job: TrackedJob) -> None:
-        links = [job.open_on(node) for node in self._fleet.nodes]
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_CHECK_SECONDS):
-                while links:
-                    if links[-1].node in job.unshared or links[-1].is_closed:
-                        links.pop()
-                        continue
-                    job.news.clear()
-                    with suppress(TimeoutError):
-                        await asyncio.wait_for(job.news.wait(), _TICK)
-        if reason := next(filter(None, job.unshared.values()), None):
-            raise RayReduceError(reason)
 
     def _begin(
         self,
@@ -332,7 +295,7 @@ class JobTracker:
             return
         with self._working_for(job.id):
             job.record.open_request(request, self._archive_for(request))
-            self._warm(job)
+            job.warm()
         self._begin(job, checkpoint, outputs)
         if restarts > _MAX_RESTARTS and checkpoint.outcome == "running":
             self._tell(events.JobBroke(job.id, error))

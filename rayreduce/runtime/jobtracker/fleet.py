@@ -22,7 +22,7 @@ from rayreduce.session import NAMESPACE
 
 _PREFIX = "TaskTracker-"
 _REPORT_SECONDS = 0.2  # between a node's reports of progress, stretched so as not to exceed:
-_REPORTS_A_SECOND = 100
+REPORTS_A_SECOND = 100
 _QUIET_SECONDS = 5  # between the reports of a node that has no job
 _LONGEST_REST = 30  # for a node whose TaskTracker does not start
 
@@ -105,7 +105,7 @@ class Fleet:
     def seconds_between_reports(self) -> float:
         if self.task_timeout is None:
             return _QUIET_SECONDS
-        return min(max(_REPORT_SECONDS, len(self.links) / _REPORTS_A_SECOND), self.task_timeout / 4)
+        return min(max(_REPORT_SECONDS, len(self.links) / REPORTS_A_SECOND), self.task_timeout / 4)
 
     def _leave(self, node: str, detail: str) -> None:
         self._drop(node)

@@ -4,6 +4,7 @@ import asyncio
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import count
@@ -11,6 +12,7 @@ from typing import Any
 
 import ray
 
+from rayreduce.errors import RayReduceError
 from rayreduce.local_ray import INLINE_OBJECT_BYTES
 from rayreduce.runtime import messages
 from rayreduce.runtime.jobtracker.fleet import Fleet
@@ -19,8 +21,11 @@ from rayreduce.runtime.record import JobRecord
 from rayreduce.runtime.request import JobRequest
 from rayreduce.scheduler import commands
 from rayreduce.scheduler.core import Scheduler
+from rayreduce.scheduler.events import AttemptSucceeded
 from rayreduce.scheduler.status import AttemptId, Kind
 
+_CHECK_SECONDS = 10  # a node that takes longer to look at a job's paths does so before its tasks
+_FIRST_SLOTS = 32
 _HOLDERS_BY_VALUE = 64  # more go to each node through the object store
 
 
@@ -82,6 +87,50 @@ class TrackedJob:
         written.add_done_callback(lambda _: self._send_what_waits())
         return written
 
+    def note(self, link: Link, report: messages.Report) -> None:
+        """Take from a node's report what the scheduler has no use for."""
+        if isinstance(report, messages.Printed):
+            self.record.printed(report.attempt, report.text)
+            self.news.set()
+        elif isinstance(report, AttemptSucceeded):
+            if report.attempt.kind is Kind.MAP:
+                self.outputs[report.attempt] = link
+            self.record.reported(report.result)
+
+    def carry_out(self, command: commands.Command) -> None:
+        """Any but `Journal` and `Finish`."""
+        match command:
+            case commands.Launch():
+                self.launch(command)
+            case commands.Kill():
+                if link := self._fleet.links.get(command.node):
+                    self._send(link, command)
+            case commands.Prefetch():
+                self.prefetch(command.source, command.homes)
+            case commands.Release():
+                self.release(command.sources)
+
+    async def check_paths(self) -> None:
+        """Refuse the job if a node does not share its paths."""
+        links = [self.open_on(node) for node in self._fleet.nodes]
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_CHECK_SECONDS):
+                for link in links:
+                    while not (link.node in self.unshared or link.is_closed):
+                        self.news.clear()
+                        with suppress(TimeoutError):
+                            await asyncio.wait_for(self.news.wait(), 0.25)
+        if reason := next(filter(None, self.unshared.values()), None):
+            raise RayReduceError(reason)
+
+    def warm(self) -> None:
+        """Start some slots while the job is being planned."""
+        wanted = _FIRST_SLOTS
+        for name, node in self._fleet.nodes.items():
+            if wanted > 0:
+                self.open_on(name, min(node.cores, wanted))
+                wanted -= node.cores
+
     def launch(self, launch: commands.Launch) -> None:
         link, holders = self.open_on(launch.node), None
         if launch.attempt.kind is Kind.REDUCE:
@@ -91,10 +140,6 @@ class TrackedJob:
         shared = link.sent.if_new(self.id, "shared", launch.shared)
         bare, has_peers = replace(launch, shared=b"", inputs=()), len(self._fleet.nodes) > 1
         self._send(link, messages.RunAttempt(bare, shared, holders, has_peers))
-
-    def kill(self, kill: commands.Kill) -> None:
-        if link := self._fleet.links.get(kill.node):
-            self._send(link, kill)
 
     def prefetch(self, source: AttemptId, homes: commands.Homes) -> None:
         if not (self._homes and self._homes[0] is homes):

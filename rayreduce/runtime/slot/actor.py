@@ -25,8 +25,8 @@ from rayreduce.spec.work import Cause, Failure
 
 STORE_FULL = Failure(
     Cause.DISK_FULL,
-    "The object store is full, and so is the disk that it spills to. Free some space, or set "
-    "RAY_TMPDIR to a folder on a larger disk before Ray starts.",
+    "The disk that the object store spills to is full. It is that of RAY_TMPDIR, or else of "
+    "TMPDIR, as they were when Ray started.",
 )
 
 

@@ -17,12 +17,11 @@ from typing import NamedTuple
 
 from rayreduce import ray_internals
 from rayreduce.runtime.record import shorten
-from rayreduce.sizes import KiB, MiB
+from rayreduce.sizes import KiB
 
 _HEADER = struct.Struct("<QQ")
 _READ_LIMIT = 256 * KiB  # for each heartbeat
 _NODE_DIGITS = 5
-_LAST_ROOM = 16 * MiB  # with less, a segment may not fit
 
 
 def slot_name(role: str, node: str) -> str:
@@ -39,11 +38,6 @@ def clear_node(node: str) -> None:
     """Remove the folders of slots that died with an earlier TaskTracker."""
     for folder in Path(ray_internals.session_folder()).glob(f"{node[:_NODE_DIGITS]}-??????"):
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def is_disk_full() -> bool:
-    """The disk with the slots' folders, to which the object store spills too."""
-    return shutil.disk_usage(ray_internals.session_folder()).free < _LAST_ROOM
 
 
 def _path(slot: str) -> str:

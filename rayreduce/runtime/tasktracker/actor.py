@@ -22,7 +22,7 @@ from rayreduce.runtime.clock import now
 from rayreduce.runtime.request import PROTOCOL
 from rayreduce.runtime.slot.actor import MapSlot, ReduceSlot
 from rayreduce.runtime.slot.capture import clear_node
-from rayreduce.runtime.tasktracker import dispatch
+from rayreduce.runtime.tasktracker import disk, dispatch
 from rayreduce.runtime.tasktracker.hosted import HostedJob
 from rayreduce.runtime.tasktracker.mailbox import Mailbox, Replaced
 from rayreduce.runtime.tasktracker.outputs import Merging, StageOutput
@@ -35,6 +35,8 @@ from rayreduce.scheduler.policy import Policy
 from rayreduce.scheduler.status import AttemptId
 from rayreduce.shuffle.segment import Segment
 from rayreduce.sizes import GiB
+
+LARGEST_MERGE = 4 * GiB
 
 _TIDY_EVERY = 0.5
 _IDLE_SECONDS = 60  # until an idle slot exits, so that the autoscaler can take its node away
@@ -211,7 +213,9 @@ class TaskTracker:
         return self._jobs[attempt.job].output(attempt.stage)
 
     def _new_output(self) -> StageOutput:
-        size = min(self._posting.store_size // 8, GiB)  # inputs and outputs then fit in the store
+        size = min(
+            self._posting.store_size // 8, LARGEST_MERGE
+        )  # inputs and outputs then fit in the store
         return StageOutput(Merging(self._merge, size), self._peers.send)
 
     async def _merge(self, attempt: AttemptId, inputs: Sequence[Segment]) -> list[Segment]:
@@ -246,7 +250,8 @@ class TaskTracker:
                     self._shuffling.discard(key)
             if not pool.slots:
                 del self._pools[key]
-        self._sweep()
+        if self._last_close > self._last_sweep and now() > self._next_sweep:
+            await self._sweep()
 
     def _warm_reduce_slots(self) -> None:
         """Until a node has them, its MapSlots run the reduces too."""
@@ -260,12 +265,12 @@ class TaskTracker:
             for key in self._shuffling & self._pools.keys():
                 self._pools[key].warm(ReduceSlot, min(self._pools[key].count(MapSlot), cores))
 
-    def _sweep(self) -> None:
+    async def _sweep(self) -> None:
         """A finished job's references may linger in cycles, and keep its objects in the store."""
-        if self._last_close > self._last_sweep and now() > self._next_sweep:
-            self._last_sweep = now()
-            gc.collect()
-            self._next_sweep = now() + 100 * (now() - self._last_sweep)
+        self._last_sweep = now()
+        gc.collect()
+        self._next_sweep = now() + 100 * (now() - self._last_sweep)
+        await asyncio.to_thread(disk.make_room)
 
 
 def _key(runtime_env: dict[str, Any]) -> str:

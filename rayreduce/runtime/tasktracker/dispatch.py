@@ -13,8 +13,8 @@ from ray import exceptions
 from rayreduce.runtime.clock import now
 from rayreduce.runtime.messages import Assignment, Outcome, Printed, Report
 from rayreduce.runtime.slot.actor import STORE_FULL, MapSlot, ReduceSlot, is_store_full
-from rayreduce.runtime.slot.capture import is_disk_full
 from rayreduce.runtime.slot.heartbeat import GRACE
+from rayreduce.runtime.tasktracker import disk
 from rayreduce.runtime.tasktracker.hosted import HostedJob, MissingInput
 from rayreduce.runtime.tasktracker.pool import SlotHandle, SlotPool
 from rayreduce.scheduler import events
@@ -94,6 +94,9 @@ class Dispatcher:
         job, attempt = run.job, run.launch.attempt
         if unshared := await asyncio.shield(job.unshared):
             return events.AttemptStopped(attempt, f"Its node does not share the path {unshared}.")
+        if attempt.kind == Kind.ABORT and await asyncio.to_thread(disk.is_full):
+            await asyncio.sleep(1)  # Ray tries to spill until it hears that the objects can go
+            await asyncio.to_thread(disk.make_room)
         try:
             peers, segments = await job.inputs(run.launch, run.holders)
         except MissingInput as missing:
@@ -109,7 +112,7 @@ class Dispatcher:
                 message = f"Ray could not set up the job's runtime_env. {error}"
                 return events.AttemptFailed(attempt, Failure(Cause.HOPELESS, message))
             except (exceptions.RayError, TimeoutError) as error:
-                if await asyncio.to_thread(is_disk_full):
+                if await asyncio.to_thread(disk.is_full):
                     return events.AttemptFailed(attempt, STORE_FULL)
                 await asyncio.sleep(1)  # if the node is dying, each try should not count as a loss
                 why = str(error) or "It took too long."
@@ -128,7 +131,7 @@ class Dispatcher:
         try:
             ending = await self._perform(slot, run, assignment)
         except exceptions.RayError as error:
-            disk_was_full = await asyncio.to_thread(is_disk_full)
+            disk_was_full = await asyncio.to_thread(disk.is_full)
             remains = await pool.discard(slot)
             if disk_was_full or is_store_full(getattr(error, "cause", None) or error):
                 return events.AttemptFailed(attempt, STORE_FULL)
