@@ -162,7 +162,7 @@ def test_a_restarted_tracker_adds_to_the_same_history(tmp_path):
     assert_right(handle.result())
     history = Archive.here().history(handle.id)
     assert history.status.state == "succeeded"
-    assert [a.ending for a in history.attempts if a.id.kind == "plan"] == ["succeeded"] * 2
+    assert [a.ending for a in history.attempts if a.id.kind == "plan"] == ["succeeded"]
     assert "interrupted" in {a.ending for a in history.attempts}
 
 

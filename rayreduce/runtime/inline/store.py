@@ -1,9 +1,10 @@
 """The inline runner's map output, in one file that has no name."""
 
-import pickle
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any, NamedTuple, TypeVar
+
+import pyarrow as pa
 
 from rayreduce.scheduler.commands import Launch
 from rayreduce.scheduler.status import AttemptId
@@ -25,8 +26,13 @@ class _Inputs(NamedTuple):
 
     def fetch(self, segments: Sequence[Segment], read: Callable[[Any], T]) -> Iterator[T]:
         for segment in segments:
-            self.file.seek(segment.data)
-            yield read(pickle.load(self.file))
+            yield read(segment.data._replace(blocks=list(map(self._block, segment.data.blocks))))
+
+    def _block(self, place: range) -> pa.Buffer:
+        block = pa.allocate_buffer(len(place))
+        self.file.seek(place.start)
+        self.file.readinto(block)  # type: ignore[attr-defined]
+        return block
 
 
 class SegmentStore:
@@ -37,10 +43,12 @@ class SegmentStore:
         self._listing = Listing([])
 
     def put(self, segment: Segment) -> Segment:
-        """The segment, with its offset in place of its data."""
-        offset = self._file.seek(0, 2)
-        pickle.dump(segment.data, self._file, 5)
-        return segment._replace(data=offset)
+        """The segment, with each block's place in the file instead of the block."""
+        places = []
+        for block in segment.data.blocks:
+            start = self._file.seek(0, 2)
+            places.append(range(start, start + self._file.write(block)))
+        return segment._replace(data=segment.data._replace(blocks=places))
 
     def keep(self, attempt: AttemptId, segments: list[Segment]) -> None:
         self._outputs[attempt] = segments
