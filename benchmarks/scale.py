@@ -143,7 +143,10 @@ def tasktracker(data: Data) -> Iterator[Figure]:
         spans = (
             Span(reducers * n // count, reducers * (n + 1) // count, reducers) for n in range(count)
         )
-        return [Segment(span, bytes(OBJECT_COST), size // count, is_thin=True) for span in spans]
+        return [
+            Segment(span, bytes(OBJECT_COST), size // count, size // count, is_thin=True)
+            for span in spans
+        ]
 
     tracemalloc.start()
     index, maps = Index(), range(math.ceil(size / nodes / split_size))

@@ -77,7 +77,7 @@ def merge_eagerly(tasktracker, node, fault):
         pool.release(slot)
         return await real(pool, *args)
 
-    if fault and tasktracker._posting.node == node:
+    if fault and tasktracker._config.node == node:
         dispatch.merge = merge_once
 
 

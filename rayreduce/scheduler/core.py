@@ -95,7 +95,7 @@ class Scheduler:
                 self._ended(event)
             case NodeJoined(node=name):
                 for job in () if name in cluster.nodes else self._active:
-                    job.node_joined()
+                    _guarded(job, job.node_joined)
                 cluster.join(name, event.cores, event.rack)
                 self._world.freed.append(name)
             case NodeLeft(node=name):
@@ -163,7 +163,7 @@ class Scheduler:
                 del self._active[job]
                 continue
             for node in world.freed:
-                job.offer(node)
+                _guarded(job, job.offer, node)
             claims.append((job.attempts.cores, turn, order, job))
         world.freed.clear()
         heapify(claims)

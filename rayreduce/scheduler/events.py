@@ -148,6 +148,8 @@ class FetchFailed:
     """The members of `Launch.inputs` that it found missing, or some of them."""
     corrupt: bool = False
     """The data was there but damaged, which counts against the node that made it."""
+    unreachable: bool = False
+    """Their nodes did not answer, so all map output there counts as lost, and is made elsewhere."""
 
 
 @dataclass(frozen=True, slots=True)

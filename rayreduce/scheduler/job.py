@@ -159,7 +159,7 @@ class Job:
         hopeless = isinstance(event, AttemptFailed) and event.failure.cause is Cause.HOPELESS
         self._retry(attempt, wave, hopeless=hopeless)
         if isinstance(event, FetchFailed):
-            self.output_lost(event.sources, corrupt=event.corrupt)
+            self.output_lost(event.sources, corrupt=event.corrupt, whole_node=event.unreachable)
 
     def _succeeded(self, attempt: Attempt, wave: Wave, result: object) -> None:
         attempt.fraction = 1.0
@@ -271,11 +271,15 @@ class Job:
                 self._ledger.abort_failed("No node is left that can remove them.")
             self._finish()
 
-    def output_lost(self, sources: tuple[AttemptId, ...], *, corrupt: bool = False) -> None:
+    def output_lost(
+        self, sources: tuple[AttemptId, ...], *, corrupt: bool = False, whole_node: bool = False
+    ) -> None:
         if self.stage:
             lost = [one for one in map(self.stage.output_of, dict.fromkeys(sources)) if one]
+            if nodes := whole_node and {one.node for one in lost}:
+                lost = [one for one in self.stage.outputs() if one.node in nodes]
             for source in lost:  # one that merely vanished gets a second chance on its node
-                source.unreadable = corrupt or source.task.losses > 0
+                source.unreadable = corrupt or whole_node or source.task.losses > 0
             for node in dict.fromkeys(one.node.id for one in lost if corrupt):
                 self._nodes.blame(node, self._world.now)
             why = "its output was damaged" if corrupt else "its output could not be fetched"

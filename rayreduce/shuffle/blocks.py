@@ -60,6 +60,11 @@ class Block(NamedTuple):
     columns: Sequence[pa.Array]
     """Keys and values. A merge adds each record's position."""
 
+    @property
+    def size(self) -> int:
+        """What any slice of it keeps alive."""
+        return sum(column.get_total_buffer_size() for column in self.columns)
+
     def rows(self, partitions: range) -> slice:
         last = len(self.bounds) - 1
         first, stop = max(partitions.start - self.start, 0), min(partitions.stop - self.start, last)

@@ -20,12 +20,11 @@ from rayreduce.records.sorting import sort
 from rayreduce.records.words import Rows
 from rayreduce.shuffle.blocks import Block, Contents, pack
 from rayreduce.shuffle.partitions import Span
-from rayreduce.shuffle.segment import THIN, Segment
-from rayreduce.sizes import KiB, MiB
+from rayreduce.shuffle.segment import BLOCK_SIZE, THIN, Segment
+from rayreduce.sizes import MiB
 
 _MIN_SEGMENT = 2 * MiB  # the object store's cost per object is then lost in the cost per byte
 _MAX_SEGMENT = 16 * MiB
-_MIN_BLOCK = 256 * KiB
 
 
 def cut_segments(
@@ -47,7 +46,7 @@ def cut_segments(
     size, count = sum(column.nbytes for column in columns), len(partitions)
     largest = min(sorted_size or memory // 8, _MAX_SEGMENT)
     segment_rows = max(min(_MIN_SEGMENT, largest) * count // (size + 1), 1)
-    block_rows = max(_MIN_BLOCK * count // (size + 1), 1)
+    block_rows = max(BLOCK_SIZE * count // (size + 1), 1)
     is_divided = span.stop - span.start > 1
     rows: Rows | None
     if sorted_size:
@@ -82,6 +81,7 @@ def cut_segments(
                 Span(covered.start, covered.stop, span.total),
                 data,
                 data.size,
+                data.raw_size,
                 is_thin=not sorted_size and len(covered) >= THIN,
                 continues=bool(sorted_size and begin > start),
             )

@@ -32,6 +32,8 @@ class Share(NamedTuple):
     """Of each record, if the segment is merged."""
     fraction: float
     """Of the segment's bytes."""
+    pinned: int
+    """The bytes that the records keep alive."""
     in_spill: int
     """How many records the reduce has in the segment's whole spill."""
     weight: int | None
@@ -58,7 +60,7 @@ class Gatherer:
         runs = _in_runs([segment for segment in segments if not segment.is_thin])
         with Reorderer(memory) as reorderer:
             for segment, share in zip(thin, shares(thin), strict=True):
-                reorderer.add(_positioned(segment, share), segment.size)
+                reorderer.add(_positioned(segment, share), share.pinned)
             for run, share in zip(runs, shares([run[0] for run in runs]), strict=True):
                 for batch in reorderer.before(run[0].position):
                     sorter.add(batch)
@@ -94,6 +96,7 @@ class Gatherer:
             records,
             to_numpy(columns[2], np.int64) if len(columns) > 2 else None,
             records.nbytes / data.raw_size,
+            data.size + sum(block.size for block, _ in blocks),
             int(block.bounds[at + 1] - block.bounds[at]) if contents.weight else 0,
             contents.weight,
         )

@@ -1,13 +1,15 @@
-"""The map output that one node holds for a job. The data stays where the runner put it."""
+"""The map output that one node holds for a stage. The data stays where the runner put it."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from rayreduce.shuffle.segment import SOURCE_SHIFT, Segment
+from rayreduce.shuffle.segment import BLOCK_SIZE, SOURCE_SHIFT, Segment
+from rayreduce.sizes import MiB
 
 _MOST_AT_ONCE = 2048  # segments in a merge, which holds a reference to each
+_MOST_OPEN = 64 * MiB  # of blocks that hold any one partition, all of which a merge decompresses
 _READS_TO_SAVE = 4096  # fewer take less time than a merge
 
 
@@ -101,10 +103,13 @@ class Index:
         while self._waiting and (
             is_last or self._waiting_size >= size or len(self._waiting) >= _MOST_AT_ONCE
         ):
-            inputs, filled = [], 0
+            inputs, filled, opened = [], 0, 0.0
             for segment in self._waiting.values():
                 inputs.append(segment)
-                if (filled := filled + segment.size) >= size or len(inputs) == _MOST_AT_ONCE:
+                start, stop, total = segment.span
+                filled += segment.size
+                opened += min(segment.raw_size, BLOCK_SIZE) * (stop - start) / total
+                if filled >= size or opened >= _MOST_OPEN or len(inputs) == _MOST_AT_ONCE:
                     break
             self._stop_waiting(inputs)
             reads = sum(segment.span.stop - segment.span.start for segment in inputs)

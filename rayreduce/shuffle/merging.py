@@ -21,13 +21,15 @@ from rayreduce.shuffle.partitions import Span
 from rayreduce.shuffle.segment import Inputs, Segment
 from rayreduce.sizes import MiB
 
-_WINDOW = 32 * MiB  # of records in memory, before their copies
+_WINDOW = 48 * MiB  # of records in memory, before their copies
+_MOST_PINNED = 160 * MiB  # of the blocks that they are slices of
 
 
 class _Slice(NamedTuple):
     columns: list[pa.Array]
     partitions: np.ndarray
     label: Any
+    pinned: int
 
 
 def merge(inputs: Inputs, compress: bool) -> Iterator[Segment]:
@@ -36,7 +38,7 @@ def merge(inputs: Inputs, compress: bool) -> Iterator[Segment]:
     for segment in sorted(inputs.segments(), key=lambda segment: segment.position):
         by_total[segment.span.total].append(segment)
     for total, segments in by_total.items():
-        windows = min(sum(segment.size for segment in segments) // (_WINDOW // 2) + 1, total)
+        windows = min(sum(segment.raw_size for segment in segments) // (_WINDOW // 2) + 1, total)
         for start, stop in pairwise(total * n // windows for n in range(windows + 1)):
             chosen = [s for s in segments if s.span.start < stop and s.span.stop > start]
             slices = inputs.fetch(chosen, partial(_slices, range(start, stop)))
@@ -49,7 +51,8 @@ def _slices(partitions: range, data: Packed) -> list[_Slice]:
     for block in unpack(data, contents, partitions):
         rows, bounds = block.rows(partitions), np.clip(block.bounds, 0, len(block.columns[0]))
         numbers = np.repeat(np.arange(block.start, block.start + len(bounds) - 1), np.diff(bounds))
-        slices.append(_Slice([c[rows] for c in block.columns], numbers[rows], contents.label))
+        columns = [column[rows] for column in block.columns]
+        slices.append(_Slice(columns, numbers[rows], contents.label, block.size))
     return slices
 
 
@@ -58,15 +61,16 @@ def _alike(
 ) -> Iterator[list[tuple[int, _Slice]]]:
     """Slices with their positions, by label and column types: to join others would change types."""
     groups: dict[object, list[tuple[int, _Slice]]] = defaultdict(list)
-    size = 0
+    size = pinned = 0
     for segment, slices in zip(segments, fetched, strict=True):
         for each in slices:
             kind = msgspec.msgpack.encode(each.label), *(column.type for column in each.columns)
             groups[kind].append((segment.position, each))
             size += sum(column.nbytes for column in each.columns) + 16 * len(each.partitions)
-        if size >= _WINDOW:
+            pinned += each.pinned
+        if size >= _WINDOW or pinned >= _MOST_PINNED:
             yield from groups.values()
-            groups, size = defaultdict(list), 0
+            groups, size, pinned = defaultdict(list), 0, 0
     yield from groups.values()
 
 

@@ -25,7 +25,7 @@ class Positioned(NamedTuple):
     positions: np.ndarray
 
 
-class _Shares(NamedTuple):
+class _Stretches(NamedTuple):
     """An entry for each stretch of records that have one position and lie in one piece."""
 
     position: np.ndarray
@@ -39,20 +39,20 @@ class Reorderer(ExitStack):
     """Call `add` for all records, and then `before` with rising positions.
 
     Records wait in pieces, each in order and of one column type. The pieces move to a file once
-    they outgrow an eighth of the task's memory.
+    they outgrow a third of the task's memory.
     """
 
     def __init__(self, memory: int) -> None:
         super().__init__()
-        self._room, self._limit = memory // 8, min(memory // 8, _MAX_PINNED)
+        self._room, self._limit = memory // 3, min(memory // 8, _MAX_PINNED)
         self._added: list[Positioned] = []
-        self._pinned = self._done = 0
+        self._pinned = self._written = self._done = 0
         self._pieces: list[Batch | range] = []  # a range is of bytes in the file
-        self._tables: list[_Shares] = []
+        self._tables: list[_Stretches] = []
         self._file: IO[bytes] | None = None
 
     def add(self, some: Positioned, pinned: int) -> None:
-        """`pinned` is the size of the segment that the records may point into."""
+        """`pinned` is how many bytes the records keep alive."""
         if some.records:
             self._added.append(some)
             self._pinned += max(pinned, some.records.nbytes)
@@ -64,12 +64,12 @@ class Reorderer(ExitStack):
         self._make_pieces()
         if not self._pieces:
             return
-        shares, filled = self._shares, self._filled
-        end = int(np.searchsorted(shares.position, min(position, np.iinfo(np.int64).max)))
+        stretches, filled = self._stretches, self._filled
+        end = int(np.searchsorted(stretches.position, min(position, np.iinfo(np.int64).max)))
         while (start := self._done) < end:
             last = min(int(np.searchsorted(filled, filled[start] + self._limit // 2)), end) - 1
-            self._done = int(np.searchsorted(shares.position, shares.position[last], "right"))
-            yield self._batch(_Shares(*(column[start : self._done] for column in shares)))
+            self._done = int(np.searchsorted(stretches.position, stretches.position[last], "right"))
+            yield self._batch(_Stretches(*(column[start : self._done] for column in stretches)))
 
     def _make_pieces(self) -> None:
         by_type = defaultdict(list)
@@ -84,7 +84,7 @@ class Reorderer(ExitStack):
         starts = np.flatnonzero(np.diff(positions, prepend=-1))
         sizes = row_sizes(records.keys) + row_sizes(records.values) + _ROW_COST
         self._tables.append(
-            _Shares(
+            _Stretches(
                 positions[starts],
                 np.full(len(starts), len(self._pieces)),
                 starts,
@@ -92,25 +92,26 @@ class Reorderer(ExitStack):
                 np.add.reduceat(np.broadcast_to(sizes, len(records)), starts),
             )
         )
+        self._pieces.append(records)
         self._room -= records.nbytes
-        if self._room >= 0:
-            self._pieces.append(records)
-            return
-        self._file = self._file or self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        start = self._file.tell()
-        self._file.write(serialise([records.keys, records.values]))
-        self._pieces.append(range(start, self._file.tell()))
+        if self._room < 0:
+            self._file = self._file or self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            for number in range(self._written, len(self._pieces)):
+                piece, start = self._piece(number), self._file.tell()
+                self._file.write(serialise([piece.keys, piece.values]))
+                self._pieces[number] = range(start, self._file.tell())
+            self._written = len(self._pieces)
 
     @cached_property
-    def _shares(self) -> _Shares:
+    def _stretches(self) -> _Stretches:
         columns = [np.concatenate(column) for column in zip(*self._tables, strict=True)]
         self._tables, order = [], np.argsort(columns[0], kind="stable")
-        return _Shares(*(column[order] for column in columns))
+        return _Stretches(*(column[order] for column in columns))
 
     @cached_property
     def _filled(self) -> np.ndarray:
-        """The bytes before each share, and after the last."""
-        return np.append(0, np.cumsum(self._shares.size))
+        """The bytes before each stretch, and after the last."""
+        return np.append(0, np.cumsum(self._stretches.size))
 
     @cached_property
     def _mapped(self) -> pa.Buffer:
@@ -124,20 +125,20 @@ class Reorderer(ExitStack):
             return Batch(*deserialise(self._mapped[piece.start : piece.stop])[0])
         return piece
 
-    def _batch(self, shares: _Shares) -> Batch:
-        """The shares that one piece has among these are neighbours in it."""
-        by_piece = np.argsort(shares.piece, kind="stable")
-        groups = np.split(by_piece, 1 + np.flatnonzero(np.diff(shares.piece[by_piece])))
-        groups.sort(key=lambda group: group[0])  # the order of a mixture's members follows it
+    def _batch(self, stretches: _Stretches) -> Batch:
+        """The stretches that one piece has among these are neighbours in it."""
+        by_piece = np.argsort(stretches.piece, kind="stable")
+        groups = np.split(by_piece, 1 + np.flatnonzero(np.diff(stretches.piece[by_piece])))
+        groups.sort(key=lambda group: group[0])  # joined types depend on which comes first
         parts = [
-            self._piece(shares.piece[group[0]]).slice(
-                shares.start[group[0]], shares.stop[group[-1]]
+            self._piece(stretches.piece[group[0]]).slice(
+                stretches.start[group[0]], stretches.stop[group[-1]]
             )
             for group in groups
         ]
         order = np.concatenate(groups)
-        positions = np.repeat(shares.position[order], (shares.stop - shares.start)[order])
-        records, _ = _in_order(joined(parts), positions)
+        ranks = np.repeat(order, (stretches.stop - stretches.start)[order])
+        records, _ = _in_order(joined(parts), ranks)
         # This drops any bitmap that marks no null, which would count in the sizes of later cuts.
         return Batch(*deserialise(serialise([records.keys, records.values]))[0])
 

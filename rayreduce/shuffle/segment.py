@@ -4,11 +4,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from rayreduce.shuffle.partitions import Span
+from rayreduce.sizes import KiB
 
 T = TypeVar("T")
 
 THIN = 16
 """A segment with this many partitions has so little for each that it is worth merging."""
+
+BLOCK_SIZE = 256 * KiB
+"""The least that is checksummed and compressed as one."""
 
 SOURCE_SHIFT = 26
 _ATTEMPT_BITS = 16
@@ -22,10 +26,13 @@ class Segment(NamedTuple):
     """What `blocks.pack` made, or else where the runner keeps that."""
     size: int
     """As it is stored."""
+    raw_size: int
+    """Before compression."""
     position: int = 0
-    """Its place in input order. See `position_of`."""
+    """Its place in input order: see `position_of`. A merged segment has one for each record
+    instead, and here the negative number of its merge."""
     is_thin: bool = False
-    """Whether it is worth merging, or was made by a merge."""
+    """Whether a partition has so little of any one spill in it that a reduce gathers many."""
     continues: bool = False
     """Whether it goes on with the sorted run of the segment before."""
     left_out: tuple[int, ...] = ()
@@ -38,8 +45,7 @@ def source_of(task: int, attempt: int) -> int:
 
 
 def position_of(task: int, attempt: int, number: int) -> int:
-    """Of a map attempt's segment of that number. A merged segment has one for each record, and
-    a negative one of its own, which names the merge."""
+    """Of a map attempt's segment of that number."""
     return source_of(task, attempt) << SOURCE_SHIFT | number
 
 

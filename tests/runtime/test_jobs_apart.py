@@ -157,6 +157,18 @@ def test_a_long_job_is_remembered_by_when_it_ended(neighbour, numbers, tmp_path,
     in_tracker(lambda tracker: [tracker._finished.pop(f"old-{n}") for n in range(1, 200)] and None)
 
 
+def test_a_job_outlives_a_restart_that_comes_right_after_its_submission(numbers, output):
+    def slow_down(tracker):
+        save = tracker._journal.save
+        tracker._journal.save = lambda entry: threading.Event().wait(0.5) or save(entry)
+        return os.getpid()
+
+    pid = in_tracker(slow_down)
+    handle = tally().submit(numbers, output, runner="ray")
+    os.kill(pid, signal.SIGKILL)
+    assert_right(handle.result())
+
+
 @pytest.mark.parametrize(("restarts", "left"), [(8, False), (16, True)])
 def test_a_job_that_has_seen_too_many_restarts_fails_and_says_so(
     numbers, output, gate, restarts, left

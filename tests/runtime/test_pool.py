@@ -92,6 +92,7 @@ async def test_a_slot_that_hangs_while_starting_is_replaced(pool, starter):
     with pytest.raises(TimeoutError):
         await pool.acquire(MapSlot)
     starter.patience = 1000
+    pool.warm(ReduceSlot, 5)  # which does nothing until a slot has started
     waiter = await asking(pool)
     hung, fresh = starter.started
     fresh.actor.set_result(None)

@@ -282,7 +282,9 @@ class Simulation:
         read = read or self.fetch(launch)
         if isinstance(read, Unreadable):
             self.referee.seen["damaged segments read"] += read.corrupt
-            self.send(events.FetchFailed(attempt, tuple(read.sources), read.corrupt))
+            self.send(
+                events.FetchFailed(attempt, tuple(read.sources), read.corrupt, self.unlucky())
+            )
             return
         succeeds = not self.unlucky()
         result = self.work(launch, read, succeeds)  # written, whatever comes next

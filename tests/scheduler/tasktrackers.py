@@ -28,7 +28,7 @@ class ModelTaskTracker:
     def add(self, attempt, draw, report):
         positions = (position_of(attempt.task, attempt.number, n) for n in range(SPILLS))
         segments = [
-            Segment(EVERYTHING, [(source(attempt), draw)], 1, position, is_thin=True)
+            Segment(EVERYTHING, [(source(attempt), draw)], 1, 1, position, is_thin=True)
             for position in positions
         ]
         self.reports[attempt] = report
@@ -45,7 +45,7 @@ class ModelTaskTracker:
     def end_merge(self, stage, merge):
         data = [entry for segment in merge.inputs for entry in segment.data]
         if None not in data:
-            self.indexes[stage].end_merge(merge, [Segment(EVERYTHING, data, 1, is_thin=True)])
+            self.indexes[stage].end_merge(merge, [Segment(EVERYTHING, data, 1, 1, is_thin=True)])
         return None not in data
 
     def damage(self, attempt):

@@ -397,6 +397,13 @@ def test_25_a_restarted_tracker_runs_no_map_whose_output_is_still_held():
     assert after.drain().counters["user"] == {"map": 3, "reduce": 1}
 
 
+def test_all_output_of_a_node_that_a_reduce_cannot_reach_is_made_elsewhere():
+    d = Driver(a=2, b=2).start(splits("a", "a", "b"), reducers=1)
+    d.finish("m0", "m1", "m2")
+    d.send(events.FetchFailed(d.id("r0"), (d.id("m0"),), unreachable=True))
+    assert {name: d.node(name) for name in d.running} == {"m0.1": "b", "m1.1": "b"}
+
+
 def test_25_a_commit_is_journalled_first_so_a_replaced_tracker_never_gets_to_it():
     d = reducing()
     d.finish("r0", "r1")

@@ -16,6 +16,7 @@ from rayreduce.shuffle import index, merging
 from rayreduce.shuffle.cutting import cut_segments
 from rayreduce.shuffle.gathering import Gatherer
 from rayreduce.shuffle.index import Index
+from rayreduce.shuffle.ordering import Positioned, Reorderer
 from rayreduce.shuffle.partitions import Span
 from rayreduce.shuffle.segment import Segment, position_of, source_of
 from rayreduce.sizes import KiB
@@ -27,6 +28,7 @@ VALUES = [
     lambda rng: "v" * rng.randrange(100),
     lambda rng: rng.choice([1.5, "a", (1, "b"), None]),
 ]
+HOT_KEY = 7
 assign = HashPartitioner().assign
 
 
@@ -51,7 +53,8 @@ def run_map(rng, task, attempt, totals):
     segments, pairs = [], []
     for _ in range(rng.randint(1, 3)):
         value, total = rng.choice(VALUES), rng.choice(totals)
-        keys = [rng.randrange(200) for _ in range(rng.choice([1, 30, 300]))]
+        count, hot = rng.choice([1, 30, 300]), rng.choice([0, 0.8])
+        keys = [HOT_KEY if rng.random() < hot else rng.randrange(200) for _ in range(count)]
         values = [value(rng) for _ in keys]
         columns = [key_column(keys), value_column(values)]
         segments += cut_segments(
@@ -85,7 +88,7 @@ def test_merges_change_nothing_that_a_reduce_sees(seed, reducers, memory):
     rng.shuffle(tasks)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(index, "_READS_TO_SAVE", -1000)
-        patch.setattr(merging, "_WINDOW", rng.choice([4, 4000]) * KiB)
+        patch.setattr(merging, "_WINDOW", rng.choice([4, 16, 4000]) * KiB)
         for task in tasks:
             for attempt in range(tries := rng.choice([1, 1, 2])):
                 segments, pairs[task] = run_map(rng, task, attempt, [64, 64, 128])
@@ -99,7 +102,10 @@ def test_merges_change_nothing_that_a_reduce_sees(seed, reducers, memory):
             plain.add(winners[-1], segments)
     in_order = [pair for task in sorted(pairs) for pair in pairs[task]]
     partitions = assign(key_column([key for key, _ in in_order]), reducers)
-    for partition in rng.sample(range(reducers), 3):
+    for partition in [
+        *rng.sample(range(reducers), 2),
+        int(assign(key_column([HOT_KEY]), reducers)[0]),
+    ]:
         batches, labels = gathered(nodes, winners, partition, reducers, memory)
         assert (batches, labels) == gathered([plain], winners, partition, reducers, memory)
         assert labels == {0, 1}
@@ -108,8 +114,22 @@ def test_merges_change_nothing_that_a_reduce_sees(seed, reducers, memory):
         assert sorted(found, key=lambda p: p[0]) == sorted(expected, key=lambda p: p[0])
 
 
+def test_a_spill_that_a_merge_cut_in_two_keeps_its_order():
+    def some(*pairs):
+        positions, values = zip(*pairs, strict=True)
+        return Positioned(
+            Batch(key_column([0] * len(pairs)), value_column(values)), np.array(positions)
+        )
+
+    with Reorderer(900 * KiB) as reorderer:
+        reorderer.add(some((5, "first half")), pinned=900 * KiB)
+        reorderer.add(some((1, "earlier"), (5, "second half")), pinned=900 * KiB)
+        (batch,) = reorderer.before(9)
+    assert [value for _, value in batch] == ["earlier", "first half", "second half"]
+
+
 def thin(task, size=100):
-    return [Segment(Span(0, 1000, 1000), None, size, position_of(task, 0, 0), is_thin=True)]
+    return [Segment(Span(0, 1000, 1000), None, size, size, position_of(task, 0, 0), is_thin=True)]
 
 
 def test_a_node_merges_when_enough_waits_and_only_where_that_saves_reads():

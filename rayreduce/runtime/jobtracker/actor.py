@@ -236,21 +236,20 @@ class JobTracker:
         except BaseException:
             self._untrack(job)
             raise
-        written = job.write(partial(self._write, job, self._journal.begin, request))
+        job.write(partial(self._write, job, self._journal.begin, request))
         self._begin(job, request.checkpoint)
-        await written  # from then on, a restart keeps the job
+        await job.written()  # from then on, a restart keeps the job
 
     def _track(self, request: JobRequest) -> TrackedJob:
         job = self._jobs[request.submission.id] = TrackedJob(request, self._scheduler, self._fleet)
-        self._fleet.task_timeout = min(each.task_timeout for each in self._jobs.values())
+        self._fleet.has_jobs = True
         return job
 
     def _untrack(self, job: TrackedJob) -> None:
         del self._jobs[job.id]
         job.close()
         job.disk.shutdown(wait=False)
-        timeouts = (each.task_timeout for each in self._jobs.values())
-        self._fleet.task_timeout = min(timeouts, default=None)
+        self._fleet.has_jobs = bool(self._jobs)
 
     def _archive_for(self, request: JobRequest) -> Archive:
         archive = request.archive or Archive.here()
@@ -290,8 +289,10 @@ class JobTracker:
         )
         job = self._track(request)
         if restarts > 2 * _MAX_RESTARTS:  # not even its clean-up gets through
-            self._end(job, status := given_up(request.submission, checkpoint, error, now()))
-            self._journal.finish(status)
+            for output in outputs:
+                job.open_on(output.node)  # so that it is closed there
+            job.record.final = given_up(request.submission, checkpoint, error, now())
+            self._keep(self._finish(job, job.record.final))
             return
         with self._working_for(job.id):
             job.record.open_request(request, self._archive_for(request))
@@ -303,13 +304,13 @@ class JobTracker:
     async def _finish(self, job: TrackedJob, status: JobStatus) -> None:
         """Its driver hears once the history is whole."""
         try:
-            status = job.record.close(status)
+            status = job.record.final or job.record.close(status)
         except Exception:
             traceback.print_exc()
-        written = job.write(partial(self._write, job, self._journal.finish, status))
+        job.write(partial(self._write, job, self._journal.finish, status))
         if job.request.paths:
-            written = job.write(job.request.paths.remove_marker)
-        await asyncio.wait([written])
+            job.write(job.request.paths.remove_marker)
+        await job.written()
         self._end(job, status)
 
     def _end(self, job: TrackedJob, status: JobStatus) -> None:

@@ -15,7 +15,7 @@ from rayreduce.runtime.jobtracker.link import Call, Link
 from rayreduce.runtime.jobtracker.nodes import Node
 from rayreduce.runtime.messages import Report
 from rayreduce.runtime.request import PROTOCOL, TRACKER_NAME
-from rayreduce.runtime.tasktracker.actor import Posting, TaskTracker
+from rayreduce.runtime.tasktracker.actor import TaskTracker, TaskTrackerConfig
 from rayreduce.scheduler import events
 from rayreduce.scheduler.policy import Policy
 from rayreduce.session import NAMESPACE
@@ -42,8 +42,7 @@ class Fleet:
         """By node."""
         self.own: TaskTracker | None = None
         """The one that lives in this process, on a local Ray."""
-        self.task_timeout: float | None = None
-        """The shortest of any running job."""
+        self.has_jobs = False
         self.hear, self._tell = hear, tell
         self._local, self._policy = local, policy
         self._here = ray.get_runtime_context().get_node_id()
@@ -54,8 +53,10 @@ class Fleet:
             is_own = self._local and node == self._here
             name = TRACKER_NAME if is_own else f"{_PREFIX}{node[:8]}-{secrets.token_hex(4)}"
             slots, store_size = self.nodes[node].slots, self.nodes[node].store_size
-            posting = Posting(name, node, slots, store_size, self.token, self._local, self._policy)
-            connect = self._make_own(posting) if is_own else asyncio.to_thread(_make, posting)
+            config = TaskTrackerConfig(
+                name, node, slots, store_size, self.token, self._local, self._policy
+            )
+            connect = self._make_own(config) if is_own else asyncio.to_thread(_make, config)
             self.links[node] = Link(name, node, connect, self)
         return self.links[node]
 
@@ -103,9 +104,8 @@ class Fleet:
         self._leave(link.node, f"its TaskTracker {what}. {why[-1000:]}")
 
     def seconds_between_reports(self) -> float:
-        if self.task_timeout is None:
-            return _QUIET_SECONDS
-        return min(max(_REPORT_SECONDS, len(self.links) / REPORTS_A_SECOND), self.task_timeout / 4)
+        paced = len(self.links) / REPORTS_A_SECOND
+        return max(_REPORT_SECONDS if self.has_jobs else _QUIET_SECONDS, paced)
 
     def _leave(self, node: str, detail: str) -> None:
         self._drop(node)
@@ -118,8 +118,8 @@ class Fleet:
             if link.name != TRACKER_NAME:
                 asyncio.get_running_loop().run_in_executor(None, _kill, link.name)
 
-    async def _make_own(self, posting: Posting) -> Call:
-        self.own = TaskTracker(posting)
+    async def _make_own(self, config: TaskTrackerConfig) -> Call:
+        self.own = TaskTracker(config)
         return self.own.for_tasktracker
 
     async def _adopt(self, name: str, jobs: Collection[str]) -> list[events.HeldOutput]:
@@ -134,15 +134,15 @@ class Fleet:
         return []
 
 
-def _make(posting: Posting) -> Call:
+def _make(config: TaskTrackerConfig) -> Call:
     actor = actor_class(TaskTracker).options(
-        name=posting.name,
+        name=config.name,
         namespace=NAMESPACE,
         lifetime="detached",
         max_concurrency=100_000,  # each slot has a heartbeat waiting, and any reduce may ask
-        **on_node(posting.node),
+        **on_node(config.node),
     )
-    return partial(_call, actor.remote(posting))
+    return partial(_call, actor.remote(config))
 
 
 def _call(actor: Any, method: str, *args: Any) -> asyncio.Future[Any]:

@@ -32,7 +32,6 @@ _HOLDERS_BY_VALUE = 64  # more go to each node through the object store
 class TrackedJob:
     def __init__(self, request: JobRequest, scheduler: Scheduler, fleet: Fleet) -> None:
         self.id, self.request = request.submission.id, request
-        self.task_timeout = min(stage.task_timeout for stage in request.submission.stages)
         self.has_begun = False
         """Whether the scheduler has it."""
         self.disk = ThreadPoolExecutor(1, f"disk-{self.id}")
@@ -64,7 +63,7 @@ class TrackedJob:
             request.environment,
             request.paths,
             submission.profile,
-            self.task_timeout,
+            min(stage.task_timeout for stage in submission.stages),
         )
 
     def open_on(self, node: str, slots: int = 0) -> Link:
@@ -86,6 +85,10 @@ class TrackedJob:
         self._held_back.append(written)
         written.add_done_callback(lambda _: self._send_what_waits())
         return written
+
+    async def written(self) -> None:
+        """Wait for all that has been given to the disk so far."""
+        await self.write(lambda: None)
 
     def note(self, link: Link, report: messages.Report) -> None:
         """Take from a node's report what the scheduler has no use for."""

@@ -80,7 +80,7 @@ class Capture:
             os.pwrite(self._file, _HEADER.pack(self._serial, offset), 0)
 
 
-class Remains(NamedTuple):
+class UnreadOutput(NamedTuple):
     """What a dead slot left in its file."""
 
     attempts: int
@@ -88,7 +88,7 @@ class Remains(NamedTuple):
     text: str
 
 
-def clear_away(slot: str) -> Remains:
+def clear_away(slot: str) -> UnreadOutput:
     """Remove the folder of a dead slot of this node. Return what it printed and nobody read."""
     try:
         with open(_path(slot), "rb") as file:
@@ -97,7 +97,7 @@ def clear_away(slot: str) -> Remains:
     except (OSError, struct.error):
         serial, text = 0, ""
     shutil.rmtree(slot_folder(slot), ignore_errors=True)
-    return Remains(serial, shorten(text, _READ_LIMIT))
+    return UnreadOutput(serial, shorten(text, _READ_LIMIT))
 
 
 def _ends(file: int, start: int, end: int) -> bytes:

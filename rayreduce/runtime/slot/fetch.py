@@ -1,7 +1,7 @@
 """Segments out of the object store, a window at a time."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, pairwise
 from typing import Any, NoReturn, TypeVar
 
@@ -23,6 +23,7 @@ _WINDOW_BYTES = 16 * MiB
 _WINDOW_SEGMENTS = 512
 _PATIENCE = 1.0  # seconds before a reduce asks whether its window's owners still live
 _GIVE_UP = 600  # seconds after which a node that lives, but sends nothing, counts as lost
+_LONG_WAIT = 30
 _ANSWER_SECONDS = 5
 
 
@@ -58,10 +59,10 @@ class Fetcher:
             try:
                 with self._progress.waiting():
                     while not ray.wait([call], timeout=0.25)[0] and time.monotonic() < deadline:
-                        self._progress.ctx.check()
+                        self._say_what_is_awaited([peer], deadline)
                     segments, missing = ray.get(call, timeout=0)
             except RayError:
-                self._fail((peer.holder.sample,))
+                self._fail([peer.holder.sample], unreachable=True)
             if missing:
                 self._fail(missing)
             found += segments
@@ -94,11 +95,20 @@ class Fetcher:
                 # If a node dies in the middle of a transfer, Ray may wait ten minutes for it.
                 peers = {self._holders[s.data] for s in window if s.data in self._holders}
                 if dead := [peer.holder.sample for peer in peers if _is_dead(peer)]:
-                    self._fail(dead)
+                    self._fail(dead, unreachable=True)
                 if time.monotonic() > deadline:
-                    self._fail(self._sources(window))
-                self._progress.ctx.tick()
+                    late = [segment for segment in window if not _has_arrived(segment)]
+                    self._fail(self._sources(late), unreachable=True)
+                self._say_what_is_awaited(peers, deadline)
                 patience *= 1.5  # each timeout starts an unfinished transfer over
+
+    def _say_what_is_awaited(self, peers: Iterable[Peer], deadline: float) -> None:
+        self._progress.ctx.check()
+        if (waited := _GIVE_UP + time.monotonic() - deadline) > _LONG_WAIT:
+            names = ", ".join(sorted(peer.holder.name for peer in peers)) or "its own node"
+            self._progress.ctx.set_status(
+                f"It has waited {waited:.0f} s for map output from {names}."
+            )
 
     def _sources(self, segments: Sequence[Segment]) -> list[AttemptId]:
         """The maps that have records in these segments. Only their holders know."""
@@ -114,8 +124,8 @@ class Fetcher:
                 sources += [peer.holder.sample] if peer else []
         return sources
 
-    def _fail(self, sources: Sequence[AttemptId], corrupt: bool = False) -> NoReturn:
-        self.failure = FetchFailed(self._attempt, tuple(sources), corrupt)
+    def _fail(self, sources: Sequence[AttemptId], **how: bool) -> NoReturn:
+        self.failure = FetchFailed(self._attempt, tuple(sources), **how)
         raise InputLost
 
 
@@ -134,6 +144,10 @@ def _is_unreadable(segment: Segment) -> bool:
     except RayError as error:
         return not isinstance(error, GetTimeoutError)
     return False
+
+
+def _has_arrived(segment: Segment) -> bool:
+    return bool(ray.wait([segment.data], timeout=0, fetch_local=True)[0])
 
 
 def _is_dead(peer: Peer) -> bool:

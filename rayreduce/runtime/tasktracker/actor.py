@@ -47,9 +47,7 @@ _CORES_FOR_A_MERGE = 4  # a merge takes under a quarter of the time that its map
 
 
 @dataclass(frozen=True)
-class Posting:
-    """Where a TaskTracker works, and for whom."""
-
+class TaskTrackerConfig:
     name: str
     node: str
     cores: int
@@ -62,19 +60,19 @@ class Posting:
 
 
 class TaskTracker:
-    def __init__(self, posting: Posting) -> None:
+    def __init__(self, config: TaskTrackerConfig) -> None:
         gc.freeze()
         gc.set_threshold(50_000)
-        self._posting = posting
-        self._mailbox = Mailbox(posting.token, self._obey)
+        self._config = config
         self._dispatcher = dispatch.Dispatcher(self._report)
-        self._peers = Peers(posting.name)
+        self._mailbox = self._new_mailbox(config.token)
+        self._peers = Peers(config.name)
         self._jobs: dict[str, HostedJob] = {}
         self._pools: dict[str, SlotPool] = {}  # by runtime_env
         self._shuffling: set[str] = set()  # the pools that have had a job with reduces
-        self._merge_turns = asyncio.Semaphore(posting.cores // _CORES_FOR_A_MERGE or 1)
+        self._merge_turns = asyncio.Semaphore(config.cores // _CORES_FOR_A_MERGE or 1)
         self._busy_since = self._last_close = self._last_sweep = self._next_sweep = now()
-        clear_node(posting.node)
+        clear_node(config.node)
         self._chore = asyncio.ensure_future(repeat(self._tidy, lambda: _TIDY_EVERY))
 
     async def for_tasktracker(self, method: str, *args: Any) -> Any:
@@ -97,10 +95,10 @@ class TaskTracker:
         """Serve a new JobTracker, which has these jobs. Return the node, and its map output."""
         if protocol != PROTOCOL:
             raise Replaced
-        self._mailbox = Mailbox("", self._obey)
+        self._mailbox = self._new_mailbox("")
         await self._dispatcher.kill_all()
-        self._mailbox = Mailbox(token, self._obey)
-        node, held = self._posting.node, []
+        self._mailbox = self._new_mailbox(token)
+        node, held = self._config.node, []
         for name, job in list(self._jobs.items()):
             maps = [each for output in job.outputs.values() for each in output.maps.values()]
             if maps and name in jobs:
@@ -134,6 +132,9 @@ class TaskTracker:
         self._peers.copy(objects)
 
     # Instructions.
+
+    def _new_mailbox(self, token: str) -> Mailbox:
+        return Mailbox(token, self._obey, self._dispatcher.longest_silence)
 
     def _report(self, report: messages.Report) -> None:
         self._mailbox.post(report)
@@ -181,15 +182,15 @@ class TaskTracker:
             self._report(messages.JobOpened(setup.id, frozenset(environment_secrets()), unshared))
         return unshared
 
-    def _run(self, order: messages.RunAttempt) -> None:
-        job = self._jobs[order.launch.attempt.job]
-        job.has_peers = order.has_peers
-        if order.shared is not None:
-            job.shared = order.shared
-        if order.holders is not None:
-            job.holders = order.holders
+    def _run(self, instruction: messages.RunAttempt) -> None:
+        job = self._jobs[instruction.launch.attempt.job]
+        job.has_peers = instruction.has_peers
+        if instruction.shared is not None:
+            job.shared = instruction.shared
+        if instruction.holders is not None:
+            job.holders = instruction.holders
         self._dispatcher.launch(
-            job, replace(order.launch, shared=job.shared), self._compresses(job)
+            job, replace(instruction.launch, shared=job.shared), self._compresses(job)
         )
 
     def _close(self, name: str) -> None:
@@ -203,8 +204,6 @@ class TaskTracker:
             if name in slot.sent:
                 slot.sent.forget(name)
                 slot.actor.forget.remote(name)
-        if not self._jobs:
-            self._peers.forget()
         self._last_close = now()
 
     # Map output.
@@ -214,7 +213,7 @@ class TaskTracker:
 
     def _new_output(self) -> StageOutput:
         size = min(
-            self._posting.store_size // 8, LARGEST_MERGE
+            self._config.store_size // 8, LARGEST_MERGE
         )  # inputs and outputs then fit in the store
         return StageOutput(Merging(self._merge, size), self._peers.send)
 
@@ -227,23 +226,23 @@ class TaskTracker:
         """Whether segments are likely to cross a network or to reach the disk."""
         outputs = (output for each in self._jobs.values() for output in each.outputs.values())
         held = sum(output.index.size for output in outputs)
-        return job.has_peers or held > self._posting.store_size // 3
+        return job.has_peers or held > self._config.store_size // 3
 
     # Slots.
 
     def _pool(self, runtime_env: dict[str, Any]) -> SlotPool:
         if (key := _key(runtime_env)) not in self._pools:
-            at, actor = self._posting, ray.get_runtime_context().current_actor
+            at, actor = self._config, ray.get_runtime_context().current_actor
             starter = ActorStarter(at.node, actor, runtime_env, at.local, at.policy)
             self._pools[key] = SlotPool(starter)
         return self._pools[key]
 
     async def _tidy(self) -> None:
-        if not self._posting.local and now() > self._mailbox.last_call + _ORPHAN_SECONDS:
+        if not self._config.local and now() > self._mailbox.last_call + _ORPHAN_SECONDS:
             os._exit(0)
         self._warm_reduce_slots()
         for key, pool in list(self._pools.items()):
-            if key or not self._posting.local:  # nothing else has a use for a local Ray's node
+            if key or not self._config.local:  # nothing else has a use for a local Ray's node
                 before = len(pool.slots)
                 pool.retire(now() - _IDLE_SECONDS)
                 if len(pool.slots) < before:
@@ -256,7 +255,7 @@ class TaskTracker:
     def _warm_reduce_slots(self) -> None:
         """Until a node has them, its MapSlots run the reduces too."""
         age = now() - (self._busy_since if self._jobs else self._last_close)
-        cores = self._posting.cores
+        cores = self._config.cores
         has_spare_cores = 2 * len(self._dispatcher.running) < cores  # an attempt can use two
         if age > (_SPARE_AFTER if has_spare_cores else _SPARE_WHILE_BUSY_AFTER):
             for job in self._jobs.values():

@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from math import inf
 from typing import Any
 
 from ray import exceptions
@@ -49,39 +50,43 @@ class Dispatcher:
         self._report = report
 
     def launch(self, job: HostedJob, launch: Launch, compress: bool) -> None:
-        run = self.running[launch.attempt] = RunningAttempt(job, launch, job.holders, compress)
-        run.task = asyncio.create_task(self._run(run))
-        run.task.add_done_callback(partial(self._ended, run))
+        running = self.running[launch.attempt] = RunningAttempt(job, launch, job.holders, compress)
+        running.task = asyncio.create_task(self._run(running))
+        running.task.add_done_callback(partial(self._ended, running))
 
     def kill(self, attempt: AttemptId) -> None:
         """The slot hears of it through its heartbeat. If it does not end, it is killed."""
-        if (run := self.running.get(attempt)) and not run.stop.is_set():
-            run.stop.set()
-            if run.slot:
-                asyncio.get_running_loop().call_later(_FORCE_AFTER, run.task.cancel)
+        if (running := self.running.get(attempt)) and not running.stop.is_set():
+            running.stop.set()
+            if running.slot:
+                asyncio.get_running_loop().call_later(_FORCE_AFTER, running.task.cancel)
             else:
-                run.task.cancel()
+                running.task.cancel()
 
     async def kill_all(self) -> None:
         for attempt in self.running:
             self.kill(attempt)
         while self.running:
-            await asyncio.wait([run.task for run in self.running.values()])
+            await asyncio.wait([running.task for running in self.running.values()])
+
+    def longest_silence(self) -> float:
+        """The seconds within which the JobTracker must hear of the running attempts."""
+        return min((each.job.setup.task_timeout / 4 for each in self.running.values()), default=inf)
 
     async def heartbeat(self, attempt: AttemptId) -> bool:
         """Wait until the attempt's next beat is due, and say whether it must stop."""
-        if (run := self.running.get(attempt)) is None:
+        if (running := self.running.get(attempt)) is None:
             return True
         try:
-            async with asyncio.timeout(min(_BEAT, run.job.setup.task_timeout / 4)):
-                return await run.stop.wait()
+            async with asyncio.timeout(min(_BEAT, running.job.setup.task_timeout / 4)):
+                return await running.stop.wait()
         except TimeoutError:
             return False
 
-    def _ended(self, run: RunningAttempt, task: asyncio.Task[events.AttemptEnded]) -> None:
-        attempt = run.launch.attempt
+    def _ended(self, running: RunningAttempt, task: asyncio.Task[events.AttemptEnded]) -> None:
+        attempt = running.launch.attempt
         del self.running[attempt]
-        run.stop.set()
+        running.stop.set()
         if task.cancelled():
             self._report(events.AttemptStopped(attempt))
         elif error := task.exception():
@@ -90,22 +95,22 @@ class Dispatcher:
         else:
             self._report(task.result())
 
-    async def _run(self, run: RunningAttempt) -> events.AttemptEnded:
-        job, attempt = run.job, run.launch.attempt
+    async def _run(self, running: RunningAttempt) -> events.AttemptEnded:
+        job, attempt = running.job, running.launch.attempt
         if unshared := await asyncio.shield(job.unshared):
             return events.AttemptStopped(attempt, f"Its node does not share the path {unshared}.")
         if attempt.kind == Kind.ABORT and await asyncio.to_thread(disk.is_full):
             await asyncio.sleep(1)  # Ray tries to spill until it hears that the objects can go
             await asyncio.to_thread(disk.make_room)
         try:
-            peers, segments = await job.inputs(run.launch, run.holders)
+            peers, segments = await job.inputs(running.launch, running.holders)
         except MissingInput as missing:
             return events.FetchFailed(attempt, missing.sources)
-        assignment = Assignment(run.launch, None, None, peers, segments, run.compress)
+        assignment = Assignment(running.launch, None, None, peers, segments, running.compress)
         while True:
             pool = job.pool()
             try:
-                run.slot = await pool.acquire(
+                running.slot = await pool.acquire(
                     ReduceSlot if attempt.kind == Kind.REDUCE else MapSlot
                 )
             except exceptions.RuntimeEnvSetupError as error:
@@ -117,29 +122,30 @@ class Dispatcher:
                 await asyncio.sleep(1)  # if the node is dying, each try should not count as a loss
                 why = str(error) or "It took too long."
                 return events.AttemptStopped(attempt, f"A slot could not start. {why}")
-            if ending := await self._run_in(pool, run.slot, run, assignment):
+            if ending := await self._run_in(pool, running.slot, running, assignment):
                 return ending
-            if run.stop.is_set():
+            if running.stop.is_set():
                 return events.AttemptStopped(attempt)
-            run.slot = None
+            running.slot = None
 
     async def _run_in(
-        self, pool: SlotPool, slot: SlotHandle, run: RunningAttempt, assignment: Assignment
+        self, pool: SlotPool, slot: SlotHandle, running: RunningAttempt, assignment: Assignment
     ) -> events.AttemptEnded | None:
         """None if the slot had died while it was idle."""
-        attempt = run.launch.attempt
+        attempt = running.launch.attempt
         try:
-            ending = await self._perform(slot, run, assignment)
+            ending = await self._perform(slot, running, assignment)
         except exceptions.RayError as error:
-            disk_was_full = await asyncio.to_thread(disk.is_full)
-            remains = await pool.discard(slot)
+            discarded = pool.discard(slot)
+            disk_was_full = await asyncio.to_thread(disk.is_full)  # before the slot's files go
+            unread = await discarded
             if disk_was_full or is_store_full(getattr(error, "cause", None) or error):
                 return events.AttemptFailed(attempt, STORE_FULL)
-            if remains.attempts < slot.attempts:
+            if unread.attempts < slot.attempts:
                 stopped = events.AttemptStopped(attempt, "Its slot died before it began.")
                 return None if slot.idle_since else stopped
-            self._report(Printed(attempt, remains.text))
-            return _cause_of_death(attempt, error, remains.text)
+            self._report(Printed(attempt, unread.text))
+            return _cause_of_death(attempt, error, unread.text)
         except BaseException:
             self._report(Printed(attempt, (await pool.discard(slot)).text))
             raise
@@ -147,9 +153,9 @@ class Dispatcher:
         return ending
 
     async def _perform(
-        self, slot: SlotHandle, run: RunningAttempt, assignment: Assignment
+        self, slot: SlotHandle, running: RunningAttempt, assignment: Assignment
     ) -> events.AttemptEnded:
-        job, launch, attempt = run.job, run.launch, run.launch.attempt
+        job, launch, attempt = running.job, running.launch, running.launch.attempt
         if_new = partial(slot.sent.if_new, attempt.job)
         assignment = assignment._replace(
             launch=replace(launch, shared=b""),
@@ -158,7 +164,7 @@ class Dispatcher:
             peers=if_new("peers", assignment.peers),
         )
         slot.attempts += 1
-        self._report(events.AttemptStarted(attempt, slot.name, now() - run.received))
+        self._report(events.AttemptStarted(attempt, slot.name, now() - running.received))
         outcome: Outcome
         if attempt.kind == Kind.MAP:
             objects, outcome = await _collect(slot.actor.stream.remote(assignment))
@@ -179,13 +185,13 @@ async def merge(
     pool: SlotPool, attempt: AttemptId, inputs: Sequence[Segment], compress: bool
 ) -> list[Segment]:
     """`attempt` is any map of that stage."""
-    slot = await pool.acquire(ReduceSlot)
-    try:
-        async with asyncio.timeout(_MERGE_SECONDS + sum(s.size for s in inputs) / _MERGE_PACE):
+    async with asyncio.timeout(_MERGE_SECONDS + sum(s.raw_size for s in inputs) / _MERGE_PACE):
+        slot = await pool.acquire(ReduceSlot)
+        try:
             objects, segments = await _collect(slot.actor.merge.remote(attempt, inputs, compress))
-    except BaseException:
-        pool.discard(slot)
-        raise
+        except BaseException:
+            pool.discard(slot)
+            raise
     pool.release(slot)
     return _joined(segments, objects)
 

@@ -23,10 +23,12 @@ class Replaced(Exception):
 
 
 class Mailbox:
-    def __init__(self, token: str, obey: Callable[[Instruction], None]) -> None:
+    def __init__(
+        self, token: str, obey: Callable[[Instruction], None], longest_silence: Callable[[], float]
+    ) -> None:
         self.token = token
         self.last_call = now()
-        self._obey = obey
+        self._obey, self._longest_silence = obey, longest_silence
         self._reports: list[Report] = []
         self._progress: dict[AttemptId, AttemptProgressed] = {}
         self._printed = 0
@@ -67,7 +69,7 @@ class Mailbox:
             self._obey(instruction)
         if not (self._is_urgent or self._turns):
             with suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
+                async with asyncio.timeout(min(seconds, self._longest_silence())):
                     await self._waiting.wait()
         reports = [*self._reports, *self._progress.values()]
         self._reports, self._progress, self._printed, self._is_urgent = [], {}, 0, False

@@ -6,11 +6,14 @@ from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from rayreduce.runtime.clock import now
 from rayreduce.runtime.messages import Destinations
 from rayreduce.scheduler.status import AttemptId
 from rayreduce.shuffle.index import Index, Merge
 from rayreduce.shuffle.segment import Segment, source_of
 from rayreduce.spec.work import TaskReport
+
+_MERGE_WAIT = 20  # seconds after the last map, from when reduces read whatever is not merged yet
 
 
 class Merging(NamedTuple):
@@ -31,6 +34,7 @@ class StageOutput:
         self._versions: dict[int, asyncio.Future[dict[int, AttemptId]]] = defaultdict(
             asyncio.Future
         )
+        self._merges_due = 0.0
         self._served: dict[int, frozenset[int]] = {}
         self._destinations: Destinations | None = None
         self._sent: Counter[str] = Counter()
@@ -62,6 +66,7 @@ class StageOutput:
 
     def serve(self, version: int, attempts: Sequence[AttemptId]) -> None:
         self._merge(attempts[0], is_last=True)
+        self._merges_due = now() + _MERGE_WAIT
         self._versions[version].set_result({_source(attempt): attempt for attempt in attempts})
 
     async def segments(
@@ -69,8 +74,8 @@ class StageOutput:
     ) -> tuple[list[Segment], list[AttemptId]]:
         """The segments for one reduce, or else the maps of that version that are gone."""
         wanted = await asyncio.shield(self._versions[version])
-        if self._merges:
-            await asyncio.wait(self._merges)
+        if self._merges and now() < self._merges_due:
+            await asyncio.wait(self._merges, timeout=self._merges_due - now())
         if version not in self._served:
             if missing := [
                 attempt for source, attempt in wanted.items() if source not in self.maps
@@ -95,7 +100,7 @@ class StageOutput:
         homes, budget = self._destinations
         wanted = defaultdict(list)
         for segment in segments:
-            # A spill in other partitions than were planned foretells other homes too.
+            # If a map has cut more partitions than planned, the homes are likely to change.
             for name in homes.of(segment.span) if segment.span.total == homes.total else ():
                 if self._sent[name] < budget:
                     self._sent[name] += segment.size

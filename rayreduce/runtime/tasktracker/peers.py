@@ -28,9 +28,6 @@ class Peers:
             found = self._found[name] = asyncio.ensure_future(asyncio.to_thread(_named, name))
         return found
 
-    def forget(self) -> None:
-        self._found.clear()
-
     def send(self, name: str, objects: list[Any]) -> None:
         """Have another node copy some objects. It is a hint, and may come to nothing."""
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from rayreduce.runtime.clock import now
 from rayreduce.runtime.messages import Sent
-from rayreduce.runtime.slot.capture import Remains
+from rayreduce.runtime.slot.capture import UnreadOutput
 
 Role = type
 """MapSlot or ReduceSlot."""
@@ -32,7 +32,7 @@ class Starter(Protocol):
 
     def start(self, role: Role) -> SlotHandle: ...
     async def ready(self, slot: SlotHandle) -> None: ...
-    async def stop(self, slot: SlotHandle) -> Remains: ...
+    async def stop(self, slot: SlotHandle) -> UnreadOutput: ...
 
 
 class SlotPool:
@@ -42,7 +42,7 @@ class SlotPool:
         self.slots: set[SlotHandle] = set()
         self._starter = starter
         self._idle: list[SlotHandle] = []
-        self._starting = 0
+        self._starting, self._is_failing = 0, False
         self._waiters: deque[asyncio.Future[SlotHandle]] = deque()
         self._tasks: set[asyncio.Task[Any]] = set()
 
@@ -75,7 +75,7 @@ class SlotPool:
             slot.idle_since = now()
             self._idle.append(slot)
 
-    def discard(self, slot: SlotHandle) -> asyncio.Future[Remains]:
+    def discard(self, slot: SlotHandle) -> asyncio.Future[UnreadOutput]:
         """End a slot and remove its files, whether or not the caller waits for that."""
         self.slots.discard(slot)
         return asyncio.shield(self._keep(asyncio.create_task(self._starter.stop(slot))))
@@ -84,7 +84,8 @@ class SlotPool:
         return sum(slot.role is role for slot in self.slots)
 
     def warm(self, role: Role, count: int) -> None:
-        for _ in range(count - self.count(role)):
+        """Start slots ahead of need, unless the last one failed to start."""
+        for _ in range(0 if self._is_failing else count - self.count(role)):
             self._start(role)
 
     def retire(self, idle_since: float) -> None:
@@ -103,12 +104,12 @@ class SlotPool:
         try:
             await asyncio.wait_for(self._starter.ready(slot), self._starter.patience)
         except Exception as error:
-            self._starting -= 1
+            self._starting, self._is_failing = self._starting - 1, True
             self.discard(slot)
             if self._starting < len(self._waiters):
                 self._waiters.popleft().set_exception(error)
         else:
-            self._starting -= 1
+            self._starting, self._is_failing = self._starting - 1, False
             self.release(slot)
 
     def _keep(self, task: asyncio.Task[Any]) -> asyncio.Task[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from rayreduce.local_ray import SLOT_ENVIRON
 from rayreduce.runtime.actors import actor_class, kill, on_node
-from rayreduce.runtime.slot.capture import Remains, clear_away, slot_name
+from rayreduce.runtime.slot.capture import UnreadOutput, clear_away, slot_name
 from rayreduce.runtime.tasktracker.pool import Role, SlotHandle
 from rayreduce.scheduler.policy import Policy
 
@@ -35,7 +35,7 @@ class ActorStarter:
     async def ready(self, slot: SlotHandle) -> None:
         await slot.actor.__ray_ready__.remote()
 
-    async def stop(self, slot: SlotHandle) -> Remains:
+    async def stop(self, slot: SlotHandle) -> UnreadOutput:
         kill(slot.actor)
         await asyncio.sleep(_DYING)
         return await asyncio.to_thread(clear_away, slot.name)
