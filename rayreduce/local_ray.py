@@ -1,22 +1,19 @@
-"""The embedded Ray: a node that starts quickly, stays closed to the network and leaves nothing.
-
-It leans on Ray's internals, which is why the package pins Ray's minor version.
-"""
+"""The embedded Ray: a node that starts quickly, stays closed to the network and leaves nothing."""
 
 import fcntl
 import os
-import shutil
-import subprocess
-import sys
-import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+import signal
+import tempfile
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import IO, Any
-from unittest.mock import patch
 
+from rayreduce import ray_internals
 from rayreduce.errors import RayReduceError
+from rayreduce.ray_internals import node as nodes
+from rayreduce.ray_internals.connecting import init
+from rayreduce.ray_internals.node import kill_node as kill_node
+from rayreduce.sizes import MiB
 
 LABEL = "rayreduce/embedded"
 
@@ -45,10 +42,57 @@ LEAN_CONFIG = {
 }
 
 _CLAIM = "rayreduce.lock"
+_LEAST_ROOM = 1 * MiB  # for Ray's logs and port files, without which it does not start
 
 
-def options() -> dict[str, Any]:
-    """For `ray.init`, which is to be called inside `closed_start`."""
+def start() -> None:
+    """Start Ray and connect to it. Its processes end with the calling thread."""
+    options, folder = _options(), Path(ray_internals.temp_folder())
+    try:
+        _check_room(folder / "ray" if (folder / "ray").exists() else folder)
+        with closed_start():
+            init("local", **options)
+    except (ConnectionError, TimeoutError):  # which are not the folder's fault
+        raise
+    except OSError as error:
+        variable = "RAY_TMPDIR" if "RAY_TMPDIR" in os.environ else "TMPDIR"
+        raise RayReduceError(
+            f"Ray cannot keep its files in {folder}: {error}. Make room there, or set {variable} "
+            "to a folder that you can write, with a short path and room for the job's shuffle."
+        ) from None
+    _tidy_on_shutdown(ray_internals.this_node())
+    ray_internals.hide_spill_files()  # they may be set to go outside the private session folder
+
+
+def closed_start() -> AbstractContextManager[None]:
+    """Ray nodes started inside listen on loopback only and run nothing that calls out."""
+    return nodes.closed_start(SLOT_ENVIRON)
+
+
+def failure(node: Any) -> str | None:
+    """What to tell the user, if a process that the node cannot do without has ended."""
+    if (dead := nodes.dead_process(node)) is None:
+        return None
+    name, status = dead
+    if status == -signal.SIGKILL:
+        return (
+            f"The local Ray has stopped: its {name} process was killed, most likely by the kernel "
+            "for lack of memory. Lower task_memory or RAYREDUCE_SLOTS, and run the job again."
+        )
+    how = f"on signal {-status}" if status < 0 else f"with status {status}"
+    return (
+        f"The local Ray has stopped: its {name} process ended {how}. Unless it was told to, check "
+        f"the free memory and the room in {ray_internals.temp_folder()}. Then run the job again."
+    )
+
+
+def _check_room(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=folder) as file:
+        file.write(os.urandom(4096) * (_LEAST_ROOM // 4096))
+
+
+def _options() -> dict[str, Any]:
     slots = os.environ.get("RAYREDUCE_SLOTS")
     if slots and not (slots.isdecimal() and int(slots) > 0):
         raise RayReduceError(f"RAYREDUCE_SLOTS must be a whole number above 0, not {slots!r}.")
@@ -59,17 +103,17 @@ def options() -> dict[str, Any]:
     }
 
 
-def tidy_on_shutdown(node: Any) -> None:
+def _tidy_on_shutdown(node: Any) -> None:
     """Have `ray.shutdown()` end the node at once, and remove its folder."""
     folder = Path(node.get_session_dir_path())
     claim = _claim(folder)
 
-    def stop(**_: object) -> None:
+    def stop() -> None:
         kill_node(node)
-        shutil.rmtree(folder, ignore_errors=True)
+        nodes.remove_session_folder(folder)
         claim.close()
 
-    node.kill_all_processes = stop  # the last step of ray.shutdown()
+    nodes.stop_with(node, stop)
 
 
 def _claim(folder: Path) -> IO[str]:
@@ -77,101 +121,8 @@ def _claim(folder: Path) -> IO[str]:
     for other in folder.parent.glob(f"session_2*/{_CLAIM}"):
         with suppress(OSError), other.open() as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(other.parent)
+            nodes.remove_session_folder(other.parent)
     claim = (folder / "claiming").open("w")
     fcntl.flock(claim, fcntl.LOCK_EX)
     (folder / "claiming").rename(folder / _CLAIM)
     return claim
-
-
-def _nothing(*_: object, **__: object) -> None:
-    return None
-
-
-@contextmanager
-def closed_start() -> Iterator[None]:
-    """Ray nodes started inside listen on loopback only and run nothing that calls out.
-
-    Ray's dashboard process asks the cloud's metadata service where it is, even when it is told
-    to serve no dashboard. So it never starts, nor do the monitors and the dashboard's agent.
-    """
-    from ray._private import services
-    from ray._private.node import Node
-
-    _raylet = sys.modules["ray._raylet"]
-    real_process, real_raylet = services.start_ray_process, Node.start_raylet
-
-    def start_process(node: Any, command: list[str], *args: Any, **options: Any) -> Any:
-        flags = dict(part.partition("=")[::2] for part in command)
-        stand_in = [sys.executable, "-IS", str(Path(__file__).with_name("stand_in.py"))]
-        port = _raylet.get_port_filename(node.node_id, _raylet.RUNTIME_ENV_AGENT_PORT_NAME)
-        lazy = ["runtime_env", f"{node.get_session_dir_path()}/{port}", node.node_ip_address]
-        real_agent = flags["--runtime_env_agent_command"]
-        workers = int(flags["--num_prestart_python_workers"]) + 1  # the slots and the JobTracker
-        command = [  # of two flags with one name, the last counts
-            *command,
-            f"--num_prestart_python_workers={workers}",
-            f"--maximum_startup_concurrency={int(flags['--maximum_startup_concurrency']) + 1}",
-            f"--dashboard_agent_command={subprocess.list2cmdline([*stand_in, 'dashboard'])}",
-            f"--runtime_env_agent_command={subprocess.list2cmdline(stand_in + lazy)} {real_agent}",
-        ]
-        # Ray would set this only after NumPy is preloaded, and has sized its pool of threads.
-        threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")}
-        options["env_updates"] = (options["env_updates"] or {}) | SLOT_ENVIRON | threads
-        return real_process(command, *args, **options)
-
-    def start_raylet(node: Any, *args: Any, **options: Any) -> None:
-        for port in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
-            name = getattr(_raylet, f"{port}_PORT_NAME")
-            _raylet.persist_port(node.get_session_dir_path(), node.node_id, name, -1)
-        with (
-            patch.object(services, "start_ray_process", partial(start_process, node)),
-            # It would import the dashboard's libraries, to see whether they are installed.
-            patch("ray._private.utils.get_dashboard_dependency_error", ImportError),
-        ):
-            real_raylet(node, *args, **options)
-        raylet = node.all_processes["raylet"][0].process
-        while raylet.poll() is None and not any(  # Ray itself looks once a second
-            known.hex() == node.node_id for known in node.get_gcs_client().get_all_node_info()
-        ):
-            time.sleep(0.01)
-
-    wait_for_port = partial(_raylet.wait_for_persisted_port, poll_interval_ms=5)  # not 100
-    with ExitStack() as patches:
-        for target, value in {
-            "ray_constants.ENABLE_RAY_CLUSTER": False,
-            "accelerators.tpu._get_tpu_metadata": _nothing,
-            "node.wait_for_persisted_port": wait_for_port,
-            "node.Node.start_api_server": _nothing,
-            "node.Node.start_monitor": _nothing,
-            "node.Node.start_log_monitor": _nothing,
-            "node.Node.start_raylet": start_raylet,
-            "services.ConsolePopen": partial(subprocess.Popen, start_new_session=True),
-        }.items():
-            patches.enter_context(patch(f"ray._private.{target}", value))
-        yield
-
-
-def kill_node(node: Any) -> None:
-    """End a Ray node that this process started, with its workers and their children, at once."""
-    import psutil
-
-    roots = [info.process for infos in node.all_processes.values() for info in infos]
-    doomed = []
-    for root in roots:
-        if root.poll() is None:
-            with suppress(psutil.Error):
-                process = psutil.Process(root.pid)
-                process.suspend()  # or it might start a worker after we have listed them
-                doomed += [*process.children(recursive=True), process]
-    for process in doomed:
-        with suppress(psutil.Error):
-            process.kill()
-    deadline = time.monotonic() + 5
-    for process in doomed:
-        with suppress(psutil.Error):
-            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
-                time.sleep(0.001)
-    for root in roots:
-        root.wait()
-    node.all_processes.clear()

@@ -1,24 +1,25 @@
 """This process's connection to Ray: a cluster that it joins, or an embedded Ray of its own."""
 
 import atexit
-import logging
 import os
 import pickle
 import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from rayreduce import local_ray
 from rayreduce.errors import RayReduceError
+from rayreduce.ray_internals import connecting, temp_folder, this_node
+from rayreduce.terminal import tell
 
 NAMESPACE = "rayreduce"
 """Of the named actors that all drivers share."""
@@ -33,6 +34,7 @@ ray.get(pickle.load(sys.stdin.buffer)().__ray_ready__.remote())
 """
 
 _CONNECT_SECONDS = 5
+_WATCH_SECONDS = 0.5
 
 
 @dataclass(eq=False)
@@ -49,27 +51,61 @@ class Session:
     environ: dict[str, str] = field(default_factory=lambda: dict(os.environ), repr=False)
     """What the workers of an embedded Ray inherit."""
     _node: object = field(default=None, repr=False)
+    _failure: str | None = None
 
     def is_open(self) -> bool:
-        return self._node is _ray_node() and sys.modules["ray"].is_initialized()
+        return self._is_connected() and not self.failure()
+
+    def failure(self) -> str | None:
+        """Why an embedded Ray has stopped by itself, if it has."""
+        if self.embedded and not self._failure:
+            found = local_ray.failure(self._node)
+            if found and self._is_connected():  # or else it was shut down
+                advice = "" if self.ours else " Call ray.shutdown() before that."
+                self._failure = found + advice
+        return self._failure
+
+    def check(self) -> None:
+        """Call it before Ray, which would start itself again, and not on loopback."""
+        if _fork_of_ray_user:
+            raise _forked()
+        if not self.is_open():
+            left = f"This process has left the Ray at {self.address}."
+            raise RayReduceError(self.failure() or left)
+
+    def _is_connected(self) -> bool:
+        if _fork_of_ray_user:
+            return False
+        return self._node is this_node() and sys.modules["ray"].is_initialized()
 
 
 _lock = threading.RLock()
 _session: Session | None = None
+_has_used_ray = False
+_fork_of_ray_user = False
+"""Ray's threads do not survive a fork, and its client cannot be started again without them."""
+_fork_of_cluster_user = False
 
 
 def current() -> Session | None:
     """The connection, if there is one. This neither imports Ray nor starts it."""
-    global _session
+    global _session, _has_used_ray
+    if _fork_of_cluster_user:  # None would send rrfs:// to this machine's own store
+        raise _forked()
+    if _fork_of_ray_user:
+        return None
     with _lock:
+        if _session and _session.ours:
+            _clear_away_if_dead(_session)
         ray = sys.modules.get("ray")
         if ray is None or not ray.is_initialized():
             _session = None
-        elif _session is None or _session._node is not _ray_node():
-            node = _ray_node()
+        elif _session is None or _session._node is not this_node():
+            node = this_node()
             if node is None:
                 raise _not_on_a_node("ray://")
             _session = Session(node.gcs_address, embedded=node.ray_init_cluster, _node=node)
+            _has_used_ray = True
             atexit.unregister(disconnect)
             atexit.register(disconnect)  # to run before Ray's own hook, which sleeps
         return _session
@@ -77,6 +113,8 @@ def current() -> Session | None:
 
 def connect(address: str | None = None) -> Session:
     """Join `address`, or keep the present connection, or join RAY_ADDRESS, or start Ray here."""
+    if _fork_of_ray_user:
+        raise _forked()
     with _lock:
         if session := current():
             if not address or _is_at(session, address):
@@ -88,7 +126,7 @@ def connect(address: str | None = None) -> Session:
                 )
             disconnect()
         address = address or os.environ.get("RAY_ADDRESS") or "local"
-        _on_lasting_thread(_embed if address == "local" else lambda: _join(address))
+        _on_lasting_thread(local_ray.start if address == "local" else lambda: _join(address))
         session = current()
         assert session is not None
         return session
@@ -96,21 +134,33 @@ def connect(address: str | None = None) -> Session:
 
 def disconnect() -> None:
     """Cancel this process's jobs and undo `connect`. The user's own connection stays."""
+    if _fork_of_ray_user:
+        return
     with _lock:
         if session := current():
             try:
-                for cancel in list(session.jobs.values()):
-                    cancel()
+                _cancel_jobs(session)
             finally:
                 if session.ours:
                     sys.modules["ray"].shutdown()
+        if session and session.ours and session.embedded:
+            _cancel_jobs(session)  # those whose tracker did not answer now clean up here
+
+
+def is_on_ray(job: str) -> bool:
+    """Whether a job ends with the connection. Unlike `current`, it never waits for Ray's start."""
+    session = _session
+    return session is not None and job in session.jobs
+
+
+def can_use_ray() -> bool:
+    return not _fork_of_ray_user
 
 
 def cluster_of_this_machine() -> str | None:
     """The address that `ray start` left here, if a head still answers at it."""
-    folder = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
     with suppress(OSError, RayReduceError):
-        address = Path(folder, "ray", "ray_current_cluster").read_text().strip()
+        address = Path(temp_folder(), "ray", "ray_current_cluster").read_text().strip()
         socket.create_connection(_parse(address), _CONNECT_SECONDS).close()
         return address
     return None
@@ -118,7 +168,7 @@ def cluster_of_this_machine() -> str | None:
 
 def is_embedded() -> bool:
     """Whether this process, a driver or a slot, is on a Ray that `connect` started."""
-    return current() is not None and local_ray.LABEL in _ray_node().node_labels
+    return current() is not None and local_ray.LABEL in this_node().node_labels
 
 
 def rack_of(labels: Mapping[str, str]) -> str:
@@ -135,10 +185,10 @@ def shared_actor(name: str, make: Callable[[], Any]) -> Any:
     ray = sys.modules["ray"]
     with suppress(ValueError):
         return ray.get_actor(name, NAMESPACE)
-    if not ray.get_runtime_context().runtime_env or _ray_node().ray_init_cluster:
+    if not ray.get_runtime_context().runtime_env or this_node().ray_init_cluster:
         return make()
     made = subprocess.run(
-        [sys.executable, "-c", _MAKER, _ray_node().gcs_address],
+        [sys.executable, "-c", _MAKER, this_node().gcs_address],
         input=pickle.dumps(make),
         env={key: value for key, value in os.environ.items() if "JOB_CONFIG" not in key},
         cwd="/",
@@ -152,8 +202,46 @@ def shared_actor(name: str, make: Callable[[], Any]) -> Any:
     return ray.get_actor(name, NAMESPACE)
 
 
-def _ray_node() -> Any:
-    return sys.modules["ray"]._private.worker._global_node
+def _cancel_jobs(session: Session) -> None:
+    for cancel in list(session.jobs.values()):
+        try:
+            cancel()
+        except RayReduceError as error:
+            tell(str(error))
+
+
+def _clear_away_if_dead(session: Session) -> None:
+    """So that the next job starts a new Ray. Left connected, Ray would also end this process."""
+    if session.failure() and session._is_connected():
+        local_ray.kill_node(session._node)
+        sys.modules["ray"].shutdown()
+
+
+def _after_fork() -> None:
+    """It must free none of Ray's objects, whose destructors would crash here."""
+    global _lock, _fork_of_ray_user, _fork_of_cluster_user
+    is_starting = not _lock.acquire(blocking=False)
+    _lock = threading.RLock()
+    ray: Any = sys.modules.get("ray")
+    is_connected = hasattr(ray, "is_initialized") and ray.is_initialized()
+    if is_connected or _has_used_ray or (ray and is_starting):
+        _fork_of_ray_user = True
+        connecting.disown()
+    if is_connected:
+        node = this_node()
+        is_local = node and (node.ray_init_cluster or local_ray.LABEL in node.node_labels)
+        _fork_of_cluster_user = not is_local
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def _forked() -> RayReduceError:
+    return RayReduceError(
+        "This process is a fork of one that has used Ray, so it cannot use Ray itself. Start it "
+        'with multiprocessing.get_context("spawn"), or pass runner="inline", or submit the jobs '
+        "from the parent, which can run many at once."
+    )
 
 
 def _is_at(session: Session, address: str) -> bool:
@@ -198,8 +286,9 @@ def _on_lasting_thread(start: Callable[[], None]) -> None:
         except BaseException as error:
             started.set_exception(error)
         else:
+            node = this_node()
             started.set_result(None)
-            threading.Event().wait()
+            _watch(node)
 
     threading.Thread(target=run, name="rayreduce-session", daemon=True).start()
     try:
@@ -210,35 +299,26 @@ def _on_lasting_thread(start: Callable[[], None]) -> None:
             session.ours = True
 
 
-def _init(address: str, **options: Any) -> None:
-    import ray
-
-    with (
-        # Under `uv run`, Ray would upload the working directory and build each worker a new venv.
-        patch("ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
-        # It would answer SIGTERM with a native stack trace.
-        patch("ray._private.ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
-        # It would print every lost worker and node on stdout, which belongs to the user.
-        patch("ray._private.worker.listen_error_messages", lambda *_: None),
-    ):
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
+def _watch(node: Any) -> None:
+    """Return once Ray is shut down."""
+    while this_node() is node:
+        with _lock:
+            if _session and _session.ours:
+                _clear_away_if_dead(_session)
+        time.sleep(_WATCH_SECONDS)
 
 
 def _join(address: str) -> None:
-    from ray._private import ray_constants, services
     from ray.exceptions import AuthenticationError
 
     try:
         if address == "auto":
-            address = services.get_ray_address_from_environment(address, None)
+            address = connecting.automatic_address()
         host, port = _parse(address)
         socket.create_connection((host, port), _CONNECT_SECONDS).close()  # Ray retries for minutes
-        if not services.find_node_ids():
+        if not connecting.has_raylet():
             raise _not_on_a_node(address)
-        # Ray would swap a loopback address for the public one, where the head may not listen.
-        public = ray_constants.ENABLE_RAY_CLUSTER and host not in ("localhost", "127.0.0.1")
-        with patch.multiple(ray_constants, ENABLE_RAY_CLUSTER=public, NUM_REDIS_GET_RETRIES=2):
-            _init(address)
+        connecting.join(address, on_loopback=host in ("localhost", "127.0.0.1"))
     except AuthenticationError as error:
         raise RayReduceError(
             f"The Ray cluster at {address} needs its token, and this process has none or a wrong "
@@ -249,10 +329,3 @@ def _join(address: str) -> None:
             f"No Ray cluster answers at {address} ({error}). Check the address and that the "
             "cluster is up, or give none and unset RAY_ADDRESS to run on this machine."
         ) from error
-
-
-def _embed() -> None:
-    options = local_ray.options()
-    with local_ray.closed_start():
-        _init("local", **options)
-    local_ray.tidy_on_shutdown(_ray_node())
