@@ -19,7 +19,7 @@ from rayreduce.scheduler.status import AttemptId, AttemptRecord, JobStatus, Node
 
 if TYPE_CHECKING:
     from rayreduce.api.handle import JobHandle
-    from rayreduce.runtime.driver.remote import Tracker
+    from rayreduce.runtime.driver.tracker import Tracker
 
 _POLL_SECONDS = 0.2
 
@@ -168,7 +168,7 @@ class Client:
     def _tracker(self) -> "Tracker | None":
         if (connection := self._session()) is None:
             return None
-        from rayreduce.runtime.driver.remote import Tracker
+        from rayreduce.runtime.driver.tracker import Tracker
 
         tracker = Tracker.of(connection)
         return tracker if tracker.exists() else None

@@ -1,107 +1,40 @@
-"""A driver's side of the JobTracker."""
+"""A job on Ray, as its driver sees it."""
 
 import json
-import logging
 import sys
-import tempfile
 import threading
-import time
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache, partial
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayTaskError
 
 from rayreduce.errors import RayReduceError
 from rayreduce.history.archive import Archive
-from rayreduce.runtime.actors import actor_class
+from rayreduce.ray_internals import upload_folders
+from rayreduce.runtime.driver.abandoning import abandon
+from rayreduce.runtime.driver.tracker import NoAnswer
+from rayreduce.runtime.driver.tracker import Tracker as Tracker
 from rayreduce.runtime.environment import DriverEnvironment
-from rayreduce.runtime.jobtracker.actor import JobTracker, News
+from rayreduce.runtime.jobtracker.actor import News
 from rayreduce.runtime.request import JobRequest
 from rayreduce.runtime.sharing import SharedPaths
-from rayreduce.scheduler.policy import Policy
-from rayreduce.scheduler.status import AttemptId, AttemptRecord, JobStatus
-from rayreduce.session import NAMESPACE, ON_HEAD, Session, shared_actor
+from rayreduce.scheduler.status import AttemptId, AttemptRecord, Checkpoint, JobStatus
+from rayreduce.session import Session
 from rayreduce.spec.work import Submission
 from rayreduce.terminal import printable
 
-TRACKER_NAME = "JobTracker"
-
-_RESTART_SECONDS = 120  # how long a call waits for a tracker that has died
-
-
-def _make(local: bool, policy: Policy | None) -> Any:
-    tracker = actor_class(JobTracker).options(
-        name=TRACKER_NAME,
-        namespace=NAMESPACE,
-        get_if_exists=True,
-        lifetime="detached",
-        max_restarts=-1,
-        max_concurrency=100_000,  # each running attempt has a heartbeat waiting
-        num_cpus=0,
-        resources=ON_HEAD,  # where the journal is
-    )
-    return tracker.remote(local, policy)
-
-
-class Tracker:
-    """Calls that outlast the tracker's restarts."""
-
-    def __init__(self, session: Session) -> None:
-        self.session = session
-        self._actor: Any = None
-
-    @staticmethod
-    @lru_cache(1)
-    def of(session: Session) -> "Tracker":
-        return Tracker(session)
-
-    def exists(self) -> bool:
-        with suppress(ValueError):
-            self._actor = self._actor or ray.get_actor(TRACKER_NAME, NAMESPACE)
-        return self._actor is not None
-
-    def start(self, policy: Policy | None = None) -> Any:
-        """The actor, which is made if the cluster has none."""
-        if self._actor is None:
-            self._actor = shared_actor(TRACKER_NAME, partial(_make, self.session.embedded, policy))
-        return self._actor
-
-    def call(self, method: str, *args: Any) -> Any:
-        deadline = None
-        while True:
-            try:
-                self._check_connected()
-                # Not ray.get, in which a thread would crash the process if Ray were shut down.
-                answer = getattr(self.start(), method).remote(*args).future()
-                while not wait([answer], timeout=0.5).done:
-                    self._check_connected()
-                return answer.result()
-            except RayTaskError as error:
-                if isinstance(error.cause, RayReduceError):
-                    raise error.cause from None
-                raise
-            except RayActorError as error:
-                deadline = deadline or time.monotonic() + _RESTART_SECONDS
-                if time.monotonic() > deadline or error.actor_init_failed:
-                    raise RayReduceError(f"The JobTracker does not start. {error}") from None
-                self._actor = None
-                time.sleep(0.1)
-
-    def _check_connected(self) -> None:
-        if not self.session.is_open():  # or Ray would start itself again, and not on loopback
-            raise RayReduceError(f"This process has left the Ray at {self.session.address}.")
+_CANCEL_SECONDS = 10
 
 
 class RemoteJob:
     """A job on Ray. A thread follows it to its end, and shows what it prints on stderr."""
 
-    def __init__(self, tracker: Tracker, job: str) -> None:
+    def __init__(self, tracker: Tracker, job: str, submission: Submission | None = None) -> None:
+        """With its `submission`, it can clean up after an embedded Ray that has gone."""
         self.id = job
-        self._tracker = tracker
+        self._tracker, self._submission = tracker, submission
         self._outcome: Future[JobStatus] = Future()
         self._cancelled = False
         self._once = threading.Lock()
@@ -115,7 +48,12 @@ class RemoteJob:
     def status(self) -> JobStatus:
         if self._outcome.done():
             return self._outcome.result()
-        status: JobStatus = self._tracker.call("status", self.id)
+        try:
+            status: JobStatus = self._tracker.call("status", self.id)
+        except RayReduceError:
+            if self._has_lost_its_ray() and wait([self.outcome], _CANCEL_SECONDS).done:
+                return self._outcome.result()
+            raise
         return status
 
     def attempts(self) -> list[AttemptRecord]:
@@ -126,8 +64,22 @@ class RemoteJob:
 
     def cancel(self) -> None:
         self._cancelled = True  # said again with each call, in case a restart loses it
-        if not self._outcome.done():
-            self._tracker.call("cancel", self.id)
+        if self._outcome.done():
+            return
+        try:
+            self._tracker.call("cancel", self.id, patience=_CANCEL_SECONDS)
+        except NoAnswer:
+            raise NoAnswer(
+                f"The JobTracker has not answered the request to cancel job {self.id} within "
+                f"{_CANCEL_SECONDS} s. The request stands while this process lives."
+            ) from None
+        except RayReduceError:
+            if not self._has_lost_its_ray():  # in which case `_follow` ends the job
+                raise
+
+    def _has_lost_its_ray(self) -> bool:
+        session = self._tracker.session
+        return session.embedded and not session.is_open()
 
     def _follow(self) -> None:
         news = News("", (0, 0), None)
@@ -139,12 +91,24 @@ class RemoteJob:
                         print(printable(news.printed), end="", file=sys.stderr, flush=True)
             self._outcome.set_result(news.final)
         except Exception as error:
-            self._outcome.set_exception(error)
+            if self._submission and self._has_lost_its_ray():
+                self._outcome.set_result(self._abandon(self._submission, error))
+            else:
+                self._outcome.set_exception(error)
+
+    def _abandon(self, submission: Submission, error: Exception) -> JobStatus:
+        if failure := self._tracker.session.failure():
+            return abandon(submission, "failed", failure)
+        return abandon(submission, "cancelled" if self._cancelled else "failed", str(error))
 
 
-def submit(submission: Submission, session: Session, detach: bool) -> RemoteJob:
+def submit(
+    submission: Submission, session: Session, detach: bool, checkpoint: Checkpoint | None = None
+) -> RemoteJob:
     tracker = Tracker.of(session)
     tracker.start()
+    if not session.embedded:
+        tracker.upgrade()
     runtime_env = _uploaded(submission.runtime_env or {})
     request = JobRequest(
         replace(submission, runtime_env=runtime_env),
@@ -154,8 +118,9 @@ def submit(submission: Submission, session: Session, detach: bool) -> RemoteJob:
         else None,
         paths=None if session.embedded else SharedPaths.of(submission),
         archive=Archive.here() if session.embedded else None,
+        checkpoint=checkpoint,
     )
-    job = RemoteJob(tracker, submission.id)
+    job = RemoteJob(tracker, submission.id, submission)
     try:
         tracker.call("submit", request)
     except BaseException as error:
@@ -175,15 +140,8 @@ def _uploaded(wanted: dict[str, Any]) -> dict[str, Any]:
     inherited = dict(ray.get_runtime_context().runtime_env)
     if not wanted:
         return inherited
-    from ray._private.runtime_env.py_modules import upload_py_modules_if_needed
-    from ray._private.runtime_env.working_dir import upload_working_dir_if_needed
-
-    quiet = logging.getLogger(__name__)
     try:
-        env = dict(ray.runtime_env.RuntimeEnv(**wanted))
-        with tempfile.TemporaryDirectory() as scratch:
-            env = upload_py_modules_if_needed(env, True, scratch, quiet)
-            env = upload_working_dir_if_needed(env, True, scratch, quiet)
+        env = upload_folders(dict(ray.runtime_env.RuntimeEnv(**wanted)))
         env.pop("excludes", None)
         if variables := inherited.get("env_vars", {}) | env.get("env_vars", {}):
             env["env_vars"] = variables

@@ -1,0 +1,189 @@
+"""Finding the JobTracker and calling it, through its restarts, freezes and upgrades."""
+
+import threading
+import time
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from functools import lru_cache, partial
+from math import inf
+from typing import Any
+
+import ray
+from ray.exceptions import GetTimeoutError, RayActorError, RayTaskError
+
+from rayreduce.errors import RayReduceError
+from rayreduce.runtime.actors import actor_class
+from rayreduce.runtime.jobtracker.actor import JobTracker
+from rayreduce.runtime.request import PROTOCOL
+from rayreduce.scheduler.policy import Policy
+from rayreduce.session import NAMESPACE, ON_HEAD, Session, shared_actor
+from rayreduce.terminal import tell
+
+TRACKER_NAME = "JobTracker"
+
+_RESTART_SECONDS = 120  # how long a call waits for a tracker that has died
+_STEP_SECONDS = 0.5
+_WARN_SECONDS = 15  # a healthy tracker may take 10 to accept a job
+_FROZEN_SECONDS = 60
+_MOST_KILLS = 2  # for one call
+
+
+class NoAnswer(RayReduceError):
+    """The JobTracker has not answered in time. It may still act on the call."""
+
+
+def _make(local: bool, policy: Policy | None) -> Any:
+    tracker = actor_class(JobTracker).options(
+        name=TRACKER_NAME,
+        namespace=NAMESPACE,
+        get_if_exists=True,
+        lifetime="detached",
+        max_restarts=-1,
+        max_concurrency=100_000,  # each running attempt has a heartbeat waiting
+        num_cpus=0,
+        resources=ON_HEAD,  # where the journal is
+    )
+    return tracker.remote(local, policy)
+
+
+class Tracker:
+    """Calls that outlast the tracker's restarts."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self._actor: Any = None
+        self._lock = threading.Lock()
+        self._silences = 0
+        """Goes up with each answer and each kill, so that all threads count one silence."""
+        self._warned_of = -1
+
+    @staticmethod
+    @lru_cache(1)
+    def of(session: Session) -> "Tracker":
+        return Tracker(session)
+
+    def exists(self) -> bool:
+        self.session.check()
+        with suppress(ValueError):
+            self._actor = self._actor or ray.get_actor(TRACKER_NAME, NAMESPACE)
+        return self._actor is not None
+
+    def start(self, policy: Policy | None = None) -> Any:
+        """The actor, which is made if the cluster has none."""
+        self.session.check()
+        if (actor := self._actor) is None:
+            make = partial(_make, self.session.embedded, policy)
+            try:
+                actor = self._actor = shared_actor(TRACKER_NAME, make)
+            except GetTimeoutError:
+                raise NoAnswer(
+                    f"The Ray at {self.session.address} does not answer. Check its head node."
+                ) from None
+        return actor
+
+    def call(self, method: str, *args: Any, patience: float = inf) -> Any:
+        """Raise `NoAnswer` after `patience` seconds, or once restarting it has not helped."""
+        give_up, restarted_by, kills = time.monotonic() + patience, inf, 0
+        while True:
+            try:
+                # Not ray.get, in which a thread would crash the process if Ray were shut down.
+                answer = getattr(actor := self.start(), method).remote(*args).future()
+                while not self._is_answered(answer, give_up):
+                    if kills == _MOST_KILLS:
+                        raise NoAnswer(
+                            "The JobTracker does not answer, and restarting it has not helped. "
+                            "Check the head node's load and memory."
+                        )
+                    kills += 1
+                    self._restart(actor)
+                return answer.result()
+            except RayTaskError as error:
+                if isinstance(error.cause, RayReduceError):
+                    raise error.cause from None
+                raise
+            except RayActorError as error:
+                self.session.check()
+                restarted_by = min(restarted_by, time.monotonic() + _RESTART_SECONDS)
+                if time.monotonic() > restarted_by or error.actor_init_failed:
+                    raise RayReduceError(f"The JobTracker does not start. {error}") from None
+                _check_patience(give_up)
+                if time.monotonic() > restarted_by - _RESTART_SECONDS + _WARN_SECONDS:
+                    self._warn("Waiting for Ray to start the JobTracker again.")
+                self._actor = None
+                time.sleep(0.1)
+
+    def upgrade(self) -> None:
+        """Replace an idle tracker of an older release, and refuse any other that differs."""
+        if (protocol := self._protocol()) < PROTOCOL:
+            self._remove_if_idle()
+            protocol = self._protocol()
+        if protocol != PROTOCOL:
+            age = "a newer" if protocol > PROTOCOL else "an older"
+            raise RayReduceError(
+                f"The cluster's JobTracker is of {age} rayreduce than this process. Install the "
+                "same version here and on every node."
+            )
+
+    def _protocol(self) -> int:
+        """The first release had no such method."""
+        return int(self.call("protocol")) if hasattr(self.start(), "protocol") else 1
+
+    def _remove_if_idle(self) -> None:
+        actor = self.start()
+        jobs = []
+        with suppress(RayTaskError):  # it has restarted, and found its code gone
+            jobs = self.call("jobs")
+        if running := [job.id for job in jobs if job.state == "running"]:
+            raise RayReduceError(
+                "The cluster's JobTracker is of an older rayreduce, and is still running "
+                f"{', '.join(running)}. Wait for that, or stop it with `rayreduce job kill`. "
+                "The next job then replaces the tracker."
+            )
+        ray.kill(actor)  # a job that has just come in is in the journal, for the next tracker
+        deadline = time.monotonic() + _WARN_SECONDS
+        self._actor = None
+        while self.exists() and self._actor == actor and time.monotonic() < deadline:
+            self._actor = None
+            time.sleep(0.05)
+
+    def _is_answered(self, answer: Future[Any], give_up: float) -> bool:
+        """False if the tracker has long answered no thread of this process.
+
+        It counts its waits and not the clock, which runs on while this process is suspended.
+        """
+        silence, waited = self._silences, 0.0
+        while not wait([answer], _STEP_SECONDS).done:
+            self.session.check()
+            _check_patience(give_up)
+            with self._lock:
+                if silence != self._silences:
+                    silence, waited = self._silences, 0.0
+                waited += _STEP_SECONDS
+                if waited >= _FROZEN_SECONDS:
+                    self._silences += 1
+                    return False
+            if waited >= _WARN_SECONDS:
+                self._warn(f"The JobTracker has not answered for {waited:.0f} s.")
+        if not isinstance(answer.exception(), RayActorError):
+            with self._lock:
+                self._silences += 1
+        return True
+
+    def _warn(self, text: str) -> None:
+        """Once for each silence."""
+        with self._lock:
+            is_new, self._warned_of = self._warned_of != self._silences, self._silences
+        if is_new:
+            tell(text)
+
+    def _restart(self, actor: Any) -> None:
+        tell(
+            f"The JobTracker has not answered for {_FROZEN_SECONDS} s, so it is being restarted. "
+            "Its jobs go on from their last finished stage."
+        )
+        ray.kill(actor, no_restart=False)
+
+
+def _check_patience(give_up: float) -> None:
+    if time.monotonic() > give_up:
+        raise NoAnswer("The JobTracker does not answer.")
