@@ -22,7 +22,7 @@ from rayreduce.runtime.record import POLL_SECONDS, JobRecord
 from rayreduce.runtime.shuffle import Shuffle, Stored, in_runs
 from rayreduce.scheduler import commands, events
 from rayreduce.scheduler.core import Scheduler
-from rayreduce.scheduler.status import AttemptId, AttemptRecord, JobStatus
+from rayreduce.scheduler.status import AttemptId, AttemptRecord, Checkpoint, JobStatus
 from rayreduce.sizes import MiB
 from rayreduce.spec.work import Delivery, Submission
 
@@ -43,6 +43,7 @@ class InlineJob:
         self._shuffle = Shuffle()
         self._launches: deque[tuple[commands.Launch, TaskContext]] = deque()
         self._interrupt: BaseException | None = None
+        self._checkpoint: Checkpoint | None = None
         self.record = JobRecord(self.id, self._scheduler)
         self.record.open(submission)
         self._tell(events.NodeJoined(_NODE, cores=1))
@@ -139,9 +140,11 @@ class InlineJob:
             while True:
                 partitions, data, continues = next(work)
                 stored.append(Stored(partitions, data.size, file.seek(0, 2), attempt, continues))
+                self._mapped(attempt, data.size)
                 file.write(data)
                 del data
         except StopIteration as done:
+            self._returned(done.value)
             if attempt.kind == "map":
                 self._shuffle.outputs[attempt] = stored
             with self._lock:
@@ -149,6 +152,12 @@ class InlineJob:
             return events.AttemptSucceeded(attempt, done.value, private_memory())
         finally:
             work.close()
+
+    def _mapped(self, attempt: AttemptId, size: int) -> None:
+        """A hook: a map has made this many more bytes for the shuffle."""
+
+    def _returned(self, result: object) -> None:
+        """A hook: an attempt has this result, which the scheduler has yet to hear of."""
 
     def _tell(self, event: events.Event) -> None:
         with self._lock:
@@ -163,6 +172,8 @@ class InlineJob:
                         timer.start()
                     case commands.Release():
                         self._shuffle.release(command.sources)
+                    case commands.Journal():
+                        self._checkpoint = command.checkpoint
                     case commands.Finish():
                         self.outcome.set_result(self.record.close(command.status))
 
