@@ -10,10 +10,11 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from rayreduce import session
-from rayreduce.api.handle import JobHandle, run_inline, start
+from rayreduce.api import starting
+from rayreduce.api.handle import JobHandle
 from rayreduce.api.pairs import PairsInput
 from rayreduce.api.result import JobResult
-from rayreduce.context import TaskContext
+from rayreduce.api.sizing import check_sources, is_large
 from rayreduce.errors import RayReduceError, brief, shown
 from rayreduce.formats.record_file import RecordOutput
 from rayreduce.formats.text import TextInput
@@ -25,7 +26,6 @@ from rayreduce.spec.roles import Transform
 from rayreduce.spec.work import Submission
 from rayreduce.tasks.commit import check_output
 from rayreduce.tasks.package import pack
-from rayreduce.tasks.plan import is_tiny
 
 Runner = Literal["auto", "ray", "inline"]
 Inputs = Location | Input | JobResult | Iterable[Location | Input | JobResult]
@@ -52,14 +52,14 @@ class Runnable(ABC):
     ) -> JobResult:
         """Run to the end, or raise `JobFailed`.
 
-        `runner="inline"` runs in this process, one task at a time. `"auto"` does so only for a
-        job of one map and one reduce, with no cluster to go to. Otherwise the job runs on the
+        `runner="inline"` runs in this process, one task at a time. `"auto"` does so while each
+        stage has one map and one reduce, with no cluster to go to. Otherwise the job runs on the
         Ray at `address` or RAY_ADDRESS, or else on one that starts here and stays up.
         """
-        submission, inline = self._prepare(input, output, overwrite, runner, address, profile)
-        if inline:
-            return run_inline(submission)
-        return start(submission, inline=False, address=address, detach=False).result()
+        submission, runner = self._prepare(input, output, overwrite, runner, address, profile)
+        if runner == "ray":
+            return starting.on_ray(submission, address, detach=False).result()
+        return self._start_inline(submission, runner, on_this_thread=True).result()
 
     def submit(
         self,
@@ -74,8 +74,12 @@ class Runnable(ABC):
     ) -> JobHandle:
         """Start, as `run` does, and return at once. A detached job outlives this process."""
         runner = "ray" if detach and runner == "auto" else runner
-        submission, inline = self._prepare(input, output, overwrite, runner, address, profile)
-        return start(submission, inline=inline, address=address, detach=detach)
+        submission, runner = self._prepare(input, output, overwrite, runner, address, profile)
+        if runner == "ray":
+            return starting.on_ray(submission, address, detach)
+        if detach:
+            raise RayReduceError("An inline job runs in this process, so it cannot be detached.")
+        return self._start_inline(submission, runner, on_this_thread=False)
 
     def apply(self, pairs: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
         """Pairs in, pairs out, in this process and over several splits: for unit tests."""
@@ -86,7 +90,16 @@ class Runnable(ABC):
             program = Program(
                 _new_id(), jobs, (source,), os.path.join(folder, "output"), rehearsal=True
             )
-            return list(run_inline(replace(self._submission(program), recorded=False)).records())
+            submission = replace(self._submission(program), recorded=False)
+            handle = self._start_inline(submission, "inline", on_this_thread=True)
+            return list(handle.result().records())
+
+    def _start_inline(
+        self, submission: Submission, runner: Runner, *, on_this_thread: bool
+    ) -> JobHandle:
+        may_move = runner == "auto" and session.can_use_ray()
+        reducers = tuple(job.reducers for job in self.jobs) if may_move else None
+        return starting.inline(submission, reducers, on_this_thread=on_this_thread)
 
     def _prepare(
         self,
@@ -96,8 +109,8 @@ class Runnable(ABC):
         runner: Runner,
         address: str | None,
         profile: bool,
-    ) -> tuple[Submission, bool]:
-        """The submission, and whether to run it inline."""
+    ) -> tuple[Submission, Runner]:
+        """The submission and its runner, which is still "auto" if the job may be tiny."""
         if runner not in ("auto", "ray", "inline"):
             raise RayReduceError(f'runner must be "auto", "ray" or "inline", not {runner!r}.')
         sources = _sources(input, self.jobs[0])
@@ -108,14 +121,16 @@ class Runnable(ABC):
         if runner == "inline" and submission.runtime_env:
             raise RayReduceError('A runtime_env needs Ray. Use runner="ray", or leave it out.')
         if runner == "inline" or has_cluster():
-            return submission, runner == "inline"
+            return submission, "inline" if runner == "inline" else "ray"
         may_be_inline = runner == "auto" and not submission.runtime_env
         may_be_inline &= all((job.reducers or 0) <= 1 for job in self.jobs)
         try:
             check_output(program)  # plain mistakes need not wait for Ray to start
-            if session.current() and not may_be_inline:
-                return submission, False
-            return submission, is_tiny(program.stage(0), TaskContext()) and may_be_inline
+            if may_be_inline:
+                return submission, "ray" if is_large(program.stage(0)) else "auto"
+            if not session.current():
+                check_sources(program.stage(0))
+            return submission, "ray"
         except (ConnectionError, PermissionError) as error:
             raise RayReduceError(str(error)) from error
 

@@ -5,7 +5,9 @@ import pkgutil
 
 import click
 
+from rayreduce.api.stopping import signals_as_ctrl_c
 from rayreduce.errors import RayReduceError
+from rayreduce.terminal import printable
 
 # Each is the `command` of the module of its name, imported only when it is called for.
 _COMMANDS = ("run", "streaming", "mrjob", "fs", "job", "ui")
@@ -23,10 +25,9 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> object:
         try:
-            return super().invoke(ctx)
+            with signals_as_ctrl_c():
+                return super().invoke(ctx)
         except RayReduceError as error:
-            from rayreduce.terminal import printable
-
             raise click.ClickException(printable(str(error))) from error
 
 

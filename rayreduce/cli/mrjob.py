@@ -37,7 +37,6 @@ def command(
         is_quiet = not logging.getLogger("mrjob").isEnabledFor(logging.INFO)
         return handle.result() if is_quiet else follow(handle)
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # cancel, as Ctrl-C does
     try:
         if address:
             session.connect(address)  # before any rrfs:// location is looked up

@@ -5,12 +5,13 @@ import textwrap
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 import click
 
 from rayreduce import session
+from rayreduce.errors import RayReduceError
 from rayreduce.history import wording
 from rayreduce.history.diagnosis import diagnose
 from rayreduce.scheduler.status import JobStatus, Progress
@@ -21,34 +22,49 @@ if TYPE_CHECKING:  # they import Arrow, which `rayreduce job` does without
     from rayreduce.api.result import JobResult
 
 _PLAIN_SECONDS = 2  # between lines of a log
+_MOVE_SECONDS = 0.1  # between looks at whether an inline job has moved to Ray
 
 Show = Callable[[JobStatus], None]
 
 
 def follow(handle: "JobHandle") -> "JobResult":
     """Show the job's progress until it ends, and return what `handle.result()` does."""
+    # An inline task prints in this process. Bars would be drawn into its log, and over a debugger.
+    with _shown(handle, plain=True):
+        while not handle.done() and not session.is_on_ray(handle.id):
+            with suppress(TimeoutError):
+                handle.result(_MOVE_SECONDS)
+    with _shown(handle, plain=False) as show:
+        result = handle.result()
+        show(result.status)
+    return result
+
+
+@contextmanager
+def _shown(handle: "JobHandle", *, plain: bool) -> Iterator[Show]:
     ended = threading.Event()
 
     def watch(show: Show, seconds: float) -> None:
-        while not ended.wait(seconds):
-            show(handle.status())
+        with suppress(RayReduceError):  # `result` says what is wrong
+            while not ended.wait(seconds):
+                status = handle.status()
+                with drawing:
+                    if not ended.is_set():
+                        show(status)
 
-    # An inline task prints in this process. Bars would be drawn into its log, and over a debugger.
-    is_inline = session.current() is None
-    with display(plain=is_inline) as (show, seconds):
-        watcher = threading.Thread(target=watch, args=(show, seconds), daemon=True)
-        watcher.start()
-        try:
-            result = handle.result()
-        finally:
+    def show_last(status: JobStatus) -> None:
+        with drawing:
             ended.set()
-            watcher.join()
-        if not is_inline:
-            show(result.status)
-    if is_inline:
-        with display() as (show, _):
-            show(result.status)
-    return result
+            show(status)
+
+    drawing = threading.Lock()  # the watcher is not joined: it may be waiting for a frozen tracker
+    with display(plain=plain) as (show, seconds):
+        threading.Thread(target=watch, args=(show, seconds), daemon=True).start()
+        try:
+            yield show_last
+        finally:
+            with drawing:
+                ended.set()
 
 
 @contextmanager

@@ -60,7 +60,6 @@ def command(
     JOB is file.py (its `job`), file.py:name, or a built-in: wordcount, grep (with --param
     pattern=REGEX), sort, teragen, terasort, teravalidate.
     """
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # cancel, as Ctrl-C does
     handle = None
     try:
         with redirect_stdout(sys.stderr):  # what the job prints must not spoil --json

@@ -59,7 +59,6 @@ class _Verbatim(click.Command):
 @click.command("streaming", cls=_Verbatim)
 def command(words: list[str]) -> None:
     """Run a Hadoop Streaming job, with Hadoop's flags."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # cancel, as Ctrl-C does
     atexit.register(gc.freeze)  # spares a last sweep: no object here is the user's
     try:
         arguments = Arguments(words)

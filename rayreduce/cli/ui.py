@@ -1,7 +1,6 @@
 """`rayreduce ui`."""
 
 import os
-import signal
 from contextlib import closing
 
 import click
@@ -31,7 +30,6 @@ def command(host: str, port: int, address: str | None) -> None:
     from rayreduce.web.server import Server
 
     server = Server(Client(address), host, port, os.environ.get("RAYREDUCE_UI_TOKEN") or None)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray's would print a stack
     click.echo(f"The pages are at {server.url}")
     with closing(server):
         server.run()

@@ -1,0 +1,150 @@
+"""`runner="auto"` begins a job in the driver, and moves it to Ray when it is not tiny."""
+
+import os
+import signal
+
+import pytest
+from drivers import passes, started
+from helpers import contents, write_lines
+
+import rayreduce as rr
+from rayreduce import session
+from rayreduce.errors import RayReduceError
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write_lines(tmp_path / "source", range(50))
+
+
+def many_batches(_, line):
+    rr.counter("first", str(os.getpid())).add()
+    if line == "0":
+        print("first stage")
+    for number in range(2000):
+        yield int(line), f"{number:099}"
+
+
+def pipeline(hook=tuple):
+    """Its second stage reads 10 MB."""
+
+    def second(key, _):
+        hook()
+        rr.counter("second", str(os.getpid())).add()
+        yield key, 1
+
+    return rr.Pipeline(rr.Job(many_batches), rr.Job(second, rr.Sum()))
+
+
+def test_a_pipeline_moves_at_its_first_large_stage(source, output, tmp_path):
+    known = len(rr.Client().jobs())
+    handle = pipeline().submit(source, output, profile=True)
+    result = handle.result()
+    assert sorted(result.records()) == sorted((str(key), "2000") for key in range(50))
+    assert result.counters["first"] == {str(os.getpid()): 50}
+    assert str(os.getpid()) not in result.counters["second"]
+    assert sum(result.counters["second"].values()) == 100_000
+    assert {"many_batches", "second"} <= {
+        line.function.split(".")[-1] for line in result.status.profile
+    }
+
+    (recorded,) = rr.Client().jobs()[known:]
+    assert (recorded.id, recorded.state) == (handle.id, "succeeded")
+    assert recorded.counters == result.counters == handle.status().counters
+    history = rr.Client().history(handle.id)
+    for attempts, logs in [(handle.attempts(), handle.logs()), (history.attempts, history.logs)]:
+        assert [a.ending for a in attempts if a.node == "inline"] == [
+            *["succeeded"] * 4,
+            "interrupted",
+        ]
+        assert all(a.end_time for a in attempts) and attempts[-1].node != "inline"
+        assert list(logs.values()) == ["first stage\n"]
+
+    inline = pipeline().run(source, tmp_path / "inline", runner="inline")
+    assert list(inline.counters["second"]) == [str(os.getpid())]
+    assert contents(tmp_path / "inline") == contents(output)
+
+
+@pytest.mark.parametrize(("reducers", "moves"), [(None, True), (1, False)])
+def test_a_map_that_expands_its_input_moves(source, output, reducers, moves):
+    def mapper(_, line):
+        rr.counter("mapped", str(os.getpid())).add()
+        yield line, os.urandom(1_000_000)
+
+    def reducer(key, values):
+        yield key, sum(map(len, values))
+
+    result = rr.Job(mapper, reducer, reducers=reducers).run(source, output)
+    assert sorted(result.records()) == sorted((str(key), "1000000") for key in range(50))
+    ((process, mapped),) = result.counters["mapped"].items()
+    assert mapped == 50 and (process != str(os.getpid())) == moves
+
+
+@pytest.mark.parametrize("when", ["as Ray starts", "on Ray"])
+def test_a_job_can_be_cancelled_across_the_move(source, output, gate, monkeypatch, when):
+    def connect(address, real=session.connect):
+        if when == "as Ray starts":
+            (gate.folder / "0-0-0").touch()
+            handles[0].status()
+            handles[0]._job.cancel()
+        return real(address)
+
+    monkeypatch.setattr(session, "connect", connect)
+    handles = [pipeline(gate.wait).submit(source, output)]
+    gate.arrivals()
+    assert rr.Client().status(handles[0].id).state == "running" or when != "on Ray"
+    if when == "on Ray":
+        handles[0].cancel()
+    with pytest.raises(rr.JobCancelled):
+        handles[0].result()
+    assert not output.exists() and rr.Client().status(handles[0].id).state == "cancelled"
+
+
+def test_a_job_whose_ray_will_not_start_fails_cleanly(source, output, monkeypatch):
+    def connect(_):
+        raise RayReduceError("No room.")
+
+    monkeypatch.setattr(session, "connect", connect)
+    with pytest.raises(rr.JobFailed, match=r"too large.*No room"):
+        pipeline().run(source, output)
+    assert not output.exists() and "No room" in rr.Client().status("last").error
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_reaches_a_job_that_has_moved(numbers, output, gate, number):
+    script = """
+    expand = rr.Job(lambda _, line: [(n, f"{line}{n:099}") for n in range(2000)])
+    wait = rr.Job(lambda *_, gate=gate: gate.wait())
+    rr.Pipeline(expand, wait).run(numbers / "0000.txt", output)
+    """
+    with started(script, numbers, output, gate) as process:
+        assert gate.arrivals()[0].pid != process.pid
+        process.send_signal(number)
+        _, errors = process.communicate()
+    assert process.returncode and not output.exists() and "JobCancelled" not in errors
+
+
+@pytest.mark.parametrize(
+    "settings", ["", "reducers=2", "split_size=400"], ids=["tiny", "reducers", "maps"]
+)
+def test_the_input_is_found_once(numbers, output, gate, settings):
+    script = f"""
+    class Counted(rr.TextInput):
+        def find(self, location, notes=gate.folder / "notes"):
+            with open(notes, "a") as file:
+                file.write("found ")
+            return super().find(location)
+    rr.Job(input_format=Counted(), {settings}).run(numbers, output)
+    assert (gate.folder / "notes").read_text() == "found "
+    """
+    passes(script, numbers, output, gate)
+
+
+@pytest.mark.parametrize("runner", ["auto", "ray"])
+def test_a_missing_input_is_refused_before_ray_starts(numbers, output, gate, runner):
+    script = f"""
+    with pytest.raises(rr.RayReduceError, match="matches nothing"):
+        rr.Job().submit(numbers / "missing", output, runner="{runner}")
+    assert "ray" not in sys.modules
+    """
+    passes(script, numbers, output, gate)
