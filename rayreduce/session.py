@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 
 from rayreduce import local_ray
 from rayreduce.errors import RayReduceError
-from rayreduce.ray_internals import connecting, temp_folder, this_node
+from rayreduce.ray_internals import connecting, find_actor, temp_folder, this_node
 from rayreduce.terminal import tell
 
 NAMESPACE = "rayreduce"
@@ -184,7 +184,7 @@ def shared_actor(name: str, make: Callable[[], Any]) -> Any:
     """
     ray = sys.modules["ray"]
     with suppress(ValueError):
-        return ray.get_actor(name, NAMESPACE)
+        return find_actor(name, NAMESPACE)
     if not ray.get_runtime_context().runtime_env or this_node().ray_init_cluster:
         return make()
     made = subprocess.run(

@@ -9,6 +9,7 @@ import os
 import sys
 import tempfile
 from contextlib import suppress
+from inspect import Parameter
 from typing import Any
 
 
@@ -50,6 +51,24 @@ def has_left(driver: str) -> bool:
 def keep_upload(uri: str, seconds: int) -> None:
     """Unless it is pinned, Ray deletes an uploaded folder soon after its driver leaves."""
     sys.modules["ray"].experimental.internal_kv._pin_runtime_env_uri(uri, expiration_s=seconds)
+
+
+def find_actor(name: str, namespace: str) -> Any:
+    """`ray.get_actor`, also for an actor of another release, whose class this one cannot import.
+
+    Ray would log a traceback, and give a handle whose methods refuse all arguments.
+    """
+    logger = logging.getLogger("ray._private.function_manager")
+    logger.addFilter(quiet := logging.Filter("nothing"))
+    try:
+        actor = sys.modules["ray"].get_actor(name, namespace)
+    finally:
+        logger.removeFilter(quiet)
+    signatures = actor._ray_method_signatures
+    if "_TemporaryActor__dummy_method" in signatures:
+        for method in signatures:
+            signatures[method] = [Parameter("args", Parameter.VAR_POSITIONAL)]
+    return actor
 
 
 def upload_folders(runtime_env: dict[str, Any]) -> dict[str, Any]:

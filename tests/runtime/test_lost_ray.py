@@ -1,15 +1,18 @@
 """A driver whose local Ray dies, or whose JobTracker freezes or is of another release."""
 
+import logging
 import textwrap
 
 import pytest
 import ray
 from clusters import Cluster, in_tracker
-from drivers import passes
+from drivers import passes, python
 from tallies import assert_right, tally
 
 import rayreduce as rr
 from rayreduce import session
+from rayreduce.runtime.driver import tracker
+from rayreduce.runtime.driver.tracker import Tracker
 from rayreduce.runtime.request import PROTOCOL
 
 KILL = """
@@ -77,8 +80,6 @@ def test_a_frozen_tracker_does_not_keep_its_driver_from_leaving(numbers, output,
 
 
 def test_the_time_that_a_driver_is_suspended_is_not_held_against_the_tracker(monkeypatch):
-    from rayreduce.runtime.driver import tracker
-
     steps, hour = [], iter(range(0, 10**9, 3600))
 
     def wait(answers, _):
@@ -98,15 +99,16 @@ def other_tracker(protocol, running=()):
         def jobs(self):
             from types import SimpleNamespace
 
-            return [SimpleNamespace(id=job, state="running") for job in running]
+            ending = SimpleNamespace(id="ending", state="running", error="It was cancelled.")
+            return [ending, *(SimpleNamespace(id=j, state="running", error=None) for j in running)]
 
     class Later(First):
         def protocol(self):
             return protocol
 
-    tracker = ray.remote(num_cpus=0, max_restarts=-1)(Later if protocol else First)
+    actor = ray.remote(num_cpus=0, max_restarts=-1)(Later if protocol else First)
     options = {"name": "JobTracker", "namespace": session.NAMESPACE, "lifetime": "detached"}
-    return tracker.options(**options).remote()
+    return actor.options(**options).remote()
 
 
 @pytest.mark.parametrize("protocol", [None, PROTOCOL - 1])
@@ -119,12 +121,30 @@ def test_an_idle_tracker_of_an_older_release_is_replaced(tmp_path, numbers, outp
 
 @pytest.mark.parametrize(
     ("protocol", "running", "said"),
-    [(None, ["job-7"], "older .* still running job-7"), (PROTOCOL + 1, [], "newer rayreduce")],
+    [(None, ["job-7"], "older .* still running job-7[.]"), (PROTOCOL + 1, [], "newer rayreduce")],
 )
 def test_a_busy_or_newer_tracker_is_left_alone(tmp_path, numbers, output, protocol, running, said):
     with Cluster(tmp_path, nodes=1):
         other = other_tracker(protocol, running)
         with pytest.raises(rr.RayReduceError, match=said):
             tally().run(numbers, output)
-        assert len(ray.get(other.jobs.remote())) == len(running)
+        assert len(ray.get(other.jobs.remote())) == 1 + len(running)
     assert not output.exists() and not list(tmp_path.glob(".rayreduce*"))
+
+
+def test_a_tracker_whose_module_is_gone_can_still_be_called(tmp_path, caplog, monkeypatch):
+    (tmp_path / "released.py").write_text("class Old:\n    def status(self, job): return job\n")
+    script = f"""
+import os; os.chdir({str(tmp_path)!r})
+import ray, released, rayreduce.session
+rayreduce.session.connect()
+options = dict(name="JobTracker", namespace="rayreduce", lifetime="detached")
+ray.get(ray.remote(released.Old).options(**options).remote().status.remote(""))
+"""
+    monkeypatch.setattr(logging.getLogger("ray"), "handlers", [caplog.handler])
+    with Cluster(tmp_path, nodes=1) as cluster:
+        with python("-c", script, **cluster.environ) as maker:
+            assert maker.communicate() and maker.returncode == 0
+        logging.getLogger("ray").handlers = [caplog.handler]
+        assert Tracker.of(session.current()).call("status", "job-7") == "job-7"
+    assert "Failed to load" not in caplog.text

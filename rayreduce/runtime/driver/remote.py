@@ -3,6 +3,7 @@
 import json
 import sys
 import threading
+import time
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import replace
@@ -26,6 +27,7 @@ from rayreduce.spec.work import Submission
 from rayreduce.terminal import printable
 
 _CANCEL_SECONDS = 10
+_POLL_SECONDS = 0.5
 
 
 class RemoteJob:
@@ -84,6 +86,8 @@ class RemoteJob:
     def _follow(self) -> None:
         news = News("", (0, 0), None)
         try:
+            if self._tracker.is_of_first_release():
+                news = news._replace(final=self._poll())
             while not news.final:
                 news = self._tracker.call("follow", self.id, news.cursor, self._cancelled)
                 if news.printed:
@@ -95,6 +99,13 @@ class RemoteJob:
                 self._outcome.set_result(self._abandon(self._submission, error))
             else:
                 self._outcome.set_exception(error)
+
+    def _poll(self) -> JobStatus:
+        """For a tracker whose `News` are of a class that this release lacks."""
+        status: JobStatus
+        while (status := self._tracker.call("status", self.id)).state == "running":
+            time.sleep(_POLL_SECONDS)
+        return status
 
     def _abandon(self, submission: Submission, error: Exception) -> JobStatus:
         if failure := self._tracker.session.failure():

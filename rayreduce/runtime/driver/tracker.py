@@ -12,6 +12,7 @@ import ray
 from ray.exceptions import GetTimeoutError, RayActorError, RayTaskError
 
 from rayreduce.errors import RayReduceError
+from rayreduce.ray_internals import find_actor
 from rayreduce.runtime.actors import actor_class
 from rayreduce.runtime.jobtracker.actor import JobTracker
 from rayreduce.runtime.request import PROTOCOL
@@ -65,7 +66,7 @@ class Tracker:
     def exists(self) -> bool:
         self.session.check()
         with suppress(ValueError):
-            self._actor = self._actor or ray.get_actor(TRACKER_NAME, NAMESPACE)
+            self._actor = self._actor or find_actor(TRACKER_NAME, NAMESPACE)
         return self._actor is not None
 
     def start(self, policy: Policy | None = None) -> Any:
@@ -124,16 +125,19 @@ class Tracker:
                 "same version here and on every node."
             )
 
+    def is_of_first_release(self) -> bool:
+        return not hasattr(self.start(), "protocol")
+
     def _protocol(self) -> int:
-        """The first release had no such method."""
-        return int(self.call("protocol")) if hasattr(self.start(), "protocol") else 1
+        return 1 if self.is_of_first_release() else int(self.call("protocol"))
 
     def _remove_if_idle(self) -> None:
         actor = self.start()
         jobs = []
         with suppress(RayTaskError):  # it has restarted, and found its code gone
             jobs = self.call("jobs")
-        if running := [job.id for job in jobs if job.state == "running"]:
+        # One that has stopped needs only its clean-up, for which this tracker may get no slot.
+        if running := [job.id for job in jobs if job.state == "running" and not job.error]:
             raise RayReduceError(
                 "The cluster's JobTracker is of an older rayreduce, and is still running "
                 f"{', '.join(running)}. Wait for that, or stop it with `rayreduce job kill`. "
