@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 from drivers import passes, started
@@ -21,6 +22,7 @@ def many_batches(_, line):
     rr.counter("first", str(os.getpid())).add()
     if line == "0":
         print("first stage")
+        time.sleep(0.3)  # so that the profile cannot miss it
     for number in range(2000):
         yield int(line), f"{number:099}"
 
