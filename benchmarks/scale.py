@@ -95,8 +95,8 @@ class Sort(scheduler.Run):
             elif not isinstance(command, commands.Journal):
                 self.job.carry_out(command)
         if isinstance(event, events.Tick) and self.now > self.next_save:
-            self.next_save, self.job.record._next_save = self.now + 5, 0
-            self.job.record.poll()
+            self.next_save = self.now + 5
+            self.job.record.poll(at_once=True)
         return answer
 
 

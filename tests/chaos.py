@@ -23,7 +23,7 @@ from sabotage import damage_any, merge_eagerly
 
 import rayreduce as rr
 from rayreduce import session
-from rayreduce.runtime.driver.remote import Tracker
+from rayreduce.runtime.driver.tracker import Tracker
 from rayreduce.scheduler.policy import Policy
 
 MAPS, REDUCERS, LINES = 9, 18, 9000

@@ -81,7 +81,8 @@ class Archive:
                         latest = {}
         end = summary.status.end_time
         attempts += (_cut_short(attempt, end) for attempt in latest.values())
-        return History(summary, attempts, {name: "".join(text) for name, text in printed.items()})
+        logs = {name: "".join(text) for name, text in printed.items()}
+        return History(summary, _each_once(attempts), logs)
 
     def printed(self, job: str, cursor: int) -> tuple[list[tuple[AttemptId, str]], int] | None:
         """What has been printed past a cursor, and the next cursor. The first is 0."""
@@ -170,6 +171,31 @@ def _abandoned(summary: Summary) -> Summary:
         job, state="failed", error=job.error or _ABANDONED, end_time=end, stages=stages
     )
     return replace(summary, status=status, abandoned=True)
+
+
+def _each_once(attempts: list[AttemptRecord]) -> list[AttemptRecord]:
+    """A new tracker records the maps whose output it has kept, but knows no slot or time for them.
+    Where the earlier tracker got as far as a record, that stands."""
+    once: list[AttemptRecord] = []
+    places: dict[tuple[AttemptId, str], int] = {}
+    for attempt in attempts:
+        key, is_kept = (
+            (attempt.id, attempt.node),
+            attempt.ending is Ending.SUCCEEDED and not attempt.slot,
+        )
+        if is_kept and key in places:
+            first = once[places[key]]
+            once[places[key]] = replace(
+                first,
+                ending=attempt.ending,
+                message=attempt.message or first.message,
+                fraction=1.0,
+                seconds=attempt.seconds,
+            )
+        else:
+            places[key] = len(once)
+            once.append(attempt)
+    return once
 
 
 def _cut_short(attempt: AttemptRecord, when: float | None) -> AttemptRecord:

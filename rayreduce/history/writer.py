@@ -82,6 +82,12 @@ class Writer:
                     self._replace_summary(data)
                 self._close(len(data))
 
+    def let_go(self) -> None:
+        with self._lock:
+            if self._events:
+                self._events.close()
+                self._events = None
+
     def is_asked_to_stop(self) -> bool:
         return os.path.exists(self._archive.path(self._job, "kill"))
 

@@ -139,13 +139,13 @@ class JobRecord:
         for line in result.profile if isinstance(result, ProfiledReport) else ():
             self._profile[line._replace(seconds=0)] += line.seconds
 
-    def poll(self) -> bool:
+    def poll(self, *, at_once: bool = False) -> bool:
         """Save what is new, and say whether another process has asked for the job to stop."""
         if self.final or not (self._writer or self._metrics):
             return False
         if self._last_save and not self._last_save.done():
             return False
-        if time.monotonic() >= self._next_save:
+        if at_once or time.monotonic() >= self._next_save:
             began, running, seen = time.thread_time(), self._saved_running, len(self._saved)
             attempts = self._scheduler.attempts(self.id, since=seen, also=running)
             positions = [*running, *range(seen, seen + len(attempts) - len(running))]
@@ -155,6 +155,11 @@ class JobRecord:
         if self._writer:
             self._last_save = self._write(self._look_for_stop, self._writer)
         return self._is_asked_to_stop
+
+    def let_go(self) -> None:
+        """Another process has taken the job over, and its history too."""
+        if self._writer:
+            self._write(self._writer.let_go)
 
     def close(self, status: JobStatus) -> JobStatus:
         """The job has ended, and the record takes over from the scheduler."""

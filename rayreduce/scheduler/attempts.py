@@ -57,11 +57,13 @@ class Attempts:
         return attempt
 
     def adopt(self, name: AttemptId, task: Task, node: Node, seconds: float) -> Attempt:
-        """An attempt that succeeded under an earlier scheduler, which has its record."""
+        """An attempt that succeeded under an earlier scheduler. It has no slot."""
         now, where = self._world.now, locality(task, node, self._world.cluster)
         attempt = Attempt(name, task, node, 0, where, False, now - seconds, now)
-        attempt.ending = Ending.SUCCEEDED
+        attempt.ending, attempt.fraction = Ending.SUCCEEDED, 1.0
+        attempt.start_time, attempt.end_time = attempt.launch_time, now
         task.attempts.append(attempt)
+        self.all.append(attempt)
         return attempt
 
     def judge(self, attempt: Attempt, ending: Ending, message: str = "") -> None:

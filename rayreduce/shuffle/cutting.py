@@ -12,6 +12,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from rayreduce.records.arrays import take
 from rayreduce.records.columns import row_sizes
@@ -59,6 +60,7 @@ def cut_segments(
         order, weight = np.argsort(partitions, kind="stable"), None
         limits = np.array(cut_points(columns, order, largest, count) if count else [0])
         rows, margin = order if is_divided else None, segment_rows
+    can_merge = not sorted_size and all(_joins_cleanly(column.type) for column in columns)
     about = Contents(span.total, label, weight)
     edges = np.append(0, np.cumsum(np.bincount(partitions, minlength=span.stop)))
 
@@ -82,9 +84,25 @@ def cut_segments(
                 data,
                 data.size,
                 data.raw_size,
-                is_thin=not sorted_size and len(covered) >= THIN,
+                is_thin=can_merge and len(covered) >= THIN,
                 continues=bool(sorted_size and begin > start),
             )
+
+
+def _joins_cleanly(kind: pa.DataType) -> bool:
+    """Whether rows of this type keep no trace of their neighbours, as a dictionary's do."""
+    types = pa.types
+    if types.is_struct(kind) or isinstance(
+        kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType
+    ):
+        return all(_joins_cleanly(kind.field(n).type) for n in range(kind.num_fields))
+    return not (
+        kind.num_fields
+        or types.is_dictionary(kind)
+        or types.is_string_view(kind)
+        or types.is_binary_view(kind)
+        or isinstance(kind, pa.BaseExtensionType)
+    )
 
 
 def _ranges(edges: np.ndarray, least_rows: int) -> Iterator[range]:

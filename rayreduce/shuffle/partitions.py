@@ -14,6 +14,7 @@ from rayreduce.sizes import MiB
 
 WORKSTATION = 16  # tasks: a modest job gets this many, unless they would be tiny
 MOST_REDUCERS = 10_000  # each asks every node for its records
+SMALL_OUTPUT = 32 * MiB  # of the maps: more reduces would not make up for the start of Ray
 
 _SMALLEST_PARTITION = 4 * MiB
 _LEAST_GROWTH = 4  # keys and offsets make most map output somewhat larger than its input
@@ -40,7 +41,9 @@ def reducers_for(size: int, partition_size: int) -> int:
 def grown(planned: int, size: int, partition_size: int) -> int:
     """`planned`, doubled as often as `size` bytes of map output call for."""
     growth = reducers_for(size, partition_size) // planned
-    return planned if growth < _LEAST_GROWTH else planned << (growth.bit_length() - 1)
+    if growth < _LEAST_GROWTH or size <= SMALL_OUTPUT:
+        return planned
+    return planned << (growth.bit_length() - 1)
 
 
 def fitted(planned: int, size: int, partition_size: int) -> int:

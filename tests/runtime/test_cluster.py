@@ -27,7 +27,7 @@ from tallies import (
 
 import rayreduce as rr
 from rayreduce import session
-from rayreduce.runtime.driver.remote import Tracker
+from rayreduce.runtime.driver.tracker import Tracker
 from rayreduce.scheduler.policy import Policy
 
 DRIVER = """
@@ -167,6 +167,8 @@ class TestTwoNodes:
         assert_each_once(result := handle.result())
         assert sorted((tmp_path / "maps").read_text()) == list("0123")
         assert result.counters["test"]["mapped"] == 200
+        maps = [each for each in handle.attempts() if each.id.kind == "map"]
+        assert sorted((m.id.task, m.ending) for m in maps) == [(n, "succeeded") for n in range(4)]
         wait_until(lambda: in_tasktrackers(segments_of) == [[], []])
 
     def test_segments_that_cross_nodes_are_compressed_and_merged(self, tmp_path, output, gate):

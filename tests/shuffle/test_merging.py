@@ -4,6 +4,7 @@ import random
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -126,6 +127,23 @@ def test_a_spill_that_a_merge_cut_in_two_keeps_its_order():
         reorderer.add(some((1, "earlier"), (5, "second half")), pinned=900 * KiB)
         (batch,) = reorderer.before(9)
     assert [value for _, value in batch] == ["earlier", "first half", "second half"]
+
+
+def test_a_few_records_do_not_keep_their_neighbours_blocks_in_memory():
+    class Watch(InMemory):
+        def fetch(self, segments, read):
+            for each in super().fetch(segments, read):
+                peaks.append(pa.total_allocated_bytes() - before)
+                yield each
+
+    columns = [key_column([0, 1]), value_column(["few", "v" * 5_000_000])]
+    span, peaks = Span(0, 32, 32), []
+    (segment,) = cut_segments(columns, np.array([0, 31]), span, memory=2**30, compress=True)
+    context, before = TaskContext(), pa.total_allocated_bytes()
+    context.reducers = 32
+    inputs = Watch([segment._replace(position=number) for number in range(40)])
+    Gatherer(context, assign, None).fill(Recorder(), inputs, 64 * 1024 * KiB)
+    assert max(peaks) < 20_000_000
 
 
 def thin(task, size=100):

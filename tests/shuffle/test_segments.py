@@ -71,6 +71,33 @@ def test_sorted_segments_keep_their_size_where_large_records_sort_together(size)
     assert max(segment.size for segment in segments) < 57_000 + size
 
 
+class Custom(pa.ExtensionType):
+    def __init__(self):
+        super().__init__(pa.int64(), "test.custom")
+
+    def __arrow_ext_serialize__(self):
+        return b""
+
+    @classmethod
+    def __arrow_ext_deserialize__(cls, *_):
+        return cls()
+
+
+@pytest.mark.parametrize(
+    ("values", "is_thin"),
+    [
+        (pa.array([{"a": [1.5]}]), True),
+        (pa.array([[("k", 1)]], pa.map_(pa.string(), pa.int64())), True),
+        (pa.StructArray.from_arrays([pa.array(["a"]).dictionary_encode()], ["a"]), False),
+        (pa.array([[1]], pa.list_view(pa.int64())), False),
+        (pa.ExtensionArray.from_storage(Custom(), pa.array([1])), False),
+    ],
+)
+def test_values_that_a_merge_could_change_are_not_offered_for_one(values, is_thin):
+    (segment,) = cut([pa.array([0]), values], np.zeros(1, int), 100)
+    assert segment.is_thin == is_thin
+
+
 def test_compression_changes_no_checksum_and_is_not_spent_on_random_bytes():
     partitions = np.arange(20_000) % 7
     noise = [np.random.default_rng(n).bytes(200) for n in range(20_000)]
@@ -108,7 +135,7 @@ def test_no_changed_byte_gives_other_records(compress):
     ("planned", "size", "reducers"),
     [
         (1, 0, 1),
-        (1, 12 * MiB, 1),
+        (1, 30 * MiB, 1),
         (1, GiB, 16),
         (3, GiB, 12),
         (16, 0, 16),

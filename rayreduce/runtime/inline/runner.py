@@ -18,10 +18,10 @@ from rayreduce.runtime.memory import private_memory
 from rayreduce.runtime.record import POLL_SECONDS, JobRecord
 from rayreduce.scheduler import commands, events
 from rayreduce.scheduler.core import Scheduler
-from rayreduce.scheduler.status import AttemptId, AttemptRecord, JobStatus
+from rayreduce.scheduler.status import AttemptId, AttemptRecord, Checkpoint, JobStatus
 from rayreduce.spec.work import Submission
 
-_NODE = "inline"
+NODE = "inline"
 _GRACE = 0.5  # seconds for a cancelled attempt to stop by itself
 
 
@@ -37,9 +37,10 @@ class InlineJob:
         self._store = SegmentStore()
         self._launches: deque[tuple[commands.Launch, TaskContext]] = deque()
         self._interrupt: BaseException | None = None
+        self._checkpoint: Checkpoint | None = None
         self.record = JobRecord(self.id, self._scheduler)
         self.record.open(submission)
-        self._tell(events.NodeJoined(_NODE, cores=1))
+        self._tell(events.NodeJoined(NODE, cores=1))
         self._tell(events.JobSubmitted(submission))
         self.record.poll()
         if submission.recorded:
@@ -91,7 +92,7 @@ class InlineJob:
         attempt = launch.attempt
         ending: events.AttemptEnded
         try:
-            self._tell(events.AttemptStarted(attempt, _NODE))
+            self._tell(events.AttemptStarted(attempt, NODE))
             with tee(partial(self.record.printed, attempt)):
                 ending = self._perform(launch, ctx)
         except (KeyboardInterrupt, BdbQuit) as interrupt:
@@ -126,7 +127,9 @@ class InlineJob:
         try:
             while True:
                 stored.append(self._store.put(next(work)))
+                self._mapped(attempt, stored[-1].size)
         except StopIteration as done:
+            self._returned(done.value)
             if attempt.kind == "map":
                 self._store.keep(attempt, stored)
             with self._lock:
@@ -134,6 +137,12 @@ class InlineJob:
             return events.AttemptSucceeded(attempt, done.value, private_memory())
         finally:
             work.close()
+
+    def _mapped(self, attempt: AttemptId, size: int) -> None:
+        """A hook: a map has made this many more bytes for the shuffle."""
+
+    def _returned(self, result: object) -> None:
+        """A hook: an attempt has this result, which the scheduler has yet to hear of."""
 
     def _tell(self, event: events.Event) -> None:
         with self._lock:
@@ -148,5 +157,7 @@ class InlineJob:
                         timer.start()
                     case commands.Release():
                         self._store.release(command.sources)
+                    case commands.Journal():
+                        self._checkpoint = command.checkpoint
                     case commands.Finish():
                         self.outcome.set_result(self.record.close(command.status))

@@ -15,6 +15,7 @@ from typing import Any
 
 import ray
 
+from rayreduce import ray_internals
 from rayreduce.history.secrets import environment_secrets
 from rayreduce.runtime import messages
 from rayreduce.runtime.actors import repeat
@@ -73,6 +74,8 @@ class TaskTracker:
         self._merge_turns = asyncio.Semaphore(config.cores // _CORES_FOR_A_MERGE or 1)
         self._busy_since = self._last_close = self._last_sweep = self._next_sweep = now()
         clear_node(config.node)
+        if not config.local:  # a local Ray's whole folder is private
+            ray_internals.hide_spill_files()
         self._chore = asyncio.ensure_future(repeat(self._tidy, lambda: _TIDY_EVERY))
 
     async def for_tasktracker(self, method: str, *args: Any) -> Any:
