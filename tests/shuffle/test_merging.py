@@ -136,9 +136,9 @@ def test_a_few_records_do_not_keep_their_neighbours_blocks_in_memory():
                 peaks.append(pa.total_allocated_bytes() - before)
                 yield each
 
-    columns = [key_column([0, 1]), value_column(["few", "v" * 5_000_000])]
+    columns = [key_column(range(10)), value_column(["few"] + ["v" * 500_000] * 9)]
     span, peaks = Span(0, 32, 32), []
-    (segment,) = cut_segments(columns, np.array([0, 31]), span, memory=2**30, compress=True)
+    (segment,) = cut_segments(columns, np.array([0] + [31] * 9), span, memory=2**30, compress=True)
     context, before = TaskContext(), pa.total_allocated_bytes()
     context.reducers = 32
     inputs = Watch([segment._replace(position=number) for number in range(40)])
