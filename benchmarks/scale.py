@@ -67,11 +67,18 @@ class Sort(scheduler.Run):
             nodes={},
             link=lambda node: links.get(node) or links.setdefault(node, Wire(node)),
         )
+        self.last_call: dict[str, float] = {}
         self.where: dict[Any, str] = {}
         super().__init__(nodes, math.ceil(size / split_size), reducers_for(size, 128 * MiB))
 
     def seconds_for(self, kind: Kind) -> float:
         return self.size / (self.maps if kind is Kind.MAP else self.reducers) / PACE
+
+    def count_calls(self, node: str) -> None:
+        """One that the node answers now, and those that it has answered with progress alone."""
+        between_reports = len(self.nodes) / REPORTS_A_SECOND
+        self.calls += 1 + int((self.now - self.last_call.get(node, 0)) / between_reports)
+        self.last_call[node] = self.now
 
     def handle(self, event: events.Event) -> list[commands.Command]:
         match event:
@@ -83,7 +90,7 @@ class Sort(scheduler.Run):
                 self.job = TrackedJob(JobRequest(event.submission), self.scheduler, self.fleet)
                 self.job.record.open(event.submission)
             case events.AttemptSucceeded() | events.SlotDied() | events.AttemptStopped():
-                self.calls += 1
+                self.count_calls(self.where[event.attempt])
                 self.job.note(self.fleet.link(self.where[event.attempt]), event)
         answer = super().handle(event)
         for command in answer:
@@ -124,12 +131,14 @@ def jobtracker(data: Data, split_size: int | None) -> Iterator[Figure]:
     session.connect()
     call = seconds_for_a_call()
     run = Sort(nodes, size, split_size or split_size_for(size))
-    calls = run.calls + min(REPORTS_A_SECOND, 5 * nodes) * run.now
+    for node in run.nodes:
+        run.count_calls(node)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     yield Figure(f"{run.maps:,} maps by {run.reducers:,} reducers: the job", run.now, "s")
+    yield Figure("JobTracker's processor time", run.seconds + run.calls * call, "s")
     yield Figure("JobTracker's memory", peak / MB, "MB", at_most=4000)
     yield Figure(
-        "JobTracker's share of a core", (run.seconds + calls * call) / run.now, at_most=0.1
+        "JobTracker's share of a core", (run.seconds + run.calls * call) / run.now, at_most=0.1
     )
 
 

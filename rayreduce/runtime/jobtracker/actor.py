@@ -315,14 +315,18 @@ class JobTracker:
 
     def _end(self, job: TrackedJob, status: JobStatus) -> None:
         archives = (job.record.archive,) if job.record.archive else ()
-        finished = self._finished[job.id] = FinishedJob(status, archives, job.record.transcript)
+        self._finished[job.id] = FinishedJob(status, archives, job.record.transcript)
         loop = asyncio.get_running_loop()
-        loop.call_later(_LINGER_SECONDS, setattr, finished, "transcript", None)
+        loop.call_later(_LINGER_SECONDS, self._drop_transcript, job.id)
         self._untrack(job)
         job.news.set()
         for name in list(self._finished)[:-JOBS_KEPT]:
             del self._finished[name]
             loop.run_in_executor(None, self._journal.forget, name)
+
+    def _drop_transcript(self, name: str) -> None:
+        if job := self._finished.get(name):
+            job.transcript = None
 
     # Chores.
 

@@ -22,7 +22,7 @@ from rayreduce.session import NAMESPACE
 
 _PREFIX = "TaskTracker-"
 _REPORT_SECONDS = 0.2  # between a node's reports of progress, stretched so as not to exceed:
-REPORTS_A_SECOND = 100
+REPORTS_A_SECOND = 50
 _QUIET_SECONDS = 5  # between the reports of a node that has no job
 _LONGEST_REST = 30  # for a node whose TaskTracker does not start
 
