@@ -18,6 +18,7 @@ from rayreduce.records.mixtures import concat, pickled
 from rayreduce.records.words import Rows, Words, blocks, numbers, read_words
 
 _WORD_BYTES = 7  # a word's last byte holds how many bytes were left, so that "a" < "a\0"
+_TABLE_SIZE = 1 << 12
 _MAX_WORDS = 6  # keys that still tie after this many are mostly repeats, which hashing finds faster
 
 
@@ -165,9 +166,28 @@ def search(bounds: pa.Array, keys: pa.Array) -> Rows:
     if keys.type != bounds.type or not is_bytes(keys.type) or keys.null_count + bounds.null_count:
         return _search_by_sorting(bounds, keys)
     bound_words, words = _first_words(bounds), _first_words(keys)
-    places = np.searchsorted(bound_words, words, side="right")
+    places = _search_words(bound_words, words)
     if len(unsure := np.flatnonzero(bound_words[places - 1] == words)):
         places[unsure] = _search_by_sorting(bounds, take(keys, unsure))
+    return places
+
+
+def _search_words(bounds: Words, words: Words) -> Rows:
+    """A binary search mispredicts half of its branches. So a table, by the first bits in which the
+    bounds differ, answers for every word that does not share those bits with a bound."""
+    if len(words) < 16 * _TABLE_SIZE or len(bounds) < 2:
+        return np.searchsorted(bounds, words, side="right")
+    least, most = bounds[0], bounds[-1]
+    shift = np.uint64((int(most - least) // _TABLE_SIZE).bit_length())
+    taken = ((bounds - least) >> shift).astype(np.int64)
+    table = np.searchsorted(taken, np.arange(_TABLE_SIZE))
+    table[taken] = -1
+    places = np.empty(len(words), np.int64)
+    for block in blocks(len(words)):
+        found = table[((np.clip(words[block], least, most) - least) >> shift).view(np.int64)]
+        unsure = np.flatnonzero(found < 0)
+        found[unsure] = np.searchsorted(bounds, words[block][unsure], side="right")
+        places[block] = found
     return places
 
 

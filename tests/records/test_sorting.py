@@ -152,3 +152,13 @@ def test_whole_groups_are_never_cut():
     assert [key for batch in batches for key in batch] == sorted(keys)
     assert len(batches) > 3
     assert sum(len(set(batch)) for batch in batches) == len(set(keys))
+
+
+@pytest.mark.parametrize("kind", ["words", "random bytes", "urls"])
+@pytest.mark.parametrize("count", [2, 40, 3000])
+def test_many_keys_find_their_ranges_by_the_table(kind, count):
+    rng = random.Random(count)
+    keys = [KINDS[kind](rng) for _ in range(70_000)]
+    bounds = sorted(keys[:count])
+    places = search(key_column(bounds), key_column(keys))
+    assert places.tolist() == [bisect_right(bounds, key) for key in keys]

@@ -303,6 +303,33 @@ class TestLosingNodes:
         assert result.counters["job"]["failed_attempts"] == 0
         wait_until(lambda: not is_running(lost["Pid"]) and len(rr.Client().nodes()) == 2)
 
+    def test_idle_tasktrackers_leave_and_come_back(self, numbers, tmp_path):
+        def be_impatient(_):
+            from rayreduce.runtime.tasktracker import actor
+
+            actor._IDLE_SECONDS = 0
+
+        assert_right(tally().run(numbers, tmp_path / "first"))
+        in_tasktrackers(be_impatient)
+        wait_until(lambda: not actors("TaskTracker", "MapSlot", "ReduceSlot"))
+        assert_right(tally().run(numbers, tmp_path / "second"))
+
+    def test_a_node_whose_tasktracker_cannot_start_costs_a_job_no_attempt(
+        self, cluster, tmp_path, output
+    ):
+        (tmp_path / "broken").mkdir()
+        (tmp_path / "broken/lazy_loader.py").write_text("raise ImportError('not installed')")
+        node = cluster.add_node(env={"PYTHONPATH": str(tmp_path / "broken")})
+        wait_until(lambda: len(rr.Client().nodes()) == 3)
+        source = write_numbers(tmp_path / "many", maps=20, lines=10)
+        handle = tally(lambda _: time.sleep(0.2), split_size=80).submit(source, output)
+        assert_right(result := handle.result())
+        assert result.counters["job"]["failed_attempts"] == 0
+        assert node.node_id not in nodes_of(handle)
+        cluster.kill(node)
+        cluster.wait_until_dead(node)
+        wait_until(lambda: len(rr.Client().nodes()) == 2)
+
     def test_two_jobs_share_the_slots(self, tmp_path):
         source = write_numbers(tmp_path / "many", maps=60)
         job = tally(lambda _: time.sleep(0.05))

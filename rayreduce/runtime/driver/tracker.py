@@ -38,7 +38,7 @@ def _make(local: bool, policy: Policy | None) -> Any:
         get_if_exists=True,
         lifetime="detached",
         max_restarts=-1,
-        max_concurrency=100_000,  # each running attempt has a heartbeat waiting
+        max_concurrency=100_000,  # each driver has a call waiting, and each local slot
         num_cpus=0,
         resources=ON_HEAD,  # where the journal is
     )
@@ -181,7 +181,7 @@ class Tracker:
     def _restart(self, actor: Any) -> None:
         tell(
             f"The JobTracker has not answered for {_FROZEN_SECONDS} s, so it is being restarted. "
-            "Its jobs go on from their last finished stage."
+            "Its jobs go on from its journal."
         )
         ray.kill(actor, no_restart=False)
 
