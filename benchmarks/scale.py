@@ -213,6 +213,7 @@ def by_jobs(data: Data, scratch: Path) -> Iterator[Figure]:
     (scratch / "in").write_text("line\n" * 4)
     job = rr.Job(lambda _, line: [(line, rr.counter("test", line).add())], split_size=10)
     found = []
+    _private_memory("JobTracker")  # what this imports travels with every later job
     for number in range(1, (count := data.scaled(1000)) + 1):
         job.run(scratch / "in", scratch / "out", overwrite=True, runner="ray")
         if number in (math.ceil(count / 4), count):
