@@ -28,8 +28,8 @@ from benchmarks.harness import CORES, Data, Figure, Probe, datasets
 from rayreduce import session
 from rayreduce.jobs import text
 from rayreduce.runtime import messages
-from rayreduce.runtime.jobtracker.fleet import REPORTS_A_SECOND
 from rayreduce.runtime.jobtracker.nodes import Node
+from rayreduce.runtime.jobtracker.tasktrackers import REPORTS_A_SECOND
 from rayreduce.runtime.jobtracker.tracked import TrackedJob
 from rayreduce.runtime.request import JobRequest
 from rayreduce.runtime.tasktracker.actor import LARGEST_MERGE
@@ -62,7 +62,7 @@ class Sort(scheduler.Run):
         self.size, self.calls, self.next_save = size, 0, 0.0
         self.job: TrackedJob
         links: dict[str, Wire] = {}
-        self.fleet: Any = SimpleNamespace(
+        self.tasktrackers: Any = SimpleNamespace(
             links=links,
             nodes={},
             link=lambda node: links.get(node) or links.setdefault(node, Wire(node)),
@@ -83,15 +83,19 @@ class Sort(scheduler.Run):
     def handle(self, event: events.Event) -> list[commands.Command]:
         match event:
             case events.NodeJoined():
-                self.fleet.nodes[event.node] = Node("", "", event.cores, event.cores, 32 * GiB)
+                self.tasktrackers.nodes[event.node] = Node(
+                    "", "", event.cores, event.cores, 32 * GiB
+                )
             case events.NodeLeft():
-                del self.fleet.nodes[event.node]
+                del self.tasktrackers.nodes[event.node]
             case events.JobSubmitted():
-                self.job = TrackedJob(JobRequest(event.submission), self.scheduler, self.fleet)
+                self.job = TrackedJob(
+                    JobRequest(event.submission), self.scheduler, self.tasktrackers
+                )
                 self.job.record.open(event.submission)
             case events.AttemptSucceeded() | events.SlotDied() | events.AttemptStopped():
                 self.count_calls(self.where[event.attempt])
-                self.job.note(self.fleet.link(self.where[event.attempt]), event)
+                self.job.note(self.tasktrackers.link(self.where[event.attempt]), event)
         answer = super().handle(event)
         for command in answer:
             if isinstance(command, commands.Launch):

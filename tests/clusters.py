@@ -128,6 +128,6 @@ def in_tracker(function):
 def in_tasktrackers(function):
     """`function(tasktracker)`, called inside each. Their answers."""
     if session.current().embedded:
-        return [in_tracker(lambda tracker: function(tracker._fleet.own))]
+        return [in_tracker(lambda tracker: function(tracker._tasktrackers.own))]
     handles = (ray.get_actor(each["Name"], session.NAMESPACE) for each in actors("TaskTracker"))
     return ray.get([handle.__ray_call__.remote(function) for handle in handles])

@@ -1,7 +1,7 @@
-"""Carries out the scheduler's commands: in this process (`inline`), or on Ray (`tracker`).
+"""Carries out the scheduler's commands. There is a folder for each process.
 
-driver ── remote ──> JobTracker ── dispatch ──> MapSlot, ReduceSlot
-                      │  journal    │  pool       attempt, fetch, heartbeat, capture
-                      │  nodes      │  shuffle
-                      │  record     └─ agent
+    driver ──> jobtracker ──> tasktracker ──> slot
+               decides        one on a node   runs attempts
+
+`inline` does all of it in the driver. The modules here are what those processes share.
 """

@@ -2,6 +2,18 @@ import pytest
 from gates import Gate
 from tallies import write_numbers
 
+from rayreduce import session
+
+
+@pytest.fixture(scope="module")
+def two_slots():
+    session.disconnect()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAYREDUCE_SLOTS", "2")
+        session.connect()
+    yield
+    session.disconnect()
+
 
 @pytest.fixture
 def numbers(tmp_path):

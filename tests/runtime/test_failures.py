@@ -22,15 +22,7 @@ import rayreduce as rr
 from rayreduce import session
 from rayreduce.runtime.jobtracker.journal import Journal
 
-
-@pytest.fixture(scope="module", autouse=True)
-def _two_slots():
-    session.disconnect()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RAYREDUCE_SLOTS", "2")
-        session.connect()
-    yield
-    session.disconnect()
+pytestmark = pytest.mark.usefixtures("two_slots")
 
 
 def first(task, partition=0):

@@ -11,17 +11,8 @@ from clusters import actors, in_tracker, wait_until
 from tallies import assert_right, tally
 
 import rayreduce as rr
-from rayreduce import session
 
-
-@pytest.fixture(scope="module", autouse=True)
-def _two_slots():
-    session.disconnect()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RAYREDUCE_SLOTS", "2")
-        session.connect()
-    yield
-    session.disconnect()
+pytestmark = pytest.mark.usefixtures("two_slots")
 
 
 @pytest.fixture

@@ -7,14 +7,13 @@ in its work for a job fails that job and no other.
 import asyncio
 import gc
 import os
-import time
 import traceback
 from collections import defaultdict
-from collections.abc import Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from rayreduce import ray_internals
 from rayreduce.errors import RayReduceError
@@ -23,10 +22,10 @@ from rayreduce.runtime import messages
 from rayreduce.runtime.actors import repeat
 from rayreduce.runtime.clock import now
 from rayreduce.runtime.jobtracker.finished import JOBS_KEPT, FinishedJob
-from rayreduce.runtime.jobtracker.fleet import Fleet
 from rayreduce.runtime.jobtracker.journal import Fenced, Journal, Unfinished
 from rayreduce.runtime.jobtracker.link import Link
 from rayreduce.runtime.jobtracker.nodes import Leases, keep_code
+from rayreduce.runtime.jobtracker.tasktrackers import TaskTrackers
 from rayreduce.runtime.jobtracker.tracked import TrackedJob
 from rayreduce.runtime.record import POLL_SECONDS
 from rayreduce.runtime.request import PROTOCOL, JobRequest
@@ -43,9 +42,11 @@ from rayreduce.scheduler.status import (
     NodeStatus,
 )
 
+T = TypeVar("T")
+
 _TICK = 0.25
 _SURVEY_EVERY = 0.5
-_SURVEY_REST = 50  # times as long as a survey computed, which on 1,000 nodes is much
+_NODES_SURVEYED_A_SECOND = 200
 _FOLLOW_SECONDS = 1
 _LINGER_SECONDS = 60  # for which a finished job's last output waits for its driver
 _PIN_SECONDS = 600
@@ -69,15 +70,14 @@ class JobTracker:
         self._journal = Journal(folder / "rayreduce-journal")
         self._spare_archive = Archive(str(folder / "rayreduce-history"))  # if the history is off
         self._scheduler = Scheduler(policy)
-        self._fleet = Fleet(local, policy or Policy(), self._tell, self._hear)
+        self._tasktrackers = TaskTrackers(local, policy or Policy(), self._tell, self._hear)
         self._leases = Leases()
         self._jobs: dict[str, TrackedJob] = {}
         self._arriving: dict[str, asyncio.Task[None]] = {}
         self._finished: dict[str, FinishedJob] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._survey_seconds = _SURVEY_EVERY
         self._leases.drop_inherited()
-        self._fleet.update(self._leases.survey({}))
+        self._tasktrackers.update(self._leases.survey({}))
         self._started = self._keep(self._start(list(self._journal.read())))
 
     # What drivers call. Each call may be repeated, since a restart can swallow its answer.
@@ -120,35 +120,27 @@ class JobTracker:
         self._tell(events.CancelRequested(name))
 
     async def status(self, name: str) -> JobStatus:
-        job = await self._job(name)
-        return job.record.status() if isinstance(job, TrackedJob) else job.status
+        return (await self._job(name)).status
 
     async def attempts(self, name: str) -> list[AttemptRecord]:
-        job = await self._job(name)
-        return (
-            job.record.attempts() if isinstance(job, TrackedJob) else (await job.history()).attempts
-        )
+        return await (await self._job(name)).attempts()
 
     async def logs(self, name: str) -> dict[AttemptId, str]:
-        job = await self._job(name)
-        return job.record.logs if isinstance(job, TrackedJob) else (await job.history()).logs
+        return await (await self._job(name)).logs()
 
     async def jobs(self) -> list[JobStatus]:
         await self._started
-        running = (job for job in self._jobs.values() if job.has_begun)
-        return [
-            *(job.status for job in self._finished.values()),
-            *(j.record.status() for j in running),
-        ]
+        finished = [job.status for job in self._finished.values()]
+        return finished + [job.status for job in self._jobs.values() if job.has_begun]
 
     async def nodes(self) -> list[NodeStatus]:
         return self._scheduler.nodes()
 
     async def for_tasktracker(self, method: str, *args: Any) -> Any:
         """A call to the TaskTracker that lives here, on a local Ray."""
-        if self._fleet.own is None:
+        if self._tasktrackers.own is None:
             raise RayReduceError("The TaskTracker that was asked for has ended.")
-        return await self._fleet.own.for_tasktracker(method, *args)
+        return await self._tasktrackers.own.for_tasktracker(method, *args)
 
     async def _job(self, name: str) -> TrackedJob | FinishedJob:
         await self._started
@@ -181,7 +173,7 @@ class JobTracker:
             self._tell(report)
 
     def _opened(self, job: TrackedJob, node: str, report: messages.JobOpened) -> None:
-        address = self._fleet.nodes[node].address
+        address = self._tasktrackers.nodes[node].address
         job.record.meet(node, address, report.secrets)
         job.unshared[node] = reason = report.unshared and refusal(report.unshared, address)
         job.news.set()
@@ -214,7 +206,7 @@ class JobTracker:
                         asyncio.get_running_loop().call_later(_TICK, self._tell, stopped)
                     raise
 
-    def _write(self, job: TrackedJob, write: Any, entry: object) -> None:
+    def _write(self, job: TrackedJob, write: Callable[[T], None], entry: T) -> None:
         """It runs on the job's own thread."""
         try:
             write(entry)
@@ -241,15 +233,17 @@ class JobTracker:
         await job.written()  # from then on, a restart keeps the job
 
     def _track(self, request: JobRequest) -> TrackedJob:
-        job = self._jobs[request.submission.id] = TrackedJob(request, self._scheduler, self._fleet)
-        self._fleet.has_jobs = True
+        job = self._jobs[request.submission.id] = TrackedJob(
+            request, self._scheduler, self._tasktrackers
+        )
+        self._tasktrackers.has_jobs = True
         return job
 
     def _untrack(self, job: TrackedJob) -> None:
         del self._jobs[job.id]
         job.close()
         job.disk.shutdown(wait=False)
-        self._fleet.has_jobs = bool(self._jobs)
+        self._tasktrackers.has_jobs = bool(self._jobs)
 
     def _archive_for(self, request: JobRequest) -> Archive:
         archive = request.archive or Archive.here()
@@ -270,8 +264,10 @@ class JobTracker:
     async def _start(self, entries: list[Unfinished | JobStatus]) -> None:
         unfinished = [entry for entry in entries if isinstance(entry, Unfinished)]
         outputs = defaultdict(list)
-        for output in await self._fleet.adopt([entry.checkpoint.job for entry in unfinished]):
-            if output.node in self._fleet.links:
+        for output in await self._tasktrackers.adopt(
+            [entry.checkpoint.job for entry in unfinished]
+        ):
+            if output.node in self._tasktrackers.links:
                 outputs[output.attempt.job].append(output)
         for entry in entries:
             if isinstance(entry, JobStatus):
@@ -279,7 +275,7 @@ class JobTracker:
             else:
                 self._resume(entry, outputs[entry.checkpoint.job])
         self._keep(repeat(self._tick, lambda: _TICK))
-        self._keep(repeat(self._survey, lambda: self._survey_seconds))
+        self._keep(repeat(self._survey, self._seconds_between_surveys))
 
     def _resume(self, entry: Unfinished, outputs: Sequence[events.HeldOutput]) -> None:
         request, checkpoint, restarts = entry
@@ -341,19 +337,16 @@ class JobTracker:
         return task
 
     async def _tick(self) -> None:
-        self._fleet.patrol(_TICK)
+        self._tasktrackers.patrol(_TICK)
         if self._jobs:
             self._tell(events.Tick())
 
-    async def _survey(self) -> None:
-        def survey() -> Any:
-            began = time.thread_time()
-            nodes = self._leases.survey(running)
-            self._survey_seconds = max(_SURVEY_EVERY, _SURVEY_REST * (time.thread_time() - began))
-            return nodes
+    def _seconds_between_surveys(self) -> float:
+        return max(_SURVEY_EVERY, len(self._tasktrackers.nodes) / _NODES_SURVEYED_A_SECOND)
 
+    async def _survey(self) -> None:
         running = {node.id: node.running for node in self._scheduler.nodes()}
-        self._fleet.update(await asyncio.to_thread(survey))
+        self._tasktrackers.update(await asyncio.to_thread(self._leases.survey, running))
         if not self._local:
             demand = self._scheduler.demand() + sum(running.values()) if self._jobs else 0
             await asyncio.to_thread(self._leases.ask_autoscaler, demand)

@@ -4,9 +4,9 @@ import asyncio
 from dataclasses import dataclass
 
 from rayreduce.history.archive import Archive
-from rayreduce.history.entries import History, Summary
+from rayreduce.history.entries import History
 from rayreduce.runtime.record import ATTEMPT_LOG_LIMIT, Transcript, shorten
-from rayreduce.scheduler.status import JobStatus
+from rayreduce.scheduler.status import AttemptId, AttemptRecord, JobStatus
 
 JOBS_KEPT = 200
 
@@ -19,9 +19,16 @@ class FinishedJob:
     transcript: Transcript | None = None
     """Until its driver has had the last of it."""
 
-    async def history(self) -> History:
+    async def attempts(self) -> list[AttemptRecord]:
+        history = await self._history()
+        return history.attempts if history else []
+
+    async def logs(self) -> dict[AttemptId, str]:
+        logs = history.logs if (history := await self._history()) else {}
+        return {attempt: shorten(text, ATTEMPT_LOG_LIMIT) for attempt, text in logs.items()}
+
+    async def _history(self) -> History | None:
         for archive in self.archives:
             if found := await asyncio.to_thread(archive.history, self.status.id):
-                logs = {name: shorten(text, ATTEMPT_LOG_LIMIT) for name, text in found.logs.items()}
-                return History(found.summary, found.attempts, logs)
-        return History(Summary(self.status, 0), [], {})
+                return found
+        return None

@@ -15,14 +15,14 @@ import ray
 from rayreduce.errors import RayReduceError
 from rayreduce.local_ray import INLINE_OBJECT_BYTES
 from rayreduce.runtime import messages
-from rayreduce.runtime.jobtracker.fleet import Fleet
 from rayreduce.runtime.jobtracker.link import Link
+from rayreduce.runtime.jobtracker.tasktrackers import TaskTrackers
 from rayreduce.runtime.record import JobRecord
 from rayreduce.runtime.request import JobRequest
 from rayreduce.scheduler import commands
 from rayreduce.scheduler.core import Scheduler
 from rayreduce.scheduler.events import AttemptSucceeded
-from rayreduce.scheduler.status import AttemptId, Kind
+from rayreduce.scheduler.status import AttemptId, AttemptRecord, JobStatus, Kind
 
 _CHECK_SECONDS = 10  # a node that takes longer to look at a job's paths does so before its tasks
 _FIRST_SLOTS = 32
@@ -30,7 +30,9 @@ _HOLDERS_BY_VALUE = 64  # more go to each node through the object store
 
 
 class TrackedJob:
-    def __init__(self, request: JobRequest, scheduler: Scheduler, fleet: Fleet) -> None:
+    def __init__(
+        self, request: JobRequest, scheduler: Scheduler, tasktrackers: TaskTrackers
+    ) -> None:
         self.id, self.request = request.submission.id, request
         self.has_begun = False
         """Whether the scheduler has it."""
@@ -43,7 +45,7 @@ class TrackedJob:
         """For each node that has looked, any path that it does not share."""
         self.outputs: dict[AttemptId, Link] = {}
         """Where each map's segments are."""
-        self._fleet = fleet
+        self._tasktrackers = tasktrackers
         self._held_back: deque[tuple[Link, messages.Instruction] | asyncio.Future[None]] = deque()
         self._versions = count()
         self._inputs: tuple[AttemptId, ...] | None = None
@@ -66,15 +68,25 @@ class TrackedJob:
             min(stage.task_timeout for stage in submission.stages),
         )
 
+    @property
+    def status(self) -> JobStatus:
+        return self.record.status()
+
+    async def attempts(self) -> list[AttemptRecord]:
+        return self.record.attempts()
+
+    async def logs(self) -> dict[AttemptId, str]:
+        return dict(self.record.logs)
+
     def open_on(self, node: str, slots: int = 0) -> Link:
-        link = self._fleet.link(node)
+        link = self._tasktrackers.link(node)
         if link.sent.if_new(self.id, "setup", self.setup):
             link.send(messages.OpenJob(self.setup, slots))
         return link
 
     def close(self) -> None:
         self._held_back.clear()
-        for link in self._fleet.links.values():
+        for link in self._tasktrackers.links.values():
             if self.id in link.sent:
                 link.sent.forget(self.id)
                 link.send(messages.CloseJob(self.id))
@@ -106,7 +118,7 @@ class TrackedJob:
             case commands.Launch():
                 self.launch(command)
             case commands.Kill():
-                if link := self._fleet.links.get(command.node):
+                if link := self._tasktrackers.links.get(command.node):
                     self._send(link, command)
             case commands.Prefetch():
                 self.prefetch(command.source, command.homes)
@@ -115,7 +127,7 @@ class TrackedJob:
 
     async def check_paths(self) -> None:
         """Refuse the job if a node does not share its paths."""
-        links = [self.open_on(node) for node in self._fleet.nodes]
+        links = [self.open_on(node) for node in self._tasktrackers.nodes]
         with suppress(TimeoutError):
             async with asyncio.timeout(_CHECK_SECONDS):
                 for link in links:
@@ -129,7 +141,7 @@ class TrackedJob:
     def warm(self) -> None:
         """Start some slots while the job is being planned."""
         wanted = _FIRST_SLOTS
-        for name, node in self._fleet.nodes.items():
+        for name, node in self._tasktrackers.nodes.items():
             if wanted > 0:
                 self.open_on(name, min(node.cores, wanted))
                 wanted -= node.cores
@@ -141,12 +153,12 @@ class TrackedJob:
                 self._announce(launch.inputs)
             holders = link.sent.if_new(self.id, "holders", self._holders)
         shared = link.sent.if_new(self.id, "shared", launch.shared)
-        bare, has_peers = replace(launch, shared=b"", inputs=()), len(self._fleet.nodes) > 1
+        bare, has_peers = replace(launch, shared=b"", inputs=()), len(self._tasktrackers.nodes) > 1
         self._send(link, messages.RunAttempt(bare, shared, holders, has_peers))
 
     def prefetch(self, source: AttemptId, homes: commands.Homes) -> None:
         if not (self._homes and self._homes[0] is homes):
-            nodes = self._fleet.nodes
+            nodes = self._tasktrackers.nodes
             names = tuple(self.open_on(node).name for node in homes.nodes)
             budget = min(node.store_size for node in nodes.values()) // (2 * len(nodes))
             self._homes = homes, messages.Destinations(replace(homes, nodes=names), budget)

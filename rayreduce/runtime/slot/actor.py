@@ -17,7 +17,7 @@ from rayreduce.context import TaskContext
 from rayreduce.runtime.messages import Assignment, JobSetup, Outcome, Peer
 from rayreduce.runtime.slot.capture import Capture, slot_folder
 from rayreduce.runtime.slot.fetch import Fetcher
-from rayreduce.runtime.slot.heartbeat import Heartbeat, Progress, kill_children
+from rayreduce.runtime.slot.heartbeat import Heartbeat, ProgressReporter, kill_children
 from rayreduce.scheduler import events
 from rayreduce.scheduler.status import AttemptId
 from rayreduce.shuffle.segment import Segment
@@ -66,7 +66,7 @@ class Slot:
         job = self._learn(assignment)
         launch = replace(assignment.launch, shared=job.shared)
         attempt, ctx = launch.attempt, context_of(launch)
-        progress = Progress(attempt, ctx)
+        progress = ProgressReporter(attempt, ctx)
         fetcher = Fetcher(
             progress, assignment.segments, self._tasktracker, job.peers, launch.reducers
         )
@@ -112,7 +112,7 @@ class Slot:
         is any map of that stage."""
         from rayreduce.shuffle.merging import merge
 
-        fetcher = Fetcher(Progress(attempt, TaskContext()), inputs, self._tasktracker)
+        fetcher = Fetcher(ProgressReporter(attempt, TaskContext()), inputs, self._tasktracker)
         segments = []
         for segment in merge(fetcher, compress):
             segments.append(segment._replace(data=None))

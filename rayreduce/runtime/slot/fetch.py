@@ -10,7 +10,7 @@ from ray.exceptions import GetTimeoutError, ObjectLostError, RayError, RaySystem
 
 from rayreduce.runtime.actors import ask
 from rayreduce.runtime.messages import Peer
-from rayreduce.runtime.slot.heartbeat import Progress
+from rayreduce.runtime.slot.heartbeat import ProgressReporter
 from rayreduce.scheduler.events import FetchFailed
 from rayreduce.scheduler.status import AttemptId
 from rayreduce.shuffle.segment import DamagedSegment, Segment
@@ -36,7 +36,7 @@ class Fetcher:
 
     def __init__(
         self,
-        progress: Progress,
+        progress: ProgressReporter,
         segments: Sequence[Segment],
         tasktracker: Any,
         peers: Sequence[Peer] = (),

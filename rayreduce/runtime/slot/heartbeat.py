@@ -22,7 +22,7 @@ _FIRST_BEAT = 0.05  # a shorter attempt sends none
 GRACE = 0.5  # for a killed attempt to stop by itself, which keeps its slot warm
 
 
-class Progress:
+class ProgressReporter:
     """One attempt's signs of life."""
 
     def __init__(self, attempt: AttemptId, ctx: TaskContext) -> None:
@@ -59,15 +59,15 @@ class Heartbeat:
 
     def __init__(self, tasktracker: Any, capture: Capture) -> None:
         self._tasktracker, self._capture = tasktracker, capture
-        self._attempts: SimpleQueue[Progress] = SimpleQueue()
+        self._attempts: SimpleQueue[ProgressReporter] = SimpleQueue()
         self._lock = threading.Lock()
         threading.Thread(target=self._run, name="heartbeat", daemon=True).start()
 
-    def begin(self, progress: Progress) -> None:
+    def begin(self, progress: ProgressReporter) -> None:
         self._capture.begin_attempt()
         self._attempts.put(progress)
 
-    def end(self, progress: Progress) -> str:
+    def end(self, progress: ProgressReporter) -> str:
         """Return what the attempt printed after its last beat."""
         with self._lock:
             progress.over.set()
@@ -80,7 +80,7 @@ class Heartbeat:
         finally:  # the TaskTracker is gone, and with it all use for this slot
             _die()
 
-    def _follow(self, progress: Progress) -> None:
+    def _follow(self, progress: ProgressReporter) -> None:
         if not progress.over.is_set():
             time.sleep(_FIRST_BEAT)  # waking for each short attempt would cost it a millisecond
         stop = False

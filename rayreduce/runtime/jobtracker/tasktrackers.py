@@ -27,7 +27,7 @@ _QUIET_SECONDS = 5  # between the reports of a node that has no job
 _LONGEST_REST = 30  # for a node whose TaskTracker does not start
 
 
-class Fleet:
+class TaskTrackers:
     def __init__(
         self,
         local: bool,
