@@ -184,6 +184,7 @@ class Referee:
     def check_finish(self, status, attempts):
         job = self.jobs[status.id]
         assert job.status is None
+        assert "could not go on" not in (status.error or ""), status.error
         job.status = status
         for attempt in [attempt for attempt in self.holding if attempt.job == status.id]:
             assert attempt in self.killed
