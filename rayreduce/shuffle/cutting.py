@@ -93,7 +93,7 @@ def _joins_cleanly(kind: pa.DataType) -> bool:
     """Whether rows of this type keep no trace of their neighbours, as a dictionary's do."""
     types = pa.types
     if types.is_struct(kind) or isinstance(
-        kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType
+        kind, pa.ListType | pa.MapType | pa.LargeListType | pa.FixedSizeListType
     ):
         return all(_joins_cleanly(kind.field(n).type) for n in range(kind.num_fields))
     return not (

@@ -31,6 +31,7 @@ def test_a_forked_child_leaves_its_parents_job_alone(runner, numbers, output, ga
     assert passes(FORK, numbers, output, gate, RUNNER=runner) == ""
 
 
+@pytest.mark.long
 def test_a_forked_child_leaves_its_parents_cluster_alone(tmp_path, numbers, output, gate):
     with Cluster(tmp_path, nodes=1) as cluster:
         assert passes(FORK, numbers, output, gate, RUNNER="ray", **cluster.environ) == ""
@@ -67,6 +68,7 @@ def test_a_signal_cancels_and_then_ends_the_driver(runner, numbers, output, gate
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.long
 def test_a_signal_cancels_and_then_ends_a_command(runner, tmp_path, numbers, output, gate, number):
     (tmp_path / "held.py").write_text(
         "from pathlib import Path\nfrom gates import Gate\nfrom tallies import tally\n"

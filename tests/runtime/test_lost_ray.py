@@ -48,6 +48,7 @@ def test_a_dead_local_ray_fails_its_job_and_is_replaced(numbers, output, gate, n
 
 
 @pytest.mark.parametrize("name", ["raylet", "gcs_server"])
+@pytest.mark.long
 def test_a_local_ray_that_dies_idle_is_let_go(numbers, output, gate, name):
     script = f"""
     from clusters import wait_until
@@ -59,6 +60,7 @@ def test_a_local_ray_that_dies_idle_is_let_go(numbers, output, gate, name):
     assert passes(KILL + textwrap.dedent(script), numbers, output, gate) == ""
 
 
+@pytest.mark.long
 def test_a_frozen_tracker_is_restarted(numbers, output, gate):
     script = """
     with pytest.raises(rr.RayReduceError, match="not answered the request to cancel"):
@@ -73,6 +75,7 @@ def test_a_frozen_tracker_is_restarted(numbers, output, gate):
     assert "has not answered for" in errors and "being restarted" in errors
 
 
+@pytest.mark.long
 def test_a_frozen_tracker_does_not_keep_its_driver_from_leaving(numbers, output, gate):
     errors = passes(FROZEN, numbers, output, gate)
     assert "not answered the request to cancel" in errors and "Traceback" not in errors
@@ -112,6 +115,7 @@ def other_tracker(protocol, running=()):
 
 
 @pytest.mark.parametrize("protocol", [None, PROTOCOL - 1])
+@pytest.mark.long
 def test_an_idle_tracker_of_an_older_release_is_replaced(tmp_path, numbers, output, protocol):
     with Cluster(tmp_path, nodes=1):
         other_tracker(protocol)
@@ -123,6 +127,7 @@ def test_an_idle_tracker_of_an_older_release_is_replaced(tmp_path, numbers, outp
     ("protocol", "running", "said"),
     [(None, ["job-7"], "older .* still running job-7[.]"), (PROTOCOL + 1, [], "newer rayreduce")],
 )
+@pytest.mark.long
 def test_a_busy_or_newer_tracker_is_left_alone(tmp_path, numbers, output, protocol, running, said):
     with Cluster(tmp_path, nodes=1):
         other = other_tracker(protocol, running)
@@ -132,6 +137,7 @@ def test_a_busy_or_newer_tracker_is_left_alone(tmp_path, numbers, output, protoc
     assert not output.exists() and not list(tmp_path.glob(".rayreduce*"))
 
 
+@pytest.mark.long
 def test_a_tracker_whose_module_is_gone_can_still_be_called(tmp_path, caplog, monkeypatch):
     (tmp_path / "released.py").write_text("class Old:\n    def status(self, job): return job\n")
     script = f"""

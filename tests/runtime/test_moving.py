@@ -39,7 +39,7 @@ def pipeline(hook=tuple):
 
 
 def test_a_pipeline_moves_at_its_first_large_stage(source, output, tmp_path):
-    known = len(rr.Client().jobs())
+    known = {job.id for job in rr.Client().jobs()}
     handle = pipeline().submit(source, output, profile=True)
     result = handle.result()
     assert sorted(result.records()) == sorted((str(key), "2000") for key in range(50))
@@ -50,7 +50,7 @@ def test_a_pipeline_moves_at_its_first_large_stage(source, output, tmp_path):
         line.function.split(".")[-1] for line in result.status.profile
     }
 
-    (recorded,) = rr.Client().jobs()[known:]
+    (recorded,) = (job for job in rr.Client().jobs() if job.id not in known)
     assert (recorded.id, recorded.state) == (handle.id, "succeeded")
     assert recorded.counters == result.counters == handle.status().counters
     history = rr.Client().history(handle.id)
@@ -113,6 +113,7 @@ def test_a_job_whose_ray_will_not_start_fails_cleanly(source, output, monkeypatc
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.long
 def test_a_signal_reaches_a_job_that_has_moved(numbers, output, gate, number):
     script = """
     expand = rr.Job(lambda _, line: [(n, f"{line}{n:099}") for n in range(2000)])
@@ -129,6 +130,7 @@ def test_a_signal_reaches_a_job_that_has_moved(numbers, output, gate, number):
 @pytest.mark.parametrize(
     "settings", ["", "reducers=2", "split_size=400"], ids=["tiny", "reducers", "maps"]
 )
+@pytest.mark.long
 def test_the_input_is_found_once(numbers, output, gate, settings):
     script = f"""
     class Counted(rr.TextInput):

@@ -42,6 +42,7 @@ def test_the_embedded_rays_folders_are_private(numbers, output, gate, tmp_path):
 
 
 @pytest.mark.parametrize("given_to", ["nobody", "head", "worker"])
+@pytest.mark.long
 def test_a_clusters_spill_files_are_hidden(tmp_path, given_to):
     (spills := tmp_path / "spills").mkdir()
     spills.chmod(0o777)
@@ -85,6 +86,7 @@ def test_the_temporary_folder_is_rays(monkeypatch):
         assert ray_internals.temp_folder() == ray._common.utils.get_default_system_temp_dir()
 
 
+@pytest.mark.long
 def test_a_driver_finds_its_cluster_and_asks_about_it(tmp_path, monkeypatch):
     (code := tmp_path / "code").mkdir()
     (code / "module.py").touch()
