@@ -192,10 +192,11 @@ def test_a_huge_result_is_streamed(url):
         assert next(iter(next(batches)))[1]["n"] == 1
 
 
-def test_a_job_keeps_the_password_out_of_its_records_and_history(url, tmp_path):
+def test_a_job_keeps_the_password_out_of_its_records_and_history(url, tmp_path, monkeypatch):
     def mapper(_, row):
         yield rr.context().input_file, 1
 
+    monkeypatch.setenv("RAYREDUCE_HOME", str(tmp_path / "home"))
     job = rr.Job(
         input_format=rr.SqlInput("SELECT * FROM things", "id"),
         mapper=mapper,
@@ -205,8 +206,8 @@ def test_a_job_keeps_the_password_out_of_its_records_and_history(url, tmp_path):
     result = job.run(url, tmp_path / "out", runner="inline")
     assert list(result.records()) == [(url.replace(f":{SPELT}", ""), "200")]
     assert result.counters["job"]["maps"] == 3
-    kept = [path for path in Path(os.environ["RAYREDUCE_HOME"]).rglob("*") if path.is_file()]
-    assert not any(b"s3cret" in path.read_bytes() for path in kept)
+    kept = [path for path in (tmp_path / "home").rglob("*") if path.is_file()]
+    assert kept and not any(b"s3cret" in path.read_bytes() for path in kept)
 
 
 @pytest.mark.system
