@@ -3,7 +3,10 @@
 import atexit
 import gc
 import logging
+import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
@@ -13,6 +16,7 @@ def init(address: str, **options: Any) -> None:
     import ray
 
     with (
+        _outliving_the_raylet() if address == "local" else nullcontext(),
         # Under `uv run`, Ray would upload the working directory and build each worker a new venv.
         patch("ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
         # It would answer SIGTERM with a native stack trace.
@@ -21,6 +25,17 @@ def init(address: str, **options: Any) -> None:
         patch("ray._private.worker.listen_error_messages", lambda *_: None),
     ):
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
+
+
+@contextmanager
+def _outliving_the_raylet() -> Iterator[None]:
+    """Ray ends a process that cannot reach a dead raylet. Unless it is told the raylet's id, it
+    takes any child of process 1 for an orphan of one, as a driver in a container would be."""
+    os.environ["RAY_RAYLET_PID"] = str(os.getpid())  # the raylet sets its own for its workers
+    try:
+        yield
+    finally:
+        del os.environ["RAY_RAYLET_PID"]
 
 
 def join(address: str, *, on_loopback: bool) -> None:

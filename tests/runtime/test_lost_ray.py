@@ -1,6 +1,8 @@
 """A driver whose local Ray dies, or whose JobTracker freezes or is of another release."""
 
 import logging
+import subprocess
+import sys
 import textwrap
 
 import pytest
@@ -45,6 +47,21 @@ def test_a_dead_local_ray_fails_its_job_and_is_replaced(numbers, output, gate, n
     assert_right(tally().run(numbers, output, runner="ray"))
     """
     assert passes(KILL + textwrap.dedent(script), numbers, output, gate) == ""
+
+
+@pytest.mark.cluster
+def test_a_driver_in_a_container_outlives_its_raylet(numbers, output):
+    script = f"""if True:
+    import psutil, rayreduce as rr
+    rr.Job().run("{numbers}", "{output}", runner="ray")
+    (raylet,) = (p for p in psutil.Process().children() if p.name() == "raylet")
+    raylet.kill(), raylet.wait()
+    rr.Job().run("{numbers}", "{output}", runner="ray", overwrite=True)
+    """
+    container = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    subprocess.run(
+        [*container, "sh", "-c", '"$@" || exit', "init", sys.executable, "-c", script], check=True
+    )
 
 
 @pytest.mark.parametrize("name", ["raylet", "gcs_server"])
