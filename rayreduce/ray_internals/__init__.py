@@ -38,6 +38,11 @@ def free_resources() -> dict[str, dict[str, float]]:
     return dict(_private().state.available_resources_per_node())
 
 
+def draining_nodes() -> set[str]:
+    """Those that have had notice: from the autoscaler, `ray drain-node`, or SIGTERM."""
+    return set(_private().state.state.get_draining_nodes())
+
+
 def has_left(driver: str) -> bool:
     """Whether the Ray job of that id has ended."""
     jobs = _private().worker.global_worker.gcs_client.get_all_job_info(
