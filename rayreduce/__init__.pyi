@@ -43,6 +43,8 @@ from .spec.aggregators import Max as Max
 from .spec.aggregators import Mean as Mean
 from .spec.aggregators import Min as Min
 from .spec.aggregators import Sum as Sum
+from .spec.broadcast import Broadcast as Broadcast
+from .spec.broadcast import broadcast as broadcast
 from .spec.job import Input as Input
 from .spec.partitioners import HashPartitioner as HashPartitioner
 from .spec.partitioners import RangePartitioner as RangePartitioner

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from rayreduce.errors import JobCancelled, RayReduceError, shown
 
@@ -32,6 +32,16 @@ class Counter:
         self.value += amount
 
 
+class Supplies(Protocol):
+    """How a runner gives a task what the job's code refers to, by name."""
+
+    def reference(self, name: str) -> Any:
+        """An ObjectRef."""
+
+    def snapshot(self, name: str) -> Any:
+        """The bytes of a broadcast value, or None if the job was not given it."""
+
+
 class TaskContext:
     """One attempt's identity, counters and signs of life.
 
@@ -49,6 +59,7 @@ class TaskContext:
         """The job's `task_memory`."""
         self.files: Mapping[str, str] = {}
         """The local path of each of the job's `files`, by name."""
+        self.supplies: Supplies | None = None
         self.input_file: str | None = None
         self.split: Any = None
         """The InputSplit that the current record came from."""

@@ -32,6 +32,10 @@ class JobCancelled(JobFailed):
     """A job was stopped on request."""
 
 
+class LoadFailed(Exception):
+    """A broadcast's `load` raised. It is no record's fault, and another attempt may do better."""
+
+
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 200
 

@@ -10,6 +10,7 @@ from rayreduce.api.result import JobResult
 from rayreduce.api.running import Running
 from rayreduce.errors import JobCancelled, JobFailed, RayReduceError
 from rayreduce.scheduler.status import AttemptId, AttemptRecord, JobStatus
+from rayreduce.spec import layout
 from rayreduce.spec.work import Submission
 from rayreduce.terminal import tell
 
@@ -23,7 +24,10 @@ class JobHandle:
         self, job: Running, submission: Submission | None = None, *, detached: bool = False
     ) -> None:
         self.id = job.id
-        self._running, self._submission, self._detached = job, submission, detached
+        self._running, self._detached = job, detached
+        self._package = (
+            layout.only(submission.package, layout.CODE, layout.BARE) if submission else None
+        )
         self._process = os.getpid()
 
     @property
@@ -64,7 +68,7 @@ class JobHandle:
                     except RayReduceError as error:
                         tell(str(error))
                 raise
-        return _result(status, self._submission)
+        return _result(status, self._package)
 
     def cancel(self) -> None:
         """Stop the job and wait for its clean-up. One whose last commit has begun succeeds.
@@ -82,10 +86,10 @@ class JobHandle:
 
         status = yield from asyncio.shield(asyncio.wrap_future(self._job.outcome)).__await__()
         stopping.wait_if_dying()
-        return _result(status, self._submission)
+        return _result(status, self._package)
 
 
-def _result(status: JobStatus, submission: Submission | None) -> JobResult:
+def _result(status: JobStatus, package: bytes | None) -> JobResult:
     if status.state == "succeeded":
-        return JobResult(status, submission)
+        return JobResult(status, package)
     raise (JobCancelled if status.state == "cancelled" else JobFailed)(status.error)

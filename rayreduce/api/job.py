@@ -74,7 +74,9 @@ class Runnable(ABC):
     ) -> JobHandle:
         """Start, as `run` does, and return at once. A detached job outlives this process."""
         runner = "ray" if detach and runner == "auto" else runner
-        submission, runner = self._prepare(input, output, overwrite, runner, address, profile)
+        submission, runner = self._prepare(
+            input, output, overwrite, runner, address, profile, detach
+        )
         if runner == "ray":
             return starting.on_ray(submission, address, detach)
         if detach:
@@ -109,6 +111,7 @@ class Runnable(ABC):
         runner: Runner,
         address: str | None,
         profile: bool,
+        detach: bool = False,
     ) -> tuple[Submission, Runner]:
         """The submission and its runner, which is still "auto" if the job may be tiny."""
         if runner not in ("auto", "ray", "inline"):
@@ -117,13 +120,16 @@ class Runnable(ABC):
         program = Program(_new_id(), self.jobs, sources, absolute(output), overwrite)
         if address:
             session.connect(address)  # before any rrfs:// location is looked up
-        submission = replace(self._submission(program), profile=profile)
+        submission = replace(self._submission(program, detach), profile=profile)
         if runner == "inline" and submission.runtime_env:
             raise RayReduceError('A runtime_env needs Ray. Use runner="ray", or leave it out.')
         if runner == "inline" or has_cluster():
             return submission, "inline" if runner == "inline" else "ray"
         may_be_inline = runner == "auto" and not submission.runtime_env
-        may_be_inline &= all((job.reducers or 0) <= 1 for job in self.jobs)
+        may_be_inline &= not any(
+            (job.reducers or 0) > 1 or job.map_resources or job.reduce_resources
+            for job in self.jobs
+        )
         try:
             check_output(program)  # plain mistakes need not wait for Ray to start
             if may_be_inline:
@@ -134,19 +140,21 @@ class Runnable(ABC):
         except (ConnectionError, PermissionError) as error:
             raise RayReduceError(str(error)) from error
 
-    def _submission(self, program: Program) -> Submission:
+    def _submission(self, program: Program, detach: bool = False) -> Submission:
         environments = [dict(job.runtime_env) for job in self.jobs if job.runtime_env]
         if any(each != environments[0] for each in environments):
             raise RayReduceError("A pipeline's jobs share their slots: give them one runtime_env.")
         roles: list[object] = [source.route.mapper for source in program.sources]
         roles += (role for job in self.jobs for role in (job.mapper, job.combiner, job.reducer))
+        package, references = pack(program, detached=detach)
         return Submission(
             id=program.id,
             name=self.title,
             inputs=tuple(source.title for source in program.sources),
             output=shown(program.output),
             stages=tuple(job.settings() for job in program.jobs),
-            package=pack(program),
+            package=package,
+            references=references,
             runtime_env=environments[0] if environments else None,
             secrets=tuple(set(_command_secrets(roles))),
         )

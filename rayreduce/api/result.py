@@ -13,7 +13,6 @@ from rayreduce.history.diagnosis import Finding, diagnose
 from rayreduce.records.batch import Batch
 from rayreduce.records.tables import to_record_batch
 from rayreduce.scheduler.status import HotLine, JobStatus, KeyLoad, PartitionLoad, StageStatus
-from rayreduce.spec.work import Submission
 from rayreduce.tasks.inputs import find_output
 from rayreduce.tasks.package import bare_program, classes_of, opened
 from rayreduce.tasks.reading import BadRecords, read_splits
@@ -22,9 +21,9 @@ from rayreduce.tasks.reading import BadRecords, read_splits
 class JobResult:
     """A job's figures, and its output. It can be the input of the next job."""
 
-    def __init__(self, status: JobStatus, submission: Submission | None = None) -> None:
+    def __init__(self, status: JobStatus, package: bytes | None = None) -> None:
         self.status = status
-        self._submission = submission
+        self._package = package
 
     def __repr__(self) -> str:
         return f"<JobResult {self.id}: {self.status.name} wrote {self.output}>"
@@ -80,7 +79,7 @@ class JobResult:
 
     def location(self) -> str:
         """The output, with the password and the options that `output` does not show."""
-        return bare_program(self._submission.package).output if self._submission else self.output
+        return bare_program(self._package).output if self._package else self.output
 
     def input_format(self) -> InputFormat:
         """The format that reads the output back."""
@@ -94,15 +93,15 @@ class JobResult:
 
     def _ask_output_format(self, method: str) -> Any:
         """What an optional method of the last stage's output format returns, or else None."""
-        if not self._submission:
+        if not self._package:
             return None
         last = len(self.stages) - 1
-        with opened(self._submission.package, last, TaskContext()) as program:
+        with opened(self._package, last, TaskContext()) as program:
             return getattr(program.stage(last).output_format, method, lambda: None)()
 
     def classes(self) -> tuple[type, ...]:
         """The job's own classes, which the next job needs in order to unpickle their instances."""
-        return classes_of(self._submission.package) if self._submission else ()
+        return classes_of(self._package) if self._package else ()
 
     def records(self) -> Iterator[tuple[Any, Any]]:
         """The output's pairs, part by part, as its format reads them: strings for text."""

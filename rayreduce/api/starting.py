@@ -68,6 +68,8 @@ def _owned(job: Running, submission: Submission) -> JobHandle:
     handle = JobHandle(job, submission)
     stopping.add(job.id, handle.cancel)
     job.outcome.add_done_callback(lambda _: stopping.remove(job.id))
+    references = submission.references
+    job.outcome.add_done_callback(lambda _: references.clear())
     return handle
 
 

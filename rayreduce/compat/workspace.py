@@ -52,7 +52,7 @@ def workspace(layout: Layout) -> Iterator[Workspace]:
             link = Path(space.folder, layout.paths.get(name, name))
             link.parent.mkdir(parents=True, exist_ok=True)
             if os.path.isfile(path):  # the job's own copy, which a shell may be asked to run
-                os.chmod(path, 0o755)
+                os.chmod(path, 0o555)
             link.symlink_to(_unpacked(name, path) if name in layout.archives else path)
         yield space
 

@@ -22,7 +22,11 @@ class JobSetup:
 
     id: str
     package: Any = field(repr=False)
-    """Bytes, or a reference to them."""
+    """Bytes, or a reference to those that each node must unpack."""
+    bare: bytes = field(repr=False)
+    """Enough of it for an abort."""
+    owner: str
+    """Its driver. Only jobs of one driver share slots."""
     runtime_env: dict[str, Any]
     environment: DriverEnvironment | None
     paths: SharedPaths | None
@@ -63,6 +67,14 @@ class OpenJob:
 
 
 @dataclass(frozen=True, slots=True)
+class Supply:
+    """The job's broadcasts and other ObjectRefs, by name. Its driver owns them."""
+
+    job: str
+    references: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
 class RunAttempt:
     launch: commands.Launch
     """Without its `shared` and `inputs`."""
@@ -92,7 +104,9 @@ class CloseJob:
     job: str
 
 
-Instruction = OpenJob | RunAttempt | commands.Kill | Serve | SendAhead | commands.Release | CloseJob
+Instruction = (
+    OpenJob | Supply | RunAttempt | commands.Kill | Serve | SendAhead | commands.Release | CloseJob
+)
 
 # From a TaskTracker.
 
@@ -126,7 +140,7 @@ def job_of(message: Instruction | Report) -> str:
     match message:
         case OpenJob():
             return message.setup.id
-        case CloseJob() | JobOpened() | events.JobBroke():
+        case Supply() | CloseJob() | JobOpened() | events.JobBroke():
             return message.job
         case RunAttempt():
             return message.launch.attempt.job

@@ -10,7 +10,7 @@ from rayreduce.spec.work import Submission
 
 TRACKER_NAME = "JobTracker"
 
-PROTOCOL = 2
+PROTOCOL = 3
 """Raised whenever drivers, trackers and slots of two releases could not work together."""
 
 
@@ -28,3 +28,5 @@ class JobRequest:
     """The driver's, on a Ray of its own. A cluster's jobs are recorded in the head's."""
     checkpoint: Checkpoint | None = None
     """How far the job had come in the driver, if it began there."""
+    owner: str = ""
+    """The id of the Ray job that submitted it, detached or not."""

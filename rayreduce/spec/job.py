@@ -13,7 +13,8 @@ from rayreduce.formats.protocols import InputFormat, OutputFormat
 from rayreduce.fs.uris import absolute
 from rayreduce.sizes import MiB, format_size, parse_size
 from rayreduce.spec.aggregators import Aggregator, Count, Mean
-from rayreduce.spec.partitioners import Partitioner
+from rayreduce.spec.partitioners import Partitioner, RangePartitioner
+from rayreduce.spec.resources import describe, parse_resources
 from rayreduce.spec.roles import Transform, takes_batches
 from rayreduce.spec.work import StageSettings
 
@@ -23,6 +24,7 @@ Location = str | os.PathLike[str]
 MAX_REDUCERS = 100_000  # part names have five digits, so that they sort in order
 DEFAULT_TASK_MEMORY = 512 * MiB
 _ROLES = ("mapper", "combiner", "reducer")
+_RESOURCES = ("map_resources", "reduce_resources")
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class JobSpec:
     sort_values: bool | Callable[[Any], Any] | None = False
     split_size: int | str | None = None
     task_memory: int | str | None = None
+    map_resources: Mapping[str, float | str] | None = None
+    reduce_resources: Mapping[str, float | str] | None = None
     max_attempts: int = 4
     task_timeout: float = 600
     max_bad_records: int | float = 0
@@ -73,6 +77,9 @@ class JobSpec:
         for size in ("split_size", "task_memory"):
             if getattr(self, size) is not None:
                 object.__setattr__(self, size, parse_size(getattr(self, size), size))
+        for needs in _RESOURCES:
+            if getattr(self, needs) is not None:
+                object.__setattr__(self, needs, parse_resources(getattr(self, needs), needs))
         object.__setattr__(self, "files", _named_files(self.files))
 
     def _check_roles(self) -> None:
@@ -94,7 +101,8 @@ class JobSpec:
                 f"rr.{self.reducer!r} would count the combiner's output, not the mapper's. "
                 "Leave out the combiner: it combines by itself."
             )
-        for needless in ("reducer", "combiner", "sort_values") if self.reducers == 0 else ():
+        reduce_side = ("reducer", "combiner", "sort_values", "reduce_resources")
+        for needless in reduce_side if self.reducers == 0 else ():
             if getattr(self, needless):
                 raise RayReduceError(
                     f"reducers=0 makes the job map-only, so its {needless} would be ignored. "
@@ -133,6 +141,8 @@ class JobSpec:
             combines=self.combiner is not None or isinstance(self.reducer, Aggregator),
             own_roles=tuple(role for role in _ROLES if _is_users(getattr(self, role))),
             shown=self._shown(),
+            samples=isinstance(self.partitioner, RangePartitioner),
+            **{needs: getattr(self, needs) or {} for needs in _RESOURCES},
         )
 
     def _shown(self) -> dict[str, str]:
@@ -144,6 +154,9 @@ class JobSpec:
         }
         if self.split_size:
             shown["split_size"] = format_size(int(self.split_size))
+        for name in _RESOURCES:
+            if needs := getattr(self, name):
+                shown[name] = describe(needs)
         for name in ("files", "runtime_env"):
             if named := getattr(self, name):
                 shown[name] = ", ".join(map(str, named))

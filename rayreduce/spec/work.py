@@ -28,6 +28,11 @@ class StageSettings:
     """Which of "mapper", "combiner" and "reducer" are the user's own Python code."""
     shown: dict[str, str] = field(default_factory=dict, hash=False)
     """The other settings that were given, as the history shows them."""
+    map_resources: dict[str, float] = field(default_factory=dict, hash=False)
+    """What one attempt needs. Empty means one CPU."""
+    reduce_resources: dict[str, float] = field(default_factory=dict, hash=False)
+    samples: bool = False
+    """Whether its plan may run the mapper, to sample keys."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,8 @@ class Submission:
     """Whether it goes into the job history, as all but `job.apply` do."""
     secrets: tuple[str, ...] = field(default=(), repr=False)
     """Those in the environments of its piped commands, which the history must hide."""
+    references: dict[str, Any] = field(default_factory=dict, repr=False)
+    """By name, what its code refers to. Only the driver has these, and only until the job ends."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,13 +4,10 @@ import io
 import os
 import pickle
 import shutil
-import tempfile
-import weakref
 import zipfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from functools import lru_cache
-from typing import Any
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any, NamedTuple
 
 from rayreduce.context import TaskContext
 from rayreduce.errors import RayReduceError
@@ -18,30 +15,58 @@ from rayreduce.formats.streams import open_raw
 from rayreduce.fs.listing import Entry, children, stat
 from rayreduce.fs.uris import is_local
 from rayreduce.sizes import GiB, format_size
+from rayreduce.spec import broadcast, layout, references
 from rayreduce.spec.program import Program
+from rayreduce.spec.snapshot import Snapshot
 from rayreduce.tasks.code import capture, restored
+from rayreduce.tasks.files import JobFiles
 from rayreduce.tasks.pickling import loaded
 
 MAX_FILES_BYTES = 2 * GiB
 
 
-def pack(program: Program) -> bytes:
+class Packed(NamedTuple):
+    package: bytes
+    references: dict[str, Any]
+    """What the code refers to and the package lacks, by name."""
+
+
+def pack(program: Program, *, detached: bool = False) -> Packed:
+    """A detached job outlives its driver, so its package holds its broadcasts too."""
     files = {
-        f"{stage}/{name}": entry
+        f"{layout.FILES}{stage}/{name}": entry
         for stage, job in enumerate(program.jobs)
         for name, entry in _expand(job.files)
     }
-    if (size := sum(entry.size for entry in files.values())) > MAX_FILES_BYTES:
+    with references.collected() as referents:
+        code = pickle.dumps(capture(program))
+    snapshots = _snapshots(referents) if detached else {}
+    size = sum(entry.size for entry in files.values()) + sum(map(len, snapshots.values()))
+    if size > MAX_FILES_BYTES:
+        what = "files and, as it is detached, its broadcasts" if snapshots else "files"
         raise RayReduceError(
-            f"The job's files hold {format_size(size)}, and the limit is "
+            f"The job's {what} hold {format_size(size)}, and the limit is "
             f"{format_size(MAX_FILES_BYTES)}. Open such data from a shared path, or join it."
         )
     with zipfile.ZipFile(package := io.BytesIO(), "w") as archive:
-        archive.writestr("code", pickle.dumps(capture(program)))
-        archive.writestr("bare", pickle.dumps(Program(program.id, (), (), program.output)))
+        archive.writestr(layout.CODE, code)
+        archive.writestr(layout.BARE, pickle.dumps(Program(program.id, (), (), program.output)))
+        if names := broadcast.held():
+            archive.writestr(layout.HELD, " ".join(names))
         for name, entry in files.items():
-            _add_file(archive, f"files/{name}", entry)
-    return package.getvalue()
+            _add_file(archive, name, entry)
+        for name, data in snapshots.items():
+            archive.writestr(layout.SNAPSHOTS + name, memoryview(data))
+    return Packed(package.getvalue(), {} if detached else referents)
+
+
+def _snapshots(referents: dict[str, Any]) -> dict[str, Any]:
+    if any(map(references.is_object_ref, referents.values())):
+        raise RayReduceError(
+            "A detached job cannot use an ObjectRef, which ends with the process that made it. "
+            "Share the value with rr.broadcast."
+        )
+    return {name: each.data for name, each in referents.items() if isinstance(each, Snapshot)}
 
 
 def _expand(files: Any) -> Iterator[tuple[str, Entry]]:
@@ -66,61 +91,28 @@ def _add_file(archive: zipfile.ZipFile, name: str, entry: Entry) -> None:
 
 def bare_program(package: bytes) -> Program:
     """Only the run's id and output, which can be had even when its code will not load."""
-    program: Program = _read(package, "bare")
+    program: Program = pickle.loads(layout.read(package, layout.BARE))
     return program
 
 
 def classes_of(package: bytes) -> tuple[type, ...]:
     """The user's classes that travelled with a job."""
-    with loaded(_read(package, "code").pickled) as (_, classes):
+    with loaded(_code(package).pickled) as (_, classes):
         return tuple(classes)
 
 
-def _read(package: bytes, name: str) -> Any:
-    with zipfile.ZipFile(io.BytesIO(package)) as archive:
-        return pickle.loads(archive.read(name))
+def _code(package: bytes) -> Any:
+    return pickle.loads(layout.read(package, layout.CODE))
 
 
 @contextmanager
 def opened(package: bytes, stage: int, context: TaskContext) -> Iterator[Program]:
     """The setting of one attempt: a fresh copy of the program, its modules and its files."""
-    with context.active(), restored(_read(package, "code")) as program:
-        context.files = _Files(package, stage, program.jobs[stage].files)
-        context.memory = program.jobs[stage].memory
-        context.tick()
-        yield program
-
-
-class _Files(Mapping[str, str]):
-    """Unpacked on first use, and kept for this process's next attempts."""
-
-    def __init__(self, package: bytes, stage: int, names: Mapping[str, str]) -> None:
-        self._package, self._stage, self._names = package, stage, names
-        self._folder: _Folder | None = None
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __getitem__(self, name: str) -> str:
-        if name not in self._names:
-            raise KeyError(f"{name!r} is not among the job's files: {list(self._names)}")
-        self._folder = self._folder or _unpacked(self._package)
-        return os.path.join(self._folder.name, "files", str(self._stage), name)
-
-
-class _Folder:
-    """A package's files on disk, until the cache and the attempts have let go of them."""
-
-    def __init__(self, package: bytes) -> None:
-        self.name = tempfile.mkdtemp(prefix="rayreduce-files-")
-        weakref.finalize(self, shutil.rmtree, self.name, ignore_errors=True)
-        with zipfile.ZipFile(io.BytesIO(package)) as archive:
-            for member in archive.infolist():
-                if member.filename.startswith("files/"):
-                    os.chmod(archive.extract(member, self.name), member.external_attr >> 16 & 0o755)
-
-
-_unpacked = lru_cache(maxsize=1)(_Folder)
+    broadcast.unload_others(bytes(layout.read(package, layout.HELD)).decode().split())
+    with context.active(), restored(_code(package)) as program:
+        job = program.jobs[stage]
+        with closing(JobFiles(layout.folder_of(package) or "", stage, job.files)) as files:
+            context.files, context.memory = files, job.memory
+            context.tick()
+            yield program
+            files.check()

@@ -26,6 +26,7 @@ from weakref import WeakSet
 import cloudpickle
 
 from rayreduce.errors import RayReduceError, brief
+from rayreduce.spec.references import is_object_ref, reduce_object_ref
 
 _IDENTITY = ("__name__", "__package__", "__path__", "__file__")
 _NOT_COPIED = ("__builtins__", "__loader__", "__spec__")
@@ -84,6 +85,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, CodeType):  # cloudpickle would drop its file name from tracebacks
             return marshal.loads, (marshal.dumps(obj),)
+        if is_object_ref(obj):
+            return reduce_object_ref(obj)
         if isinstance(obj, cached_property):  # it holds a lock
             return cached_property, (obj.func,), {"attrname": vars(obj)["attrname"]}
         if isinstance(obj, FunctionType | type | ModuleType | _CACHED_FUNCTION):

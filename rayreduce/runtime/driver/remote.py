@@ -7,6 +7,7 @@ import time
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import replace
+from pickle import PickleBuffer
 from typing import Any
 
 import ray
@@ -22,20 +23,34 @@ from rayreduce.runtime.request import JobRequest
 from rayreduce.runtime.sharing import SharedPaths
 from rayreduce.scheduler.status import AttemptId, AttemptRecord, Checkpoint, JobStatus
 from rayreduce.session import Session
+from rayreduce.sizes import format_size
+from rayreduce.spec import layout
+from rayreduce.spec.snapshot import Snapshot
 from rayreduce.spec.work import Submission
 from rayreduce.terminal import printable
 
 _CANCEL_SECONDS = 10
 _POLL_SECONDS = 0.5
 
+_storing = threading.Lock()
+
 
 class RemoteJob:
     """A job on Ray. A thread follows it to its end, and shows what it prints on stderr."""
 
-    def __init__(self, tracker: Tracker, job: str, submission: Submission | None = None) -> None:
+    def __init__(
+        self,
+        tracker: Tracker,
+        job: str,
+        submission: Submission | None = None,
+        references: dict[str, Any] | None = None,
+    ) -> None:
         """With its `submission`, it can clean up after an embedded Ray that has gone."""
         self.id = job
-        self._tracker, self._submission = tracker, submission
+        self._tracker, self._references = tracker, references
+        self._submission = submission and replace(
+            submission, package=layout.only(submission.package, layout.BARE)
+        )
         self._outcome: Future[JobStatus] = Future()
         self._cancelled = False
         self._once = threading.Lock()
@@ -84,11 +99,15 @@ class RemoteJob:
 
     def _follow(self) -> None:
         news = News("", (0, 0), None)
+        # They are passed only if there are any, since an older tracker takes none.
+        references, self._references = [self._references] if self._references else [], None
         try:
             if self._tracker.is_of_first_release():
                 news = news._replace(final=self._poll())
             while not news.final:
-                news = self._tracker.call("follow", self.id, news.cursor, self._cancelled)
+                news = self._tracker.call(
+                    "follow", self.id, news.cursor, self._cancelled, *references
+                )
                 if news.printed:
                     with suppress(OSError, ValueError):  # a closed stderr must not end the job
                         print(printable(news.printed), end="", file=sys.stderr, flush=True)
@@ -120,9 +139,12 @@ def submit(
     if not session.embedded:
         tracker.upgrade()
     runtime_env = _uploaded(submission.runtime_env or {})
+    references = _stored(submission.references, session)
+    driver = ray.get_runtime_context().get_job_id()
     request = JobRequest(
-        replace(submission, runtime_env=runtime_env),
-        driver=None if detach or session.embedded else ray.get_runtime_context().get_job_id(),
+        replace(submission, runtime_env=runtime_env, references={}),
+        driver=None if detach or session.embedded else driver,
+        owner=driver,
         environment=DriverEnvironment.here(session.environ, runtime_env)
         if session.embedded
         else None,
@@ -130,7 +152,7 @@ def submit(
         archive=Archive.here() if session.embedded else None,
         checkpoint=checkpoint,
     )
-    job = RemoteJob(tracker, submission.id, submission)
+    job = RemoteJob(tracker, submission.id, submission, references)
     try:
         tracker.call("submit", request)
     except BaseException as error:
@@ -143,6 +165,28 @@ def submit(
             request.paths.remove_marker()
         raise
     return job
+
+
+def _stored(referents: dict[str, Any], session: Session) -> dict[str, Any]:
+    """An ObjectRef for each. A broadcast's value goes into the object store once."""
+    references = {name: it for name, it in referents.items() if isinstance(it, ray.ObjectRef)}
+    for name, snapshot in referents.items():
+        if isinstance(snapshot, Snapshot):
+            with _storing:
+                if not (snapshot.stored and snapshot.stored[0] is session):
+                    snapshot.stored = session, _put(snapshot)
+            references[name] = snapshot.stored[1]
+    return references
+
+
+def _put(snapshot: Snapshot) -> Any:
+    try:
+        return ray.put(PickleBuffer(snapshot.data))
+    except ray.exceptions.RayError as error:
+        size = format_size(len(snapshot.data))
+        raise RayReduceError(f"Ray cannot hold a broadcast of {size}. {error}") from None
+    finally:
+        snapshot.drop_pages()
 
 
 def _uploaded(wanted: dict[str, Any]) -> dict[str, Any]:

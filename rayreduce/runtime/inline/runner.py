@@ -12,6 +12,7 @@ from rayreduce import tasks
 from rayreduce.context import TaskContext
 from rayreduce.runtime.attempt import context_of, perform
 from rayreduce.runtime.clock import now
+from rayreduce.runtime.inline.package import InlinePackage
 from rayreduce.runtime.inline.store import SegmentStore
 from rayreduce.runtime.inline.tee import tee
 from rayreduce.runtime.memory import private_memory
@@ -31,7 +32,7 @@ class InlineJob:
     def __init__(self, submission: Submission) -> None:
         self.id = submission.id
         self.outcome: Future[JobStatus] = Future()
-        self._package, self._profile = submission.package, submission.profile
+        self._package, self._profile = InlinePackage(submission), submission.profile
         self._lock = threading.RLock()
         self._scheduler = Scheduler()
         self._store = SegmentStore()
@@ -48,7 +49,7 @@ class InlineJob:
 
     def run(self) -> JobStatus:
         """A Ctrl-C, or quitting the debugger, cancels the job and is raised after the clean-up."""
-        with closing(self._store):
+        with closing(self._store), closing(self._package):
             while not self.record.final:
                 if not self._launches:  # the scheduler is waiting something out
                     time.sleep(0.01)
@@ -122,7 +123,9 @@ class InlineJob:
         with self._lock:
             ctx.tick()  # once cancelled, its inputs may be gone
             inputs = self._store.inputs(launch)
-        work = perform(launch, self._package, inputs, ctx, profile=self._profile)
+        ctx.supplies = self._package
+        package = self._package.bare if attempt.kind == "abort" else self._package.ready()
+        work = perform(launch, package, inputs, ctx, profile=self._profile)
         stored = []
         try:
             while True:

@@ -94,11 +94,18 @@ class JobTracker:
         if name in self._arriving:
             await self._arriving[name]
 
-    async def follow(self, name: str, cursor: tuple[float, int], cancel: bool) -> News:
+    async def follow(
+        self,
+        name: str,
+        cursor: tuple[float, int],
+        cancel: bool,
+        references: dict[str, Any] | None = None,
+    ) -> News:
         """Wait a while for the job to print or end."""
         position = cursor[1] if cursor[0] == self._began else 0
         job = await self._job(name)
         if isinstance(job, TrackedJob):
+            job.supply(references or {})
             if cancel:
                 await self.cancel(name)
             transcript = job.record.transcript

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import count
+from pickle import PickleBuffer
 from typing import Any
 
 import ray
@@ -23,6 +24,7 @@ from rayreduce.scheduler import commands
 from rayreduce.scheduler.core import Scheduler
 from rayreduce.scheduler.events import AttemptSucceeded
 from rayreduce.scheduler.status import AttemptId, AttemptRecord, JobStatus, Kind
+from rayreduce.spec import layout
 
 _CHECK_SECONDS = 10  # a node that takes longer to look at a job's paths does so before its tasks
 _FIRST_SLOTS = 32
@@ -47,6 +49,7 @@ class TrackedJob:
         """Where each map's segments are."""
         self._tasktrackers = tasktrackers
         self._held_back: deque[tuple[Link, messages.Instruction] | asyncio.Future[None]] = deque()
+        self._references: dict[str, Any] | None = None
         self._versions = count()
         self._inputs: tuple[AttemptId, ...] | None = None
         self._served: dict[Link, messages.Serve] = {}
@@ -55,12 +58,15 @@ class TrackedJob:
 
     @cached_property
     def setup(self) -> messages.JobSetup:
-        """A large package goes to each node once, through the object store."""
+        """A large package, or one with files, goes to each node once, through the object store."""
         request, submission = self.request, self.request.submission
-        is_large = len(submission.package) > INLINE_OBJECT_BYTES // 2
+        package = submission.package
+        is_large = len(package) > INLINE_OBJECT_BYTES // 2 or layout.has_files(package)
         return messages.JobSetup(
             self.id,
-            ray.put(submission.package) if is_large else submission.package,
+            ray.put(PickleBuffer(package)) if is_large else package,
+            layout.only(package, layout.BARE),
+            request.owner or self.id,
             submission.runtime_env or {},
             request.environment,
             request.paths,
@@ -82,10 +88,24 @@ class TrackedJob:
         link = self._tasktrackers.link(node)
         if link.sent.if_new(self.id, "setup", self.setup):
             link.send(messages.OpenJob(self.setup, slots))
+            self._supply(link)
         return link
+
+    def supply(self, references: dict[str, Any]) -> None:
+        """The journal cannot hold these, so after a restart the driver gives them again."""
+        if references and self._references is None:
+            self._references = references
+            for link in self._tasktrackers.links.values():
+                if self.id in link.sent:
+                    self._supply(link)
+
+    def _supply(self, link: Link) -> None:
+        if self._references:
+            link.send(messages.Supply(self.id, self._references))
 
     def close(self) -> None:
         self._held_back.clear()
+        self._references = {}
         for link in self._tasktrackers.links.values():
             if self.id in link.sent:
                 link.sent.forget(self.id)

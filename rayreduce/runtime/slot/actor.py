@@ -18,6 +18,7 @@ from rayreduce.runtime.messages import Assignment, JobSetup, Outcome, Peer
 from rayreduce.runtime.slot.capture import Capture, slot_folder
 from rayreduce.runtime.slot.fetch import Fetcher
 from rayreduce.runtime.slot.heartbeat import Heartbeat, ProgressReporter, kill_children
+from rayreduce.runtime.slot.supplies import supply
 from rayreduce.scheduler import events
 from rayreduce.scheduler.status import AttemptId
 from rayreduce.shuffle.segment import Segment
@@ -67,6 +68,7 @@ class Slot:
         launch = replace(assignment.launch, shared=job.shared)
         attempt, ctx = launch.attempt, context_of(launch)
         progress = ProgressReporter(attempt, ctx)
+        supply(progress, self._tasktracker, job.setup)
         fetcher = Fetcher(
             progress, assignment.segments, self._tasktracker, job.peers, launch.reducers
         )
@@ -74,9 +76,6 @@ class Slot:
         ending: events.AttemptEnded
         self._heartbeat.begin(progress)
         try:
-            if isinstance(job.setup.package, ray.ObjectRef):
-                with progress.waiting():
-                    job.setup = replace(job.setup, package=ray.get(job.setup.package))
             with ExitStack() as stack:
                 if job.setup.environment:
                     stack.enter_context(job.setup.environment.entered())

@@ -27,6 +27,7 @@ from rayreduce.runtime.tasktracker import disk, dispatch
 from rayreduce.runtime.tasktracker.hosted import HostedJob
 from rayreduce.runtime.tasktracker.mailbox import Mailbox, Replaced
 from rayreduce.runtime.tasktracker.outputs import Merging, StageOutput
+from rayreduce.runtime.tasktracker.packages import LocalPackage
 from rayreduce.runtime.tasktracker.peers import Peers
 from rayreduce.runtime.tasktracker.pool import SlotPool
 from rayreduce.runtime.tasktracker.starter import ActorStarter
@@ -123,6 +124,9 @@ class TaskTracker:
             self._report(progress)
         return await self._dispatcher.heartbeat(attempt)
 
+    async def references(self, job: str) -> dict[str, Any]:
+        return await asyncio.shield(self._jobs[job].references)
+
     async def segments(
         self, version: int, reduce: AttemptId, reducers: int
     ) -> tuple[list[Segment], list[AttemptId]]:
@@ -153,6 +157,9 @@ class TaskTracker:
         match instruction:
             case messages.OpenJob():
                 self._open(instruction.setup, instruction.slots)
+            case messages.Supply(job=name):
+                if not self._jobs[name].references.done():
+                    self._jobs[name].references.set_result(instruction.references)
             case messages.RunAttempt():
                 self._run(instruction)
             case commands.Kill():
@@ -173,7 +180,9 @@ class TaskTracker:
             self._busy_since = now()
         if setup.id not in self._jobs:
             pool, output = partial(self._pool, setup.runtime_env), self._new_output
-            self._jobs[setup.id] = HostedJob(setup, self._peers, pool, output)
+            self._jobs[setup.id] = HostedJob(
+                setup, LocalPackage(self._config.node), self._peers, pool, output
+            )
         job = self._jobs[setup.id]
         job.setup, job.unshared = setup, asyncio.ensure_future(self._check_paths(setup))
         if slots:
@@ -198,6 +207,8 @@ class TaskTracker:
 
     def _close(self, name: str) -> None:
         if job := self._jobs.pop(name, None):
+            job.package.remove()
+            job.references.cancel()
             for output in job.outputs.values():
                 output.stop()
                 output.forget_versions()

@@ -11,8 +11,9 @@ from typing import Any
 
 from ray import exceptions
 
+from rayreduce.errors import NO_SPACE
 from rayreduce.runtime.clock import now
-from rayreduce.runtime.messages import Assignment, Outcome, Printed, Report
+from rayreduce.runtime.messages import Assignment, JobSetup, Outcome, Printed, Report
 from rayreduce.runtime.slot.actor import STORE_FULL, MapSlot, ReduceSlot, is_store_full
 from rayreduce.runtime.slot.heartbeat import GRACE
 from rayreduce.runtime.tasktracker import disk
@@ -42,6 +43,11 @@ class RunningAttempt:
     task: asyncio.Task[events.AttemptEnded] = field(init=False)
     slot: SlotHandle | None = None
     stop: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class _NotUnpacked(Exception):
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
 
 
 class Dispatcher:
@@ -146,6 +152,9 @@ class Dispatcher:
                 return None if slot.idle_since else stopped
             self._report(Printed(attempt, unread.text))
             return _cause_of_death(attempt, error, unread.text)
+        except _NotUnpacked as error:
+            pool.release(slot)
+            return events.AttemptFailed(attempt, error.failure)
         except BaseException:
             self._report(Printed(attempt, (await pool.discard(slot)).text))
             raise
@@ -156,15 +165,16 @@ class Dispatcher:
         self, slot: SlotHandle, running: RunningAttempt, assignment: Assignment
     ) -> events.AttemptEnded:
         job, launch, attempt = running.job, running.launch, running.launch.attempt
+        self._report(events.AttemptStarted(attempt, slot.name, now() - running.received))
+        setup = await self._setup_for(running)
         if_new = partial(slot.sent.if_new, attempt.job)
         assignment = assignment._replace(
             launch=replace(launch, shared=b""),
-            setup=if_new("setup", job.setup),
+            setup=if_new("setup", setup),
             shared=if_new("shared", launch.shared),
             peers=if_new("peers", assignment.peers),
         )
         slot.attempts += 1
-        self._report(events.AttemptStarted(attempt, slot.name, now() - running.received))
         outcome: Outcome
         if attempt.kind == Kind.MAP:
             objects, outcome = await _collect(slot.actor.stream.remote(assignment))
@@ -179,6 +189,21 @@ class Dispatcher:
             )
             job.shuffles |= bool(objects)
         return ending
+
+    async def _setup_for(self, running: RunningAttempt) -> JobSetup:
+        """The time for which it waits for the job's files is not the attempt's silence."""
+        setup, attempt = running.job.setup, running.launch.attempt
+        if attempt.kind == Kind.ABORT:
+            return replace(setup, package=setup.bare)
+        unpacking = running.job.package.for_slots(setup)
+        while not unpacking.done():
+            if not (await asyncio.wait([unpacking], timeout=min(_BEAT, setup.task_timeout / 4)))[0]:
+                self._report(events.AttemptProgressed(attempt, status="Getting the job's files"))
+        if error := unpacking.exception():
+            is_full = isinstance(error, OSError) and error.errno in NO_SPACE
+            why = Failure(Cause.ERROR, f"Its node could not unpack the job's files. {error}")
+            raise _NotUnpacked(STORE_FULL if is_full else why)
+        return unpacking.result()
 
 
 async def merge(

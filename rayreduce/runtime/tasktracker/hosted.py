@@ -8,6 +8,7 @@ import ray
 
 from rayreduce.runtime.messages import Holder, JobSetup, Peer
 from rayreduce.runtime.tasktracker.outputs import StageOutput
+from rayreduce.runtime.tasktracker.packages import LocalPackage
 from rayreduce.runtime.tasktracker.peers import Peers
 from rayreduce.runtime.tasktracker.pool import SlotPool
 from rayreduce.scheduler.commands import Launch
@@ -27,11 +28,13 @@ class HostedJob:
     def __init__(
         self,
         setup: JobSetup,
+        package: LocalPackage,
         peers: Peers,
         pool: Callable[[], SlotPool],
         new_output: Callable[[], StageOutput],
     ) -> None:
-        self.setup, self.pool = setup, pool
+        self.setup, self.package, self.pool = setup, package, pool
+        self.references: asyncio.Future[dict[str, Any]] = asyncio.Future()
         self.shared = b""
         self.holders: Any = ()
         self.has_peers = self.shuffles = False

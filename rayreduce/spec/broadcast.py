@@ -1,0 +1,119 @@
+"""Data and models that a driver shares with all its tasks, from one job to the next."""
+
+import gc
+import secrets
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Generic, TypeVar, overload
+
+from rayreduce.context import running_task
+from rayreduce.errors import LoadFailed, RayReduceError, brief
+from rayreduce.spec import references
+from rayreduce.spec.snapshot import Snapshot, restore
+
+T = TypeVar("T")
+
+_UNSET: Any = object()
+_locks: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+_held: set[str] = set()
+"""The names of the broadcasts that this process has made and still holds."""
+_loaded: dict[str, Any] = {}
+"""What each `load` has given in this process."""
+
+around_load: Callable[[], AbstractContextManager[object]] = nullcontext
+"""A slot sets this, so that it keeps what a `load` does to its process."""
+
+
+class Broadcast(Generic[T]):
+    """Made by `rr.broadcast`. A job's functions may refer to it."""
+
+    def __init__(self, name: str, load: Callable[[], T] | None, code: list[Any]) -> None:
+        self._name, self._load, self._code = name, load, code
+        self._snapshot: Snapshot | None = None
+        self._value: T = _UNSET
+        self._lock = _locks.setdefault(name, threading.RLock())  # one for it and all its copies
+        task = running_task()
+        self._supplies = task.supplies if task else None
+
+    @property
+    def value(self) -> T:
+        if self._value is _UNSET:
+            with self._lock:
+                if self._value is _UNSET:
+                    self._value = self._restored() if self._load is None else self._run(self._load)
+        return self._value
+
+    def __repr__(self) -> str:
+        return f"<Broadcast {self._name}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        references.collect(self._name, self._snapshot or self)
+        return Broadcast, (self._name, self._load, self._code)
+
+    def __deepcopy__(self, _: object) -> "Broadcast[T]":
+        return self
+
+    def _restored(self) -> Any:
+        if self._snapshot:
+            return restore(self._snapshot.data, self._code)
+        if (data := self._supplies and self._supplies.snapshot(self._name)) is None:
+            raise RayReduceError(
+                "A broadcast has its value only in the process that made it, and in the tasks of "
+                "jobs whose code refers to it. To send or store the value, use its .value."
+            )
+        return restore(data, self._code)
+
+    def _run(self, load: Callable[[], T]) -> Any:
+        if self._name not in _loaded:
+            try:
+                with around_load():
+                    _loaded[self._name] = load()
+            except Exception as error:
+                if isinstance(error, RayReduceError | MemoryError) or not running_task():
+                    raise
+                frames = error.__traceback__ and error.__traceback__.tb_next
+                told = "".join(traceback.format_exception(type(error), error, frames))
+                raise LoadFailed(f"A broadcast could not be loaded.\n{told.rstrip()}") from error
+        return _loaded[self._name]
+
+
+@overload
+def broadcast(value: T) -> Broadcast[T]: ...
+@overload
+def broadcast(*, load: Callable[[], T]) -> Broadcast[T]: ...
+def broadcast(value: Any = _UNSET, *, load: Callable[[], Any] | None = None) -> Broadcast[Any]:
+    """Share a value as it is now, or what `load()` returns. Any task reads it as `.value`.
+
+    A value crosses to each node once, and its NumPy and Arrow data is shared there, read-only.
+    `load` runs once in each slot. Both last across jobs while this process holds the broadcast.
+    """
+    if (value is _UNSET) == (load is None):
+        raise RayReduceError("rr.broadcast takes either a value or load=function.")
+    if load is not None and not callable(load):
+        raise RayReduceError(f"load must be a function without arguments, not {brief(load)}.")
+    snapshot = Snapshot(value) if load is None else None
+    made: Broadcast[Any] = Broadcast(secrets.token_hex(8), load, snapshot.code if snapshot else [])
+    made._snapshot = snapshot
+    _held.add(made._name)
+    weakref.finalize(made, _let_go, made._name)
+    return made
+
+
+def held() -> frozenset[str]:
+    return frozenset(_held)
+
+
+def unload_others(names: Collection[str]) -> None:
+    """In a slot: drop what was loaded for broadcasts that the driver has let go of."""
+    if unwanted := set(_loaded).difference(names, _held):
+        for name in unwanted:
+            _loaded.pop(name, None)
+        gc.collect()  # a model is usually in a cycle, and the next may need its room
+
+
+def _let_go(name: str) -> None:
+    _held.discard(name)
+    _loaded.pop(name, None)

@@ -1,0 +1,86 @@
+"""How a job's package is laid out, and unpacked on a node. It opens none of the user's code.
+
+A package is a zip file. Unpacked, it is a read-only folder that the node's attempts share, and a
+small zip file that names the folder.
+"""
+
+import io
+import mmap
+import os
+import shutil
+import time
+import zipfile
+from contextlib import suppress
+from typing import IO
+
+CODE = "code"
+BARE = "bare"
+"""The run's id and output."""
+HELD = "held"
+"""The names of the broadcasts that the driver holds."""
+FILES = "files/"
+SNAPSHOTS = "snapshots/"
+"""The broadcast values of a detached job, which cannot ask its driver for them."""
+_FOLDER = "folder"
+
+
+def has_files(package: bytes) -> bool:
+    with zipfile.ZipFile(io.BytesIO(package)) as archive:
+        return any(name.startswith((FILES, SNAPSHOTS)) for name in archive.namelist())
+
+
+def unpack(package: IO[bytes], folder: str) -> bytes:
+    """Return what stands for the package on this node."""
+    os.makedirs(folder, 0o700, exist_ok=True)
+    earlier = int(time.time()) - 2  # so that even a write in this second shows
+    with zipfile.ZipFile(package) as archive:
+        for member in archive.infolist():
+            path = archive.extract(member, folder)
+            if not member.is_dir():
+                os.chmod(path, member.external_attr >> 16 & 0o555 | 0o400)
+                os.utime(path, (earlier, earlier))
+    return _zipped({_FOLDER: os.fsencode(folder)})
+
+
+def is_unchanged(path: str, folder: str) -> bool:
+    """Whether a file is as it was when it was unpacked into `folder`."""
+    unpacked_at = os.path.getmtime(os.path.join(folder, BARE))
+    return os.path.exists(path) and os.path.getmtime(path) == unpacked_at
+
+
+def remove(folder: str) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def only(package: bytes, *names: str) -> bytes:
+    with zipfile.ZipFile(io.BytesIO(package)) as archive:
+        if archive.namelist() == list(names):
+            return package
+        return _zipped({name: archive.read(name) for name in names})
+
+
+def read(package: bytes, name: str) -> bytes | mmap.mmap:
+    if (found := mapped(package, name)) is not None:
+        return found
+    with zipfile.ZipFile(io.BytesIO(package)) as archive:
+        return archive.read(name) if name in archive.namelist() else b""
+
+
+def mapped(package: bytes, name: str) -> mmap.mmap | None:
+    """None unless the package is unpacked and has that member."""
+    if folder := folder_of(package):
+        with suppress(FileNotFoundError, ValueError), open(os.path.join(folder, name)) as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return None
+
+
+def folder_of(package: bytes) -> str | None:
+    with zipfile.ZipFile(io.BytesIO(package)) as archive:
+        return os.fsdecode(archive.read(_FOLDER)) if _FOLDER in archive.namelist() else None
+
+
+def _zipped(members: dict[str, bytes]) -> bytes:
+    with zipfile.ZipFile(package := io.BytesIO(), "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return package.getvalue()

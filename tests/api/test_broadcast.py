@@ -1,0 +1,145 @@
+import gc
+import os
+import pickle
+import threading
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from clusters import wait_until
+
+import rayreduce as rr
+
+
+def values(job, source, output, runner):
+    return [value for _, value in job.run(source, output, runner=runner).records()]
+
+
+def over_lines(mapper, **settings):
+    """A map for each line."""
+    formats = {"input_format": rr.NLineInput(1), "output_format": rr.RecordOutput()}
+    return rr.Job(mapper, reducers=0, **formats, **settings)
+
+
+@pytest.fixture
+def lines(tmp_path):
+    (tmp_path / "in").write_text("0\n1\n2\n3\n")
+    return tmp_path / "in"
+
+
+class Rates:
+    def __init__(self, table):
+        self.table = table
+
+
+def test_a_value_is_as_it_was_when_broadcast_and_its_arrays_are_read_only(lines, tmp_path, runner):
+    array = np.arange(400_000.0).reshape(-1, 2)
+    shared = rr.broadcast(
+        {"whole": array, "column": array[:, 1], "rates": Rates(pa.table({"a": [7]})), "seen": []}
+    )
+    array[:] = -1
+
+    def look(_, line):
+        value = shared.value
+        value["seen"].append(line)
+        whole, column, rates = value["whole"], value["column"], value["rates"]
+        assert not (whole.flags.writeable or column.flags.writeable or whole.flags.owndata)
+        assert isinstance(rates, Rates) and value is shared.value
+        yield (
+            None,
+            (float(whole[1, 0]), float(column[1]), rates.table["a"][0].as_py(), value["seen"]),
+        )
+
+    got = values(over_lines(look), lines, tmp_path / "out", runner)
+    assert got == [(2.0, 3.0, 7, [line]) for line in "0123"]
+    assert shared.value["seen"] == [] and shared.value["whole"][1, 0] == 2
+
+
+def test_load_runs_once_in_each_process_until_the_driver_lets_go(lines, tmp_path, runner):
+    log = tmp_path / "log"
+    weights = rr.broadcast([5])
+
+    def note(what):
+        with log.open("a") as file:
+            print(what, os.getpid(), file=file)
+
+    class Model:
+        def __init__(self):
+            self.lock, self.weight = threading.Lock(), weights.value[0]
+            note("load")
+
+        def __del__(self):
+            note("free")
+
+    def noted(what):
+        return [line.split()[1] for line in log.read_text().splitlines() if what in line]
+
+    def scorer(model):
+        return over_lines(lambda _, line: [(None, (os.getpid(), model.value.weight))])
+
+    job = scorer(rr.broadcast(load=Model))
+    got = [each for n in range(3) for each in values(job, lines, tmp_path / f"{n}", runner)]
+    assert {weight for _, weight in got} == {5}
+    assert sorted(noted("load")) == sorted({str(pid) for pid, _ in got}) and not noted("free")
+
+    del job
+    gc.collect()
+    later = values(over_lines(lambda *_: [(None, os.getpid())]), lines, tmp_path / "out", runner)
+    assert {str(pid) for pid in later} & set(noted("load")) <= set(noted("free"))
+
+
+def test_a_failed_load_is_retried_and_is_no_bad_record(lines, tmp_path):
+    def load():
+        raise ConnectionError("the hub is down")
+
+    model = rr.broadcast(load=load)
+    job = over_lines(lambda _, line: [(line, model.value)], max_bad_records=100, max_attempts=2)
+    handle = job.submit(lines, tmp_path / "out", runner="inline")
+    with pytest.raises(rr.JobFailed, match=r"(?s)could not be loaded.*in load.*the hub is down"):
+        handle.result()
+    assert [a.id.number for a in handle.attempts() if a.id.kind == "map"][:2] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "make, words",
+    [
+        (lambda: rr.broadcast(), "either a value or load"),
+        (lambda: rr.broadcast(1, load=dict), "either a value or load"),
+        (lambda: rr.broadcast(load=3), "must be a function"),
+        (lambda: rr.broadcast(threading.Lock()), "load=function"),
+        (lambda: pickle.loads(pickle.dumps(rr.broadcast(1))).value, "use its .value"),
+    ],
+)
+def test_mistakes_are_named(make, words):
+    with pytest.raises(rr.RayReduceError, match=words):
+        make()
+
+
+def test_none_and_functions_are_values_too():
+    nothing, double = rr.broadcast(None), rr.broadcast(lambda n: 2 * n)
+    job = rr.Job(lambda _, n: [(nothing.value, double.value(n))], reducers=0)
+    assert job.apply([(0, 4)]) == [(None, 8)]
+
+
+def test_no_task_sees_what_another_did_to_the_files(lines, tmp_path, runner):
+    (tmp_path / "tables").mkdir()
+    (tmp_path / "tables" / "rates").write_text("19")
+
+    def rearrange(_, line):
+        folder = Path(rr.context().files["tables"])
+        yield None, (os.listdir(folder), (folder / "rates").read_text(), folder.parent.parent)
+        (folder / "rates").unlink()
+        (folder / "cache").write_text(line)
+
+    def append(_, line):
+        with open(rr.context().files["tables"] + "/rates", "a") as file:
+            file.write(line)
+
+    files = [tmp_path / "tables"]
+    got = values(over_lines(rearrange, files=files), lines, tmp_path / "out", runner)
+    assert [each[:2] for each in got] == [(["rates"], "19")] * 4
+    (unpacked,) = {each[2] for each in got}
+    wait_until(lambda: not unpacked.exists())
+    with pytest.raises(rr.JobFailed, match=r"changed tables/rates|Permission denied"):
+        over_lines(append, files=files).run(lines, tmp_path / "other", runner=runner)
