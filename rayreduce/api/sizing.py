@@ -10,7 +10,6 @@ from rayreduce.fs.uris import join
 from rayreduce.sizes import MiB
 from rayreduce.spec.program import Source, Stage
 from rayreduce.tasks.inputs import find_all
-from rayreduce.tasks.plan import is_tiny
 
 _ONE_MAP = 2 * MiB  # the smallest split that a plan chooses
 _LARGE_FILE = 16 * MiB  # worth Ray's start even if it cannot be cut
@@ -25,7 +24,7 @@ def is_large(stage: Stage) -> bool:
         files, total = files + 1, total + size
         if total > one_map and (files > 1 or total > _LARGE_FILE):
             return True
-    return total > one_map and not is_tiny(stage, TaskContext())  # one file, which may be cut
+    return False
 
 
 def check_sources(stage: Stage) -> None:

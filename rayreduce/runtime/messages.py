@@ -10,10 +10,25 @@ from typing import Any, NamedTuple, TypeVar
 from rayreduce.runtime.environment import DriverEnvironment
 from rayreduce.runtime.sharing import SharedPaths
 from rayreduce.scheduler import commands, events
+from rayreduce.scheduler.policy import Policy
 from rayreduce.scheduler.status import AttemptId
 from rayreduce.shuffle.segment import Segment
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class TaskTrackerConfig:
+    name: str
+    node: str
+    cores: int
+    store_size: int
+    has_gpus: bool
+    token: str
+    """The JobTracker's."""
+    local: bool
+    """Whether Ray is one driver's own."""
+    policy: Policy
 
 
 @dataclass(frozen=True)
@@ -100,13 +115,40 @@ class SendAhead:
 
 
 @dataclass(frozen=True, slots=True)
+class TakeOver:
+    """Copy the output of these maps, all of one stage. `events.OutputMoved` reports each batch."""
+
+    sources: tuple[AttemptId, ...]
+    origin: str
+    """The name of the TaskTracker that has it."""
+
+
+@dataclass(frozen=True, slots=True)
 class CloseJob:
+    """The job has ended, or has had nothing on this node for a while. It may be opened again."""
+
     job: str
 
 
+@dataclass(frozen=True, slots=True)
+class Share:
+    """What the node's slots may hold, for all jobs. Idle ones give up the rest."""
+
+    resources: dict[str, float]
+
+
 Instruction = (
-    OpenJob | Supply | RunAttempt | commands.Kill | Serve | SendAhead | commands.Release | CloseJob
+    OpenJob
+    | Supply
+    | RunAttempt
+    | commands.Kill
+    | Serve
+    | SendAhead
+    | TakeOver
+    | commands.Release
+    | CloseJob
 )
+
 
 # From a TaskTracker.
 
@@ -130,6 +172,7 @@ Report = (
     JobOpened
     | Printed
     | events.JobBroke
+    | events.OutputMoved
     | events.AttemptStarted
     | events.AttemptProgressed
     | events.AttemptEnded
@@ -146,7 +189,7 @@ def job_of(message: Instruction | Report) -> str:
             return message.launch.attempt.job
         case SendAhead():
             return message.source.job
-        case Serve() | commands.Release():
+        case Serve() | TakeOver() | commands.Release() | events.OutputMoved():
             return message.sources[0].job
         case _:
             return message.attempt.job
@@ -156,6 +199,8 @@ class Reply(NamedTuple):
     reports: list[Report]
     is_idle: bool
     """Whether it has neither a job nor a slot."""
+    devices: dict[str, float]
+    """What its slots hold in Ray."""
 
 
 # Between a TaskTracker and its slots.

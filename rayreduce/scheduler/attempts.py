@@ -2,6 +2,7 @@
 
 from rayreduce.scheduler.cluster import Cluster, Node
 from rayreduce.scheduler.commands import Command, Kill
+from rayreduce.scheduler.needs import Amount, Need
 from rayreduce.scheduler.placement import locality
 from rayreduce.scheduler.policy import Policy
 from rayreduce.scheduler.stage import Wave
@@ -32,17 +33,21 @@ class Attempts:
         """Those with a core: running, or killed and not yet heard from."""
         self.stopping: dict[Attempt, float] = {}
         """The killed ones among them, with when to write each off."""
-        self.cores = 0
+        self.cores: Amount = 0
 
     def open(self, stage: int, wave: Wave, task: Task, node: Node, *, speculative: bool) -> Attempt:
         world = self._world
         starved = any(one.ending is Ending.OUT_OF_MEMORY for one in task.attempts)
         number = task.attempts[-1].id.number + 1 if task.attempts else 0
+        need = wave.need
+        if starved or wave.cores_each > need.cores:
+            cores = node.cores if starved else min(wave.cores_each, node.cores)
+            need = need._replace(cores=max(cores, need.cores))
         attempt = Attempt(
             AttemptId(self._job, stage, task.kind, task.index, number),
             task,
             node,
-            cores=node.cores if starved else min(wave.cores_each, node.cores),
+            need,
             locality=locality(task, node, world.cluster),
             speculative=speculative,
             launch_time=world.now,
@@ -52,14 +57,14 @@ class Attempts:
         self.all.append(attempt)
         wave.running[attempt.id] = attempt
         self.holding[attempt.id] = attempt, wave
-        self.cores += attempt.cores
-        world.cluster.take(node, attempt.cores)
+        self.cores += need.cores
+        world.cluster.take(node, need)
         return attempt
 
     def adopt(self, name: AttemptId, task: Task, node: Node, seconds: float) -> Attempt:
         """An attempt that succeeded under an earlier scheduler. It has no slot."""
         now, where = self._world.now, locality(task, node, self._world.cluster)
-        attempt = Attempt(name, task, node, 0, where, False, now - seconds, now)
+        attempt = Attempt(name, task, node, Need(0), where, False, now - seconds, now)
         attempt.ending, attempt.fraction = Ending.SUCCEEDED, 1.0
         attempt.start_time, attempt.end_time = attempt.launch_time, now
         task.attempts.append(attempt)
@@ -84,8 +89,8 @@ class Attempts:
     def close(self, attempt: Attempt) -> None:
         del self.holding[attempt.id]
         self.stopping.pop(attempt, None)
-        self.cores -= attempt.cores
-        self._world.cluster.give_back(attempt.node, attempt.cores)
+        self.cores -= attempt.need.cores
+        self._world.cluster.give_back(attempt.node, attempt.need)
         self._world.freed.append(attempt.node.id)
 
     def write_off(self, due_by: float) -> None:

@@ -1,9 +1,11 @@
-"""The nodes, their cores, and which of them a job is willing to use."""
+"""The nodes, their resources, and which of them a job is willing to use."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Iterator, Mapping
+from copy import copy
+from dataclasses import dataclass, field
 
+from rayreduce.scheduler.needs import ONE_CORE, Amount, Need, exact
 from rayreduce.scheduler.policy import Policy
 
 
@@ -12,9 +14,27 @@ class Node:
     id: str
     rack: str
     cores: int = 0
-    taken: int = 0
-    """It may pass `cores`, since an attempt that is short of memory counts as several."""
+    slots: int = 0
+    """Its cores, with those that others hold. An attempt that runs alone may need that many."""
+    resources: dict[str, Amount] = field(default_factory=dict)
+    taken: Amount = 0
+    """Cores. It may pass `cores`, since an attempt that is short of memory counts as several."""
+    used: dict[str, Amount] = field(default_factory=lambda: defaultdict(int))
+    """Of `resources`."""
     running: int = 0
+
+    def suits(self, need: Need) -> bool:
+        """Whether it would have room if it ran nothing."""
+        has_others = all(amount <= self.resources.get(name, 0) for name, amount in need.others)
+        return has_others and self.cores > 0 and need.cores <= self.slots
+
+    def has_room(self, need: Need) -> bool:
+        if not self.running:
+            return self.suits(need)
+        for name, amount in need.others:
+            if self.used[name] + amount > self.resources.get(name, 0):
+                return False
+        return self.taken + need.cores <= self.cores
 
 
 class Cluster:
@@ -26,20 +46,31 @@ class Cluster:
         self.free_in: dict[str, dict[str, Node]] = defaultdict(dict)
         """The same by rack."""
 
-    def join(self, name: str, cores: int, rack: str) -> None:
-        self._resize(self.nodes.setdefault(name, Node(name, rack)), max(cores, 0))
+    def join(
+        self, name: str, cores: int, rack: str, slots: int, resources: Mapping[str, float]
+    ) -> None:
+        node = self.nodes.setdefault(name, Node(name, rack))
+        node.slots = max(slots, cores)
+        node.resources = {resource: exact(amount) for resource, amount in resources.items()}
+        self._resize(node, max(cores, 0))
 
     def leave(self, name: str) -> None:
         self._resize(self.nodes.pop(name), 0)
 
-    def take(self, node: Node, cores: int) -> None:
-        node.taken += cores
-        node.running += 1
-        self._file(node)
+    def drain(self, node: Node) -> None:
+        self._resize(node, 0)
 
-    def give_back(self, node: Node, cores: int) -> None:
-        node.taken -= cores
-        node.running -= 1
+    def take(self, node: Node, need: Need) -> None:
+        self._charge(node, need, 1)
+
+    def give_back(self, node: Node, need: Need) -> None:
+        self._charge(node, need, -1)
+
+    def _charge(self, node: Node, need: Need, attempts: int) -> None:
+        node.taken += attempts * need.cores
+        node.running += attempts
+        for name, amount in need.others:
+            node.used[name] += attempts * amount
         self._file(node)
 
     def _resize(self, node: Node, cores: int) -> None:
@@ -62,17 +93,25 @@ class NodeChooser:
 
     def __init__(self, cluster: Cluster, policy: Policy) -> None:
         self.cluster, self._policy = cluster, policy
+        self.need = ONE_CORE
         self.unfit: dict[str, str] = {}
         """With the reason."""
         self._strikes: dict[str, int] = {}
         self._left_out: dict[str, float] = {}  # until when
 
+    def needing(self, need: Need) -> "NodeChooser":
+        """The same view, for attempts with that need."""
+        view = copy(self)
+        view.need = need
+        return view
+
     def free(self, names: Iterable[str], avoid: Container[str] = ()) -> Node | None:
-        """The first of these nodes that has a core for this job."""
+        """The first of these nodes that has room for an attempt."""
         free = self.cluster.free
         for name in names:
-            if name in free and self._welcome(name) and name not in avoid:
-                return free[name]
+            node = free.get(name)
+            if node and node.has_room(self.need) and self._welcome(name) and name not in avoid:
+                return node
         return None
 
     def elsewhere(self, prefer: Iterable[str], avoid: Container[str]) -> Node | None:
@@ -87,7 +126,7 @@ class NodeChooser:
         return (node for node in self.cluster.nodes.values() if self.can_use(node))
 
     def can_use(self, node: Node) -> bool:
-        return node.cores > 0 and self._welcome(node.id)
+        return node.suits(self.need) and self._welcome(node.id)
 
     def stranded(self) -> str | None:
         """The reason, if there are nodes and none of them is fit."""
@@ -110,9 +149,10 @@ class NodeChooser:
             return []
         nodes = self.cluster.nodes
         serving = [name for name, until in self._left_out.items() if until > now and name in nodes]
-        kept = {name: self._left_out[name] for name in serving[: self._most()]}
+        kept = serving[: self._most()]
         back = [name for name in self._left_out if name not in kept]
-        self._left_out = kept
+        for name in back:
+            del self._left_out[name]
         return back
 
     def _welcome(self, name: str) -> bool:

@@ -20,11 +20,13 @@ class Launch:
     inputs: tuple[AttemptId, ...] = field(default=(), repr=False)
     """For a reduce: the attempts whose segments it reads, in map order. Look them up at once,
     since a later command may release them. Reduces get the very same tuple until a map runs
-    again, so where they are can be kept for as long as `inputs is` the last one."""
+    again or its output moves, so where they are holds for as long as `inputs is` the last one."""
     reducers: int = 0
     """For a reduce: how many the stage has, which may differ from its plan."""
     files: tuple[str, ...] = field(default=(), repr=False)
     """For a commit: what the winning attempts wrote, in task order, maps before reduces."""
+    resources: dict[str, float] = field(default_factory=dict, hash=False)
+    """What it needs, as the job's settings give it. Empty means one CPU."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """The scheduler: routes each event to its job, then shares the free cores among the jobs."""
 
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterable
 from heapq import heapify, heappop, heapreplace
 from itertools import count
@@ -18,16 +19,19 @@ from rayreduce.scheduler.events import (
     Event,
     JobBroke,
     JobSubmitted,
+    NodeDraining,
     NodeJoined,
     NodeLeft,
     NodeUnfit,
-    OutputLost,
+    OutputMoved,
     Tick,
 )
 from rayreduce.scheduler.job import Job
+from rayreduce.scheduler.needs import Need, Setting
 from rayreduce.scheduler.policy import Policy
 from rayreduce.scheduler.status import AttemptId, AttemptRecord, JobStatus, Kind, NodeStatus
 from rayreduce.scheduler.task import Attempt
+from rayreduce.spec.resources import CPU
 
 
 class Scheduler:
@@ -84,9 +88,31 @@ class Scheduler:
         nodes = self._world.cluster.nodes.values()
         return [NodeStatus(node.id, node.rack, node.cores, node.running) for node in nodes]
 
-    def demand(self) -> int:
-        """How many tasks are ready to run and have no core."""
-        return sum(len(wave.queue) for job in self._active if (wave := job.open_wave()))
+    def used(self) -> dict[str, dict[str, float]]:
+        """What the attempts on each node take of it."""
+        return {
+            node.id: {
+                name: float(amount) for name, amount in ((CPU, node.taken), *node.used.items())
+            }
+            for node in self._world.cluster.nodes.values()
+        }
+
+    def demand(self) -> Counter[Need]:
+        """How many tasks are ready to run and have no place, by what each needs."""
+        demand: Counter[Need] = Counter()
+        for job in self._active:
+            if (wave := job.open_wave()) and wave.queue:
+                demand[wave.need] += len(wave.queue)
+        return demand
+
+    def needs(self, job: str) -> list[Setting]:
+        """Of the job's tasks that have yet to finish."""
+        return self._jobs[job].needs()
+
+    def waiting(self, job: str) -> Need | None:
+        """What the job's tasks need, if some are ready to run and none of them has a place."""
+        wave = self._jobs[job].open_wave()
+        return wave.need if wave and wave.queue and not wave.running else None
 
     def _apply(self, event: Event) -> None:
         cluster = self._world.cluster
@@ -96,8 +122,13 @@ class Scheduler:
             case NodeJoined(node=name):
                 for job in () if name in cluster.nodes else self._active:
                     _guarded(job, job.node_joined)
-                cluster.join(name, event.cores, event.rack)
+                cluster.join(name, event.cores, event.rack, event.slots, event.resources)
                 self._world.freed.append(name)
+            case NodeDraining(node=name):
+                if node := cluster.nodes.get(name):
+                    cluster.drain(node)
+                    for job in self._active:
+                        _guarded(job, job.node_draining, node)
             case NodeLeft(node=name):
                 if node := cluster.nodes.get(name):
                     cluster.leave(name)
@@ -117,9 +148,9 @@ class Scheduler:
             case CancelRequested(job=name):
                 if named := self._jobs.get(name):
                     _guarded(named, named.cancel, event.reason)
-            case OutputLost(sources=sources):
-                for job in self._active:
-                    _guarded(job, job.output_lost, sources)
+            case OutputMoved(sources=sources):
+                if (named := self._jobs.get(sources[0].job)) and event.node in cluster.nodes:
+                    _guarded(named, named.output_moved, sources, cluster.nodes[event.node])
 
     def _ended(self, event: AttemptEnded) -> None:
         name = event.attempt
@@ -167,6 +198,7 @@ class Scheduler:
             claims.append((job.attempts.cores, turn, order, job))
         world.freed.clear()
         heapify(claims)
+        kept = []
         while claims and world.cluster.free:
             _, _, order, job = claims[0]
             if _guarded(job, job.launch_next):
@@ -174,6 +206,12 @@ class Scheduler:
                 heapreplace(claims, (job.attempts.cores, turn, order, job))
             else:
                 heappop(claims)
+                if claims and (room := job.room_to_keep()):  # from the jobs that hold more
+                    world.cluster.take(*room)
+                    kept.append(room)
+        for place, need in kept:
+            world.cluster.give_back(place, need)
+            world.freed.append(place.id)
 
 
 def fault_of_ours(error: BaseException) -> str:

@@ -4,7 +4,7 @@ Every `Launch` is answered by one `AttemptEnded` event, killed or not, unless it
 first. Events that are late, repeated or about something unknown are harmless.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rayreduce.scheduler.status import AttemptId, Checkpoint
@@ -18,13 +18,24 @@ class Tick:
 
 @dataclass(frozen=True, slots=True)
 class NodeJoined:
-    """Sent again for the same node, it changes the node's cores."""
+    """Sent again for the same node, it changes what the node has."""
 
     node: str
     """The name by which `MapPlan.hosts` knows it."""
     cores: int
-    """The most attempts, of whatever kind, that it runs at once."""
+    """The most attempts, of whatever kind and with one CPU each, that it runs at once."""
     rack: str = ""
+    slots: int = 0
+    """Its cores with those that others hold, if there are any such."""
+    resources: dict[str, float] = field(default_factory=dict, hash=False)
+    """What attempts may use besides cores."""
+
+
+@dataclass(frozen=True, slots=True)
+class NodeDraining:
+    """It will leave. It gets no more attempts, and those that have begun there go on."""
+
+    node: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,10 +92,11 @@ class CancelRequested:
 
 
 @dataclass(frozen=True, slots=True)
-class OutputLost:
-    """Map output is gone though its node is not, as a prefetch may discover."""
+class OutputMoved:
+    """From now on, this node holds the segments of these maps, all of one job."""
 
     sources: tuple[AttemptId, ...]
+    node: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,12 +176,13 @@ AttemptEnded = AttemptSucceeded | AttemptFailed | SlotDied | FetchFailed | Attem
 Event = (
     Tick
     | NodeJoined
+    | NodeDraining
     | NodeLeft
     | NodeUnfit
     | JobSubmitted
     | JobBroke
     | CancelRequested
-    | OutputLost
+    | OutputMoved
     | AttemptStarted
     | AttemptProgressed
     | AttemptEnded

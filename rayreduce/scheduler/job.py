@@ -1,11 +1,12 @@
 """One job's life: each stage's plan, maps, reduces and commit, or else an abort."""
 
 from collections.abc import Iterable
+from functools import partial
 from math import inf
 
 from rayreduce.scheduler import verdicts
 from rayreduce.scheduler.attempts import Attempts, World
-from rayreduce.scheduler.cluster import Node, NodeChooser
+from rayreduce.scheduler.cluster import Cluster, Node, NodeChooser
 from rayreduce.scheduler.commands import Finish, Journal, Launch, Prefetch, Release
 from rayreduce.scheduler.events import (
     AttemptEnded,
@@ -16,6 +17,7 @@ from rayreduce.scheduler.events import (
     SlotDied,
 )
 from rayreduce.scheduler.ledger import Ledger
+from rayreduce.scheduler.needs import Need, Setting, needs_of
 from rayreduce.scheduler.placement import TaskQueue
 from rayreduce.scheduler.speculation import node_for_copy
 from rayreduce.scheduler.stage import Stage, Wave
@@ -89,6 +91,13 @@ class Job:
             return self.stage.open_wave()
         return None if self.attempts.stopping else self._chore
 
+    def needs(self) -> list[Setting]:
+        if self.is_stopping:
+            return []
+        needs = needs_of(self._ledger.stages_left)
+        are_maps_done = self.stage and self.open_wave() is not self.stage.maps
+        return needs[1:] if are_maps_done else needs
+
     def offer(self, node: str) -> None:
         if self.stage:
             self.stage.maps.queue.offer(node)
@@ -99,6 +108,24 @@ class Job:
             self._launch(wave, *placement)
             return True
         return False
+
+    def room_to_keep(self) -> tuple[Node, Need] | None:
+        """A node that only other jobs' attempts keep its waiting task from, if the task is large.
+
+        Unless that room is kept, smaller attempts would take each part of it as it comes free.
+        """
+        wave = self.open_wave()
+        if not (wave and wave.queue) or (wave.need.cores <= 1 and not wave.need.others):
+            return None
+        alone = Cluster()
+        for node in wave.queue.nodes.usable():
+            if not node.has_room(wave.need):
+                alone.nodes[node.id] = Node(node.id, "", node.cores, node.slots, node.resources)
+        for attempt, _ in self.attempts.holding.values():
+            if twin := alone.nodes.get(attempt.node.id):
+                alone.take(twin, attempt.need)
+        name = next((n.id for n in alone.nodes.values() if n.has_room(wave.need)), None)
+        return (self._world.cluster.nodes[name], wave.need) if name else None
 
     def speculate(self) -> None:
         """Copy stragglers onto cores that no waiting task wants."""
@@ -117,22 +144,29 @@ class Job:
             )
             if room <= 0 or spent or len(task.running()) > 1:
                 continue
-            if node := node_for_copy(slow, self._nodes, self._policy, self._world.now):
+            if node := node_for_copy(slow, wave.queue.nodes, self._policy, self._world.now):
                 self._launch(wave, task, node, speculative=True)
                 self._ledger.count("speculative_attempts")
                 room -= 1
 
     def _launch(self, wave: Wave, task: Task, node: Node, *, speculative: bool = False) -> None:
         name = self.attempts.open(self._ledger.index, wave, task, node, speculative=speculative).id
+        launch = partial(Launch, name, node.id, resources=self._resources_for(task.kind))
         if self.stage is None:
             files = self._ledger.checkpoint.committing if task.kind is Kind.COMMIT else None
-            launch = Launch(name, node.id, files=files or ())
+            command = launch(files=files or ())
         elif task.kind is Kind.MAP:
-            launch = Launch(name, node.id, self.stage.shared, task.input.splits)
+            command = launch(self.stage.shared, task.input.splits)
         else:
             inputs, reducers = self.stage.inputs(), len(wave.tasks)
-            launch = Launch(name, node.id, self.stage.shared, inputs=inputs, reducers=reducers)
-        self._world.commands.append(launch)
+            command = launch(self.stage.shared, inputs=inputs, reducers=reducers)
+        self._world.commands.append(command)
+
+    def _resources_for(self, kind: Kind) -> dict[str, float]:
+        settings = self._ledger.settings
+        if kind is Kind.MAP or (kind is Kind.PLAN and settings.samples):
+            return settings.map_resources
+        return settings.reduce_resources if kind is Kind.REDUCE else {}
 
     # What happens to attempts
 
@@ -159,7 +193,7 @@ class Job:
         hopeless = isinstance(event, AttemptFailed) and event.failure.cause is Cause.HOPELESS
         self._retry(attempt, wave, hopeless=hopeless)
         if isinstance(event, FetchFailed):
-            self.output_lost(event.sources, corrupt=event.corrupt, whole_node=event.unreachable)
+            self._fetch_failed(attempt, event)
 
     def _succeeded(self, attempt: Attempt, wave: Wave, result: object) -> None:
         attempt.fraction = 1.0
@@ -211,15 +245,15 @@ class Job:
         if attempt.ending and attempt.ending.is_failure:
             self._ledger.count("failed_attempts")
             self._nodes.blame(attempt.node.id, self._world.now)
-            if attempt.ending is Ending.OUT_OF_MEMORY and attempt.cores <= wave.cores_each:
-                wave.cores_each = 2 * attempt.cores
+            if attempt.ending is Ending.OUT_OF_MEMORY and attempt.need.cores <= wave.cores_each:
+                wave.cores_each = 2 * attempt.need.cores
             least = self._policy.commit_attempts if task.kind in (Kind.COMMIT, Kind.ABORT) else 1
             error = verdicts.after_failure(
                 attempt,
                 settings,
                 limit=max(settings.max_attempts, least),
                 hopeless=hopeless,
-                untried_node=self._nodes.has_other_than(task.failed_on()),
+                untried_node=wave.queue.nodes.has_other_than(task.failed_on()),
             )
         elif attempt.ending in (Ending.NODE_LOST, Ending.INTERRUPTED):
             task.losses += attempt.node.id not in self._nodes.unfit
@@ -249,7 +283,17 @@ class Job:
                 self._retry(attempt, wave)
         if self.stage:
             self.stage.lose_home(node.id)
-            self._lose(self.stage, [one for one in self.stage.outputs() if one.node is node], why)
+            self._lose(self.stage, [one for one in self.stage.outputs() if one.holder is node], why)
+        self._review_nodes()
+
+    def node_draining(self, node: Node) -> None:
+        """Ray starts no process there, so an attempt that has no slot may never get one."""
+        for attempt, wave in list(self.attempts.holding.values()):
+            if attempt.node is node and attempt.ending is None and attempt.start_time is None:
+                self.attempts.kill(attempt, Ending.INTERRUPTED, "its node was draining")
+                self._retry(attempt, wave)
+        if self.stage:
+            self.stage.lose_home(node.id)
         self._review_nodes()
 
     def node_unfit(self, node: str, reason: str) -> None:
@@ -271,19 +315,26 @@ class Job:
                 self._ledger.abort_failed("No node is left that can remove them.")
             self._finish()
 
-    def output_lost(
-        self, sources: tuple[AttemptId, ...], *, corrupt: bool = False, whole_node: bool = False
-    ) -> None:
-        if self.stage:
-            lost = [one for one in map(self.stage.output_of, dict.fromkeys(sources)) if one]
-            if nodes := whole_node and {one.node for one in lost}:
-                lost = [one for one in self.stage.outputs() if one.node in nodes]
-            for source in lost:  # one that merely vanished gets a second chance on its node
-                source.unreadable = corrupt or whole_node or source.task.losses > 0
-            for node in dict.fromkeys(one.node.id for one in lost if corrupt):
-                self._nodes.blame(node, self._world.now)
-            why = "its output was damaged" if corrupt else "its output could not be fetched"
-            self._lose(self.stage, lost, why)
+    def output_moved(self, sources: tuple[AttemptId, ...], node: Node) -> None:
+        for name in sources:
+            if self.stage and (source := self.stage.output_of(name)):
+                self.stage.move_output(source, node, self._world.now)
+
+    def _fetch_failed(self, reduce: Attempt, event: FetchFailed) -> None:
+        if self.stage is None:
+            return
+        named = filter(None, map(self.stage.output_of, dict.fromkeys(event.sources)))
+        # What has moved since the reduce was launched, it looked for in the old place.
+        lost = [one for one in named if not one.moved or one.moved[1] < reduce.launch_time]
+        if event.unreachable:
+            nodes = {one.holder for one in lost}
+            lost = [one for one in self.stage.outputs() if one.holder in nodes]
+        for source in lost:  # one that merely vanished gets a second chance on its node
+            source.unreadable = event.corrupt or event.unreachable or source.task.losses > 0
+        for node in dict.fromkeys(one.holder.id for one in lost if event.corrupt):
+            self._nodes.blame(node, self._world.now)
+        why = "its output was damaged" if event.corrupt else "its output could not be fetched"
+        self._lose(self.stage, lost, why)
 
     def _lose(self, stage: Stage, outputs: list[Attempt], why: str) -> None:
         if not outputs:
@@ -371,7 +422,8 @@ class Job:
         self._release_stage()
 
     def _begin_stage(self, plan: StagePlan) -> None:
-        self.stage, self._chore = Stage(plan, self._nodes, self._policy), None
+        self.stage = Stage(plan, self._ledger.settings, self._nodes, self._policy)
+        self._chore = None
         self._ledger.planned(plan)
         self._world.commands.append(Journal(self._ledger.checkpoint))
         self._commit_if_complete(self.stage)
@@ -395,8 +447,8 @@ class Job:
             self._finish()
             return
         self._world.commands.append(Journal(self._ledger.checkpoint))
-        task = Task(kind)
-        self._chore = Wave([task], TaskQueue(self._nodes), self._policy)
+        task, nodes = Task(kind), self._nodes.needing(Need.of(self._resources_for(kind)))
+        self._chore = Wave([task], TaskQueue(nodes), self._policy)
         self._chore.queue.add(task)
 
     def _finish(self) -> None:

@@ -33,6 +33,11 @@ class Ledger:
         return self._submission.stages[self.index]
 
     @property
+    def stages_left(self) -> tuple[StageSettings, ...]:
+        """Those that have not reached their commit."""
+        return self._submission.stages[len(self.checkpoint.stages) :]
+
+    @property
     def publishing(self) -> bool:
         """Whether the last stage has reached its commit."""
         stages = self.checkpoint.stages

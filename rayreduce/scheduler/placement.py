@@ -23,7 +23,7 @@ class TaskQueue:
     """
 
     def __init__(self, nodes: NodeChooser, node_wait: float = 0, rack_wait: float = 0) -> None:
-        self._nodes, self._node_wait, self._rack_wait = nodes, node_wait, rack_wait
+        self.nodes, self._node_wait, self._rack_wait = nodes, node_wait, rack_wait
         self._retries: dict[Task, set[str]] = {}  # with the nodes where each has failed
         self._waiting: set[Task] = set()
         self._by_node: dict[str, deque[Task]] = defaultdict(deque)
@@ -47,10 +47,10 @@ class TaskQueue:
         for host in task.hosts:
             self._by_node[host].append(task)
             self._offers[host] = None
-            if node := self._nodes.cluster.nodes.get(host):
+            if node := self.nodes.cluster.nodes.get(host):
                 if node.rack:
                     self._by_rack[node.rack].append(task)
-                if node.rack or self._nodes.can_use(node):
+                if node.rack or self.nodes.can_use(node):
                     line = self._hosted
         line.append(task)
 
@@ -64,7 +64,7 @@ class TaskQueue:
 
     def take(self, now: float) -> Placement | None:
         for task, failed_on in self._retries.items():
-            if node := self._nodes.elsewhere(task.hosts, failed_on):
+            if node := self.nodes.elsewhere(task.hosts, failed_on):
                 del self._retries[task]
                 return task, node
         placement = (self._on_host() or self._off_host(now)) if self._waiting else None
@@ -75,14 +75,14 @@ class TaskQueue:
     def _on_host(self) -> Placement | None:
         while self._offers:
             host, _ = self._offers.popitem()
-            if (node := self._nodes.free((host,))) and (task := self._first(self._by_node[host])):
+            if (node := self.nodes.free((host,))) and (task := self._first(self._by_node[host])):
                 self._offers[host] = None
                 return task, node
         return None
 
     def _off_host(self, now: float) -> Placement | None:
-        cluster = self._nodes.cluster
-        if not (node := self._nodes.free(cluster.free)):
+        cluster = self.nodes.cluster
+        if not (node := self.nodes.free(cluster.free)):
             return None
         if task := self._first(self._hostless):
             return task, node
@@ -91,7 +91,7 @@ class TaskQueue:
         if overdue < 0:
             return None
         for rack, line in self._by_rack.items():
-            if (task := self._last(line)) and (near := self._nodes.free(cluster.free_in[rack])):
+            if (task := self._last(line)) and (near := self.nodes.free(cluster.free_in[rack])):
                 return task, near
         if self._by_rack and overdue < self._rack_wait:
             return None

@@ -23,6 +23,9 @@ class Policy:
     tracker_wait: float = 30
     """How long a TaskTracker may stay silent before it is replaced, at the cost of its node's
     map output. It outlasts a pause for swap or for a virtual machine's move."""
+    node_patience: float = 20
+    """How long a job waits on a cluster where no node could meet its need: `ray start` takes less.
+    With an autoscaler that is adding no node, it waits three times as long."""
     give_way_wait: float = 5
     """How long a rerun map may go without a core before a reduce gives up its own. It is longer
     than both waits for locality, which end by themselves."""

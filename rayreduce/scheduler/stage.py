@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from rayreduce.scheduler.cluster import Node, NodeChooser
 from rayreduce.scheduler.commands import Homes
+from rayreduce.scheduler.needs import Need
 from rayreduce.scheduler.placement import TaskQueue
 from rayreduce.scheduler.policy import Policy
 from rayreduce.scheduler.speculation import Pace
@@ -11,7 +12,7 @@ from rayreduce.scheduler.status import AttemptId, Ending, Kind, Locality, Progre
 from rayreduce.scheduler.task import Attempt, Task
 from rayreduce.scheduler.totals import Totals, nest
 from rayreduce.shuffle.partitions import Span, fitted
-from rayreduce.spec.work import StagePlan, TaskReport
+from rayreduce.spec.work import StagePlan, StageSettings, TaskReport
 
 
 class Wave:
@@ -21,7 +22,8 @@ class Wave:
         self.tasks, self.queue = tasks, queue
         self.running: dict[AttemptId, Attempt] = {}
         self.done = 0
-        self.cores_each = 1
+        self.need = queue.nodes.need
+        self.cores_each = self.need.cores
         """Raised when memory runs out, so that fewer of them share a node."""
         self.totals, self.pace = Totals(), Pace(policy)
 
@@ -60,13 +62,16 @@ class Stage:
     that it replaces, every reduce launched so far has read the old output, and starts over.
     """
 
-    def __init__(self, plan: StagePlan, nodes: NodeChooser, policy: Policy) -> None:
-        self.shared = plan.shared
-        self._nodes, self._partition_size = nodes, plan.partition_size
+    def __init__(
+        self, plan: StagePlan, settings: StageSettings, nodes: NodeChooser, policy: Policy
+    ) -> None:
+        self.shared, self._partition_size = plan.shared, plan.partition_size
+        for_maps = nodes.needing(Need.of(settings.map_resources))
+        for_reduces = nodes.needing(Need.of(settings.reduce_resources))
         maps = [Task(Kind.MAP, index, one, one.hosts) for index, one in enumerate(plan.maps)]
         reduces = [Task(Kind.REDUCE, index) for index in range(plan.reducers)]
-        self.maps = Wave(maps, TaskQueue(nodes, policy.node_wait, policy.rack_wait), policy)
-        self.reduces = Wave(reduces, TaskQueue(nodes), policy)
+        self.maps = Wave(maps, TaskQueue(for_maps, policy.node_wait, policy.rack_wait), policy)
+        self.reduces = Wave(reduces, TaskQueue(for_reduces), policy)
         self.is_reducing = False
         """Whether all maps have been done once, which settles the number of reduces."""
         self._homes: Homes | None = None
@@ -93,7 +98,8 @@ class Stage:
     def homes(self) -> Homes:
         """The partitions, shared out among the nodes that are here."""
         if self._homes is None:
-            self._homes = _share_out(len(self.reduces.tasks), list(self._nodes.usable()))
+            nodes = list(self.reduces.queue.nodes.usable())
+            self._homes = _share_out(len(self.reduces.tasks), nodes)
         return self._homes
 
     def begin_reducing(self) -> None:
@@ -131,6 +137,10 @@ class Stage:
         """Its counters and checksum stand until a rerun's replace them."""
         self._inputs = None
         self.maps.reopen(source.task)
+
+    def move_output(self, source: Attempt, node: Node, now: float) -> None:
+        self._inputs = None
+        source.moved = node, now
 
     def gain_home(self) -> None:
         """A node has joined. Once the reduces are queued, it simply takes those that wait."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from rayreduce.scheduler.cluster import Node
+from rayreduce.scheduler.needs import Need
 from rayreduce.scheduler.status import AttemptId, AttemptRecord, Ending, Kind, Locality
 from rayreduce.scheduler.totals import NO_FIGURES, Figures
 from rayreduce.spec.work import MapPlan
@@ -30,7 +31,7 @@ class Task:
 
     def failed_on(self) -> set[str]:
         failed = (*self.failures(), *(one for one in self.attempts if one.unreadable))
-        return {attempt.node.id for attempt in failed}
+        return {attempt.holder.id for attempt in failed}
 
 
 @dataclass(eq=False, slots=True)
@@ -38,7 +39,7 @@ class Attempt:
     id: AttemptId
     task: Task
     node: Node
-    cores: int
+    need: Need
     locality: Locality
     speculative: bool
     launch_time: float
@@ -50,11 +51,17 @@ class Attempt:
     """Set once the scheduler has judged it. A killed attempt keeps its core a little longer."""
     unreadable: bool = False
     """It succeeded, but its node could not be trusted to serve its output."""
+    moved: tuple[Node, float] | None = None
+    """The node that took its output over, and when."""
     slot: str = ""
     message: str = ""
     fraction: float = 0.0
     seconds: Figures[str] = NO_FIGURES
     peak_memory: int = 0
+
+    @property
+    def holder(self) -> Node:
+        return self.moved[0] if self.moved else self.node
 
     def age(self, now: float) -> float:
         return now - (self.launch_time if self.start_time is None else self.start_time)

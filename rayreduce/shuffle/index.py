@@ -60,7 +60,14 @@ class Index:
     def __len__(self) -> int:
         return len(self._own)
 
-    def add(self, source: int, segments: Sequence[Segment]) -> None:
+    def add(self, source: int, segments: Sequence[Segment], merges: Sequence[Merge] = ()) -> None:
+        """`merges` hold the rest of a source that comes from another node: see `copy_of`."""
+        for merge in merges:
+            if not merge.held:
+                self._merges[merge.position] = merge
+                self.size += _size(merge.outputs)
+            merge.held.add(source)
+            self._merges_of.setdefault(source, []).append(merge)
         self._own[source] = list(segments)
         self.size += _size(segments)
         thin = [segment for segment in segments if segment.is_thin]
@@ -97,6 +104,16 @@ class Index:
 
     def unmerged(self, source: int) -> Sequence[Segment]:
         return self._own.get(source, ())
+
+    def merged(self, source: int) -> list[Merge]:
+        """The finished merges that have the rest of it."""
+        return [merge for merge in self._merges_of.get(source, ()) if merge.outputs]
+
+    def copy_of(self, merge: Merge, outputs: Sequence[Segment]) -> Merge:
+        """Another index's merge, with its outputs as they are here. It has no source yet."""
+        self._made += 1
+        outputs = [segment._replace(position=-self._made) for segment in outputs]
+        return Merge([], merge.sources, set(), -self._made, outputs)
 
     def begin_merges(self, size: int, *, is_last: bool) -> Iterator[Merge]:
         """Merges of about `size` bytes, for as long as so many wait. The last may be smaller."""

@@ -81,16 +81,6 @@ def run_plan(package: bytes, stage: int, context: TaskContext) -> StagePlan:
         return StagePlan(tuple(map(_plan_of, maps)), reducers, shared, size)
 
 
-def is_tiny(stage: Stage, context: TaskContext) -> bool:
-    """Whether a stage has at most one map and one reduce. It cuts no file where sizes can tell."""
-    wholes = find_all(stage, context)
-    size = int(stage.job.split_size or _SMALLEST_SPLIT)
-    if len(wholes) > 1 and sum(whole.length for _, whole in wholes) > size:
-        return False
-    maps, reducers = lay_out(stage, wholes, context)
-    return len(maps) <= 1 and reducers <= 1
-
-
 def lay_out(stage: Stage, wholes: list[tuple[int, InputSplit]], context: TaskContext) -> Layout:
     formats = [route.format for route in stage.routes]
     threads = [threads_for(formats[number], whole.source) for number, whole in wholes]

@@ -1,6 +1,5 @@
 """Several nodes and several drivers. The quicker tests share a cluster of two."""
 
-import json
 import os
 import signal
 import subprocess
@@ -10,10 +9,17 @@ from contextlib import chdir
 
 import pytest
 import ray
-import ray.autoscaler.v2.sdk
-import ray.autoscaler.v2.utils
-from clusters import Cluster, actors, in_tasktrackers, in_tracker, wait_until
+from clusters import (
+    Cluster,
+    actors,
+    demand,
+    in_tasktrackers,
+    in_tracker,
+    resource_state,
+    wait_until,
+)
 from gates import Gate, is_running
+from ray.autoscaler.sdk import request_resources
 from sabotage import segments_of
 from tallies import (
     assert_each_once,
@@ -70,6 +76,12 @@ def other_driver(cluster, folder, flavour, *args):
     )
 
 
+def requested():
+    """What `request_resources` has stored, for either version of the autoscaler."""
+    first = ray.experimental.internal_kv._internal_kv_get("autoscaler_resource_request")
+    return first, str(resource_state().cluster_resource_constraints or "")
+
+
 def nodes_of(handle):
     return {attempt.node for attempt in handle.attempts() if attempt.ending == "succeeded"}
 
@@ -96,23 +108,18 @@ class TestTwoNodes:
     def test_work_holds_cpus_and_asks_for_more_until_it_is_done(
         self, cluster, numbers, output, gate
     ):
-        def requested():
-            kv = ray.experimental.internal_kv
-            if ray.autoscaler.v2.utils.is_autoscaler_v2():
-                state = ray.autoscaler.v2.sdk.get_cluster_resource_state(
-                    kv.internal_kv_get_gcs_client()
-                )
-                asked = state.cluster_resource_constraints
-                return sum(each.count for one in asked for each in one.resource_requests)
-            return len(json.loads(kv._internal_kv_get("autoscaler_resource_request") or "[]"))
-
+        request_resources(num_cpus=7)
+        owners = requested()
         handle = tally(lambda _: gate.wait()).submit(numbers, output)
         gate.arrivals(2)
-        wait_until(lambda: not ray.available_resources().get("CPU") and requested() == 4)
+        wait_until(
+            lambda: not ray.available_resources().get("CPU") and demand() == [{"CPU": 1}] * 2
+        )
         gate.open()
         assert_right(handle.result())
         assert nodes_of(handle) == {node.node_id for node in cluster.nodes}
-        wait_until(lambda: ray.available_resources().get("CPU") == 2 and requested() == 0)
+        wait_until(lambda: ray.available_resources().get("CPU") == 2 and not demand())
+        assert requested() == owners and any(owners)
         assert actors("MapSlot")
         assert sorted(node.rack for node in rr.Client().nodes()) == ["", "b"]
         assert sorted(os.listdir(output.parent)) == ["gate", "numbers", "output"]

@@ -134,10 +134,10 @@ def test_any_number_of_dead_idle_slots_cost_a_job_nothing(numbers, output, tmp_p
     tally().run(numbers, tmp_path / "warm", runner="ray")
 
     def fill_with_dead_slots(tasktracker):
-        pool = tasktracker._pools[""]
-        dead = pool._idle[0]
+        pool = next(iter(tasktracker._slots.pools.values()))
+        dead = pool.idle[0]
         ray.kill(dead.actor)
-        pool._idle += [replace(dead, sent=type(dead.sent)()) for _ in range(15)]
+        pool.idle += [replace(dead, sent=type(dead.sent)()) for _ in range(15)]
 
     in_tasktrackers(fill_with_dead_slots)
     handle = tally(max_attempts=1).submit(numbers, output, runner="ray")

@@ -89,14 +89,14 @@ def test_a_fault_in_the_trackers_work_for_a_job_is_that_jobs_error(
 
 def test_a_call_to_ray_that_fails_is_made_again(neighbour):
     def spoil(tracker):
-        def fail_once(_):
-            del tracker._leases.survey
+        def fail_once(*_):
+            del tracker._surveyor.survey
             raise ConnectionError
 
-        tracker._leases.survey = fail_once
+        tracker._surveyor.survey = fail_once
 
     in_tracker(spoil)
-    wait_until(lambda: in_tracker(lambda tracker: "survey" not in vars(tracker._leases)))
+    wait_until(lambda: in_tracker(lambda tracker: "survey" not in vars(tracker._surveyor)))
 
 
 def test_a_disk_that_hangs_for_one_job_holds_up_no_other(numbers, tmp_path, gate):

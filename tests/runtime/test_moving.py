@@ -55,10 +55,7 @@ def test_a_pipeline_moves_at_its_first_large_stage(source, output, tmp_path):
     assert recorded.counters == result.counters == handle.status().counters
     history = rr.Client().history(handle.id)
     for attempts, logs in [(handle.attempts(), handle.logs()), (history.attempts, history.logs)]:
-        assert [a.ending for a in attempts if a.node == "inline"] == [
-            *["succeeded"] * 4,
-            "interrupted",
-        ]
+        assert [a.ending for a in attempts if a.node == "inline"] == ["succeeded"] * 5
         assert all(a.end_time for a in attempts) and attempts[-1].node != "inline"
         assert list(logs.values()) == ["first stage\n"]
 
@@ -152,3 +149,17 @@ def test_a_missing_input_is_refused_before_ray_starts(numbers, output, gate, run
     assert "ray" not in sys.modules
     """
     passes(script, numbers, output, gate)
+
+
+def test_a_job_that_moves_is_planned_once(tmp_path, output):
+    class Counted(rr.NLineInput):
+        def cut(self, whole, size):
+            with open(tmp_path / "cuts", "a") as file:
+                file.write("x")
+            return super().cut(whole, size)
+
+    (tmp_path / "in").write_text("a\nb\nc\n")
+    job = rr.Job(lambda *_: [(os.getpid(), 1)], rr.Sum(), input_format=Counted(1))
+    counts = dict(job.run(tmp_path / "in", output).records())
+    assert str(os.getpid()) not in counts and sum(map(int, counts.values())) == 3
+    assert (tmp_path / "cuts").read_text() == "x"

@@ -1,7 +1,6 @@
 """The slot pool, with make-believe processes."""
 
 import asyncio
-from math import inf
 
 import pytest
 
@@ -117,8 +116,7 @@ async def test_a_waiter_that_is_cancelled_loses_no_slot(pool, starter):
 async def test_only_idle_slots_retire(pool, starter):
     idle, busy = await warmed(pool, starter, MapSlot, MapSlot)
     assert await pool.acquire(MapSlot) is busy
-    pool.retire(idle_since=0)
-    assert pool.slots == {idle, busy}
-    pool.retire(idle_since=inf)
+    assert pool.idle == [idle]
+    pool.retire(idle)
     await settle()
     assert (pool.slots, starter.stopped) == ({busy}, [idle])

@@ -71,8 +71,8 @@ class Driver:
 
     # The story
 
-    def join(self, node, cores, rack=""):
-        self.send(events.NodeJoined(node, cores, rack))
+    def join(self, node, cores, rack="", slots=0, **resources):
+        self.send(events.NodeJoined(node, cores, rack, slots, resources))
 
     def leave(self, node):
         self.live = {id: launch for id, launch in self.live.items() if launch.node != node}

@@ -1,7 +1,7 @@
 """What must hold at every step of a simulation, and a model of the jobs that it runs."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rayreduce.scheduler import commands, events
 from rayreduce.scheduler.status import Checkpoint, JobStatus, Kind
@@ -95,7 +95,8 @@ class Referee:
         self.forget_the_tracker()
 
     def forget_the_tracker(self):
-        self.cores = {}
+        self.nodes = {}
+        self.needs = {}
         self.launched = set()
         self.holding = {}  # attempt: node
         self.killed = {}  # attempt: when
@@ -119,9 +120,11 @@ class Referee:
             self.held.update(output.attempt for output in event.outputs)
             self.launched.update(output.attempt for output in event.outputs)
         elif isinstance(event, events.NodeJoined):
-            self.cores[event.node] = event.cores
+            self.nodes[event.node] = event
+        elif isinstance(event, events.NodeDraining) and event.node in self.nodes:
+            self.nodes[event.node] = replace(self.nodes[event.node], cores=0)
         elif isinstance(event, events.NodeLeft):
-            self.cores.pop(event.node, None)
+            self.nodes.pop(event.node, None)
             self.holding = {id: node for id, node in self.holding.items() if node != event.node}
         elif isinstance(event, events.NodeUnfit) and self.jobs[event.job].journal:
             self.unfit.add((event.job, event.node))
@@ -142,7 +145,7 @@ class Referee:
                 self.held.difference_update(command.sources)
             case commands.Prefetch():
                 assert command.source in self.held
-                assert set(command.homes.nodes) <= set(self.cores)
+                assert set(command.homes.nodes) <= set(self.nodes)
             case commands.Journal(checkpoint=checkpoint):
                 job = self.jobs[checkpoint.job]
                 assert job.status is None
@@ -160,7 +163,7 @@ class Referee:
         assert attempt not in self.launched
         assert (attempt.job, launch.node) not in self.unfit
         assert job.status is None
-        assert list(self.holding.values()).count(launch.node) < self.cores[launch.node]
+        self.check_room(launch)
         assert (attempt.kind is Kind.ABORT) == (journal.outcome != "running")
         if attempt.kind in (Kind.MAP, Kind.REDUCE):
             twins = [one for one in others if one[:4] == attempt[:4] and one not in self.killed]
@@ -180,6 +183,16 @@ class Referee:
             job.planned_on.add(launch.node)
         self.launched.add(attempt)
         self.holding[attempt] = launch.node
+
+    def check_room(self, launch):
+        node = self.nodes[launch.node]
+        self.needs[launch.attempt] = launch.resources
+        here = [launch.attempt, *(id for id, on in self.holding.items() if on == launch.node)]
+        cpus = sum(self.needs[attempt].get("CPU", 1) for attempt in here)
+        assert node.cores and cpus <= (node.cores if here[1:] else max(node.cores, node.slots))
+        if "GPU" in launch.resources:
+            gpus = sum(self.needs[attempt].get("GPU", 0) for attempt in here)
+            assert gpus <= node.resources.get("GPU", 0)
 
     def check_finish(self, status, attempts):
         job = self.jobs[status.id]
@@ -217,7 +230,8 @@ class Referee:
             assert node.running == running[node.id]
         for job in scheduler._active:
             check_stage(job.stage)
-            check_no_core_idles(job)
+            if not any(other.room_to_keep() for other in scheduler._active if other is not job):
+                check_no_core_idles(job)
 
     def check_nothing_is_left(self, scheduler):
         assert all(job.status for job in self.jobs.values())
@@ -243,12 +257,13 @@ def check_no_core_idles(job):
     wave = job.open_wave()
     for task in wave.queue._waiting if wave else ():
         picky = task.kind is Kind.MAP and task.hosts
-        assert not job._nodes.free(task.hosts if picky else job._nodes.cluster.free)
+        assert not wave.queue.nodes.free(task.hosts if picky else wave.queue.nodes.cluster.free)
 
 
 def check_idle(scheduler):
     for job in scheduler.jobs():
         scheduler.forget(job)
     assert not scheduler._active
-    assert scheduler.demand() == 0
-    assert all(node.taken == node.running == 0 for node in scheduler._world.cluster.nodes.values())
+    assert not scheduler.demand()
+    for node in scheduler._world.cluster.nodes.values():
+        assert node.taken == node.running == 0 and not any(node.used.values())

@@ -3,8 +3,9 @@
     python -m tests.scheduler.simulator FIRST_SEED COUNT
 
 Tasks fail, hang and straggle. Slots, nodes and both kinds of tracker die or freeze, in mid-merge
-too, and nodes given up for dead go on working. Segments vanish and are damaged. Messages are late,
-out of order and repeated. Some mappers send their records somewhere else on every attempt.
+too, and nodes given up for dead go on working. Nodes drain, and hand their output over. Segments
+vanish and are damaged. Messages are late, out of order and repeated. Some mappers send their
+records somewhere else on every attempt.
 `referee.Referee` judges each command, and each job's output.
 """
 
@@ -27,6 +28,7 @@ from .tasktrackers import ModelTaskTracker, Unreadable
 
 POLICY = Policy(node_wait=1, patience=9, kill_wait=3, give_way_wait=3, straggler_age=2)
 TASK_TIMEOUT = 8  # longer than any honest attempt's silence, delays included
+NEEDS = {}, {"CPU": 2}, {"CPU": 0.5}, {"CPU": 1, "GPU": 1}, {"CPU": 0.25, "GPU": 0.5}
 TROUBLE_ENDS = 25
 DEADLINE = 1000
 
@@ -43,6 +45,7 @@ class Simulation:
         self.running = {}
         self.tasktrackers = {}  # by node, while it answers
         self.made_on = {}  # each map attempt's node
+        self.looked_in = {}  # where each reduce was told that its inputs are
         self.trouble = rng.choice((0.02, 0.08, 0.2))
         self.names = (f"node{number}" for number in itertools.count())
         for _ in range(rng.randint(1, 4)):
@@ -53,6 +56,7 @@ class Simulation:
             self.after(rng.random() * 3, self.submit, job)
         rarer = (self.add_node, self.resize_node, self.find_unfit, self.restart, self.restart)
         mishaps = (self.lose_node, self.lose_tasktracker, self.lose_output, self.damage) * 2 + rarer
+        mishaps += (self.drain_node,) * 2
         for _ in range(rng.randint(0, 8)):
             self.after(rng.random() ** 2 * TROUBLE_ENDS, rng.choice(mishaps))
         if rng.random() < 0.15:
@@ -68,6 +72,9 @@ class Simulation:
         settings = StageSettings(
             name, rng.choice((1, 2, 4, 4, 4)), TASK_TIMEOUT, speculative=rng.random() < 0.8
         )
+        if rng.random() < 0.3:
+            needs = {f"{kind}_resources": rng.choice(NEEDS) for kind in ("map", "reduce")}
+            settings = replace(settings, samples=rng.random() < 0.5, **needs)
         return ModelJob(Submission(name, name, (), "", (settings,) * len(stages), b""), stages)
 
     def run(self):
@@ -145,7 +152,8 @@ class Simulation:
 
     def add_node(self):
         name = next(self.names)
-        self.nodes[name] = events.NodeJoined(name, self.rng.randint(1, 3), self.rng.choice("xy"))
+        cores, rack, gpus = self.rng.randint(1, 3), self.rng.choice("xy"), self.rng.randint(1, 2)
+        self.nodes[name] = events.NodeJoined(name, cores, rack, 3, {"GPU": gpus})
         self.tasktrackers[name] = ModelTaskTracker()
         self.after(0, self.announce, name)
 
@@ -162,16 +170,17 @@ class Simulation:
         if untried := [node for node in self.nodes if node not in self.jobs["a"].planned_on]:
             self.deliver(events.NodeUnfit("a", self.rng.choice(untried), "It is hopeless."))
 
-    def lose_node(self):
-        node = self.rng.choice(list(self.nodes))
-        del self.nodes[node]
+    def lose_node(self, node=None):
+        node = node or self.rng.choice(list(self.nodes))
+        if not self.nodes.pop(node, None):
+            return
         if self.rng.random() < 0.4:
             self.zombies.add(node)
         else:
             self.running = {id: one for id, one in self.running.items() if one.node != node}
         self.tasktrackers.pop(node, None)
         self.send(events.NodeLeft(node), delay=self.rng.random() * 2)
-        if not self.nodes or self.rng.random() < 0.3:
+        if not any(one.cores for one in self.nodes.values()) or self.rng.random() < 0.3:
             self.add_node()
 
     # TaskTrackers
@@ -197,8 +206,28 @@ class Simulation:
         if held := [each for each in self.holders() if each[0] in self.referee.held]:
             source, tasktracker = self.rng.choice(held)
             tasktracker.release(source)
-            if self.rng.random() < 0.3:
-                self.send(events.OutputLost((source,)))
+
+    def drain_node(self):
+        node = self.rng.choice(list(self.nodes))
+        self.add_node()
+        self.nodes[node] = replace(self.nodes[node], cores=0)
+        self.deliver(self.nodes[node])
+        self.deliver(events.NodeDraining(node))
+        for _ in range(3):
+            self.after(self.rng.random() * 2, self.hand_over, node)
+        self.after(self.rng.random() * 4, self.lose_node, node)
+
+    def hand_over(self, node):
+        """Some of one stage's output. As the JobTracker does, it keeps the copy that counts."""
+        origin, target = self.tasktrackers.get(node), self.rng.choice(list(self.nodes))
+        held = [one for one in origin.reports if one in self.referee.held] if origin else []
+        if held and target != node and target in self.tasktrackers and target in self.referee.nodes:
+            sources = [one for one in held if one[:2] == held[0][:2]][: self.rng.randint(1, 4)]
+            self.tasktrackers[target].take_over(origin, sources)
+            self.release(sources)
+            self.made_on.update(dict.fromkeys(sources, target))
+            self.referee.seen["maps handed over"] += len(sources)
+            self.deliver(events.OutputMoved(tuple(sources), target))
 
     def damage(self):
         if held := self.holders():
@@ -230,6 +259,7 @@ class Simulation:
         if launch.node not in self.tasktrackers and launch.node not in self.zombies:
             return
         self.running[attempt] = launch
+        self.looked_in[attempt] = {source: self.made_on.get(source) for source in launch.inputs}
         if attempt.kind is Kind.COMMIT and rng.random() < 0.5:
             self.jobs[attempt.job].reach_commit_point(attempt.stage, launch.files)
         if self.unlucky(0.2):  # it hangs, before or after it starts
@@ -264,7 +294,7 @@ class Simulation:
         """Each map's draw, or else why not."""
         draws, by_node = {}, {}
         for source in launch.inputs:
-            by_node.setdefault(self.made_on.get(source), []).append(source)
+            by_node.setdefault(self.looked_in[launch.attempt][source], []).append(source)
         try:
             for node, sources in by_node.items():
                 if node not in self.tasktrackers:

@@ -1,6 +1,8 @@
 """A make-believe TaskTracker around the real index. A segment's data is its maps' draws."""
 
 from collections import defaultdict
+from copy import deepcopy
+from functools import cache
 
 from rayreduce.scheduler.events import HeldOutput
 from rayreduce.shuffle.index import Index
@@ -37,6 +39,14 @@ class ModelTaskTracker:
     def release(self, attempt):
         if self.reports.pop(attempt, None):
             self.indexes[attempt[:2]].release([source(attempt)])
+
+    def take_over(self, origin, attempts):
+        index, theirs = self.indexes[attempts[0][:2]], origin.indexes[attempts[0][:2]]
+        copy_of = cache(lambda merge: index.copy_of(merge, deepcopy(merge.outputs)))
+        for attempt in attempts:
+            merges = [copy_of(merge) for merge in theirs.merged(source(attempt))]
+            index.add(source(attempt), deepcopy(theirs.unmerged(source(attempt))), merges)
+            self.reports[attempt] = origin.reports[attempt]
 
     def held(self, job, node):
         reports = self.reports.items()

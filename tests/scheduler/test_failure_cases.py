@@ -52,9 +52,9 @@ def test_02_output_outlives_its_slot_but_not_its_node():
 
 def test_02_output_can_be_lost_while_its_slot_lives():
     d = Driver(a=2).start(maps=2, reducers=1)
-    d.finish("m0")
-    d.send(events.OutputLost((d.id("m0"),)))
-    assert d.running == ["m0.1", "m1"]
+    d.finish("m0", "m1")
+    d.cannot_fetch("r0", "m0")
+    assert d.running == ["m0.1"]
 
 
 def test_03_many_reports_of_one_loss_make_one_rerun_and_one_charge():
@@ -140,14 +140,14 @@ def test_07_the_same_output_sends_nobody_back():
 
 def test_08_a_loss_in_the_next_stage_never_reaches_back_past_a_commit():
     d = reducing(stages=2)
-    old_source = d.id("m0")
+    late_report = events.FetchFailed(d.id("r0"), (d.id("m0"),))
     d.finish("r0", "r1")
     d.finish("commit")
     d.plan(splits("a", "b"), reducers=2)
     d.finish("m0", "m1", checksum=1)
     d.finish("r1")
     since = len(d.sent("Launch"))
-    d.send(events.OutputLost((old_source,)))
+    d.send(late_report)
     d.leave("a")
     d.finish("m0", checksum=2)
     status = d.drain()

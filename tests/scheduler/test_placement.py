@@ -72,14 +72,14 @@ def test_a_job_that_fails_everywhere_keeps_half_of_the_nodes_and_gets_the_rest_b
 def test_a_job_waits_for_nodes_and_shows_as_demand():
     d = Driver()
     d.submit()
-    assert d.scheduler.demand() == 1
+    assert d.scheduler.demand().total() == 1
     d.join("a", 2)
     d.plan(maps=10, reducers=50)
-    assert d.scheduler.demand() == 8
+    assert d.scheduler.demand().total() == 8
     d.join("b", 3)
-    assert (len(d.running), d.scheduler.demand()) == (5, 5)
+    assert (len(d.running), d.scheduler.demand().total()) == (5, 5)
     d.leave("a")
-    assert d.scheduler.demand() == 7
+    assert d.scheduler.demand().total() == 7
 
 
 def test_a_node_can_be_drained_by_giving_it_no_cores():

@@ -6,6 +6,7 @@ from bdb import BdbQuit
 from collections import deque
 from concurrent.futures import Future, wait
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 from rayreduce import tasks
@@ -42,7 +43,7 @@ class InlineJob:
         self.record = JobRecord(self.id, self._scheduler)
         self.record.open(submission)
         self._tell(events.NodeJoined(NODE, cores=1))
-        self._tell(events.JobSubmitted(submission))
+        self._tell(events.JobSubmitted(_without_resources(submission)))
         self.record.poll()
         if submission.recorded:
             threading.Thread(target=self._watch, name=f"record-{self.id}", daemon=True).start()
@@ -132,7 +133,6 @@ class InlineJob:
                 stored.append(self._store.put(next(work)))
                 self._mapped(attempt, stored[-1].size)
         except StopIteration as done:
-            self._returned(done.value)
             if attempt.kind == "map":
                 self._store.keep(attempt, stored)
             with self._lock:
@@ -143,9 +143,6 @@ class InlineJob:
 
     def _mapped(self, attempt: AttemptId, size: int) -> None:
         """A hook: a map has made this many more bytes for the shuffle."""
-
-    def _returned(self, result: object) -> None:
-        """A hook: an attempt has this result, which the scheduler has yet to hear of."""
 
     def _tell(self, event: events.Event) -> None:
         with self._lock:
@@ -164,3 +161,9 @@ class InlineJob:
                         self._checkpoint = command.checkpoint
                     case commands.Finish():
                         self.outcome.set_result(self.record.close(command.status))
+
+
+def _without_resources(submission: Submission) -> Submission:
+    """One attempt runs at a time, with whatever this process has."""
+    stages = (replace(each, map_resources={}, reduce_resources={}) for each in submission.stages)
+    return replace(submission, stages=tuple(stages))

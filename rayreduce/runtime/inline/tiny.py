@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from rayreduce.runtime.inline.runner import InlineJob
+from rayreduce.runtime.inline.runner import NODE, InlineJob
 from rayreduce.scheduler import events
 from rayreduce.scheduler.status import AttemptId, Checkpoint
 from rayreduce.shuffle.partitions import SMALL_OUTPUT
@@ -32,14 +32,25 @@ class TinyJob(InlineJob):
         if self._map_output[attempt] > SMALL_OUTPUT and self._reducers[attempt.stage] is None:
             self._leave()
 
-    def _returned(self, result: object) -> None:
-        if isinstance(result, StagePlan) and (len(result.maps) > 1 or result.reducers > 1):
+    def _end(self, ending: events.AttemptEnded) -> bool:
+        """A plan with more than one map or reduce goes to Ray with the job."""
+        plan = getattr(ending, "result", None)
+        if not (isinstance(plan, StagePlan) and (len(plan.maps) > 1 or plan.reducers > 1)):
+            return super()._end(ending)
+        with self._lock:
+            if self._is_running():
+                self._tell(events.NodeDraining(NODE))
+            is_ours = super()._end(ending)
             self._leave()
+        return is_ours
+
+    def _is_running(self) -> bool:
+        """False if a cancel came first."""
+        return self._checkpoint is not None and self._checkpoint.outcome == "running"
 
     def _leave(self) -> None:
         with self._lock:
-            assert self._checkpoint is not None
-            if self._checkpoint.outcome != "running":  # a cancel came first
+            if not (self._checkpoint and self._is_running()):
                 return
             self._launches.clear()
             self.record.poll(at_once=True)

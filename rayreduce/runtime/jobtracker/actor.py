@@ -23,8 +23,10 @@ from rayreduce.runtime.actors import repeat
 from rayreduce.runtime.clock import now
 from rayreduce.runtime.jobtracker.finished import JOBS_KEPT, FinishedJob
 from rayreduce.runtime.jobtracker.journal import Fenced, Journal, Unfinished
+from rayreduce.runtime.jobtracker.leases import drop_inherited
 from rayreduce.runtime.jobtracker.link import Link
-from rayreduce.runtime.jobtracker.nodes import Leases, keep_code
+from rayreduce.runtime.jobtracker.nodes import Surveyor, keep_code
+from rayreduce.runtime.jobtracker.shortage import Shortage, unmet
 from rayreduce.runtime.jobtracker.tasktrackers import TaskTrackers
 from rayreduce.runtime.jobtracker.tracked import TrackedJob
 from rayreduce.runtime.record import POLL_SECONDS
@@ -33,6 +35,7 @@ from rayreduce.runtime.sharing import refusal
 from rayreduce.scheduler import commands, events
 from rayreduce.scheduler.core import Scheduler, fault_of_ours
 from rayreduce.scheduler.ledger import given_up
+from rayreduce.scheduler.needs import needs_of
 from rayreduce.scheduler.policy import Policy
 from rayreduce.scheduler.status import (
     AttemptId,
@@ -69,15 +72,16 @@ class JobTracker:
         folder = Path(ray_internals.session_folder())
         self._journal = Journal(folder / "rayreduce-journal")
         self._spare_archive = Archive(str(folder / "rayreduce-history"))  # if the history is off
+        self._policy = policy or Policy()
         self._scheduler = Scheduler(policy)
-        self._tasktrackers = TaskTrackers(local, policy or Policy(), self._tell, self._hear)
-        self._leases = Leases()
+        self._tasktrackers = TaskTrackers(local, self._policy, self._tell, self._hear)
+        self._surveyor = Surveyor()
         self._jobs: dict[str, TrackedJob] = {}
         self._arriving: dict[str, asyncio.Task[None]] = {}
         self._finished: dict[str, FinishedJob] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._leases.drop_inherited()
-        self._tasktrackers.update(self._leases.survey({}))
+        drop_inherited()
+        self._tasktrackers.update(self._surveyor.survey({}, {}))
         self._started = self._keep(self._start(list(self._journal.read())))
 
     # What drivers call. Each call may be repeated, since a restart can swallow its answer.
@@ -176,6 +180,10 @@ class JobTracker:
         if isinstance(report, messages.JobOpened):
             with self._working_for(job.id):
                 self._opened(job, link.node, report)
+        elif isinstance(report, events.OutputMoved):
+            with self._working_for(job.id):
+                if sources := job.moved(link, report.sources):
+                    self._tell(events.OutputMoved(sources, link.node))
         elif not isinstance(report, messages.Printed):
             self._tell(report)
 
@@ -226,6 +234,9 @@ class JobTracker:
     # A job's beginning and end.
 
     async def _admit(self, request: JobRequest) -> None:
+        nodes = self._tasktrackers.nodes.values()
+        for _, reason in unmet(needs_of(request.submission.stages), nodes) if self._local else ():
+            raise RayReduceError(reason)
         job = self._track(request)
         try:
             job.warm()
@@ -263,9 +274,15 @@ class JobTracker:
         outputs: Sequence[events.HeldOutput] = (),
     ) -> None:
         job.has_begun = True
+        kept = []
         for output in outputs:
-            job.outputs[output.attempt] = job.open_on(output.node)
-        self._tell(events.JobSubmitted(job.request.submission, checkpoint, tuple(outputs)))
+            link = job.open_on(output.node)
+            if output.attempt in job.outputs:  # it was being handed over
+                link.send(commands.Release((output.attempt,)))
+            else:
+                job.keep(output.attempt, link)
+                kept.append(output)
+        self._tell(events.JobSubmitted(job.request.submission, checkpoint, tuple(kept)))
         self._keep(self._watch(job))
 
     async def _start(self, entries: list[Unfinished | JobStatus]) -> None:
@@ -352,20 +369,31 @@ class JobTracker:
         return max(_SURVEY_EVERY, len(self._tasktrackers.nodes) / _NODES_SURVEYED_A_SECOND)
 
     async def _survey(self) -> None:
-        running = {node.id: node.running for node in self._scheduler.nodes()}
-        self._tasktrackers.update(await asyncio.to_thread(self._leases.survey, running))
-        if not self._local:
-            demand = self._scheduler.demand() + sum(running.values()) if self._jobs else 0
-            await asyncio.to_thread(self._leases.ask_autoscaler, demand)
+        links = self._tasktrackers.links
+        devices = {node: link.devices for node, link in links.items()}
+        nodes = await asyncio.to_thread(self._surveyor.survey, self._scheduler.used(), devices)
+        self._tasktrackers.update(nodes)
+        if self._local:
+            return
+        draining = [link for node, link in links.items() if nodes[node].is_draining]
+        for job in self._jobs.values():
+            with self._working_for(job.id):
+                for link in draining:
+                    job.hand_over(link)
+                job.leave_unused_nodes()
+        await asyncio.to_thread(self._surveyor.show_demand, self._scheduler.demand())
 
     async def _watch(self, job: TrackedJob) -> None:
         """A call to Ray that fails is simply made again."""
         driver, pinned = job.request.driver, -float("inf")
+        shortage = Shortage(self._policy, job.record.transcript.add)
         while job.id in self._jobs and not job.record.final:
             with self._working_for(job.id):
                 if job.record.poll():
                     self._tell(events.CancelRequested(job.id))
             await asyncio.sleep(POLL_SECONDS)
+            with suppress(Exception):
+                await self._check_needs(job, shortage)
             with suppress(Exception):
                 if driver:
                     has_left = await asyncio.to_thread(ray_internals.has_left, driver)
@@ -374,6 +402,12 @@ class JobTracker:
                 if job.setup.runtime_env and now() > pinned + _PIN_SECONDS / 4:
                     await asyncio.to_thread(keep_code, job.setup.runtime_env, _PIN_SECONDS)
                     pinned = now()
+
+    async def _check_needs(self, job: TrackedJob, shortage: Shortage) -> None:
+        waiting, nodes = self._scheduler.waiting(job.id), list(self._tasktrackers.nodes.values())
+        shortage.note_stall(waiting)
+        if error := await shortage.verdict(self._scheduler.needs(job.id), nodes, waiting):
+            self._tell(events.JobBroke(job.id, error))
 
 
 def _crash(error: BaseException) -> NoReturn:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from itertools import count
 from typing import Any, Protocol
 
-from rayreduce.runtime.messages import Instruction, Reply, Report, Sent
+from rayreduce.runtime.messages import Instruction, Reply, Report, Sent, Share
 
 Call = Callable[..., Awaitable[Any]]
 """Calls the TaskTracker's method of a name."""
@@ -26,10 +26,14 @@ class Link:
         self.sent = Sent()
         """It has each job that is open there."""
         self.has_answered = self.is_idle = False
+        self.devices: dict[str, float] = {}
+        """What its slots hold in Ray."""
+        self.share: Share | None = None
+        """The last that it was sent."""
         self.silence = 0.0
         """Seconds since an answer was due, as its owner has counted them."""
         self._listener = listener
-        self._outbox: list[Instruction] = []
+        self._outbox: list[Instruction | Share] = []
         self._wake = asyncio.Event()
         self._task = asyncio.create_task(self._run(connect))
 
@@ -37,7 +41,7 @@ class Link:
     def is_closed(self) -> bool:
         return self._task.done()
 
-    def send(self, instruction: Instruction) -> None:
+    def send(self, instruction: Instruction | Share) -> None:
         """Once the link is closed, this does nothing."""
         if not self.is_closed:
             self._outbox.append(instruction)
@@ -71,7 +75,7 @@ class Link:
             await self._wake.wait()
             self._wake.clear()
             while replies and replies[0].done():
-                reports, is_idle = replies.popleft().result()
+                reports, is_idle, self.devices = replies.popleft().result()
                 self.has_answered, self.silence = True, -listener.seconds_between_reports()
                 self.is_idle = is_idle and not (replies or self._outbox)
                 for report in reports:

@@ -1,110 +1,145 @@
-"""The cluster as Ray sees it. Every call here blocks on Ray's head."""
+"""The cluster as Ray sees it, and how much of each node is ours. Calls block on Ray's head."""
 
 import math
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import ray
-from ray.util.placement_group import (
-    PlacementGroup,
-    placement_group,
-    placement_group_table,
-    remove_placement_group,
-)
 
 from rayreduce import ray_internals
+from rayreduce.ray_internals import autoscaler
+from rayreduce.runtime.clock import now
+from rayreduce.runtime.jobtracker.leases import Demand, Lease
+from rayreduce.scheduler.needs import Need
 from rayreduce.session import rack_of
+from rayreduce.spec.resources import CPU, MEMORY
 
 SLOTS_LABEL = "rayreduce/slots"
 
-_LEASE = "rayreduce-lease-"
-_MEMORY = 3  # surveys: Ray's view of free CPUs lags, and a job's need has gaps
-_MAX_DEMAND = 10_000  # CPUs; the autoscaler is sent a list with an entry for each
+Resources = Mapping[str, float]
+
+_MEMORY = 3  # surveys: Ray's view of what is free lags, and a job's need has gaps
+_DEMAND_EVERY = 2  # seconds; a shorter wait is not worth a node, and new room is used by then
 
 
-class Node(NamedTuple):
+@dataclass(frozen=True)
+class Node:
     address: str
     rack: str
     slots: int
     cores: int
-    """Its slots, less the CPUs that other users of Ray hold, but one at least."""
+    """Its slots, less the CPUs that are other users' of Ray, but one at least."""
     store_size: int
+    totals: dict[str, float] = field(default_factory=dict)
+    """Of its resources besides CPUs."""
+    resources: dict[str, float] = field(default_factory=dict)
+    """How much of each of those is not other users'."""
+    is_draining: bool = False
+
+    def could_meet(self, need: Need) -> bool:
+        has_others = all(amount <= self.totals.get(name, 0) for name, amount in need.others)
+        return has_others and need.cores <= self.slots and not self.is_draining
 
 
-class Leases:
-    """Holds as many of each node's CPUs in Ray as its slots are using, and no more.
-
-    Slots themselves take none, so they stay warm at no cost to others, and no attempt waits for
-    a reservation.
-    """
-
+class Surveyor:
     def __init__(self) -> None:
-        self._groups: dict[str, list[tuple[Any, float]]] = defaultdict(list)
-        self._wanted: dict[str, deque[int]] = defaultdict(lambda: deque(maxlen=_MEMORY))
-        self._ours: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_MEMORY))
-        self._made = 0
-        self._demand = 0
+        self._shares: dict[str, _Share] = {}
+        self._demand = Demand()
+        self._next_demand = 0.0
 
-    def drop_inherited(self) -> None:
-        """Give back what an earlier tracker held."""
-        for group in placement_group_table().values():
-            if group["name"].startswith(_LEASE) and group["state"] != "REMOVED":
-                identity = ray.PlacementGroupID.from_hex(group["placement_group_id"])
-                remove_placement_group(PlacementGroup(identity))
+    def survey(
+        self, used: Mapping[str, Resources], devices: Mapping[str, Resources]
+    ) -> dict[str, Node]:
+        """The living nodes that have slots.
 
-    def survey(self, running: Mapping[str, int]) -> dict[str, Node]:
-        """The living nodes that have slots. Leases follow `running`, the attempts on each."""
-        free = ray_internals.free_resources()
-        nodes = {}
+        By node, `used` is what attempts take, and `devices` what the slots themselves hold in Ray.
+        """
+        load, placed, nodes = autoscaler.load(), self._demand.withdraw_placed(), {}
         for node in ray.nodes():
-            name, cpus = node["NodeID"], node["Resources"].get("CPU", 0)
+            name, cpus = node["NodeID"], node["Resources"].get(CPU, 0)
             label = node["Labels"].get(SLOTS_LABEL, "")
             slots = int(label) if label.isdecimal() else math.ceil(cpus)
-            if node["Alive"] and slots:
-                idle = free[name].get("CPU", 0) if name in free else cpus
-                taken = max(cpus - self._follow(name, running.get(name, 0), idle), 0)
-                nodes[name] = Node(
-                    node["NodeManagerAddress"],
-                    rack_of(node["Labels"]),
-                    slots,
-                    max(slots - int(taken), 1),
-                    int(node["Resources"].get("object_store_memory", 0)),
-                )
-        for name in self._groups.keys() - nodes.keys():
-            self._shrink(name, 0)
-            del self._groups[name], self._wanted[name], self._ours[name]
+            if not (node["Alive"] and slots):
+                continue
+            totals = dict(node["Resources"])
+            store_size = int(totals.pop("object_store_memory", 0))
+            share = self._shares[name] = self._shares.get(name) or _Share(name, totals)
+            free = _sum(load.free.get(name, totals), placed.get(name, {}))
+            using = {} if name in load.draining else used.get(name, {})
+            ours = share.follow(using, devices.get(name, {}), free, load.waiting)
+            theirs = totals.pop(CPU, 0) - ours.pop(CPU, 0)
+            address, rack = node["NodeManagerAddress"], rack_of(node["Labels"])
+            cores, is_draining = max(slots - int(theirs), 1), name in load.draining
+            nodes[name] = Node(address, rack, slots, cores, store_size, totals, ours, is_draining)
+        for name in self._shares.keys() - nodes.keys():
+            self._shares.pop(name).give_back()
+        if placed:
+            self._next_demand = now() + _DEMAND_EVERY
         return nodes
 
-    def ask_autoscaler(self, cpus: int) -> None:
-        """Zero withdraws the request."""
-        if (cpus := min(cpus, _MAX_DEMAND)) != self._demand:
-            from ray.autoscaler.sdk import request_resources
+    def show_demand(self, waiting: Mapping[Need, int]) -> None:
+        if not waiting or now() > self._next_demand:
+            self._next_demand = now() + _DEMAND_EVERY
+            self._demand.show(waiting)
 
-            request_resources(num_cpus=cpus)
-            self._demand = cpus
 
-    def _follow(self, node: str, running: int, idle: float) -> float:
-        """Return how many of the node's CPUs are ours or free."""
-        self._wanted[node].append(running)
-        self._ours[node].append(idle + self._held(node))
-        self._shrink(node, max(self._wanted[node]))
-        if (more := min(running - self._held(node), math.floor(idle))) >= 1:
-            self._made += 1
-            group = placement_group(
-                [{"CPU": more}],
-                name=f"{_LEASE}{id(self):x}-{self._made}",
-                bundle_label_selector=[{"ray.io/node-id": node}],
+class _Share:
+    """Ours of one node is all that is free or held by us, or half of it while others wait."""
+
+    def __init__(self, node: str, totals: Resources) -> None:
+        self._totals = dict(totals)
+        self._leases = {name: Lease(node, name, totals.get(name, 0)) for name in (CPU, MEMORY)}
+        self._used: deque[Resources] = deque(maxlen=_MEMORY)
+        self._reachable: deque[Resources] = deque(maxlen=_MEMORY)
+        self._limits: deque[Resources] = deque(maxlen=_MEMORY)
+
+    def follow(
+        self, used: Resources, devices: Resources, free: Resources, waiting: list[dict[str, float]]
+    ) -> dict[str, float]:
+        """Lease what is used, as far as it is free. Return how much of each resource is ours."""
+        reachable = _sum(free, devices, {name: it.held for name, it in self._leases.items()})
+        self._used.append(used)
+        self._reachable.append(reachable)
+        self._limits.append(self._limits_for(waiting, free, reachable))
+        ours = {
+            name: min(
+                max(each.get(name, 0) for each in self._reachable),
+                *(limits.get(name, total) for limits in self._limits),
             )
-            self._groups[node].append((group, more))
-        return max(self._ours[node])
+            for name, total in self._totals.items()
+        }
+        for name, lease in self._leases.items():
+            wanted = math.ceil(used.get(name, 0))
+            recent = math.ceil(max(each.get(name, 0) for each in self._used))
+            if (share := ours.get(name, 0)) < lease.held:  # the one attempt that always runs
+                recent = wanted if wanted > 1 else math.floor(share)  # does so without a lease
+            idle = free.get(name, 0) + lease.shrink(recent)
+            lease.grow(math.floor(min(min(wanted, share) - lease.held, idle)))
+        return ours
 
-    def _held(self, node: str) -> float:
-        return sum(cpus for _, cpus in self._groups[node])
+    def give_back(self) -> None:
+        for lease in self._leases.values():
+            lease.shrink(0)
 
-    def _shrink(self, node: str, cpus: int) -> None:
-        while self._held(node) > cpus:
-            remove_placement_group(self._groups[node].pop()[0])
+    def _limits_for(
+        self, waiting: list[dict[str, float]], free: Resources, reachable: Resources
+    ) -> Resources:
+        """Only a request that our share keeps from this node counts."""
+        limits: dict[str, float] = {}
+        for request in waiting:
+            if all(amount <= reachable.get(name, 0) for name, amount in request.items()):
+                for name in request.keys() & self._totals.keys():
+                    if (amount := request[name]) > free.get(name, 0):
+                        total = self._totals[name]
+                        limits[name] = min(limits.get(name, total), total // 2, total - amount)
+        return limits
+
+
+def _sum(*resources: Resources) -> dict[str, float]:
+    names = {name for each in resources for name in each}
+    return {name: round(sum(each.get(name, 0) for each in resources), 4) for name in names}
 
 
 def keep_code(runtime_env: Mapping[str, Any], seconds: int) -> None:

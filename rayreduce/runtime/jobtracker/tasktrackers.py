@@ -13,12 +13,13 @@ from rayreduce.runtime.actors import actor_class, ask, on_node
 from rayreduce.runtime.clock import now
 from rayreduce.runtime.jobtracker.link import Call, Link
 from rayreduce.runtime.jobtracker.nodes import Node
-from rayreduce.runtime.messages import Report
+from rayreduce.runtime.messages import Report, Share, TaskTrackerConfig
 from rayreduce.runtime.request import PROTOCOL, TRACKER_NAME
-from rayreduce.runtime.tasktracker.actor import TaskTracker, TaskTrackerConfig
+from rayreduce.runtime.tasktracker.actor import TaskTracker
 from rayreduce.scheduler import events
 from rayreduce.scheduler.policy import Policy
 from rayreduce.session import NAMESPACE
+from rayreduce.spec.resources import GPU
 
 _PREFIX = "TaskTracker-"
 _REPORT_SECONDS = 0.2  # between a node's reports of progress, stretched so as not to exceed:
@@ -48,13 +49,24 @@ class TaskTrackers:
         self._here = ray.get_runtime_context().get_node_id()
         self._rests: dict[str, tuple[float, float]] = {}  # by node: how long, and until when
 
+    def staying(self) -> dict[str, Node]:
+        """The nodes that are not draining."""
+        return {name: node for name, node in self.nodes.items() if not node.is_draining}
+
     def link(self, node: str) -> Link:
         if node not in self.links:
             is_own = self._local and node == self._here
             name = TRACKER_NAME if is_own else f"{_PREFIX}{node[:8]}-{secrets.token_hex(4)}"
-            slots, store_size = self.nodes[node].slots, self.nodes[node].store_size
+            at = self.nodes[node]
             config = TaskTrackerConfig(
-                name, node, slots, store_size, self.token, self._local, self._policy
+                name,
+                node,
+                at.slots,
+                at.store_size,
+                GPU in at.totals,
+                self.token,
+                self._local,
+                self._policy,
             )
             connect = self._make_own(config) if is_own else asyncio.to_thread(_make, config)
             self.links[node] = Link(name, node, connect, self)
@@ -78,18 +90,25 @@ class TaskTrackers:
         for name, node in alive.items():
             if self.nodes.get(name) != node and now() > self._rests.get(name, (0, 0))[1]:
                 self.nodes[name] = node
-                self._tell(events.NodeJoined(name, node.cores, node.rack))
+                cores = 0 if node.is_draining else node.cores
+                self._tell(events.NodeJoined(name, cores, node.rack, node.slots, node.resources))
+                if node.is_draining:
+                    self._tell(events.NodeDraining(name))
 
     def patrol(self, seconds: float) -> None:
         """Time is counted in calls, so that a pause of this process condemns nobody."""
         for link in list(self.links.values()):
+            node = self.nodes[link.node]
+            if (share := Share(node.resources)) != link.share:
+                link.share = share
+                link.send(share)
             if link.name == TRACKER_NAME:
                 continue
             link.silence += seconds
             limit = self._policy.tracker_wait + (0 if link.has_answered else self._policy.patience)
             if link.silence > limit:
                 self.lose(link, f"It was silent for {limit:g} s.")
-            elif link.is_idle and not link.sent:
+            elif (link.is_idle or node.is_draining) and not link.sent:
                 self._drop(link.node)
 
     def lose(self, link: Link, why: str) -> None:

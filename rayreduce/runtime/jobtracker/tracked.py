@@ -1,13 +1,13 @@
 """The JobTracker's side of one running job: the scheduler's commands, as instructions to nodes."""
 
 import asyncio
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from itertools import count
+from itertools import chain, count
 from pickle import PickleBuffer
 from typing import Any
 
@@ -16,18 +16,20 @@ import ray
 from rayreduce.errors import RayReduceError
 from rayreduce.local_ray import INLINE_OBJECT_BYTES
 from rayreduce.runtime import messages
+from rayreduce.runtime.clock import now
 from rayreduce.runtime.jobtracker.link import Link
 from rayreduce.runtime.jobtracker.tasktrackers import TaskTrackers
 from rayreduce.runtime.record import JobRecord
 from rayreduce.runtime.request import JobRequest
 from rayreduce.scheduler import commands
 from rayreduce.scheduler.core import Scheduler
-from rayreduce.scheduler.events import AttemptSucceeded
+from rayreduce.scheduler.events import AttemptEnded, AttemptSucceeded
 from rayreduce.scheduler.status import AttemptId, AttemptRecord, JobStatus, Kind
 from rayreduce.spec import layout
 
 _CHECK_SECONDS = 10  # a node that takes longer to look at a job's paths does so before its tasks
 _FIRST_SLOTS = 32
+_UNUSED_SECONDS = 30
 _HOLDERS_BY_VALUE = 64  # more go to each node through the object store
 
 
@@ -48,6 +50,11 @@ class TrackedJob:
         self.outputs: dict[AttemptId, Link] = {}
         """Where each map's segments are."""
         self._tasktrackers = tasktrackers
+        self._output_counts: Counter[Link] = Counter()
+        self._running: dict[AttemptId, Link] = {}
+        self._moving: dict[AttemptId, Link] = {}  # with where to
+        self._readers: dict[Link, set[AttemptId]] = {}  # of output that has moved away from there
+        self._last_used: dict[Link, float] = {}
         self._held_back: deque[tuple[Link, messages.Instruction] | asyncio.Future[None]] = deque()
         self._references: dict[str, Any] | None = None
         self._versions = count()
@@ -108,8 +115,67 @@ class TrackedJob:
         self._references = {}
         for link in self._tasktrackers.links.values():
             if self.id in link.sent:
-                link.sent.forget(self.id)
-                link.send(messages.CloseJob(self.id))
+                self._close_on(link)
+
+    def leave_unused_nodes(self) -> None:
+        """So that a node with no attempt and no map output can go idle while the job goes on."""
+        self._running = {name: link for name, link in self._running.items() if not link.is_closed}
+        self._readers = {
+            link: readers
+            for link, readers in self._readers.items()
+            if not readers.isdisjoint(self._running)
+        }
+        used = {*self._running.values(), *self._readers, *self._moving.values()}
+        used.update(link for link, count in self._output_counts.items() if count)
+        links = [link for link in self._tasktrackers.links.values() if self.id in link.sent]
+        before, self._last_used = self._last_used, {}
+        for link in links:
+            last = now() if link in used else before.get(link, now())
+            if link in used or not self._may_leave(link, now() - last):
+                self._last_used[link] = last
+            else:
+                self._close_on(link)
+
+    def _may_leave(self, link: Link, unused_for: float) -> bool:
+        is_due = unused_for > _UNUSED_SECONDS or self._tasktrackers.nodes[link.node].is_draining
+        return is_due and not self._held_back
+
+    def _close_on(self, link: Link) -> None:
+        link.sent.forget(self.id)
+        link.send(messages.CloseJob(self.id))
+
+    def hand_over(self, origin: Link) -> None:
+        """Have the node that holds least take over the map output on one that is draining."""
+        sources = [
+            source
+            for source, link in (self.outputs.items() if self._output_counts[origin] else ())
+            if link is origin and (source not in self._moving or self._moving[source].is_closed)
+        ]
+        nodes = [node for node in self._tasktrackers.staying() if not self.unshared.get(node)]
+        if sources and nodes:
+            held = Counter(
+                link.node for link in chain(self.outputs.values(), self._moving.values())
+            )
+            target = self.open_on(min(nodes, key=held.__getitem__))
+            self._moving.update(dict.fromkeys(sources, target))
+            self._send(target, messages.TakeOver(tuple(sources), origin.name))
+
+    def moved(self, target: Link, sources: Sequence[AttemptId]) -> tuple[AttemptId, ...]:
+        """The maps whose copies count from now on. The others were released meanwhile."""
+        standing = [source for source in sources if self._moving.get(source) is target]
+        late = [source for source in sources if self._moving.get(source) is not target]
+        reduces = {name for name in self._running if name.kind is Kind.REDUCE}
+        self._readers |= {self.outputs[source]: reduces for source in standing}
+        self.release(standing)
+        for source in standing:
+            self.keep(source, target)
+        if late:
+            self._send(target, commands.Release(tuple(late)))
+        return tuple(standing)
+
+    def keep(self, source: AttemptId, link: Link) -> None:
+        self.outputs[source] = link
+        self._output_counts[link] += 1
 
     def write(self, write: Callable[[], None]) -> asyncio.Future[None]:
         """Write to the journal. The job's later instructions wait for that."""
@@ -127,9 +193,11 @@ class TrackedJob:
         if isinstance(report, messages.Printed):
             self.record.printed(report.attempt, report.text)
             self.news.set()
-        elif isinstance(report, AttemptSucceeded):
+        elif isinstance(report, AttemptEnded):
+            self._running.pop(report.attempt, None)
+        if isinstance(report, AttemptSucceeded):
             if report.attempt.kind is Kind.MAP:
-                self.outputs[report.attempt] = link
+                self.keep(report.attempt, link)
             self.record.reported(report.result)
 
     def carry_out(self, command: commands.Command) -> None:
@@ -147,7 +215,7 @@ class TrackedJob:
 
     async def check_paths(self) -> None:
         """Refuse the job if a node does not share its paths."""
-        links = [self.open_on(node) for node in self._tasktrackers.nodes]
+        links = [self.open_on(node) for node in self._tasktrackers.staying()]
         with suppress(TimeoutError):
             async with asyncio.timeout(_CHECK_SECONDS):
                 for link in links:
@@ -160,14 +228,15 @@ class TrackedJob:
 
     def warm(self) -> None:
         """Start some slots while the job is being planned."""
-        wanted = _FIRST_SLOTS
-        for name, node in self._tasktrackers.nodes.items():
+        wanted = _FIRST_SLOTS if not self.request.submission.stages[0].map_resources else 0
+        for name, node in self._tasktrackers.staying().items():
             if wanted > 0:
                 self.open_on(name, min(node.cores, wanted))
                 wanted -= node.cores
 
     def launch(self, launch: commands.Launch) -> None:
         link, holders = self.open_on(launch.node), None
+        self._running[launch.attempt] = link
         if launch.attempt.kind is Kind.REDUCE:
             if launch.inputs is not self._inputs:
                 self._announce(launch.inputs)
@@ -189,8 +258,10 @@ class TrackedJob:
     def release(self, sources: Iterable[AttemptId]) -> None:
         for link, some in self._by_link(s for s in sources if s in self.outputs).items():
             self._send(link, commands.Release(tuple(some)))
+            self._output_counts[link] -= len(some)
             for source in some:
                 del self.outputs[source]
+                self._moving.pop(source, None)
 
     def _announce(self, inputs: tuple[AttemptId, ...]) -> None:
         """Tell each node which of its maps count, if that has changed. A reduce then needs to be

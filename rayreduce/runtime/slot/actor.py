@@ -41,7 +41,7 @@ class _KnownJob:
 
 
 class Slot:
-    def __init__(self, name: str, tasktracker: Any, local: bool) -> None:
+    def __init__(self, name: str, tasktracker: Any, local: bool, cores: int = 1) -> None:
         # The trackers import this module too, and have no use for the tasks or for Arrow.
         import pyarrow
 
@@ -49,7 +49,7 @@ class Slot:
 
         gc.freeze()
         gc.set_threshold(50_000)  # by default, each batch of tuples or dicts is swept many times
-        pyarrow.set_cpu_count(1)  # the node's other cores have slots of their own
+        pyarrow.set_cpu_count(cores)  # the node's other cores have slots of their own
         for folder in () if local else ray_internals.borrowed_import_paths():
             sys.path.remove(folder)
         os.environ["TMPDIR"] = tempfile.tempdir = slot_folder(name)
@@ -117,6 +117,9 @@ class Slot:
             segments.append(segment._replace(data=None))
             yield segment.data
         yield segments
+
+    def pid(self) -> int:
+        return os.getpid()
 
     def forget(self, job: str) -> None:
         self._jobs.pop(job, None)

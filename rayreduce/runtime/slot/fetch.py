@@ -70,7 +70,7 @@ class Fetcher:
         return found
 
     def fetch(self, segments: Sequence[Segment], read: Callable[[Any], T]) -> Iterator[T]:
-        for window, ahead in pairwise(chain(_windows(segments), [[]])):
+        for window, ahead in pairwise(chain(windows(segments), [[]])):
             with self._progress.waiting():
                 fetched = self._get(window)
                 if ahead:  # the pull goes on after the call returns
@@ -129,7 +129,7 @@ class Fetcher:
         raise InputLost
 
 
-def _windows(segments: Sequence[Segment]) -> Iterator[Sequence[Segment]]:
+def windows(segments: Sequence[Segment]) -> Iterator[Sequence[Segment]]:
     start = size = 0
     for stop, segment in enumerate(segments, 1):
         size += segment.size

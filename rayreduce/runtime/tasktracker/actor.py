@@ -6,11 +6,9 @@ JobTracker's process, so that a small job has no third process to wait for.
 
 import asyncio
 import gc
-import json
 import os
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -24,16 +22,18 @@ from rayreduce.runtime.request import PROTOCOL
 from rayreduce.runtime.slot.actor import MapSlot, ReduceSlot
 from rayreduce.runtime.slot.capture import clear_node
 from rayreduce.runtime.tasktracker import disk, dispatch
+from rayreduce.runtime.tasktracker.handover import take_over
 from rayreduce.runtime.tasktracker.hosted import HostedJob
 from rayreduce.runtime.tasktracker.mailbox import Mailbox, Replaced
-from rayreduce.runtime.tasktracker.outputs import Merging, StageOutput
+from rayreduce.runtime.tasktracker.outputs import HeldMap, Merging, StageOutput
 from rayreduce.runtime.tasktracker.packages import LocalPackage
 from rayreduce.runtime.tasktracker.peers import Peers
 from rayreduce.runtime.tasktracker.pool import SlotPool
+from rayreduce.runtime.tasktracker.slots import NodeSlots, SlotKind
 from rayreduce.runtime.tasktracker.starter import ActorStarter
+from rayreduce.runtime.tasktracker.watchdog import Watchdog
 from rayreduce.scheduler import commands, events
 from rayreduce.scheduler.core import fault_of_ours
-from rayreduce.scheduler.policy import Policy
 from rayreduce.scheduler.status import AttemptId
 from rayreduce.shuffle.segment import Segment
 from rayreduce.sizes import GiB
@@ -41,28 +41,15 @@ from rayreduce.sizes import GiB
 LARGEST_MERGE = 4 * GiB
 
 _TIDY_EVERY = 0.5
-_IDLE_SECONDS = 60  # until an idle slot exits, so that the autoscaler can take its node away
+_RECENT = 2  # seconds from an attempt to the end of its job
 _ORPHAN_SECONDS = 600  # without a call from any JobTracker, after which it exits
 _SPARE_AFTER = 2  # a shorter job is over before a new ReduceSlot would be up
 _SPARE_WHILE_BUSY_AFTER = 30  # starting one takes half a second from a core that has work
 _CORES_FOR_A_MERGE = 4  # a merge takes under a quarter of the time that its maps did
 
 
-@dataclass(frozen=True)
-class TaskTrackerConfig:
-    name: str
-    node: str
-    cores: int
-    store_size: int
-    token: str
-    """The JobTracker's."""
-    local: bool
-    """Whether Ray is one driver's own."""
-    policy: Policy
-
-
 class TaskTracker:
-    def __init__(self, config: TaskTrackerConfig) -> None:
+    def __init__(self, config: messages.TaskTrackerConfig) -> None:
         gc.freeze()
         gc.set_threshold(50_000)
         self._config = config
@@ -70,8 +57,8 @@ class TaskTracker:
         self._mailbox = self._new_mailbox(config.token)
         self._peers = Peers(config.name)
         self._jobs: dict[str, HostedJob] = {}
-        self._pools: dict[str, SlotPool] = {}  # by runtime_env
-        self._shuffling: set[str] = set()  # the pools that have had a job with reduces
+        self._slots = NodeSlots(self._new_pool, config.cores, config.local)
+        Watchdog(lambda: self._slots)
         self._merge_turns = asyncio.Semaphore(config.cores // _CORES_FOR_A_MERGE or 1)
         self._busy_since = self._last_close = self._last_sweep = self._next_sweep = now()
         clear_node(config.node)
@@ -86,12 +73,16 @@ class TaskTracker:
     # What the JobTracker calls.
 
     async def exchange(
-        self, token: str, number: int, instructions: Sequence[messages.Instruction], seconds: float
+        self,
+        token: str,
+        number: int,
+        instructions: Sequence[messages.Instruction | messages.Share],
+        seconds: float,
     ) -> messages.Reply:
         if token != self._mailbox.token:
             raise Replaced
         reports = await self._mailbox.exchange(number, instructions, seconds)
-        return messages.Reply(reports, is_idle=not (self._jobs or self._pools))
+        return messages.Reply(reports, not (self._jobs or self._slots.pools), self._slots.devices())
 
     async def attach(
         self, protocol: int, token: str, jobs: Collection[str]
@@ -104,6 +95,7 @@ class TaskTracker:
         self._mailbox = self._new_mailbox(token)
         node, held = self._config.node, []
         for name, job in list(self._jobs.items()):
+            job.stop_taking_over()
             maps = [each for output in job.outputs.values() for each in output.maps.values()]
             if maps and name in jobs:
                 held += [events.HeldOutput(attempt, node, report) for attempt, report in maps]
@@ -135,6 +127,9 @@ class TaskTracker:
     async def sources_in(self, reduce: AttemptId, positions: Sequence[int]) -> list[AttemptId]:
         return self._output(reduce).sources_in(positions)
 
+    async def export(self, sources: Sequence[AttemptId]) -> list[HeldMap]:
+        return self._output(sources[0]).export(sources)
+
     async def copy(self, objects: list[Any]) -> None:
         self._peers.copy(objects)
 
@@ -146,8 +141,11 @@ class TaskTracker:
     def _report(self, report: messages.Report) -> None:
         self._mailbox.post(report)
 
-    def _obey(self, instruction: messages.Instruction) -> None:
+    def _obey(self, instruction: messages.Instruction | messages.Share) -> None:
         """Whatever goes wrong ends the job that the instruction was for, and no other."""
+        if isinstance(instruction, messages.Share):
+            self._slots.share = instruction
+            return
         try:
             self._carry_out(instruction)
         except Exception as error:
@@ -168,6 +166,10 @@ class TaskTracker:
                 self._output(sources[0]).serve(instruction.version, sources)
             case messages.SendAhead(source=source):
                 self._output(source).send_ahead(source, instruction.destinations)
+            case messages.TakeOver(sources=sources):
+                output, node = self._output(sources[0]), self._config.node
+                work = take_over(instruction, output, self._peers, node, self._report)
+                self._jobs[sources[0].job].taking_over.append(asyncio.ensure_future(work))
             case commands.Release(sources=sources):
                 for stage in {source.stage for source in sources}:
                     some = [source for source in sources if source.stage == stage]
@@ -179,10 +181,9 @@ class TaskTracker:
         if not self._jobs:
             self._busy_since = now()
         if setup.id not in self._jobs:
-            pool, output = partial(self._pool, setup.runtime_env), self._new_output
-            self._jobs[setup.id] = HostedJob(
-                setup, LocalPackage(self._config.node), self._peers, pool, output
-            )
+            package = LocalPackage(self._config.node)
+            job = HostedJob(setup, package, self._peers, self._slots, self._new_output)
+            self._jobs[setup.id] = job
         job = self._jobs[setup.id]
         job.setup, job.unshared = setup, asyncio.ensure_future(self._check_paths(setup))
         if slots:
@@ -212,13 +213,14 @@ class TaskTracker:
             for output in job.outputs.values():
                 output.stop()
                 output.forget_versions()
-            if job.shuffles:
-                self._shuffling.add(_key(job.setup.runtime_env))
-        for slot in (slot for pool in self._pools.values() for slot in pool.slots):
+            job.stop_taking_over()
+        for slot in self._slots:
             if name in slot.sent:
                 slot.sent.forget(name)
                 slot.actor.forget.remote(name)
         self._last_close = now()
+        if not self._jobs and now() < self._dispatcher.last_ending + _RECENT:
+            self._slots.start_spares()
 
     # Map output.
 
@@ -244,25 +246,14 @@ class TaskTracker:
 
     # Slots.
 
-    def _pool(self, runtime_env: dict[str, Any]) -> SlotPool:
-        if (key := _key(runtime_env)) not in self._pools:
-            at, actor = self._config, ray.get_runtime_context().current_actor
-            starter = ActorStarter(at.node, actor, runtime_env, at.local, at.policy)
-            self._pools[key] = SlotPool(starter)
-        return self._pools[key]
+    def _new_pool(self, kind: SlotKind) -> SlotPool:
+        return SlotPool(ActorStarter(self._config, ray.get_runtime_context().current_actor, kind))
 
     async def _tidy(self) -> None:
         if not self._config.local and now() > self._mailbox.last_call + _ORPHAN_SECONDS:
             os._exit(0)
         self._warm_reduce_slots()
-        for key, pool in list(self._pools.items()):
-            if key or not self._config.local:  # nothing else has a use for a local Ray's node
-                before = len(pool.slots)
-                pool.retire(now() - _IDLE_SECONDS)
-                if len(pool.slots) < before:
-                    self._shuffling.discard(key)
-            if not pool.slots:
-                del self._pools[key]
+        self._slots.tidy({job.setup.owner for job in self._jobs.values()})
         if self._last_close > self._last_sweep and now() > self._next_sweep:
             await self._sweep()
 
@@ -272,11 +263,9 @@ class TaskTracker:
         cores = self._config.cores
         has_spare_cores = 2 * len(self._dispatcher.running) < cores  # an attempt can use two
         if age > (_SPARE_AFTER if has_spare_cores else _SPARE_WHILE_BUSY_AFTER):
-            for job in self._jobs.values():
-                if job.shuffles:
-                    self._shuffling.add(_key(job.setup.runtime_env))
-            for key in self._shuffling & self._pools.keys():
-                self._pools[key].warm(ReduceSlot, min(self._pools[key].count(MapSlot), cores))
+            for pool in self._slots.pools.values():
+                if pool.shuffles:
+                    pool.warm(ReduceSlot, min(pool.count(MapSlot), cores))
 
     async def _sweep(self) -> None:
         """A finished job's references may linger in cycles, and keep its objects in the store."""
@@ -284,7 +273,3 @@ class TaskTracker:
         gc.collect()
         self._next_sweep = now() + 100 * (now() - self._last_sweep)
         await asyncio.to_thread(disk.make_room)
-
-
-def _key(runtime_env: dict[str, Any]) -> str:
-    return json.dumps(runtime_env, sort_keys=True) if runtime_env else ""

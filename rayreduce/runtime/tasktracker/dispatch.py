@@ -29,6 +29,9 @@ from rayreduce.spec.work import Cause, Failure, TaskReport
 _BEAT = 0.5  # seconds between heartbeats
 _FORCE_AFTER = GRACE + 0.5  # a slot that has not ended by then is frozen, or holds the GIL
 _MERGE_SECONDS, _MERGE_PACE = 20, 20 * MiB  # a slower merge is given up
+_GREW = Failure(
+    Cause.MEMORY, "Its node was running out of memory, and its slot was killed for having the most."
+)
 _FATAL = re.compile(r"Fatal Python error: .*?(?=\n\s*Extension modules|\Z)", re.DOTALL)
 _RAY_FRAME = re.compile(r'\n *File "[^"]*/(ray|rayreduce)/[^\n]*')
 
@@ -53,6 +56,7 @@ class _NotUnpacked(Exception):
 class Dispatcher:
     def __init__(self, report: Callable[[Report], None]) -> None:
         self.running: dict[AttemptId, RunningAttempt] = {}
+        self.last_ending = -inf
         self._report = report
 
     def launch(self, job: HostedJob, launch: Launch, compress: bool) -> None:
@@ -92,6 +96,7 @@ class Dispatcher:
     def _ended(self, running: RunningAttempt, task: asyncio.Task[events.AttemptEnded]) -> None:
         attempt = running.launch.attempt
         del self.running[attempt]
+        self.last_ending = now()
         running.stop.set()
         if task.cancelled():
             self._report(events.AttemptStopped(attempt))
@@ -114,7 +119,7 @@ class Dispatcher:
             return events.FetchFailed(attempt, missing.sources)
         assignment = Assignment(running.launch, None, None, peers, segments, running.compress)
         while True:
-            pool = job.pool()
+            pool = job.pool(running.launch.resources)
             try:
                 running.slot = await pool.acquire(
                     ReduceSlot if attempt.kind == Kind.REDUCE else MapSlot
@@ -151,6 +156,8 @@ class Dispatcher:
                 stopped = events.AttemptStopped(attempt, "Its slot died before it began.")
                 return None if slot.idle_since else stopped
             self._report(Printed(attempt, unread.text))
+            if slot.killed_at:
+                return events.AttemptFailed(attempt, _GREW, slot.killed_at)
             return _cause_of_death(attempt, error, unread.text)
         except _NotUnpacked as error:
             pool.release(slot)
@@ -187,7 +194,8 @@ class Dispatcher:
             job.output(attempt.stage).add(
                 attempt, ending.result, _joined(outcome.segments, objects)
             )
-            job.shuffles |= bool(objects)
+            if objects and not launch.resources:
+                job.pool().shuffles = True
         return ending
 
     async def _setup_for(self, running: RunningAttempt) -> JobSetup:

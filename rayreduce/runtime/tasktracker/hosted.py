@@ -1,7 +1,7 @@
 """A TaskTracker's side of one job."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import ray
@@ -11,6 +11,7 @@ from rayreduce.runtime.tasktracker.outputs import StageOutput
 from rayreduce.runtime.tasktracker.packages import LocalPackage
 from rayreduce.runtime.tasktracker.peers import Peers
 from rayreduce.runtime.tasktracker.pool import SlotPool
+from rayreduce.runtime.tasktracker.slots import NodeSlots, SlotKind
 from rayreduce.scheduler.commands import Launch
 from rayreduce.scheduler.status import AttemptId, Kind
 from rayreduce.shuffle.segment import Segment
@@ -30,19 +31,27 @@ class HostedJob:
         setup: JobSetup,
         package: LocalPackage,
         peers: Peers,
-        pool: Callable[[], SlotPool],
+        slots: NodeSlots,
         new_output: Callable[[], StageOutput],
     ) -> None:
-        self.setup, self.package, self.pool = setup, package, pool
+        self.setup, self.package, self._slots = setup, package, slots
         self.references: asyncio.Future[dict[str, Any]] = asyncio.Future()
         self.shared = b""
         self.holders: Any = ()
-        self.has_peers = self.shuffles = False
+        self.has_peers = False
+        self.taking_over: list[asyncio.Future[None]] = []
         self.outputs: dict[int, StageOutput] = {}
         """By stage."""
         self._peers, self._new_output = peers, new_output
         self._looked_up: tuple[Any, asyncio.Future[tuple[Holder | None, tuple[Peer, ...]]]] | None
         self._looked_up = None
+
+    def pool(self, resources: Mapping[str, float] | None = None) -> SlotPool:
+        return self._slots.pool(SlotKind.of(self.setup, resources or {}))
+
+    def stop_taking_over(self) -> None:
+        while self.taking_over:
+            self.taking_over.pop().cancel()
 
     def output(self, stage: int) -> StageOutput:
         if stage not in self.outputs:

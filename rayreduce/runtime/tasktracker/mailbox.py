@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from rayreduce.runtime.clock import now
-from rayreduce.runtime.messages import Instruction, Printed, Report
+from rayreduce.runtime.messages import Instruction, Printed, Report, Share
 from rayreduce.scheduler.events import AttemptProgressed, AttemptStarted
 from rayreduce.scheduler.status import AttemptId
 from rayreduce.sizes import MiB
@@ -24,7 +24,10 @@ class Replaced(Exception):
 
 class Mailbox:
     def __init__(
-        self, token: str, obey: Callable[[Instruction], None], longest_silence: Callable[[], float]
+        self,
+        token: str,
+        obey: Callable[[Instruction | Share], None],
+        longest_silence: Callable[[], float],
     ) -> None:
         self.token = token
         self.last_call = now()
@@ -56,7 +59,7 @@ class Mailbox:
             self._hurry()
 
     async def exchange(
-        self, number: int, instructions: Sequence[Instruction], seconds: float
+        self, number: int, instructions: Sequence[Instruction | Share], seconds: float
     ) -> list[Report]:
         """Ray may deliver calls out of order, so they are numbered and take turns."""
         self.last_call = now()

@@ -23,6 +23,15 @@ class Merging(NamedTuple):
     """The bytes that one merge takes in."""
 
 
+class HeldMap(NamedTuple):
+    """A map's output, for a node that takes it over."""
+
+    attempt: AttemptId
+    report: TaskReport
+    segments: Sequence[Segment]
+    merges: Sequence[Merge]
+
+
 class StageOutput:
     def __init__(self, merging: Merging, send: Callable[[str, list[Any]], None]) -> None:
         """`send` asks the TaskTracker of a name to copy some objects."""
@@ -39,10 +48,21 @@ class StageOutput:
         self._destinations: Destinations | None = None
         self._sent: Counter[str] = Counter()
 
-    def add(self, attempt: AttemptId, report: TaskReport, segments: Sequence[Segment]) -> None:
+    def add(
+        self,
+        attempt: AttemptId,
+        report: TaskReport,
+        segments: Sequence[Segment],
+        merges: Sequence[Merge] = (),
+    ) -> None:
         self.maps[_source(attempt)] = attempt, report
-        self.index.add(_source(attempt), segments)
+        self.index.add(_source(attempt), segments, merges)
         self._merge(attempt, is_last=False)
+
+    def export(self, attempts: Iterable[AttemptId]) -> list[HeldMap]:
+        """Those that it still has."""
+        index, sources = self.index, filter(self.maps.__contains__, map(_source, attempts))
+        return [HeldMap(*self.maps[one], index.unmerged(one), index.merged(one)) for one in sources]
 
     def release(self, attempts: Iterable[AttemptId]) -> None:
         sources = list(map(_source, attempts))

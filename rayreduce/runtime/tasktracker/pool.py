@@ -1,5 +1,4 @@
-"""A node's slots: started when needed, kept warm, and shared by jobs whose `runtime_env` is the
-same."""
+"""Slots of one kind: started when needed, and kept warm."""
 
 import asyncio
 from collections import deque
@@ -21,6 +20,9 @@ class SlotHandle:
     actor: Any
     attempts: int = 0
     idle_since: float = 0
+    pid: int = 0
+    killed_at: int = 0
+    """Its bytes of memory, if the watchdog killed it."""
     sent: Sent = field(default_factory=Sent)
 
 
@@ -36,12 +38,12 @@ class Starter(Protocol):
 
 
 class SlotPool:
-    """The slots of one `runtime_env`."""
-
     def __init__(self, starter: Starter) -> None:
         self.slots: set[SlotHandle] = set()
+        self.shuffles = False
+        """Whether its slots have made map output since one was last retired."""
         self._starter = starter
-        self._idle: list[SlotHandle] = []
+        self.idle: list[SlotHandle] = []
         self._starting, self._is_failing = 0, False
         self._waiters: deque[asyncio.Future[SlotHandle]] = deque()
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -51,9 +53,9 @@ class SlotPool:
 
         Raises what kept a slot from starting, or TimeoutError.
         """
-        if self._idle:
-            slot = next((s for s in reversed(self._idle) if s.role is role), self._idle[-1])
-            self._idle.remove(slot)
+        if self.idle:
+            slot = next((s for s in reversed(self.idle) if s.role is role), self.idle[-1])
+            self.idle.remove(slot)
             return slot
         waiter: asyncio.Future[SlotHandle] = asyncio.Future()
         self._waiters.append(waiter)
@@ -73,7 +75,7 @@ class SlotPool:
             self._waiters.popleft().set_result(slot)
         else:
             slot.idle_since = now()
-            self._idle.append(slot)
+            self.idle.append(slot)
 
     def discard(self, slot: SlotHandle) -> asyncio.Future[UnreadOutput]:
         """End a slot and remove its files, whether or not the caller waits for that."""
@@ -88,11 +90,11 @@ class SlotPool:
         for _ in range(0 if self._is_failing else count - self.count(role)):
             self._start(role)
 
-    def retire(self, idle_since: float) -> None:
-        """End the slots that have been idle since before that time."""
-        for slot in [slot for slot in self._idle if slot.idle_since < idle_since]:
-            self._idle.remove(slot)
-            self.discard(slot)
+    def retire(self, slot: SlotHandle) -> None:
+        """End an idle one."""
+        self.shuffles = False
+        self.idle.remove(slot)
+        self.discard(slot)
 
     def _start(self, role: Role) -> None:
         slot = self._starter.start(role)

@@ -1,39 +1,38 @@
 """Starts and ends slots, as Ray actors of this node."""
 
 import asyncio
+import json
 import os
-from collections.abc import Mapping
 from typing import Any
 
 from rayreduce.local_ray import SLOT_ENVIRON
 from rayreduce.runtime.actors import actor_class, kill, on_node
+from rayreduce.runtime.messages import TaskTrackerConfig
 from rayreduce.runtime.slot.capture import UnreadOutput, clear_away, slot_name
 from rayreduce.runtime.tasktracker.pool import Role, SlotHandle
-from rayreduce.scheduler.policy import Policy
+from rayreduce.runtime.tasktracker.slots import SlotKind
+from rayreduce.spec.resources import GPU
 
 _DYING = 0.1  # seconds from ray.kill until the process can write no more
 
 
 class ActorStarter:
-    def __init__(
-        self,
-        node: str,
-        tasktracker: Any,
-        runtime_env: Mapping[str, Any],
-        local: bool,
-        policy: Policy,
-    ) -> None:
-        self.patience = policy.install_patience if runtime_env else policy.patience
-        self._node, self._tasktracker, self._local = node, tasktracker, local
-        self._options = on_node(node) | {"runtime_env": _for_slots(runtime_env)}
+    def __init__(self, config: TaskTrackerConfig, tasktracker: Any, kind: SlotKind) -> None:
+        runtime_env, devices = json.loads(kind.runtime_env), dict(kind.devices)
+        self.patience = config.policy.install_patience if runtime_env else config.policy.patience
+        self._node, self._arguments = config.node, (tasktracker, config.local, kind.cores)
+        if variables := _variables(kind, config):
+            runtime_env["env_vars"] = variables | runtime_env.get("env_vars", {})
+        held = {"num_gpus": devices.pop(GPU, 0), "resources": devices}
+        self._options = on_node(config.node) | held | {"runtime_env": runtime_env}
 
     def start(self, role: Role) -> SlotHandle:
         name = slot_name(role.__name__, self._node)
         actor = actor_class(role).options(**self._options)
-        return SlotHandle(name, role, actor.remote(name, self._tasktracker, self._local))
+        return SlotHandle(name, role, actor.remote(name, *self._arguments))
 
     async def ready(self, slot: SlotHandle) -> None:
-        await slot.actor.__ray_ready__.remote()
+        slot.pid = await slot.actor.pid.remote()
 
     async def stop(self, slot: SlotHandle) -> UnreadOutput:
         kill(slot.actor)
@@ -41,8 +40,11 @@ class ActorStarter:
         return await asyncio.to_thread(clear_away, slot.name)
 
 
-def _for_slots(runtime_env: Mapping[str, Any]) -> dict[str, Any]:
-    """Nodes that `local_ray` starts have the variables already, which halves a slot's start."""
-    if SLOT_ENVIRON.items() <= os.environ.items():
-        return dict(runtime_env)
-    return {**runtime_env, "env_vars": SLOT_ENVIRON | runtime_env.get("env_vars", {})}
+def _variables(kind: SlotKind, config: TaskTrackerConfig) -> dict[str, str]:
+    """Nodes that `local_ray` starts have the usual ones already, which halves a slot's start."""
+    variables = {} if SLOT_ENVIRON.items() <= os.environ.items() else dict(SLOT_ENVIRON)
+    if kind.cores > 1:
+        variables["OMP_NUM_THREADS"] = str(kind.cores)
+    if config.has_gpus and GPU not in dict(kind.devices):  # Ray sets it for those that have any
+        variables["CUDA_VISIBLE_DEVICES"] = ""
+    return variables

@@ -1,0 +1,65 @@
+"""What Ray's head tells an autoscaler, and what the autoscaler is doing. Each call blocks."""
+
+import importlib
+import json
+from typing import Any, NamedTuple
+
+import ray
+
+
+class Load(NamedTuple):
+    free: dict[str, dict[str, float]]
+    """By node."""
+    draining: set[str]
+    waiting: list[dict[str, float]]
+    """What each kind of task or actor needs that has no node yet, and would take any."""
+
+
+class Autoscaler(NamedTuple):
+    exists: bool
+    is_adding_nodes: bool
+
+
+def load() -> Load:
+    messages = _messages()
+    reply = messages.GetClusterResourceStateReply.FromString(_head().get_cluster_resource_state())
+    state = reply.cluster_resource_state
+    nodes = {node.node_id.hex(): node for node in state.node_states if node.status != messages.DEAD}
+    return Load(
+        {name: dict(node.available_resources) for name, node in nodes.items()},
+        {name for name, node in nodes.items() if node.status == messages.DRAINING},
+        [
+            dict(each.request.resources_bundle)
+            for each in state.pending_resource_requests
+            if not any(selector.label_constraints for selector in each.request.label_selectors)
+        ],
+    )
+
+
+def autoscaler() -> Autoscaler:
+    """Version 1 reports in Ray's key-value store, and version 2 in the cluster's status."""
+    messages = _messages()
+    status = json.loads(
+        ray.experimental.internal_kv._internal_kv_get("__autoscaling_status") or "{}"
+    )
+    first = status.get("autoscaler_report", {})
+    second = messages.GetClusterStatusReply.FromString(_head().get_cluster_status())
+    # Without an autoscaler, a stand-in reports each node as the only one of its type.
+    has_types = any(not name.startswith("node_") for name in first.get("active_nodes", ()))
+    return Autoscaler(
+        has_types or any(node.instance_id for node in second.cluster_resource_state.node_states),
+        bool(
+            first.get("pending_nodes")
+            or first.get("pending_launches")
+            or second.autoscaling_state.pending_instances
+            or second.autoscaling_state.pending_instance_requests
+        ),
+    )
+
+
+def _messages() -> Any:
+    return importlib.import_module("ray.core.generated.autoscaler_pb2")
+
+
+def _head() -> Any:
+    return ray.experimental.internal_kv.internal_kv_get_gcs_client()

@@ -1,0 +1,30 @@
+"""This node's memory, as Ray's memory monitor counts it: that of its container, if it has one."""
+
+import os
+import sys
+
+import ray
+
+
+def total() -> int:
+    return int(ray._common.utils.get_system_memory())
+
+
+def used() -> int:
+    return int(ray._private.utils.get_used_memory())
+
+
+def limit() -> float | None:
+    """The bytes in use past which the monitor kills. None if it is off."""
+    config = ray._private.state.state.get_system_config()
+
+    def setting(name: str, default: float) -> float:
+        return float(config.get(name, os.environ.get(f"RAY_{name}", default)))
+
+    if sys.platform != "linux" or not setting("memory_monitor_refresh_ms", 250):
+        return None
+    share, least_free = (
+        setting("memory_usage_threshold", 0.95),
+        setting("min_memory_free_bytes", -1),
+    )
+    return max(share * total(), total() - least_free if least_free >= 0 else 0)

@@ -1,0 +1,68 @@
+"""A job that needs what no node has: it is told so, and fails unless such a node may come."""
+
+import asyncio
+from collections.abc import Callable, Collection, Iterable, Iterator
+
+from rayreduce.ray_internals.autoscaler import autoscaler
+from rayreduce.runtime.clock import now
+from rayreduce.runtime.jobtracker.nodes import Node
+from rayreduce.scheduler.needs import ONE_CORE, Need, Setting
+from rayreduce.scheduler.policy import Policy
+from rayreduce.spec.resources import CPU, describe
+
+_TELL_AFTER = 5  # seconds in which none of the job's tasks could run
+
+
+def unmet(needs: Iterable[Setting], nodes: Collection[Node]) -> Iterator[tuple[Need, str]]:
+    """Each need that none of the nodes could meet, with what to tell the user."""
+    for setting, resources in needs:
+        need = Need.of(resources)
+        if need != ONE_CORE and not any(node.could_meet(need) for node in nodes):
+            most = {name: max([0, *(_amount(node, name) for node in nodes)]) for name in resources}
+            reason = (
+                f"No node has what {setting} asks for: {describe(resources)}. The most that any "
+                f"has of each is {describe(most)}. Ask for less, or add such a node."
+            )
+            yield need, reason
+
+
+def _amount(node: Node, resource: str) -> float:
+    return node.slots if resource == CPU else node.totals.get(resource, 0)
+
+
+class Shortage:
+    """Watches one job."""
+
+    def __init__(self, policy: Policy, tell: Callable[[str], None]) -> None:
+        self._policy, self._tell = policy, tell
+        self._stalled_since: float | None = None
+        self._unmet_since: float | None = None
+        self._has_told = False
+
+    def note_stall(self, need: Need | None) -> None:
+        """`need` is that of the job's waiting tasks, if it has no running ones."""
+        if need is None:
+            self._stalled_since, self._has_told = None, False
+        elif self._stalled_since is None:
+            self._stalled_since = now()
+        elif not self._has_told and now() > self._stalled_since + _TELL_AFTER:
+            self._has_told = True
+            wanted = describe({CPU: float(need.cores), **{n: float(a) for n, a in need.others}})
+            self._tell(f"The job is waiting for a node with {wanted} to spare.\n")
+
+    async def verdict(
+        self, needs: Iterable[Setting], nodes: Collection[Node], waiting: Need | None
+    ) -> str | None:
+        """Why the job must fail. An autoscaler knows only of the tasks that are `waiting`."""
+        lacking, patience = dict(unmet(needs, nodes)), self._policy.node_patience
+        if lacking and (scaler := await asyncio.to_thread(autoscaler)).exists:
+            patience *= 3
+            is_refused = waiting in lacking and not scaler.is_adding_nodes
+            lacking = {waiting: lacking[waiting]} if waiting and is_refused else {}
+        if not lacking:
+            self._unmet_since = None
+        elif self._unmet_since is None:
+            self._unmet_since = now()
+        elif now() > self._unmet_since + patience:
+            return next(iter(lacking.values()))
+        return None

@@ -1,0 +1,41 @@
+"""What an attempt takes of its node. Amounts are exact, so that ten tenths make one."""
+
+import math
+from collections.abc import Iterable, Mapping
+from fractions import Fraction
+from typing import NamedTuple
+
+from rayreduce.spec.resources import CPU, GPU
+from rayreduce.spec.work import StageSettings
+
+Amount = int | Fraction
+Setting = tuple[str, dict[str, float]]
+"""The name of a job's setting, and the resources that it asks for."""
+
+_LEAST_CORES = Fraction(1, 16)  # each attempt is a process, however little it asks for
+
+
+class Need(NamedTuple):
+    cores: Amount = 1
+    others: tuple[tuple[str, Amount], ...] = ()
+
+    @staticmethod
+    def of(resources: Mapping[str, float]) -> "Need":
+        others = {name: exact(amount) for name, amount in resources.items() if name != CPU}
+        if (
+            0 < others.get(GPU, 0) < 1
+        ):  # what is left of one GPU cannot join what is left of another
+            others[GPU] = Fraction(1, math.floor(1 / others[GPU]))
+        return Need(max(exact(resources.get(CPU, 1)), _LEAST_CORES), tuple(sorted(others.items())))
+
+
+ONE_CORE = Need()
+
+
+def needs_of(stages: Iterable[StageSettings]) -> list[Setting]:
+    names = "map_resources", "reduce_resources"
+    return [(name, getattr(stage, name)) for stage in stages for name in names]
+
+
+def exact(amount: float) -> Amount:
+    return int(amount) if amount == int(amount) else Fraction(amount).limit_denominator(10_000)
