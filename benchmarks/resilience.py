@@ -165,8 +165,61 @@ def lost_node(data: Data, scratch: Path) -> Iterator[Figure]:
     yield Figure("time with the loss, over undisturbed", disturbed / undisturbed, "x", at_most=2)
 
 
+def drained_node(data: Data, scratch: Path) -> Iterator[Figure]:
+    """The input has one replica, so a third of its blocks must move, and then the map output."""
+    from tests.clusters import Cluster, drain, wait_until
+
+    source, output = datasets.records(data), scratch / "sorted"
+    with Cluster(scratch, nodes=3, object_store_memory=max(data.scaled(GB), 100 * MB)) as cluster:
+        _warm_up(data, scratch)
+        rr.fs.put(source, "rrfs:///records", replication=1, block_size=data.scaled(32 * MB))
+        handle = _sort().submit("rrfs:///records", output)
+        wait_until(lambda: handle.status().stages[0].maps.fraction > 0.6, 3600)
+        leaving, began = cluster.nodes[2], time.perf_counter()
+        finished = {attempt.id[:4] for attempt in handle.attempts() if attempt.ending}
+        drain(leaving.node_id, 30)
+        with suppress(AssertionError):
+            wait_until(lambda: not psutil.Process(cluster.raylet_pid(leaving)).children(), 30)
+        yield Figure("the node left after", time.perf_counter() - began, "s", at_most=30)
+        cluster.kill(leaving)
+        handle.result()
+        again = [one for one in handle.attempts() if one.id.number and one.id[:4] in finished]
+        yield Figure("finished maps that ran again", len(again), at_most=0)
+        cluster.wait_until_dead(leaving)
+        rr.fs.get("rrfs:///records", scratch / "back")
+    _check_sorted(source, output)
+    yield Figure(
+        "records lost from the store", _digest(source)[0] - _digest(scratch / "back")[0], at_most=0
+    )
+
+
+def neighbours(data: Data, scratch: Path) -> Iterator[Figure]:
+    """The job comes first and takes every CPU. Each task, ours or theirs, sleeps."""
+    import ray
+
+    from tests.clusters import Cluster, wait_until
+
+    cpus, seconds, tasks = 4, 0.25, max(data.scaled(60), 8)
+    (source := scratch / "input").write_text("x\n" * 3 * tasks)
+    job = rr.Job(lambda *_: time.sleep(seconds), input_format=rr.NLineInput(1), reducers=0)
+    theirs = ray.remote(lambda: time.sleep(seconds))
+    with Cluster(scratch, nodes=1, cpus=cpus):
+        ray.get([theirs.remote() for _ in range(4 * cpus)])
+        handle = job.submit(source, scratch / "output")
+        wait_until(lambda: not ray.available_resources().get("CPU"))
+        began, before = time.perf_counter(), handle.status().stages[0].maps.done
+        ray.get([theirs.remote() for _ in range(tasks)])
+        room = cpus * (time.perf_counter() - began) / seconds
+        ours = handle.status().stages[0].maps.done - before
+        handle.result()
+    yield Figure("the plain tasks' share of the CPUs", 100 * tasks / room, "%", at_least=40)
+    yield Figure("the job's share meanwhile", 100 * ours / room, "%", at_least=40)
+
+
 ROWS = [
     Probe("capped-sort", "Sort 1 GB and 10 GB in 256 MiB tasks and a 1 GB store", capped_sort),
     Probe("wide-shuffle", "2,000 maps by 500 reducers, with 1,024 open files", wide_shuffle),
     Probe("lost-node", "Sort 3 GB on three nodes, and lose one", lost_node),
+    Probe("drained-node", "Sort 1 GB on three nodes, and give one 30 s of notice", drained_node),
+    Probe("neighbours", "A job beside plain Ray tasks, on four CPUs", neighbours),
 ]

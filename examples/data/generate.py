@@ -67,3 +67,7 @@ if __name__ == "__main__":
     write("customers.csv", ["id,name,city", *customers])
     write("orders.jsonl", (json.dumps(order(number)) for number in range(60)))
     write("clicks.csv", ["user,time,page", *(click() for _ in range(100))])
+    points = (rng.choice([(0, 0), (4, 1), (1, 4)]) for _ in range(300))
+    write(
+        "points.csv", ["x,y", *(f"{rng.gauss(x, 1):.2f},{rng.gauss(y, 1):.2f}" for x, y in points)]
+    )

@@ -10,13 +10,16 @@ import subprocess
 import sys
 from collections import Counter, defaultdict
 from contextlib import closing
+from dataclasses import replace
 from html.parser import HTMLParser
 from itertools import groupby
 from pathlib import Path
 
 import networkx
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import scipy.cluster
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
@@ -160,6 +163,42 @@ def test_top_n(run, sql):
         ) where place <= 3 order by product, place
     """)
     assert csv_rows(run("top_n", "top")) == as_text(expected)
+
+
+def test_kmeans(run):
+    (part,) = parts(run("kmeans", "centres"))
+    centres = np.array([json.loads(line)["value"] for line in part])
+    points = np.loadtxt(DATA / "points.csv", delimiter=",", skiprows=1)
+    settled, _ = scipy.cluster.vq.kmeans2(points, np.array([[0.0, 0], [4, 1], [1, 4]]), iter=100)
+    assert np.allclose(sorted(centres.tolist()), sorted(settled.tolist()), atol=0.05)
+    assert np.allclose(scipy.cluster.vq.kmeans2(points, centres)[0], centres)
+
+
+@pytest.mark.system
+def test_embeddings(run, monkeypatch, tmp_path, capfd):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    vectors = pq.read_table(list(run("embeddings", "vectors").glob("part-*")))
+    books = [line for book in (DATA / "books").iterdir() for line in lines_of(book)]
+    assert sorted(vectors["text"].to_pylist()) == sorted(books)
+
+    from examples.embeddings import job
+
+    texts = [
+        "A cat sat on a mat.",
+        "Rates fell.",
+        "The kitten lay on the rug.",
+        "Bonds got dearer.",
+    ]
+    (tmp_path / "texts").write_text("\n".join(texts * 5))
+    capfd.readouterr()
+    handles = [replace(job, split_size=30).submit(tmp_path / "texts", tmp_path / "first")]
+    found = np.array(handles[0].result().to_arrow()["vector"].to_pylist())[:4]
+    assert np.argsort(found @ found.T)[:, -2].tolist() == [2, 3, 0, 1]
+    assert np.allclose(np.linalg.norm(found, axis=1), 1)
+    handles.append(replace(job, split_size=30).submit(tmp_path / "texts", tmp_path / "second"))
+    handles[1].result()
+    slots = {a.slot for handle in handles for a in handle.attempts() if a.id.kind == "map"}
+    assert capfd.readouterr().err.count("Loading") == len(slots)
 
 
 def test_the_manual_gives_every_command():

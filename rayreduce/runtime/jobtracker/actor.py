@@ -277,10 +277,10 @@ class JobTracker:
         kept = []
         for output in outputs:
             link = job.open_on(output.node)
-            if output.attempt in job.outputs:  # it was being handed over
+            if output.attempt in job.footprint.outputs:  # it was being handed over
                 link.send(commands.Release((output.attempt,)))
             else:
-                job.keep(output.attempt, link)
+                job.footprint.keep(output.attempt, link)
                 kept.append(output)
         self._tell(events.JobSubmitted(job.request.submission, checkpoint, tuple(kept)))
         self._keep(self._watch(job))

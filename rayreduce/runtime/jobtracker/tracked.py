@@ -1,13 +1,13 @@
 """The JobTracker's side of one running job: the scheduler's commands, as instructions to nodes."""
 
 import asyncio
-from collections import Counter, defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain, count
+from itertools import count
 from pickle import PickleBuffer
 from typing import Any
 
@@ -16,7 +16,7 @@ import ray
 from rayreduce.errors import RayReduceError
 from rayreduce.local_ray import INLINE_OBJECT_BYTES
 from rayreduce.runtime import messages
-from rayreduce.runtime.clock import now
+from rayreduce.runtime.jobtracker.footprint import Footprint
 from rayreduce.runtime.jobtracker.link import Link
 from rayreduce.runtime.jobtracker.tasktrackers import TaskTrackers
 from rayreduce.runtime.record import JobRecord
@@ -47,14 +47,8 @@ class TrackedJob:
         """Set when it prints or ends, and when a node has looked at its paths."""
         self.unshared: dict[str, str | None] = {}
         """For each node that has looked, any path that it does not share."""
-        self.outputs: dict[AttemptId, Link] = {}
-        """Where each map's segments are."""
+        self.footprint = Footprint()
         self._tasktrackers = tasktrackers
-        self._output_counts: Counter[Link] = Counter()
-        self._running: dict[AttemptId, Link] = {}
-        self._moving: dict[AttemptId, Link] = {}  # with where to
-        self._readers: dict[Link, set[AttemptId]] = {}  # of output that has moved away from there
-        self._last_used: dict[Link, float] = {}
         self._held_back: deque[tuple[Link, messages.Instruction] | asyncio.Future[None]] = deque()
         self._references: dict[str, Any] | None = None
         self._versions = count()
@@ -102,9 +96,8 @@ class TrackedJob:
         """The journal cannot hold these, so after a restart the driver gives them again."""
         if references and self._references is None:
             self._references = references
-            for link in self._tasktrackers.links.values():
-                if self.id in link.sent:
-                    self._supply(link)
+            for link in self._links():
+                self._supply(link)
 
     def _supply(self, link: Link) -> None:
         if self._references:
@@ -113,32 +106,19 @@ class TrackedJob:
     def close(self) -> None:
         self._held_back.clear()
         self._references = {}
-        for link in self._tasktrackers.links.values():
-            if self.id in link.sent:
-                self._close_on(link)
+        for link in self._links():
+            self._close_on(link)
 
     def leave_unused_nodes(self) -> None:
         """So that a node with no attempt and no map output can go idle while the job goes on."""
-        self._running = {name: link for name, link in self._running.items() if not link.is_closed}
-        self._readers = {
-            link: readers
-            for link, readers in self._readers.items()
-            if not readers.isdisjoint(self._running)
-        }
-        used = {*self._running.values(), *self._readers, *self._moving.values()}
-        used.update(link for link, count in self._output_counts.items() if count)
-        links = [link for link in self._tasktrackers.links.values() if self.id in link.sent]
-        before, self._last_used = self._last_used, {}
-        for link in links:
-            last = now() if link in used else before.get(link, now())
-            if link in used or not self._may_leave(link, now() - last):
-                self._last_used[link] = last
-            else:
+        for link, seconds in self.footprint.unused(self._links()).items():
+            is_due = seconds > _UNUSED_SECONDS or self._tasktrackers.nodes[link.node].is_draining
+            if is_due and not self._held_back:
                 self._close_on(link)
 
-    def _may_leave(self, link: Link, unused_for: float) -> bool:
-        is_due = unused_for > _UNUSED_SECONDS or self._tasktrackers.nodes[link.node].is_draining
-        return is_due and not self._held_back
+    def _links(self) -> list[Link]:
+        """Those on which it is open."""
+        return [link for link in self._tasktrackers.links.values() if self.id in link.sent]
 
     def _close_on(self, link: Link) -> None:
         link.sent.forget(self.id)
@@ -146,36 +126,23 @@ class TrackedJob:
 
     def hand_over(self, origin: Link) -> None:
         """Have the node that holds least take over the map output on one that is draining."""
-        sources = [
-            source
-            for source, link in (self.outputs.items() if self._output_counts[origin] else ())
-            if link is origin and (source not in self._moving or self._moving[source].is_closed)
-        ]
         nodes = [node for node in self._tasktrackers.staying() if not self.unshared.get(node)]
-        if sources and nodes:
-            held = Counter(
-                link.node for link in chain(self.outputs.values(), self._moving.values())
-            )
-            target = self.open_on(min(nodes, key=held.__getitem__))
-            self._moving.update(dict.fromkeys(sources, target))
+        if nodes and (sources := self.footprint.left_on(origin)):
+            target = self.open_on(self.footprint.emptiest(nodes))
+            self.footprint.moving.update(dict.fromkeys(sources, target))
             self._send(target, messages.TakeOver(tuple(sources), origin.name))
 
     def moved(self, target: Link, sources: Sequence[AttemptId]) -> tuple[AttemptId, ...]:
         """The maps whose copies count from now on. The others were released meanwhile."""
-        standing = [source for source in sources if self._moving.get(source) is target]
-        late = [source for source in sources if self._moving.get(source) is not target]
-        reduces = {name for name in self._running if name.kind is Kind.REDUCE}
-        self._readers |= {self.outputs[source]: reduces for source in standing}
+        moving = self.footprint.moving
+        standing = tuple(source for source in sources if moving.get(source) is target)
+        if late := tuple(source for source in sources if moving.get(source) is not target):
+            self._send(target, commands.Release(late))
+        self.footprint.note_readers(standing)
         self.release(standing)
         for source in standing:
-            self.keep(source, target)
-        if late:
-            self._send(target, commands.Release(tuple(late)))
-        return tuple(standing)
-
-    def keep(self, source: AttemptId, link: Link) -> None:
-        self.outputs[source] = link
-        self._output_counts[link] += 1
+            self.footprint.keep(source, target)
+        return standing
 
     def write(self, write: Callable[[], None]) -> asyncio.Future[None]:
         """Write to the journal. The job's later instructions wait for that."""
@@ -194,10 +161,10 @@ class TrackedJob:
             self.record.printed(report.attempt, report.text)
             self.news.set()
         elif isinstance(report, AttemptEnded):
-            self._running.pop(report.attempt, None)
+            self.footprint.running.pop(report.attempt, None)
         if isinstance(report, AttemptSucceeded):
             if report.attempt.kind is Kind.MAP:
-                self.keep(report.attempt, link)
+                self.footprint.keep(report.attempt, link)
             self.record.reported(report.result)
 
     def carry_out(self, command: commands.Command) -> None:
@@ -236,7 +203,7 @@ class TrackedJob:
 
     def launch(self, launch: commands.Launch) -> None:
         link, holders = self.open_on(launch.node), None
-        self._running[launch.attempt] = link
+        self.footprint.running[launch.attempt] = link
         if launch.attempt.kind is Kind.REDUCE:
             if launch.inputs is not self._inputs:
                 self._announce(launch.inputs)
@@ -251,23 +218,19 @@ class TrackedJob:
             names = tuple(self.open_on(node).name for node in homes.nodes)
             budget = min(node.store_size for node in nodes.values()) // (2 * len(nodes))
             self._homes = homes, messages.Destinations(replace(homes, nodes=names), budget)
-        link = self.outputs[source]
+        link = self.footprint.outputs[source]
         destinations = link.sent.if_new(self.id, "destinations", self._homes[1])
         self._send(link, messages.SendAhead(source, destinations))
 
     def release(self, sources: Iterable[AttemptId]) -> None:
-        for link, some in self._by_link(s for s in sources if s in self.outputs).items():
+        for link, some in self.footprint.release(sources).items():
             self._send(link, commands.Release(tuple(some)))
-            self._output_counts[link] -= len(some)
-            for source in some:
-                del self.outputs[source]
-                self._moving.pop(source, None)
 
     def _announce(self, inputs: tuple[AttemptId, ...]) -> None:
         """Tell each node which of its maps count, if that has changed. A reduce then needs to be
         told only of the nodes."""
         before, self._served, self._inputs = self._served, {}, inputs
-        for link, some in self._by_link(inputs).items():
+        for link, some in self.footprint.by_link(inputs).items():
             serve = before.get(link)
             if not (serve and serve.sources == tuple(some)):
                 self._send(link, serve := messages.Serve(next(self._versions), tuple(some)))
@@ -277,12 +240,6 @@ class TrackedJob:
             for link, serve in self._served.items()
         )
         self._holders = ray.put(holders) if len(holders) > _HOLDERS_BY_VALUE else holders
-
-    def _by_link(self, sources: Iterable[AttemptId]) -> dict[Link, list[AttemptId]]:
-        by_link = defaultdict(list)
-        for source in sources:
-            by_link[self.outputs[source]].append(source)
-        return by_link
 
     def _send(self, link: Link, instruction: messages.Instruction) -> None:
         if self._held_back:
