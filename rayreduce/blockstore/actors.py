@@ -1,106 +1,155 @@
-"""The block store on Ray: a NameNode on the head, which starts a BlockStore on every node.
+"""The block store on Ray: a NameNode on the head, and a BlockStore on each node with blocks.
 
-The NameNode is detached, so it outlives whoever first needed it. The BlockStores die with it,
-so two NameNodes can never write to one disk.
+Ray's memory monitor kills the actors that Ray would restart before any other, so these are not
+such. The NameNode starts the BlockStores again, and they or any client start the NameNode again.
+All are detached: a node with blocks stays busy to Ray meanwhile, and a draining node, where Ray
+would start nothing, keeps its BlockStore. That takes edits only from the NameNode that surveyed
+it last, so two can never write to one disk.
 """
 
-import errno
 import os
 import secrets
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from typing import IO, Any, cast
 
 import ray
-from ray.exceptions import ActorDiedError, GetTimeoutError, RayError, RayTaskError
+from ray.exceptions import (
+    ActorDiedError,
+    GetTimeoutError,
+    OutOfMemoryError,
+    RayActorError,
+    RayError,
+    RayTaskError,
+)
 
-from rayreduce.blockstore.disk import Disk, claimable_folders
-from rayreduce.blockstore.locks import hold, holder, turn
-from rayreduce.blockstore.members import Link, Node
-from rayreduce.blockstore.namenode import NameNode
+from rayreduce.blockstore.claims import claim
+from rayreduce.blockstore.disk import Disk
+from rayreduce.blockstore.members import STORAGE_LABEL, Link, Node
+from rayreduce.blockstore.namenode import PATIENCE, NameNode
 from rayreduce.blockstore.service import Service, Site
 from rayreduce.errors import RayReduceError
 from rayreduce.home import home
+from rayreduce.ray_internals import draining_nodes
+from rayreduce.ray_internals.removable import removable_workers
 from rayreduce.session import NAMESPACE, ON_HEAD, Session, rack_of, shared_actor
 from rayreduce.sizes import KiB
 
 _INLINE = 64 * KiB  # a smaller block travels inside the call
 _TICK = 0.5
 _OWNER_CHECK = 2.0  # how often to ask whether the writers of open files are alive
+_QUIET = 2.0  # without a heartbeat, after which a store asks whether the NameNode is alive
+_BRIEF = 2.0  # the wait of a caller that can do without the answer
 
 # These run one at a time and in order, so a late one can never undo what came after it.
-_ORDERED = frozenset({"survey", "heartbeat", "append_log", "install_log"})
+_ORDERED = frozenset(
+    {"survey", "heartbeat", "append_log", "install_log", "discard_log", "set_decommissioned"}
+)
+_MARKS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 class BlockStore:
-    """Serves the first store under this node's home that no other node of the cluster has."""
+    """Serves one of the stores under this node's home."""
 
     def __init__(self) -> None:
         self._disk: Disk | None = None
         self._lock: IO[bytes] | None = None
+        self._name_node: Any = None
+        self._term: str | None = None
+        self._heard = time.monotonic()
+        threading.Thread(target=_or_exit, args=[self._keep_watch], daemon=True).start()
 
     def call(self, method: str, *args: Any) -> Any:
-        self._disk = self._disk or self._claim()
         return getattr(self._disk, method)(*args)
 
-    def _claim(self) -> Disk:
-        root, context = home() / "blocks", ray.get_runtime_context()
-        with turn(root):
-            for folder in claimable_folders(root):
-                if (note := holder(folder / "holder")) is None:
-                    break
-                node, _, address = note.partition(" ")
-                if node == context.get_node_id() or node not in _live_nodes():
-                    raise BlockingIOError(
-                        errno.EAGAIN,
-                        f"{folder} is in use by the Ray at {address}. Stop that, or give this "
-                        "one another RAYREDUCE_HOME.",
-                    )
-            disk = Disk.open(folder)
-            self._lock = hold(folder / "holder", f"{context.get_node_id()} {context.gcs_address}")
-            return disk
+    def obey(self, term: str, method: str, *args: Any) -> Any:
+        """A call of the NameNode whose id is `term`."""
+        if method == "survey":
+            self._term, self._name_node = term, ray.get_actor("NameNode", NAMESPACE)
+            if self._disk is None:
+                context = ray.get_runtime_context()
+                node, address = context.get_node_id(), context.gcs_address
+                self._disk, self._lock = claim(home() / "blocks", node, address, _is_alive)
+        elif term != self._term:
+            raise ConnectionError("The store has another NameNode.")
+        self._heard = time.monotonic()
+        return self.call(method, *args)
+
+    def _keep_watch(self) -> None:
+        """Return once the NameNode has been stopped on purpose, or if none ever calls."""
+        while True:
+            time.sleep(_QUIET / 2)
+            quiet, name_node = time.monotonic() - self._heard, self._name_node
+            if name_node is None and quiet > PATIENCE:
+                return
+            if name_node is None or quiet < _QUIET:
+                continue
+            try:
+                ray.get(name_node.__ray_ready__.remote())
+            except RayError as error:
+                if name_node is not self._name_node or not _is_death(error):
+                    continue
+                if "ray.kill" in str(error):
+                    return
+                self._name_node = _name_node()
 
 
 class ActorLink:
-    def __init__(self, name: str, actor: Any) -> None:
-        self.name, self._actor = name, actor
-        self.is_dead = False
+    """The first call starts a node's BlockStore, unless the link was made with one."""
 
-    @classmethod
-    def start(cls, node: str) -> "ActorLink":
-        name = f"BlockStore-{node[:8]}-{secrets.token_hex(4)}"
-        remote = cast(Any, ray.remote)(num_cpus=0, concurrency_groups={"ordered": 1})(BlockStore)
-        options = remote.options(
-            name=name,
-            namespace=NAMESPACE,
-            max_concurrency=8,
-            label_selector={"ray.io/node-id": node},
-        )
-        return cls(name, options.remote())
+    def __init__(self, node: str, name: str | None = None) -> None:
+        """Raises ValueError if no actor has that name."""
+        self.name = name or f"BlockStore-{node}-{secrets.token_hex(4)}"
+        self.is_dead = False
+        self._node = node
+        self._actor: Any = ray.get_actor(name, NAMESPACE) if name else None
+
+    @property
+    def is_running(self) -> bool:
+        return self._actor is not None and not self.is_dead
 
     def call(self, method: str, *args: Any) -> Future[Any]:
-        call = self._actor.call
+        self._actor = self._actor or self._start()
         if method in _ORDERED:
-            call = call.options(concurrency_group="ordered")
+            term = ray.get_runtime_context().get_actor_id()
+            answer = self._actor.obey.options(concurrency_group="ordered").remote(
+                term, method, *args
+            )
+        else:
+            answer = self._actor.call.remote(method, *args)
         result: Future[Any] = Future()
-        call.remote(method, *args).future().add_done_callback(partial(self._settle, result))
+        answer.future().add_done_callback(partial(self._settle, result))
         return result
 
     def export(self, block: str) -> Any:
         return self._actor.call.remote("export", block)
 
+    def stop(self) -> None:
+        if self.is_running:
+            ray.kill(self._actor)
+        self.is_dead = True
+
+    def _start(self) -> Any:
+        remote = cast(Any, ray.remote)(num_cpus=0, concurrency_groups={"ordered": 1})(BlockStore)
+        return remote.options(
+            name=self.name,
+            namespace=NAMESPACE,
+            lifetime="detached",
+            max_restarts=0,
+            max_concurrency=8,
+            label_selector={"ray.io/node-id": self._node},
+        ).remote()
+
     def _settle(self, result: Future[Any], done: Future[Any]) -> None:
         if (error := done.exception()) is None:
             result.set_result(done.result())
         else:
-            # A task's error may wrap the death of another store, whose export it was given.
-            self.is_dead |= isinstance(error, ActorDiedError) and not isinstance(
-                error, RayTaskError
-            )
+            self.is_dead |= _is_death(error)
             result.set_exception(_unwrapped(error))
 
 
@@ -108,38 +157,56 @@ class NameNodeActor:
     def __init__(self) -> None:
         self._service = NameNode()
         self._nodes: dict[str, Node] = {}
+        self._links: dict[str, ActorLink] = {}
         for loop in (self._keep_ticking, self._keep_checking_writers):
-            threading.Thread(target=_or_restart, args=[loop], daemon=True).start()
+            threading.Thread(target=_or_exit, args=[loop], daemon=True).start()
 
     def call(self, method: str, *args: Any) -> Any:
         return getattr(self._service, method)(*args)
 
     def _keep_ticking(self) -> None:
+        self._links = _running_stores()
         looked = -_TICK
         while True:
             self._service.woken.clear()
             if time.monotonic() >= looked + _TICK:
                 looked = time.monotonic()
-                self._nodes = {name: self._node(name, rack) for name, rack in _live_nodes().items()}
-            self._service.tick(self._nodes)
+                self._look()
+            for name, node in self._nodes.items():
+                if self._links[name].is_dead:
+                    self._links[name] = ActorLink(name)
+                    self._nodes[name] = node._replace(link=self._links[name])
+            self._service.tick(dict(self._nodes))
             time.sleep(0.005)  # so that a stream of edits is followed by few ticks, not one each
             self._service.woken.wait(_TICK)
 
-    def _node(self, name: str, rack: str) -> Node:
-        if (known := self._nodes.get(name)) and not cast(ActorLink, known.link).is_dead:
-            return known
-        return Node(rack, ActorLink.start(name))
+    def _look(self) -> None:
+        live, draining = _live_nodes(), draining_nodes()
+        for name in self._links.keys() - live.keys():
+            self._links.pop(name).stop()  # if it has yet to start, it would wait for ever
+            self._nodes.pop(name, None)
+        if new := live.keys() - self._nodes.keys():
+            removable = removable_workers()
+            for name in new:
+                link = self._links.setdefault(name, ActorLink(name))
+                self._nodes[name] = _describe(live[name], link, name in removable)
+        for name in draining & self._nodes.keys():
+            self._nodes[name] = self._nodes[name]._replace(is_draining=True)
 
     def _keep_checking_writers(self) -> None:
         while True:
             time.sleep(_OWNER_CHECK)
-            for [owned], files in self._service.writers(_OWNER_CHECK):
-                try:
-                    ray.get(owned, timeout=_OWNER_CHECK)
-                except GetTimeoutError:
-                    pass
-                except RayError:
-                    self._service.abandon(files)
+            self._check_writers()
+
+    def _check_writers(self) -> None:
+        """Apart from its loop, whose variables would keep a writer's node busy."""
+        for [owned], files in self._service.writers(_OWNER_CHECK):
+            try:
+                ray.get(owned, timeout=_OWNER_CHECK)
+            except GetTimeoutError:
+                pass
+            except RayError:
+                self._service.abandon(files)
 
 
 class Remote:
@@ -153,15 +220,21 @@ class Remote:
         self.service = cast(Service, _Proxy(self._ask))
         self.node: str = context.get_node_id()
         self.is_worker: bool = context.worker.mode == ray.WORKER_MODE
-        self.owner = [ray.put(b"")]
-        """Ray loses an object with the process that made it, even one that holds the GIL."""
+
+    @property
+    def owner(self) -> Any:
+        """Ray loses an object with the process that made it, even one that holds the GIL.
+
+        Each write has its own, since an object keeps its node busy for as long as it is held.
+        """
+        self._check_open()
+        return [ray.put(b"")]
 
     def call(self, site: Site, method: str, *args: Any) -> Future[Any]:
         self._check_open()
         try:
             if site.actor not in self._links:
-                actor = ray.get_actor(site.actor, NAMESPACE)
-                self._links[site.actor] = ActorLink(site.actor, actor)
+                self._links[site.actor] = ActorLink(site.node, site.actor)
         except ValueError:
             gone: Future[Any] = Future()
             gone.set_exception(ConnectionError(f"The store on node {site.node[:8]} has stopped."))
@@ -173,16 +246,27 @@ class Remote:
         return ray.put(content) if len(content) > _INLINE else content
 
     def _ask(self, method: str, *args: Any) -> Any:
-        """Ray makes a call again if a restart of the NameNode cut it."""
-        self._check_open()
-        try:
+        """A call that the NameNode's death cuts is made again, to a new one."""
+        deadline = None
+        while True:
+            self._check_open()
             try:
                 return ray.get(self._name_node.call.remote(method, *args))
-            except ActorDiedError:  # somebody has ended it with ray.kill
-                self._name_node = _name_node()
-                return ray.get(self._name_node.call.remote(method, *args))
-        except RayError as error:
-            raise _unwrapped(error) from None
+            except RayTaskError as error:
+                if isinstance(error.cause, TypeError | AttributeError):
+                    raise RayReduceError(
+                        "The cluster's block store may be of another release of rayreduce "
+                        f"({error.cause}). If so, `rayreduce stop` lets this one start its own."
+                    ) from error
+                raise _unwrapped(error) from None
+            except (RayActorError, OutOfMemoryError) as error:
+                deadline = deadline or time.monotonic() + PATIENCE
+                if time.monotonic() > deadline:
+                    raise _unwrapped(error) from None
+            except RayError as error:
+                raise _unwrapped(error) from None
+            time.sleep(0.1)  # Ray may not know of the death yet
+            self._name_node = _name_node()
 
     def _check_open(self) -> None:
         if not self._session.is_open():  # or Ray would start itself again, and not on loopback
@@ -199,12 +283,21 @@ class _Proxy:
         return partial(self._ask, method)
 
 
+def ask_if_running(method: str, *args: Any) -> Any:
+    """The NameNode's answer, or None if there is no NameNode or it gives none soon."""
+    try:
+        name_node = ray.get_actor("NameNode", NAMESPACE)
+        return ray.get(name_node.call.remote(method, *args), timeout=_BRIEF)
+    except (ValueError, RayError):
+        return None
+
+
 def _name_node() -> Any:
     return shared_actor("NameNode", _start_name_node)
 
 
 def _start_name_node() -> Any:
-    remote: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(NameNodeActor)
+    remote: Any = ray.remote(num_cpus=0, max_restarts=0)(NameNodeActor)
     return remote.options(
         name="NameNode",
         namespace=NAMESPACE,
@@ -215,10 +308,41 @@ def _start_name_node() -> Any:
     ).remote()
 
 
-def _live_nodes() -> dict[str, str]:
-    """The rack of each."""
-    nodes = cast(Any, ray.nodes)()
-    return {node["NodeID"]: rack_of(node["Labels"]) for node in nodes if node["Alive"]}
+def _running_stores() -> dict[str, ActorLink]:
+    """Those that an earlier NameNode started, by node."""
+    links: dict[str, ActorLink] = {}
+    for actor in cast(Any, ray.util.list_named_actors)(all_namespaces=True):
+        if actor["namespace"] == NAMESPACE and actor["name"].startswith("BlockStore-"):
+            node = actor["name"].split("-")[1]
+            with suppress(ValueError):
+                link = ActorLink(node, actor["name"])
+                if links.setdefault(node, link) is not link:
+                    link.stop()
+    return links
+
+
+def _live_nodes() -> dict[str, Any]:
+    return {node["NodeID"]: node for node in cast(Any, ray.nodes)() if node["Alive"]}
+
+
+def _is_alive(node: str) -> bool:
+    return node in _live_nodes()
+
+
+def _describe(node: Mapping[str, Any], link: Link, is_removable: bool) -> Node:
+    """From what `ray.nodes()` says of it."""
+    mark, warning = node["Labels"].get(STORAGE_LABEL, "").lower(), None
+    if mark and mark not in _MARKS:
+        warning = f"Node {node['NodeID'][:8]} has {STORAGE_LABEL}={mark}. Write true or false."
+    is_storage = _MARKS.get(mark, not is_removable)
+    is_head = ON_HEAD.keys() <= node["Resources"].keys()
+    return Node(rack_of(node["Labels"]), link, is_storage, is_head, warning=warning)
+
+
+def _is_death(error: BaseException) -> bool:
+    """Of the actor that was called, and not of a store that was to send it a block."""
+    is_fatal = isinstance(error, ActorDiedError | OutOfMemoryError)
+    return is_fatal and not isinstance(error, RayTaskError)
 
 
 def _unwrapped(error: BaseException) -> BaseException:
@@ -229,10 +353,11 @@ def _unwrapped(error: BaseException) -> BaseException:
     return error
 
 
-def _or_restart(loop: Callable[[], None]) -> None:
-    """A NameNode whose background work has failed starts afresh from the stores' disks."""
+def _or_exit(loop: Callable[[], None]) -> None:
+    """An actor ends with its background work. Its successor starts afresh from the disks."""
     try:
         loop()
     except Exception:
         traceback.print_exc()
         os._exit(1)
+    ray.kill(ray.get_runtime_context().current_actor)

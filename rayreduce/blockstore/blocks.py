@@ -80,6 +80,12 @@ def verify_whole(block: str, size: int, content: Any) -> None:
     _verify(block, bytes(view[:start]), view[start : start + size], bytes(sums), 0)
 
 
+def data_size(file_size: int) -> int:
+    """The bytes that a block holds, from the size of its file."""
+    rest = file_size - len(_HEADER)
+    return rest - -(-rest // (CHUNK + _SUM.size)) * _SUM.size
+
+
 def _verify(block: str, header: bytes, data: memoryview, sums: bytes, first: int) -> None:
     if header.startswith(_MAGIC) and header > _HEADER:
         raise BadReplica(f"A replica has a newer format than {VERSION}. Upgrade rayreduce.")

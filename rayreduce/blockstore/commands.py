@@ -13,10 +13,11 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import IO, NamedTuple, cast
 
-from rayreduce.blockstore import notes
+from rayreduce.blockstore import handover, notes
 from rayreduce.blockstore.catalog import normalize, parent
 from rayreduce.blockstore.connection import connection
 from rayreduce.blockstore.copying import PIECE, Create, Progress, copy_files, read
+from rayreduce.blockstore.namenode import Departure
 from rayreduce.blockstore.service import Health
 from rayreduce.blockstore.staging import stage_locally
 from rayreduce.blockstore.writer import (
@@ -170,6 +171,18 @@ def fsck(path: Name = "/", *, accept_loss: bool = False) -> Health:
     if accept_loss:
         service.accept_loss()
     return service.check(normalize(_stored(path)))
+
+
+@_explained()
+def decommission(node: str, *, progress: Callable[[Departure], None] | None = None) -> Departure:
+    """Move all blocks off a node, named by address or id. Returns once it is safe to remove."""
+    return handover.decommission(node, progress)
+
+
+@_explained()
+def recommission(node: str) -> None:
+    """Undo `decommission`."""
+    handover.recommission(node)
 
 
 def _stored(name: Name) -> str:

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from rayreduce import session
+from rayreduce.blockstore.claims import serving_cluster
 from rayreduce.blockstore.service import Service, Site
-from rayreduce.blockstore.standalone import Standalone, serving_cluster
+from rayreduce.blockstore.standalone import Standalone
 from rayreduce.errors import RayReduceError
 from rayreduce.home import home
 

@@ -6,6 +6,8 @@ RAYREDUCE_HOME/blocks/
     store-0/             and store-1, ... where several Ray nodes share the home
         id               who this store is, whatever its node is called
         holder           locked by the BlockStore actor that serves it
+        node             the Ray node that it belongs to, and that node's raylet
+        decommissioned   if it is there, the store takes no blocks and gives up its own
         catalog          the log, if this store is or was one of its keepers
         mark             the latest clock of the catalog that this store has heard of
         ballast          given up on a full disk, so that a deletion can still be logged
@@ -48,6 +50,7 @@ class Survey(NamedTuple):
     mark: Clock
     blocks: list[str]
     free: int
+    is_decommissioned: bool
 
 
 class Draft:
@@ -115,7 +118,18 @@ class Disk:
 
     def survey(self, most_blocks: int | None = None) -> Survey:
         found = self.inventory(most_blocks)
-        return Survey(self.id, self.folder, self.read_log(), self.read_mark(), found, self.free())
+        is_out = os.path.exists(f"{self.folder}/decommissioned")
+        return Survey(
+            self.id, self.folder, self.read_log(), self.read_mark(), found, self.free(), is_out
+        )
+
+    def set_decommissioned(self, is_decommissioned: bool) -> None:
+        path = Path(self.folder, "decommissioned")
+        if is_decommissioned:
+            path.touch(0o600)  # with no content, it fits on a full disk
+        else:
+            path.unlink(missing_ok=True)
+        _sync_folder(self.folder)
 
     def free(self) -> int:
         return shutil.disk_usage(self.folder).free
@@ -129,6 +143,14 @@ class Disk:
 
     def has(self, block: str) -> bool:
         return os.path.exists(self._path(block))
+
+    def sizes(self, names: Iterable[str]) -> dict[str, int]:
+        """Of those of these blocks that are whole."""
+        found = {}
+        for block in names:
+            with suppress(FileNotFoundError):
+                found[block] = blocks.data_size(os.path.getsize(self._path(block)))
+        return found
 
     def draft(self, block: str) -> Draft:
         try:
@@ -212,6 +234,11 @@ class Disk:
             self._append(offset, record)
         with suppress(OSError):  # the record stands, and a mark may lag
             self.write_mark(clock, sync=False)
+
+    def discard_log(self) -> None:
+        """For an empty store that is no keeper, which will hear of no more edits."""
+        for name in "catalog", "mark":
+            Path(self.folder, name).unlink(missing_ok=True)
 
     def read_mark(self) -> Clock:
         with suppress(FileNotFoundError), open(f"{self.folder}/mark", "rb", buffering=0) as file:

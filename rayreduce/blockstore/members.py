@@ -13,6 +13,7 @@ from rayreduce.blockstore.placement import BlockMap, Store
 from rayreduce.blockstore.service import Site
 from rayreduce.errors import NO_SPACE
 
+STORAGE_LABEL = "rayreduce/storage"
 KEEPERS = 3
 SILENCE = 15.0
 """Seconds without an answer after which a store is passed over, though its node seems alive."""
@@ -31,10 +32,22 @@ class Link(Protocol):
     def export(self, block: str) -> Any:
         """Stands for the block's file as an argument of another store's call."""
 
+    @property
+    def is_running(self) -> bool:
+        """Whether the store's process has been started, as it is by the first call."""
+
+    def stop(self) -> None:
+        """End the store's process, so that its node is idle to Ray."""
+
 
 class Node(NamedTuple):
     rack: str
     link: Link
+    is_storage: bool = True
+    """If not, it is a compute node: it serves the blocks that it has, and takes no more."""
+    is_head: bool = False
+    is_draining: bool = False
+    warning: str | None = None
 
 
 @dataclass(eq=False)
@@ -48,6 +61,8 @@ class Member:
     mark: Clock
     is_gone: bool = False
     rests_until: float = 0
+    is_spare: bool = False
+    """It is empty, and will be stopped once it is no keeper."""
     due: dict[str, float] = field(default_factory=dict)
     """When each of its regular calls is next made."""
     unpatrolled: list[str] = field(default_factory=list)
@@ -98,7 +113,9 @@ class ReplicatedLog:
     def _choose(self, members: Collection[Member]) -> list[Member]:
         present = [member for member in members if not member.is_gone]
         rested = [member for member in present if member.rests_until <= self._now()]
-        able = {member.store: member for member in rested or present}
+        staying = [member for member in rested if not member.store.is_leaving]
+        lasting = [member for member in staying if not member.is_spare]
+        able = {member.store: member for member in lasting or staying or rested or present}
         kept = [store for store in able if store.id in self._catalog.keepers]
         return [able[s] for s in kept + self._blocks.choose(KEEPERS - len(kept), 0, able, kept)]
 

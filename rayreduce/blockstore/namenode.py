@@ -1,6 +1,5 @@
 """A cluster's catalog service. It reaches stores through links, and knows nothing of Ray."""
 
-import secrets
 import threading
 import time
 from collections import Counter
@@ -8,12 +7,12 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from rayreduce.blockstore.blocks import block_name
 from rayreduce.blockstore.catalog import Catalog, Changes
-from rayreduce.blockstore.members import SILENCE, Member, Node
+from rayreduce.blockstore.leases import Leases
+from rayreduce.blockstore.members import SILENCE, STORAGE_LABEL, Member, Node
 from rayreduce.blockstore.placement import Store
 from rayreduce.blockstore.roster import Roster
 from rayreduce.blockstore.service import Scrub, Service, Site, Upload, broken_write
@@ -26,12 +25,15 @@ _SCRUB_BATCH = 256 * MiB
 _SCRUB_SECONDS = 60.0
 
 
-@dataclass
-class _Lease:
-    owner: Any
-    since: float
-    shares: Counter[str] = field(default_factory=Counter)
-    """How many of the file's blocks each store was given."""
+class Departure(NamedTuple):
+    """How far a decommissioned node is from being safe to remove."""
+
+    is_over: bool
+    takers: int
+    """The nodes that take blocks, and so the most replicas that a new block gets."""
+    blocks: int = 0
+    open_files: int = 0
+    obstacle: str | None = None
 
 
 class NameNode(Service):
@@ -43,7 +45,7 @@ class NameNode(Service):
         self.woken = threading.Event()
         self._now, self._patience = now, patience
         self._changed = threading.Condition()
-        self._leases: dict[str, _Lease] = {}
+        self._leases = Leases()
         self._roster = Roster(self._leases, now, self.woken.set)
         self._blocks = self._roster.blocks
 
@@ -60,7 +62,7 @@ class NameNode(Service):
         with self._changed:
             began = self._now() - older_than
             by_owner: dict[int, tuple[Any, list[str]]] = {}
-            for file, lease in self._leases.items():
+            for file, lease in self._leases.by_file.items():
                 if lease.since <= began:
                     by_owner.setdefault(id(lease.owner), (lease.owner, []))[1].append(file)
             return list(by_owner.values())
@@ -69,40 +71,104 @@ class NameNode(Service):
         self, paths: Sequence[str], folders: Sequence[str], replace: bool, owner: Any
     ) -> list[str]:
         with self._changed:
-            self._wait_for_stores(returning=False)
+            self._wait(lambda: not self._roster.is_expecting(self._patience, False, compute=False))
             return super().begin(paths, folders, replace, owner)
 
     def place(
         self,
-        file: str,
+        block: str,
         size: int,
         replication: int,
         near: str | None,
         have: Collection[str],
         avoid: Collection[str],
     ) -> list[Site]:
+        members, file = self._roster.members, block.partition("-")[0]
+
+        def takers() -> dict[Store, Site]:
+            return {
+                m.store: m.site for m in members.values() if m.store.takes_blocks and not m.is_gone
+            }
+
         with self._turn():
-            if file not in self._leases:  # or a long put would learn of it only at its end
+            if waking := self._roster.want_stores():
+                self._wait(lambda: not any(self._blocks.stores.get(s.id) is s for s in waking))
+            self._wait_for_stores(True, unless=lambda: bool(takers()))
+            if file not in self._leases.by_file:  # or a long put would learn of it only at its end
                 raise broken_write()
-            members = self._roster.members
-            sites = {m.store: m.site for m in members.values() if not m.is_gone}
+            if not (sites := takers()) and not have:
+                raise ConnectionError(" ".join(["No node takes blocks.", *self._warnings()]))
             chosen = self._blocks.choose(
                 replication - len(have),
                 size,
                 [store for store in sites if store.id not in avoid],
-                [store for store in sites if store.id in have],
+                self._stores(have),
                 members[near].store if near in members else None,
-                self._leases[file].shares,
+                self._leases.by_file[file].shares,
             )
+            self._leases.record(file, block, replication, [*have, *(store.id for store in chosen)])
             return [sites[store] for store in chosen]
 
     def abandon(self, files: Collection[str]) -> None:
         with self._changed:
             for file in files:
-                if lease := self._leases.pop(file, None):
+                if lease := self._leases.end(file):
+                    self._blocks.abandon(lease.placed)
                     for store in self._stores(lease.shares):
                         store.doomed.add(file)
             self.woken.set()
+
+    def has_sole_replicas(self, node: str) -> bool:
+        with self._changed:
+            member = self._roster.members.get(node)
+            return member is not None and self._blocks.has_sole_replicas(member.store)
+
+    def set_decommissioned(self, node: str, is_decommissioned: bool) -> None:
+        """The store itself keeps the mark, so it outlasts this NameNode and this cluster."""
+        roster = self._roster
+        with self._turn():
+            self._wait_for_stores(returning=True)
+            if sleeper := roster.sleepers.get(node):
+                if sleeper.is_decommissioned == is_decommissioned:
+                    return
+                roster.want(sleeper)
+                self._wait(lambda: roster.sleepers.get(node) is not sleeper)
+            if (member := roster.members.get(node)) is None:
+                raise RayReduceError(self._absence(node))
+            if is_decommissioned and self._blocks.takers() == [member.store]:
+                raise RayReduceError(
+                    f"Node {node[:8]} is the only one that takes blocks, so it cannot be emptied. "
+                    f"Add a node with the Ray label {STORAGE_LABEL}=true."
+                )
+            member.link.call("set_decommissioned", is_decommissioned).result(SILENCE)
+            member.store.is_decommissioned, member.due["sleep"] = is_decommissioned, 0
+            self._blocks.review(member.store)
+            self.woken.set()
+
+    def departure(self, node: str) -> Departure:
+        roster = self._roster
+        with self._turn() as catalog:
+            self._wait_for_stores(True, unless=lambda: node in roster.members | roster.sleepers)
+            member = roster.members.get(node)
+            if (store := member.store if member else roster.sleepers.get(node)) is None:
+                raise RayReduceError(self._absence(node))
+            if not store.is_decommissioned:
+                raise RayReduceError(f"Node {node[:8]} has been recommissioned meanwhile.")
+            takers, obstacle = len(self._blocks.takers()), None
+            if member is None or (roster.is_emptied(member) and store.id not in catalog.keepers):
+                return Departure(True, takers)
+            if self._blocks.lacks_room(store):
+                obstacle = (
+                    f"No other node has room for {len(store.blocks):,} of its blocks. Delete "
+                    "files, or add a node."
+                )
+            elif not store.blocks and self._blocks.has_last_remains(store):
+                obstacle = (
+                    "It has damaged blocks with no good replica. `rayreduce fs fsck` lists them: "
+                    "delete their files, or start the nodes that held them."
+                )
+            open_files = len(self._leases.files_on(store.id))
+            return Departure(False, takers, len(store.blocks), open_files, obstacle)
 
     def report_bad(self, block: str, store: str) -> None:
         with self._changed:
@@ -112,7 +178,7 @@ class NameNode(Service):
 
     def accept_loss(self) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self._roster.has_begun, self._patience)
+            self._wait(lambda: self._roster.has_begun)
             self._wait_for_stores(returning=True)
             self._roster.accept_loss()
 
@@ -126,18 +192,40 @@ class NameNode(Service):
             return bool(roster.catalog.clock) or not roster.is_expecting(self._patience, False)
 
         with self._changed:
-            if not self._changed.wait_for(is_open, self._patience):
+            if not self._wait(is_open):
                 if roster.doubt:
                     raise RayReduceError(roster.doubt)
                 raise ConnectionError(" ".join(["No block store answers.", *roster.problems()]))
             yield roster.catalog
 
-    def _wait_for_stores(self, returning: bool, unless: Callable[[], bool] = bool) -> None:
+    def _wait(self, condition: Callable[[], bool]) -> bool:
         """This lets other calls in, so the catalog may have changed when it returns."""
-        self._changed.wait_for(
-            lambda: unless() or not self._roster.is_expecting(self._patience, returning),
-            self._patience,
-        )
+        return self._changed.wait_for(condition, self._patience)
+
+    def _wait_for_stores(self, returning: bool, unless: Callable[[], bool] = bool) -> None:
+        self._wait(lambda: unless() or not self._roster.is_expecting(self._patience, returning))
+
+    def _absence(self, node: str) -> str:
+        problems = self._roster.problems(node) or ["It has left the cluster."]
+        return " ".join([f"The store on node {node[:8]} does not answer.", *problems])
+
+    def _warnings(self) -> list[str]:
+        roster = self._roster
+        stores = roster.sleepers | {node: each.store for node, each in roster.members.items()}
+        warnings = roster.problems() + [n.warning for n in roster.nodes.values() if n.warning]
+        for node, store in stores.items():
+            if store.is_draining:
+                warnings.append(f"Ray is draining node {node[:8]}.")
+            elif store.is_decommissioned:
+                undo = f"`rayreduce fs recommission {node[:8]}` undoes that"
+                warnings.append(f"Node {node[:8]} is decommissioned; {undo}.")
+        compute = sum(not store.is_storage for store in stores.values())
+        if compute and len(self._blocks.takers()) < max(1, self._blocks.most_replicas):
+            warnings.append(
+                f"Too few nodes take blocks, and compute nodes take none. Give the Ray label "
+                f"{STORAGE_LABEL}=true to nodes that last."
+            )
+        return warnings
 
     def _edit(self, changes: Changes) -> None:
         if changes:
@@ -155,23 +243,23 @@ class NameNode(Service):
     def _lease(self, owner: Any) -> str:
         if not self._roster.catalog.clock:  # blocks with no catalog would look like a lost one
             self._roster.edit([])
-        self._leases[file := secrets.token_hex(16)] = _Lease(owner, self._now())
-        return file
+        return self._leases.open(owner, self._now())
 
     def _first_broken(self, uploads: Sequence[Upload]) -> Upload | None:
         def is_broken(upload: Upload) -> bool:
-            return upload.entry.file not in self._leases or not all(
-                map(self._stores, upload.holders)
+            file = upload.entry.file
+            return file not in self._leases.by_file or not all(
+                self._stores(stores) or self._blocks.good(block_name(file, index))
+                for index, stores in enumerate(upload.holders)
             )
 
         self._wait_for_stores(True, unless=lambda: not any(map(is_broken, uploads)))
         return next(filter(is_broken, uploads), None)
 
     def _committed(self, upload: Upload) -> None:
-        del self._leases[file := upload.entry.file]
+        self._leases.end(file := upload.entry.file)
         for index, stores in enumerate(upload.holders):
-            for store in self._stores(stores):
-                self._blocks.add(block_name(file, index), store)
+            self._blocks.commit(block_name(file, index), self._stores(stores))
 
     def _stores(self, ids: Collection[str]) -> list[Store]:
         return [self._blocks.stores[each] for each in ids if each in self._blocks.stores]
@@ -208,7 +296,10 @@ class NameNode(Service):
                 for block in sizes
                 if block.partition("-")[0] in catalog.files
             }
-            return Scrub(replicas, len(present), tuple(self._roster.problems()))
+            up = [*present, *self._roster.sleepers.values()]
+            takers = sum(store.takes_blocks for store in up)
+            stores = sum(store.takes_blocks or bool(store.blocks) for store in up)
+            return Scrub(replicas, stores, takers, tuple(self._warnings()))
 
 
 def _verify(member: Member, blocks: Mapping[str, int]) -> set[str] | None:

@@ -13,6 +13,7 @@ from rayreduce.blockstore.blocks import block_name
 from rayreduce.blockstore.catalog import Entry
 
 TRANSFERS_PER_STORE = 4  # keeps a disk busy, and leaves jobs most of it
+HANDOVERS_PER_STORE = 8  # more would only share its link, and be unfinished at its deadline
 _ROUND = 10_000  # blocks looked at in one round of planning, during which clients wait
 _LOOKAHEAD = 200  # blocks put off for a busy store before the round ends
 
@@ -33,6 +34,25 @@ class Store:
     """It has yet to take its share."""
     is_failing: bool = False
     """A copy to it failed a moment ago."""
+    is_storage: bool = True
+    is_draining: bool = False
+    is_decommissioned: bool = False
+    is_asleep: bool = False
+    """It is empty, and its process has been stopped."""
+    is_wanted: bool = False
+    """It is asleep, and is to be woken."""
+    sending: int = 0
+    """The transfers that it is the source of."""
+    sole: dict[str, None] = field(default_factory=dict)
+    """What it is to hand over first, as it is draining."""
+
+    @property
+    def is_leaving(self) -> bool:
+        return self.is_draining or self.is_decommissioned
+
+    @property
+    def takes_blocks(self) -> bool:
+        return self.is_storage and not self.is_leaving
 
     def has_room(self, size: int) -> bool:
         return self.free > 2 * size
@@ -55,7 +75,12 @@ class Transfer(NamedTuple):
 class BlockMap:
     def __init__(self, files: Mapping[str, Entry]) -> None:
         self.stores: dict[str, Store] = {}
+        self.is_expecting = False
+        """Whether a store that would take blocks is about to join."""
+        self.most_replicas = 0
         self._files = files
+        self._open: dict[str, tuple[int, int]] = {}
+        """The size and replication of uncommitted blocks that are being handed over."""
         self._good: dict[str, list[Store]] = {}
         self._bad: dict[str, list[Store]] = {}
         self._unchecked: dict[str, None] = {}
@@ -63,7 +88,6 @@ class BlockMap:
         """Blocks that want a replica which no store can take for now."""
         self._moving: set[str] = set()
         self._moves: list[Transfer] = []
-        self._most_replicas = 0
         self._placements = itertools.count(1)
 
     def good(self, block: str) -> list[Store]:
@@ -73,18 +97,54 @@ class BlockMap:
         """Damaged replicas. They stay until there are enough good ones: most of each is sound."""
         return self._bad.get(block, [])
 
+    def damaged_on(self, store: Store) -> int:
+        return sum(store in stores for stores in self._bad.values())
+
+    def has_last_remains(self, store: Store) -> bool:
+        """Whether it has a damaged replica of a block that has no good one."""
+        return any(store in stores and not self.good(block) for block, stores in self._bad.items())
+
+    def takers(self) -> list[Store]:
+        return [store for store in self.stores.values() if store.takes_blocks]
+
     def size(self, block: str) -> int:
-        file, _, index = block.partition("-")
-        return self._files[file].block_length(int(index))
+        found = self._describe(block)
+        assert found
+        return found[0]
+
+    def has_sole_replicas(self, store: Store) -> bool:
+        """Whether a store has blocks that no staying one has, and that there may be room for."""
+        if not store.is_draining:  # or not known to be, as yet
+            return any(self._is_sole(block, store) for block in store.blocks)
+        moving = (block for block in self._moving if block in store.blocks)
+        return bool(store.sole) or any(self._is_sole(block, store) for block in moving)
+
+    def lacks_room(self, store: Store) -> bool:
+        """Whether a leaving store has blocks, and every one waits for room elsewhere."""
+        if self.is_expecting or not store.blocks or not store.blocks <= self._stuck:
+            return False
+        takers = self.takers()
+        return not any(
+            block not in taker.blocks and taker.has_room(self.size(block))
+            for block in store.blocks
+            for taker in takers
+        )
 
     def join(self, store: Store, inventory: Iterable[str]) -> None:
-        is_new_rack = all(store.rack != other.rack for other in self.stores.values())
-        if is_new_rack or len(self.stores) < self._most_replicas:
-            self._unchecked |= dict.fromkeys(self._good)
+        if store.takes_blocks:
+            self._offer(store)
         self.stores[store.id] = store
         for block in inventory:
-            if self._describe(block):
-                self.add(block, store)
+            self.add(block, store)
+        self.reconsider()
+
+    def review(self, store: Store) -> None:
+        """After a store has begun to leave, or has ceased to."""
+        if store.takes_blocks:
+            store.is_new = True
+            self._offer(store)
+        for block in store.blocks:
+            self._recheck(block)
         self.reconsider()
 
     def leave(self, store: Store) -> None:
@@ -94,9 +154,12 @@ class BlockMap:
             self._remove(block, store)
         for block in list(self._bad):
             _discard(self._bad, block, store)
+        if store.takes_blocks:  # fewer replicas will now do
+            self.reconsider()
 
     def reconsider(self) -> None:
-        self._unchecked |= dict.fromkeys(self._stuck)
+        for block in self._stuck:
+            self._recheck(block)
         self._stuck.clear()
 
     def add(self, block: str, store: Store) -> None:
@@ -104,10 +167,25 @@ class BlockMap:
             store.blocks.add(block)
             size, replication = found
             store.used += size
-            self._most_replicas = max(self._most_replicas, replication)
+            self.most_replicas = max(self.most_replicas, replication)
             self._good.setdefault(block, []).append(store)
             _discard(self._bad, block, store)
-            self._unchecked[block] = None
+            self._recheck(block)
+
+    def add_open(self, block: str, size: int, replication: int, store: Store) -> None:
+        """Look after a block whose file is still being written."""
+        self._open.setdefault(block, (size, replication))
+        self.add(block, store)
+
+    def commit(self, block: str, stores: Iterable[Store]) -> None:
+        self._open.pop(block, None)
+        for store in stores:
+            self.add(block, store)
+
+    def abandon(self, blocks: Iterable[str]) -> None:
+        for block in blocks:
+            if found := self._open.pop(block, None):
+                self._free(block, found[0])
 
     def spoil(self, block: str, store: Store) -> None:
         if block in store.blocks:
@@ -117,14 +195,7 @@ class BlockMap:
     def forget(self, entry: Entry) -> None:
         """Free the blocks of a file that has left the catalog."""
         for index in entry.blocks:
-            block = block_name(entry.file, index)
-            self._stuck.discard(block)
-            for store in self._bad.pop(block, []):
-                store.doomed.add(block)
-            for store in self._good.pop(block, []):
-                store.blocks.remove(block)
-                store.used -= entry.block_length(index)
-                store.doomed.add(block)
+            self._free(block_name(entry.file, index), entry.block_length(index))
 
     def doom_orphans(self, store: Store, inventory: Iterable[str], leased: Collection[str]) -> None:
         store.doomed.update(
@@ -153,7 +224,8 @@ class BlockMap:
 
         def cost(s: Store) -> tuple[int, ...]:
             turn = () if shares is None else (shares[s.id], s.last_placed)
-            return not s.has_room(size), s is not near, racks[s.rack], *turn, s.used
+            fitness = not s.has_room(size), not s.takes_blocks
+            return *fitness, s is not near, racks[s.rack], *turn, s.used
 
         chosen: list[Store] = []
         while left and len(chosen) < count:
@@ -166,16 +238,20 @@ class BlockMap:
         return chosen
 
     def plan(self) -> list[Transfer]:
-        """Transfers to start now: repairs first, then new stores' shares."""
-        transfers: list[Transfer] = []
+        """Transfers to start now: draining stores' sole replicas, then repairs, then shares."""
+        draining = [store for store in self.stores.values() if store.is_draining]
+        transfers = [transfer for store in draining for transfer in self._rescue(store)]
+        if any(map(self.has_sole_replicas, draining)):
+            return transfers
         postponed: list[str] = []
-        racks = len({store.rack for store in self.stores.values()})
+        takers = self.takers()
+        racks = len({store.rack for store in takers})
         for _ in range(_ROUND):
             if not self._unchecked or len(postponed) >= _LOOKAHEAD:
                 break
             block, _ = self._unchecked.popitem()
-            if block not in self._moving and (transfer := self._mend(block, racks)):
-                if transfer.worker.transfers < TRANSFERS_PER_STORE:
+            if block not in self._moving and (transfer := self._mend(block, takers, racks)):
+                if _can_start(transfer):
                     transfers.append(self._start(transfer))
                 else:
                     postponed.append(block)
@@ -185,8 +261,9 @@ class BlockMap:
     def finish(self, transfer: Transfer, succeeded: bool) -> None:
         block, _, source, target, drop = transfer
         transfer.worker.transfers -= 1
+        source.sending -= 1
         self._moving.remove(block)
-        self._unchecked[block] = None
+        self._recheck(block)
         if not succeeded or self.stores.get(transfer.worker.id) is not transfer.worker:
             return
         if not self._describe(block):
@@ -194,38 +271,76 @@ class BlockMap:
             return
         if target:
             self.add(block, target)
-        if drop and block in drop.blocks and block in (target or source).blocks:
+        kept = transfer.worker
+        if drop and block in drop.blocks and block in kept.blocks and not kept.is_leaving:
             self._remove(block, drop)
-            drop.doomed.add(block)
+            if not drop.is_draining:  # its node may come back, and is then a replica to spare
+                drop.doomed.add(block)
 
-    def _mend(self, block: str, racks: int) -> Transfer | None:
+    def _rescue(self, source: Store) -> Iterator[Transfer]:
+        """One copy of each block that would be lost. A compute node takes it if no other can."""
+        for _ in range(_ROUND):
+            if not source.sole or source.sending >= HANDOVERS_PER_STORE:
+                return
+            block, _ = source.sole.popitem()
+            if block not in source.blocks or block in self._moving:
+                continue
+            if not self._is_sole(block, source):
+                continue
+            size = self.size(block)
+            able = [s for s in self.stores.values() if not s.is_leaving and _fits(s, block, size)]
+            able = [store for store in able if store.is_storage] or able
+            ready = [s for s in able if not s.is_asleep and s.transfers < TRANSFERS_PER_STORE]
+            if ready:
+                yield self._start(Transfer(block, size, source, *self.choose(1, size, ready)))
+            elif able:
+                for store in self.choose(1, size, [s for s in able if s.is_asleep]):
+                    store.is_wanted = True
+                source.sole[block] = None
+                return
+            else:
+                self._stuck.add(block)
+
+    def _mend(self, block: str, takers: list[Store], racks: int) -> Transfer | None:
+        self._stuck.discard(block)
         if not (good := self.good(block)) or not (found := self._describe(block)):
             return None
         size, replication = found
-        crowd = Counter(store.rack for store in good)
-        if len(good) > replication:
-            drop = max(good, key=lambda store: (crowd[store.rack], store.used))
-            return Transfer(block, size, next(s for s in good if s is not drop), drop=drop)
-        if len(good) == min(replication, len(self.stores)):
+        staying = [store for store in good if not store.is_leaving]
+        leaving = next((store for store in good if store.is_leaving), None)
+        crowd = Counter(store.rack for store in staying)
+        if len(staying) > replication:
+            drop = max(staying, key=lambda s: (not s.is_storage, crowd[s.rack], s.used))
+            return Transfer(block, size, next(s for s in staying if s is not drop), drop=drop)
+        possible = len(takers) + sum(not store.is_storage for store in staying)
+        wanted = replication if self.is_expecting else min(replication, possible)
+        if staying and len(staying) >= wanted:
             for store in self._bad.pop(block, []):
                 store.doomed.add(block)
-            if len(crowd) == min(replication, racks):
+            if leaving:
+                source = min(staying, key=lambda store: (store.is_failing, store.transfers))
+                return Transfer(block, size, source, drop=leaving)
+            if len(crowd) >= min(replication, racks):
                 return None
         able = [
             store
-            for store in self.stores.values()
-            if self._can_take(store, block, size)
-            and (len(good) < replication or store.rack not in crowd)
+            for store in takers
+            if _fits(store, block, size) and (len(staying) < replication or store.rack not in crowd)
         ]
-        if not (targets := self.choose(1, size, able, good)):
+        target = next(iter(self.choose(1, size, able, staying)), None)
+        if target is None or target.is_asleep:
+            if target:
+                target.is_wanted = True
             self._stuck.add(block)
             return None
-        source = min(good, key=lambda store: (store.is_failing, store.rack != targets[0].rack))
-        return Transfer(block, size, source, targets[0])
+        source = min(good, key=lambda s: (s.is_failing, s.is_draining, s.rack != target.rack))
+        return Transfer(
+            block, size, source, target, leaving if len(staying) + 1 >= wanted else None
+        )
 
     def _balance(self) -> list[Transfer]:
         if not self._moves and not self._moving:
-            new = (store for store in self.stores.values() if store.is_new and not store.is_failing)
+            new = (store for store in self.takers() if store.is_new and not store.is_failing)
             for store in new:
                 self._moves = list(self._share(store))
                 if self._moves:
@@ -239,9 +354,10 @@ class BlockMap:
 
     def _share(self, target: Store) -> Iterator[Transfer]:
         """Moves from the fullest stores, each of which brings the two closer to even."""
-        mean = sum(store.used for store in self.stores.values()) / len(self.stores)
+        takers = self.takers()
+        mean = sum(store.used for store in takers) / len(takers)
         filled, taken = target.used, set()
-        for source in sorted(self.stores.values(), key=lambda store: -store.used):
+        for source in sorted(takers, key=lambda store: -store.used):
             left = source.used
             for block in source.blocks:
                 if filled >= mean or left <= mean:
@@ -259,16 +375,39 @@ class BlockMap:
             target is not None
             and block in source.blocks
             and block not in self._moving
-            and self._can_take(target, block, size)
+            and target.takes_blocks
+            and not target.is_asleep
+            and _fits(target, block, size)
             and (target.rack not in racks or source.rack in racks)
         )
 
-    def _can_take(self, store: Store, block: str, size: int) -> bool:
-        is_involved = block in store.blocks or block in store.doomed
-        return store.has_room(size) and not store.is_failing and not is_involved
+    def _is_sole(self, block: str, holder: Store) -> bool:
+        return all(store is holder or store.is_leaving for store in self.good(block))
+
+    def _offer(self, store: Store) -> None:
+        """Look at every block again, if a new taker may let some be better placed."""
+        others = [each for each in self.takers() if each is not store]
+        if len(others) < self.most_replicas or all(store.rack != each.rack for each in others):
+            self._unchecked |= dict.fromkeys(self._good)
+
+    def _recheck(self, block: str) -> None:
+        self._unchecked[block] = None
+        for store in self.good(block):
+            if store.is_draining and self._is_sole(block, store):
+                store.sole[block] = None
+
+    def _free(self, block: str, size: int) -> None:
+        self._stuck.discard(block)
+        for store in self._bad.pop(block, []):
+            store.doomed.add(block)
+        for store in self._good.pop(block, []):
+            store.blocks.remove(block)
+            store.used -= size
+            store.doomed.add(block)
 
     def _start(self, transfer: Transfer) -> Transfer:
         transfer.worker.transfers += 1
+        transfer.source.sending += 1
         self._moving.add(transfer.block)
         return transfer
 
@@ -276,14 +415,25 @@ class BlockMap:
         store.blocks.remove(block)
         store.used -= self.size(block)
         _discard(self._good, block, store)
-        self._unchecked[block] = None
+        self._recheck(block)
 
     def _describe(self, name: str) -> tuple[int, int] | None:
-        """The size and replication of a block, if `name` is one of a file in the catalog."""
+        """The size and replication of a block, unless it is an orphan."""
         file, _, index = name.partition("-")
         if (entry := self._files.get(file)) and index.isdigit() and int(index) in entry.blocks:
             return entry.block_length(int(index)), entry.replication
-        return None
+        return self._open.get(name)
+
+
+def _fits(store: Store, block: str, size: int) -> bool:
+    is_involved = block in store.blocks or block in store.doomed
+    return store.has_room(size) and not store.is_failing and not is_involved
+
+
+def _can_start(transfer: Transfer) -> bool:
+    if transfer.source.is_leaving and transfer.source.sending >= HANDOVERS_PER_STORE:
+        return False
+    return transfer.worker.transfers < TRANSFERS_PER_STORE
 
 
 def _discard(holders: dict[str, list[Store]], block: str, store: Store) -> None:

@@ -76,11 +76,14 @@ class FileReader:
         stop = -((base - end) // CHUNK) * CHUNK
         failure: OSError | None = None
         damage = "No node that is up holds it."
+        silent: set[Site] = set()
         for attempt in range(_ROUNDS):
             if not self._sites.get(index):
-                if failure:
-                    time.sleep(attempt)  # the NameNode learns of a dead store within a second
                 self._locate(index)
+                if failure and silent.issuperset(self._sites[index]):  # or else it has moved
+                    time.sleep(attempt)  # the NameNode learns of a dead store within a second
+                    del self._sites[index]
+                    self._locate(index)
                 failure = None
             sites = self._sites[index]
             while sites:
@@ -92,7 +95,7 @@ class FileReader:
                     damage = str(error)
                     self._connection.service.report_bad(block, sites.pop(0).store)
                 except OSError as error:
-                    sites.pop(0)
+                    silent.add(sites.pop(0))
                     failure = error
         if failure:
             raise OSError(

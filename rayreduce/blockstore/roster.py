@@ -1,9 +1,12 @@
 """The NameNode's background work: stores join and leave, blocks are repaired and collected.
 
 `tick` starts calls and acts on those that have ended. It waits for none but the log's.
+
+A running store keeps its node busy to Ray. So an empty one is put to sleep: it hands on its copy
+of the catalog and is stopped, and is started again when there are blocks for it.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,6 +18,7 @@ from rayreduce.blockstore import log
 from rayreduce.blockstore.blocks import BadReplica
 from rayreduce.blockstore.catalog import Catalog, Changes
 from rayreduce.blockstore.disk import Survey
+from rayreduce.blockstore.leases import Leases
 from rayreduce.blockstore.members import SILENCE, Member, Node, ReplicatedLog
 from rayreduce.blockstore.placement import BlockMap, Store, Transfer
 from rayreduce.blockstore.recovery import Witness, doubt
@@ -22,6 +26,9 @@ from rayreduce.blockstore.service import Site
 from rayreduce.sizes import MiB
 
 _HEARTBEAT = 1.0
+AWAKE = 20.0
+"""Seconds for which empty stores stay up after a write, since waking one takes about a second."""
+_GIVE_UP = 2 * SILENCE  # after which a store that has not joined is no longer counted on
 _SWEEP = 600.0  # between searches for orphans that no failed write or deletion pointed to
 _RECONSIDER = 30.0  # between looks at the blocks that no store could take
 _SLOW_CALL = 120.0  # for a survey, an inventory or a transfer
@@ -42,24 +49,28 @@ class _Applicant:
 
     since: float
     is_returning: bool
+    is_storage: bool
     ask_at: float = 0
     problem: str | None = None
     arrival: tuple[Member, Witness, list[str]] | None = None
 
 
 class Roster:
-    def __init__(
-        self, leased: Collection[str], now: Callable[[], float], wake: Callable[[], None]
-    ) -> None:
+    def __init__(self, leases: Leases, now: Callable[[], float], wake: Callable[[], None]) -> None:
         self.catalog = Catalog()
         self.blocks = BlockMap(self.catalog.files)
         self.members: dict[str, Member] = {}
         """By node."""
+        self.sleepers: dict[str, Store] = {}
+        """By node. One that is being woken stays here until it is a member."""
+        self.nodes: Mapping[str, Node] = {}
         self.doubt: str | None = "The block store has not started yet."
         """Why the catalog cannot be served."""
         self.has_begun = False
         self._log = ReplicatedLog(self.catalog, self.blocks, now)
-        self._leased, self._now, self._wake = leased, now, wake
+        self._leases, self._now, self._wake = leases, now, wake
+        self._stopping: set[str] = set()
+        self._written_at = -AWAKE
         self._applicants: dict[str, _Applicant] = {}
         self._calls: list[_Call] = []
         self._is_trusted = False
@@ -72,19 +83,40 @@ class Roster:
         self._settle()
         self._wake()
 
-    def is_expecting(self, seconds: float, returning: bool) -> bool:
+    def is_expecting(self, seconds: float, returning: bool, compute: bool = True) -> bool:
         """Whether a new (or else a returning) store began to join lately, and still may."""
         return any(
             self._now() < each.since + seconds and not each.problem and not each.arrival
             for each in self._applicants.values()
-            if returning or not each.is_returning
+            if (returning or not each.is_returning) and (compute or each.is_storage)
         )
 
-    def problems(self) -> list[str]:
+    def want_stores(self) -> list[Store]:
+        """Keep up those that take blocks. Returns those that must first be woken."""
+        self._written_at = self._now()
+        asleep = [store for store in self.sleepers.values() if store.takes_blocks]
+        for store in asleep:
+            self.want(store)
+        return asleep
+
+    def want(self, sleeper: Store) -> None:
+        if not sleeper.is_wanted:
+            sleeper.is_wanted = True
+            self._wake()
+
+    def is_emptied(self, member: Member) -> bool:
+        """A draining store waits for nothing that it could not hand over."""
+        store = member.store
+        if store.blocks or store.transfers or store.sending or self._leases.files_on(store.id):
+            return False
+        return store.is_draining or not (store.doomed or self.blocks.damaged_on(store))
+
+    def problems(self, only: str | None = None) -> list[str]:
         return [
             f"Node {node[:8]} serves no blocks. "
             + (each.arrival[1].complaint() if each.arrival else each.problem or "It is starting.")
             for node, each in self._applicants.items()
+            if only in (None, node)
         ]
 
     def accept_loss(self) -> None:
@@ -95,7 +127,7 @@ class Roster:
     def sweep(self, member: Member) -> Future[Any]:
         def collect(inventory: list[str], error: BaseException | None) -> None:
             if not error and self.catalog.clock:
-                self.blocks.doom_orphans(member.store, inventory, self._leased)
+                self.blocks.doom_orphans(member.store, inventory, self._leases.by_file)
 
         member.due["sweep"] = self._now() + _SWEEP
         return self._expect(member.link.call("inventory"), _SLOW_CALL, collect)
@@ -110,13 +142,17 @@ class Roster:
                 call.then(None, TimeoutError())
             else:
                 self._calls.append(call)
+        self.nodes = nodes
         self._follow(nodes)
         self.has_begun = True
         if not self._is_trusted:
             self._judge()
         if self.doubt is None:
             self._admit(lambda witness: not witness.is_ahead_of(self.catalog))
+            for name, member in self.members.items():
+                member.is_spare = self._is_spare(nodes[name], member)
             self._settle()
+            self._stop_spares()
             self._maintain()
 
     def _follow(self, nodes: Mapping[str, Node]) -> None:
@@ -124,14 +160,35 @@ class Roster:
             if member.is_gone or name not in nodes or nodes[name].link is not member.link:
                 member.is_gone = True
                 self.blocks.leave(self.members.pop(name).store)
-                self._applicants[name] = _Applicant(self._now(), is_returning=True)
+                self._applicants[name] = _Applicant(self._now(), True, member.store.is_storage)
+            elif nodes[name].is_draining and not member.store.is_draining:
+                member.store.is_draining = True
+                self.blocks.review(member.store)
         self._applicants = {name: each for name, each in self._applicants.items() if name in nodes}
-        for name in nodes.keys() - self.members.keys():
-            applicant = self._applicants.setdefault(name, _Applicant(self._now(), False))
-            if self._now() >= applicant.ask_at:
-                applicant.ask_at = _FOREVER
-                surveyed = partial(self._surveyed, name, nodes[name], applicant)
-                self._expect(nodes[name].link.call("survey"), _SLOW_CALL, surveyed)
+        for name in list(self.sleepers):
+            if name not in nodes or nodes[name].is_draining or self._has_failed_to_wake(name):
+                self.blocks.leave(self.sleepers.pop(name))
+        leaving = [member.store for member in self.members.values() if member.store.is_leaving]
+        if len(leaving) == len(self.members) or any(store.blocks for store in leaving):
+            self.want_stores()  # to take over the catalog, or blocks
+        for name in nodes.keys() - self.members.keys() - self._stopping:
+            if name not in self.sleepers or self.sleepers[name].is_wanted:
+                self._invite(name, nodes[name])
+
+    def _has_failed_to_wake(self, name: str) -> bool:
+        if applicant := self._applicants.get(name):
+            return bool(applicant.problem) or self._now() > applicant.since + _GIVE_UP
+        return False
+
+    def _invite(self, name: str, node: Node) -> None:
+        new = _Applicant(self._now(), False, node.is_storage)
+        applicant = self._applicants.setdefault(name, new)
+        if node.is_draining and not node.link.is_running:  # Ray starts nothing there
+            applicant.problem = "Ray is draining it."
+        elif self._now() >= applicant.ask_at:
+            applicant.ask_at = _FOREVER
+            surveyed = partial(self._surveyed, name, node, applicant)
+            self._expect(node.link.call("survey"), _SLOW_CALL, surveyed)
 
     def _surveyed(
         self,
@@ -150,11 +207,17 @@ class Roster:
             if not is_passing or self._now() > applicant.since + SILENCE:
                 applicant.problem = str(failure)
             applicant.ask_at = self._now() + _HEARTBEAT / 2
+            waited = self._now() - applicant.since
+            if waited > _GIVE_UP and not (node.is_storage or applicant.is_returning):
+                node.link.stop()  # it may lack rayreduce, and must still be able to scale down
+                applicant.ask_at += 10 * waited
             return
         for entry in self.catalog.merge(read.catalog, self._log.term):
             self.blocks.forget(entry)
+        store = Store(survey.store, node.rack, survey.free, is_storage=node.is_storage)
+        store.is_decommissioned = survey.is_decommissioned
         member = Member(
-            Store(survey.store, node.rack, survey.free),
+            store,
             Site(survey.store, name, survey.folder, node.link.name),
             node.link,
             read.size,
@@ -176,6 +239,9 @@ class Roster:
         for name, applicant in list(self._applicants.items()):
             if applicant.arrival and is_fit(applicant.arrival[1]):
                 member, _, inventory = applicant.arrival
+                member.store.is_draining = self.nodes[name].is_draining
+                if sleeper := self.sleepers.pop(name, None):
+                    self.blocks.leave(sleeper)
                 if member.store.id in self.blocks.stores:  # or its last node's death is not known
                     applicant.arrival, applicant.ask_at = None, self._now() + _HEARTBEAT
                     applicant.problem = f"{member.site.folder} is a copy of another node's store."
@@ -183,17 +249,51 @@ class Roster:
                 del self._applicants[name]
                 self.members[name] = member
                 self.blocks.join(member.store, inventory)
-                self.blocks.doom_orphans(member.store, inventory, self._leased)
+                self.blocks.doom_orphans(member.store, inventory, self._leases.by_file)
                 member.due["sweep"] = member.due["patrol"] = self._now() + _SWEEP
+                is_needed = sleeper or member.store.takes_blocks
+                member.due["sleep"] = self._now() + (AWAKE if is_needed else 0)
+
+    def _is_spare(self, node: Node, member: Member) -> bool:
+        store = member.store
+        if store.takes_blocks and (store.is_new or self._now() < self._written_at + AWAKE):
+            return False
+        is_due = store.is_draining or self._now() >= member.due["sleep"]
+        return is_due and not node.is_head and self.is_emptied(member)
+
+    def _stop_spares(self) -> None:
+        def stop(name: str, member: Member, *_: object) -> None:
+            member.link.stop()
+            self._stopping.remove(name)
+
+        keepers = [m for m in self.members.values() if m.store.id in self.catalog.keepers]
+        if self.catalog.clock and not self._log.is_durable(keepers):
+            return
+        for name, member in list(self.members.items()):
+            if not member.is_spare or member.store.id in self.catalog.keepers:
+                continue
+            del self.members[name]
+            if member.store.is_draining:  # its disk is left as it is, for its node may come back
+                self.blocks.leave(member.store)
+                member.link.stop()
+            else:
+                member.store.is_asleep, member.store.is_failing = True, False
+                self.sleepers[name] = member.store
+                self._stopping.add(name)
+                self._expect(member.link.call("discard_log"), SILENCE, partial(stop, name, member))
 
     def _settle(self) -> None:
         with suppress(OSError):  # reads go on, and the next edit says what is wrong
             self._log.settle(self.members.values())
 
     def _maintain(self) -> None:
-        if self._now() >= self._reconsider_at:
+        is_expecting = self.is_expecting(_GIVE_UP, returning=True, compute=False)
+        if self._now() >= self._reconsider_at or (self.blocks.is_expecting and not is_expecting):
             self._reconsider_at = self._now() + _RECONSIDER
             self.blocks.reconsider()
+        if any(member.store.is_draining for member in self.members.values()):
+            self._reconsider_soon()
+        self.blocks.is_expecting = is_expecting
         is_durable = self._log.is_durable(self.members.values())
         for member in self.members.values():
             beat = member.due.get("heartbeat", 0)
@@ -203,6 +303,8 @@ class Roster:
                 self.sweep(member)
             if member.due["patrol"] <= self._now():
                 self._patrol(member)
+            if member.store.is_draining and member.due.get("open", 0) <= self._now():
+                self._find_open_blocks(member)
         if transfers := self.blocks.plan():
             links = {member.store: member.link for member in self.members.values()}
             for transfer in transfers:
@@ -231,6 +333,23 @@ class Roster:
         member.due["heartbeat"] = _FOREVER
         self._expect(member.link.call("heartbeat", mark, doomed), SILENCE, answered)
 
+    def _find_open_blocks(self, member: Member) -> None:
+        """Hand over what a draining store has of open files too: a put may outlast its node."""
+
+        def measured(sizes: dict[str, int] | None, error: BaseException | None) -> None:
+            member.due["open"] = self._now() + _HEARTBEAT / 2
+            for block, size in (sizes or {}).items():
+                lease = self._leases.by_file.get(block.partition("-")[0])
+                if lease and self.blocks.stores.get(member.store.id) is member.store:
+                    self.blocks.add_open(block, size, lease.replication, member.store)
+
+        staying = {store.id for store in self.blocks.stores.values() if not store.is_leaving}
+        sole = self._leases.blocks_only_on(member.store.id, staying)
+        member.due["open"] = self._now() + _HEARTBEAT / 2
+        if unknown := [block for block in sole if not self.blocks.good(block)]:
+            member.due["open"] = _FOREVER
+            self._expect(member.link.call("sizes", unknown), SILENCE, measured)
+
     def _patrol(self, member: Member) -> None:
         """Verify the store's next block, so that rot is mended even where nobody reads."""
 
@@ -253,8 +372,11 @@ class Roster:
             self.blocks.spoil(transfer.block, transfer.source)
         elif error:
             transfer.worker.is_failing = transfer.source.is_failing = True
-            self._reconsider_at = min(self._reconsider_at, self._now() + 2 * _HEARTBEAT)
+            self._reconsider_soon()
         self.blocks.finish(transfer, succeeded=not bad and not error)
+
+    def _reconsider_soon(self) -> None:
+        self._reconsider_at = min(self._reconsider_at, self._now() + 2 * _HEARTBEAT)
 
     def _expect(
         self, future: Future[Any], seconds: float, then: Callable[[Any, BaseException | None], None]

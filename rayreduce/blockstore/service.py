@@ -70,6 +70,8 @@ class Scrub(NamedTuple):
 
     replicas: Mapping[str, tuple[int, int]]
     stores: int
+    takers: int
+    """The stores that take new blocks."""
     warnings: tuple[str, ...] = ()
 
 
@@ -152,7 +154,7 @@ class Service(ABC):
         for name, entry, index in blocks:
             if found := scrub.replicas.get(block_name(entry.file, index)):
                 good, bad = found
-                short += 0 < good < min(entry.replication, scrub.stores)
+                short += 0 < good < min(entry.replication, scrub.takers)
                 if bad or not good:
                     damage.append(Damage(f"rrfs://{name}", index, good, bad))
         size = sum(entry.size for _, entry in files)
@@ -163,7 +165,7 @@ class Service(ABC):
     @abstractmethod
     def place(
         self,
-        file: str,
+        block: str,
         size: int,
         replication: int,
         near: str | None,

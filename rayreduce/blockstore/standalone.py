@@ -15,6 +15,7 @@ from typing import IO, Any
 from rayreduce.blockstore import log
 from rayreduce.blockstore.blocks import block_name
 from rayreduce.blockstore.catalog import Catalog, Changes, covers
+from rayreduce.blockstore.claims import serving_cluster
 from rayreduce.blockstore.disk import Disk, store_folders
 from rayreduce.blockstore.locks import hold, holder, turn
 from rayreduce.blockstore.recovery import Witness, doubt
@@ -22,12 +23,6 @@ from rayreduce.blockstore.service import Scrub, Service, Site, Upload
 from rayreduce.errors import RayReduceError
 
 _WRITER = slice(-12, None)  # the end of a file's id names the process that wrote it
-
-
-def serving_cluster(root: Path) -> str | None:
-    """The address of the Ray cluster whose actors hold the stores under `root`, if one does."""
-    notes = (holder(f"{folder}/holder") for folder in store_folders(root))
-    return next((note.partition(" ")[2] for note in notes if note is not None), None)
 
 
 class Standalone(Service):
@@ -46,7 +41,7 @@ class Standalone(Service):
 
     def place(
         self,
-        file: str,
+        block: str,
         size: int,
         replication: int,
         near: str | None,
@@ -189,7 +184,8 @@ class Standalone(Service):
             replicas[block] = bad.count(False), bad.count(True)
         with self._turn() as catalog:
             self._sweep()
-            return Scrub({b: n for b, n in replicas.items() if b.split("-")[0] in catalog.files}, 1)
+            kept = {b: n for b, n in replicas.items() if b.split("-")[0] in catalog.files}
+            return Scrub(kept, 1, 1)
 
     def _show_life(self) -> None:
         if not (self._sign_of_life and os.path.exists(self._sign_of_life.name)):

@@ -196,12 +196,13 @@ class FileWriter:
     def _next_block(self) -> _Block:
         if (index := self._size // self._block_size) >= MAX_BLOCKS:
             raise RayReduceError(f"A file has at most {MAX_BLOCKS:,} blocks. Raise block_size.")
-        return _Block(self._connection, block_name(self._file, index), self._place([]))
+        name = block_name(self._file, index)
+        return _Block(self._connection, name, self._place(name, []))
 
-    def _place(self, have: list[str]) -> list[Site]:
+    def _place(self, block: str, have: list[str]) -> list[Site]:
         near = self._connection.node if self._connection.is_worker else None
         return self._connection.service.place(
-            self._file, self._block_size, self._replication, near, have, list(self._avoid)
+            block, self._block_size, self._replication, near, have, list(self._avoid)
         )
 
     def _await_stored(self) -> None:
@@ -232,7 +233,8 @@ class FileWriter:
                     holders.append(site.store)
                 except OSError as error:
                     self._avoid[site.store] = error
-            sites = self._place(holders) if any(s.store in self._avoid for s in sites) else []
+            has_failed = any(site.store in self._avoid for site in sites)
+            sites = self._place(block.name, holders) if has_failed else []
         if len(holders) < self._replication:
             # A node that is gone excuses a replica. One that is there, and full, does not.
             for failure in self._avoid.values():

@@ -11,6 +11,7 @@ import click
 
 from rayreduce.blockstore import commands, notes
 from rayreduce.blockstore.copying import Progress
+from rayreduce.blockstore.namenode import Departure
 from rayreduce.blockstore.writer import REPLICATION
 from rayreduce.errors import RayReduceError
 from rayreduce.sizes import format_size
@@ -154,6 +155,34 @@ def fsck(path: str, accept_loss: bool) -> None:
     if not health.healthy:
         raise RayReduceError("Some replicas were damaged. A cluster repairs them from good ones.")
     click.echo("healthy")
+
+
+@command.command()
+@click.argument("node")
+@_address
+def decommission(node: str) -> None:
+    """Empty a node, named by address or id, and wait until it is safe to remove."""
+    shown = time.monotonic()
+
+    def show(left: Departure) -> None:
+        nonlocal shown
+        if time.monotonic() > shown + _PLAIN_SECONDS:
+            shown = time.monotonic()
+            line = f"blocks to move: {left.blocks:,}  files being written: {left.open_files:,}"
+            click.echo(line, err=True)
+
+    takers = commands.decommission(node, progress=show).takers
+    click.echo(f"Node {node} holds no blocks, and is safe to remove.")
+    if takers < REPLICATION:
+        click.echo(f"Nodes that take blocks, and so the most replicas of each: {takers}", err=True)
+
+
+@command.command()
+@click.argument("node")
+@_address
+def recommission(node: str) -> None:
+    """Let a decommissioned node take blocks again."""
+    commands.recommission(node)
 
 
 def _size(size: int, human: bool) -> str:

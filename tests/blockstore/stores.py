@@ -50,14 +50,15 @@ def check_delete_if_empty(service):
 class Link:
     def __init__(self, name, disk):
         self.name, self.disk = name, disk
-        self.is_cut = self.is_full = False
+        self.is_cut = self.is_full = self.is_running = False
         self.calls = []
 
     def call(self, method, *args):
         self.calls.append(method)
+        self.is_running |= method == "survey"
         future = Future()
         try:
-            if self.is_cut:
+            if self.is_cut or not self.is_running:
                 raise ConnectionError("cut")
             if self.is_full and method in ("receive", "append_log", "install_log"):
                 raise OSError(errno.ENOSPC, "No space left on device")
@@ -70,24 +71,45 @@ class Link:
     def export(self, block):
         return self.call("export", block)
 
+    def stop(self):
+        self.is_running = False
+
+
+class TickingNameNode(NameNode):
+    """In place of the thread that ticks while a call waits."""
+
+    def __init__(self, stores):
+        super().__init__(lambda: stores.time, patience=0)
+        self._stores_under_test = stores
+
+    def _wait(self, condition):
+        for _ in range(3):
+            if not condition():
+                self._stores_under_test.settle(1)
+        return condition()
+
 
 class Stores:
-    """Also a client's connection, on the node `node`. A name's first letter is its rack."""
+    """Also a client's connection, on the node `node`. A name's first letter is its rack.
+
+    The first node is the head. `compute` and `draining` name others that are such.
+    """
 
     node, is_worker, owner = "elsewhere", False, None
 
-    def __init__(self, folder, *names):
+    def __init__(self, folder, *names, compute=()):
         self.folder, self.time = folder, 0.0
+        self.compute, self.draining = set(compute), set()
         self.restart(*names)
 
     def restart(self, *names):
-        self.service = NameNode(lambda: self.time, patience=0)
+        self.service = TickingNameNode(self)
         self.links = {}
         self.start(*names)
 
-    def start(self, *names):
+    def start(self, *names, ticks=12):
         self.links |= {name: Link(name, Disk.open(self.folder / name)) for name in names}
-        self.settle()
+        self.settle(ticks)
 
     def stop(self, *names):
         for name in names:
@@ -97,7 +119,18 @@ class Stores:
     def settle(self, ticks=12):
         for _ in range(ticks):
             self.time += 1
-            self.service.tick({name: Node(name[0], link) for name, link in self.links.items()})
+            self.service.tick({name: self._node(name) for name in self.links})
+
+    def _node(self, name):
+        is_storage, is_head = name not in self.compute, name == next(iter(self.links))
+        return Node(name[0], self.links[name], is_storage, is_head, name in self.draining)
+
+    def drain(self, *names, ticks=12):
+        self.draining.update(names)
+        self.settle(ticks)
+
+    def running(self):
+        return [name for name, link in self.links.items() if link.is_running]
 
     def call(self, site, method, *args):
         return self.links[site.actor].call(method, *args)
