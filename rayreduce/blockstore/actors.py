@@ -258,6 +258,7 @@ class Remote:
                         "The cluster's block store may be of another release of rayreduce "
                         f"({error.cause}). If so, `rayreduce stop` lets this one start its own."
                     ) from error
+                del args  # the traceback would hold a writer's `owner`, and keep its node busy
                 raise _unwrapped(error) from None
             except (RayActorError, OutOfMemoryError) as error:
                 deadline = deadline or time.monotonic() + PATIENCE

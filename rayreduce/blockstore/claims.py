@@ -70,7 +70,7 @@ def _identity(pid: int) -> str:
     try:
         process = psutil.Process(pid)
         if process.status() != psutil.STATUS_ZOMBIE:
-            return f"{pid} {process.create_time()}"
+            return f"{pid} {process.create_time() - psutil.boot_time():.2f}"
     except psutil.Error:
         pass
     raise ProcessLookupError(pid)

@@ -74,7 +74,7 @@ class NameNode(Service):
             self._wait(lambda: not self._roster.is_expecting(self._patience, False, compute=False))
             return super().begin(paths, folders, replace, owner)
 
-    def place(
+    def place_block(
         self,
         block: str,
         size: int,

@@ -76,7 +76,7 @@ class Scrub(NamedTuple):
 
 
 class Service(ABC):
-    """Paths are normalized. Files are written by `begin`, `place` for each block, and `commit`."""
+    """Paths are normalized. Files are written by `begin`, `place_block` for each block, and `commit`."""
 
     def stat(self, paths: Sequence[str]) -> list[Entry | None]:
         with self._turn() as catalog:
@@ -163,7 +163,7 @@ class Service(ABC):
         )
 
     @abstractmethod
-    def place(
+    def place_block(
         self,
         block: str,
         size: int,

@@ -39,7 +39,7 @@ class Standalone(Service):
         self._sign_of_life: IO[bytes] | None = None
         self._writing: set[str] = set()
 
-    def place(
+    def place_block(
         self,
         block: str,
         size: int,

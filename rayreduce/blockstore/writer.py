@@ -201,7 +201,7 @@ class FileWriter:
 
     def _place(self, block: str, have: list[str]) -> list[Site]:
         near = self._connection.node if self._connection.is_worker else None
-        return self._connection.service.place(
+        return self._connection.service.place_block(
             block, self._block_size, self._replication, near, have, list(self._avoid)
         )
 
@@ -232,7 +232,7 @@ class FileWriter:
                     call.result(max(0, deadline - time.monotonic()))
                     holders.append(site.store)
                 except OSError as error:
-                    self._avoid[site.store] = error
+                    self._avoid[site.store] = error.with_traceback(None)  # which holds `content`
             has_failed = any(site.store in self._avoid for site in sites)
             sites = self._place(block.name, holders) if has_failed else []
         if len(holders) < self._replication:

@@ -1,5 +1,6 @@
 """Draining, idleness and decommissioning, as Ray itself sees them."""
 
+import gc
 import os
 import signal
 import time
@@ -65,15 +66,24 @@ def _empty(cluster):
 def test_a_node_is_busy_only_while_it_has_blocks(cluster):
     worker = cluster.nodes[1]
     put("/f", DATA, block_size=BLOCK, replication=1)
-    shorten = lambda _: setattr(roster, "AWAKE", 1)  # noqa: E731
-    ray.get(ray.get_actor("NameNode", NAMESPACE).__ray_call__.remote(shorten))
+
+    def hurry(actor):
+        gc.disable()
+        roster.AWAKE = 1
+        for member in actor._service._roster.members.values():
+            member.due["sleep"] = 0
+
+    ray.get(ray.get_actor("NameNode", NAMESPACE).__ray_call__.remote(hurry))
     held = rr.fs.open_input_file("/f")
     assert held.read() == DATA
 
     def write():
+        gc.disable()  # an idle process never collects, so no cycle may hold an object
         with rr.fs.open_output_stream("/from-task") as file:
             file.write(DATA)
             time.sleep(4.5)  # for the NameNode to look whether it is alive
+        with pytest.raises(IsADirectoryError):
+            rr.fs.open_output_stream("/")
 
     on(worker, write)
     assert not is_idle(worker)
@@ -93,6 +103,17 @@ def test_no_actor_is_of_the_kind_that_the_memory_monitor_kills_first(cluster):
     found = [ray.core.generated.gcs_pb2.ActorTableData.FromString(each) for each in table]
     kinds = {(actor.class_name, actor.max_restarts) for actor in found}
     assert kinds == {("NameNodeActor", 0), ("BlockStore", 0)}
+
+
+def test_stores_outlive_the_name_node_start_another_and_obey_it_alone(cluster):
+    put("/f", DATA)
+    [old], before = actors("NameNodeActor"), actors("BlockStore")
+    kill_name_node()
+    assert rr.fs.fsck().stores == 2
+    assert {each["Pid"] for each in actors("BlockStore")} == {each["Pid"] for each in before}
+    store = ray.get_actor(before[0]["Name"], NAMESPACE)
+    with pytest.raises(ConnectionError, match="another NameNode"):
+        ray.get(store.obey.remote(old["ActorID"], "discard_log"))
 
 
 def test_the_store_starts_again_whole_after_it_is_stopped(cluster):

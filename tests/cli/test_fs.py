@@ -160,3 +160,8 @@ def test_a_pipe_between_two_commands_and_a_bar_on_a_terminal(tmp_path):
     assert b"2.9/2.9 MiB" in os.read(screen, 1 << 16)
     os.close(screen), os.close(terminal)
     assert rr.fs.cat("/b") == data
+
+
+@pytest.mark.parametrize("name", ["decommission", "recommission"])
+def test_with_no_cluster_there_is_no_node_to_name(name):
+    assert "on no cluster" in fs(name, "192.0.2.12", code=1).output
