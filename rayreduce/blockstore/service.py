@@ -76,7 +76,7 @@ class Scrub(NamedTuple):
 
 
 class Service(ABC):
-    """Paths are normalized. Files are written by `begin`, `place_block` for each block, and `commit`."""
+    """Paths are normalized. Files are written by `begin`, each `place_block`, and `commit`."""
 
     def stat(self, paths: Sequence[str]) -> list[Entry | None]:
         with self._turn() as catalog:
