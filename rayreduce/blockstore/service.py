@@ -70,11 +70,13 @@ class Scrub(NamedTuple):
 
     replicas: Mapping[str, tuple[int, int]]
     stores: int
+    takers: int
+    """The stores that take new blocks."""
     warnings: tuple[str, ...] = ()
 
 
 class Service(ABC):
-    """Paths are normalized. Files are written by `begin`, `place` for each block, and `commit`."""
+    """Paths are normalized. Files are written by `begin`, each `place_block`, and `commit`."""
 
     def stat(self, paths: Sequence[str]) -> list[Entry | None]:
         with self._turn() as catalog:
@@ -152,7 +154,7 @@ class Service(ABC):
         for name, entry, index in blocks:
             if found := scrub.replicas.get(block_name(entry.file, index)):
                 good, bad = found
-                short += 0 < good < min(entry.replication, scrub.stores)
+                short += 0 < good < min(entry.replication, scrub.takers)
                 if bad or not good:
                     damage.append(Damage(f"rrfs://{name}", index, good, bad))
         size = sum(entry.size for _, entry in files)
@@ -161,9 +163,9 @@ class Service(ABC):
         )
 
     @abstractmethod
-    def place(
+    def place_block(
         self,
-        file: str,
+        block: str,
         size: int,
         replication: int,
         near: str | None,
