@@ -376,6 +376,8 @@ class JobTracker:
         if self._local:
             return
         draining = [link for node, link in links.items() if nodes[node].is_draining]
+        blocks_left = await asyncio.gather(*(_has_blocks_to_move(link.node) for link in draining))
+        draining = [link for link, waits in zip(draining, blocks_left, strict=True) if not waits]
         for job in self._jobs.values():
             with self._working_for(job.id):
                 for link in draining:
@@ -408,6 +410,17 @@ class JobTracker:
         shortage.note_stall(waiting)
         if error := await shortage.verdict(self._scheduler.needs(job.id), nodes, waiting):
             self._tell(events.JobBroke(job.id, error))
+
+
+async def _has_blocks_to_move(node: str) -> bool:
+    """They go before map output, which can be made again."""
+
+    def ask() -> bool:
+        from rayreduce.blockstore.handover import has_sole_replicas
+
+        return has_sole_replicas(node)
+
+    return await asyncio.to_thread(ask)
 
 
 def _crash(error: BaseException) -> NoReturn:

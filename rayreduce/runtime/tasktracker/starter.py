@@ -24,7 +24,10 @@ class ActorStarter:
         if variables := _variables(kind, config):
             runtime_env["env_vars"] = variables | runtime_env.get("env_vars", {})
         held = {"num_gpus": devices.pop(GPU, 0), "resources": devices}
-        self._options = on_node(config.node) | held | {"runtime_env": runtime_env}
+        # Ray's memory monitor kills what can restart before it kills what cannot, and the newest
+        # first. No slot does restart: a second process of its name finds its folder taken.
+        options = {"runtime_env": runtime_env, "max_restarts": 1}
+        self._options = on_node(config.node) | held | options
 
     def start(self, role: Role) -> SlotHandle:
         name = slot_name(role.__name__, self._node)
