@@ -1,10 +1,11 @@
 """The running task, as its own code and its slot's heartbeat see it."""
 
 import numbers
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 
@@ -29,7 +30,41 @@ class Counter:
             if not isinstance(amount, numbers.Real):
                 raise RayReduceError(f"A counter adds an int or a float, not {amount!r}.")
             amount = int(amount) if isinstance(amount, numbers.Integral) else float(amount)
-        self.value += amount
+        if (call := _call.get()) is None or not call.hold(self, amount):
+            self.value += amount
+
+
+class CallScope:
+    """What the context knows of one call, among several that run at once."""
+
+    def __init__(self, split: Any) -> None:
+        self.split = split
+        self.steps = 0
+        """Its signs of life."""
+        self._counts: dict[Counter, int | float] | None = {}
+
+    def enter(self) -> None:
+        """The rest of the current `contextvars.Context` belongs to this call."""
+        _call.set(self)
+
+    def hold(self, counter: Counter, amount: int | float) -> bool:
+        """Keep an addition for `settle`. False if the call is over, as for work that it left."""
+        with _counting:
+            if self._counts is None:
+                return False
+            self._counts[counter] = self._counts.get(counter, 0) + amount
+            return True
+
+    def settle(self, *, keep: bool) -> None:
+        """Add what the call counted to the task's counters, or drop it."""
+        with _counting:
+            counts, self._counts = self._counts or {}, None
+        for counter, amount in counts.items() if keep else ():
+            counter.value += amount
+
+    @property
+    def is_settled(self) -> bool:
+        return self._counts is None
 
 
 class Supplies(Protocol):
@@ -60,11 +95,14 @@ class TaskContext:
         self.files: Mapping[str, str] = {}
         """The local path of each of the job's `files`, by name."""
         self.supplies: Supplies | None = None
-        self.input_file: str | None = None
-        self.split: Any = None
-        """The InputSplit that the current record came from."""
+        self._split: Any = None
+        self._input_file: str | None = None
+        self.at_exit = ExitStack()
+        """Closed when the attempt ends, however it does."""
         self.make_folder: Callable[[], str] | None = None
         self.status = ""
+        self.statuses = 0
+        """How often the status was set by code that belongs to no one call."""
         self.fraction = 0.0
         self.gauge: Callable[[], object] = tuple
         """Reads the position of a loop that is too hot to call `tick`."""
@@ -79,13 +117,38 @@ class TaskContext:
         """This attempt's private folder. Whatever is written there is committed with it."""
         return self.make_folder() if self.make_folder else None
 
+    @property
+    def split(self) -> Any:
+        """The InputSplit that the current record came from."""
+        call = _running_call()
+        return self._split if call is None else call.split
+
+    @property
+    def input_file(self) -> str | None:
+        split = self.split
+        return self._input_file if split is self._split else _file_of(split)
+
     def enter(self, split: Any) -> None:
         """The records that follow are this split's."""
-        self.split, self.input_file = split, shown(split.source)
+        self._split, self._input_file = split, _file_of(split)
+
+    @contextmanager
+    def back_in(self, split: Any) -> Iterator[None]:
+        """For work on records of a split that the reader may have left."""
+        reading = self._split
+        self.enter(split)
+        try:
+            yield
+        finally:
+            self.enter(reading)
 
     def set_status(self, status: str = "") -> None:
         """Say what the task is doing, which also restarts its `task_timeout`."""
         self.status = str(status)[:1000]
+        if call := _running_call():
+            call.steps += 1
+        else:
+            self.statuses += 1
         self.tick()
 
     def tick(self) -> None:
@@ -167,17 +230,30 @@ class TaskContext:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        token = _current.set(self)
+        token, outer_call = _current.set(self), _call.set(None)
         _running.append(self)
         try:
-            yield
+            with ExitStack() as self.at_exit:
+                yield
         finally:
             _running.remove(self)
+            _call.reset(outer_call)
             _current.reset(token)
 
 
 _current: ContextVar[TaskContext | None] = ContextVar("task", default=None)
 _running: list[TaskContext] = []
+_call: ContextVar[CallScope | None] = ContextVar("call", default=None)
+_counting = threading.Lock()
+
+
+def _running_call() -> CallScope | None:
+    call = _call.get()
+    return None if call is None or call.is_settled else call
+
+
+def _file_of(split: Any) -> str | None:
+    return None if split is None else shown(split.source)
 
 
 def running_task() -> TaskContext | None:

@@ -26,6 +26,15 @@ class Aggregator(ABC):
     closed: ClassVar[bool] = True
     """Whether a partial result is itself a value, so that any reducer can follow."""
 
+    def check(self, value: object) -> None:
+        """Refuse a value that no group could hold. That depends on its type alone."""
+        if value is None:
+            raise self._refusal(None, "Leave such records out in the mapper")
+
+    def takes_all(self, values: pa.Array) -> bool:
+        """Whether a column plainly passes `check`, with no need to look at each value."""
+        return not values.null_count
+
     def lift(self, values: pa.Array) -> pa.Array:
         return values
 
@@ -45,7 +54,7 @@ class Aggregator(ABC):
         self, fold: Callable[[list[Any]], Any], partials: pa.Array, groups: Rows, count: int
     ) -> pa.Array:
         if partials.null_count:
-            raise self._refusal(None, "Leave such records out in the mapper")
+            Aggregator.check(self, None)
         members: list[list[Any]] = [[] for _ in range(count)]
         for group, value in zip(groups.tolist(), to_python(partials), strict=True):
             members[group].append(value)
@@ -54,6 +63,18 @@ class Aggregator(ABC):
     def _refusal(self, value: object, mend: str) -> RayReduceError:
         return RayReduceError(f"rr.{self!r} cannot take the value {brief(value)}. {mend}.")
 
+
+class _Adding(Aggregator):
+    def check(self, value: object) -> None:
+        super().check(value)
+        joins = isinstance(value, str | bytes | tuple | list)  # + would join these, and not add
+        if joins or not hasattr(value, "__add__"):
+            raise self._refusal(value, "Have the mapper convert it to a number")
+
+    def takes_all(self, values: pa.Array) -> bool:
+        kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean
+        return super().takes_all(values) and any(is_kind(values.type) for is_kind in kinds)
+
     def _add(self, partials: pa.Array, groups: Rows, count: int) -> pa.Array:
         numbers = _numbers(partials.cast(pa.int64()) if partials.type == pa.bool_() else partials)
         if numbers is not None and not _may_wrap(numbers):
@@ -61,10 +82,9 @@ class Aggregator(ABC):
         return self._fold_objects(self._add_objects, partials, groups, count)
 
     def _add_objects(self, values: list[Any]) -> Any:
-        first = values[0]
-        if isinstance(first, str | bytes | tuple | list):  # which + would join, and not add
-            raise self._refusal(first, "Have the mapper convert it to a number")
-        if isinstance(first, Number | np.bool_):  # NumPy's own would wrap, or stay bool
+        if type(values[0]) not in (int, float):
+            self.check(values[0])
+        if isinstance(values[0], Number | np.bool_):  # NumPy's own would wrap, or stay bool
             return sum(value.item() if isinstance(value, np.generic) else value for value in values)
         while len(values) > 1:  # in pairs, since a running total such as a Counter keeps growing
             odd = values[len(values) // 2 * 2 :]
@@ -101,7 +121,7 @@ def _ones(count: int) -> pa.Array:
     return from_numpy(np.ones(count, np.int64))
 
 
-class Sum(Aggregator):
+class Sum(_Adding):
     """The sum of a key's values. Integers are exact at any size."""
 
     def fold(self, partials: pa.Array, groups: Rows, count: int) -> pa.Array:
@@ -113,11 +133,17 @@ class Count(Sum):
 
     closed = False
 
+    def check(self, value: object) -> None:
+        pass
+
+    def takes_all(self, values: pa.Array) -> bool:
+        return True
+
     def lift(self, values: pa.Array) -> pa.Array:
         return _ones(len(values))
 
 
-class Mean(Aggregator):
+class Mean(_Adding):
     """The arithmetic mean of a key's values."""
 
     closed = False
@@ -150,7 +176,12 @@ class _Extreme(Aggregator):
         return self._fold_objects(self._pick, partials, groups, count)
 
     def _pick(self, values: list[Any]) -> Any:
-        return type(self)._of_objects(values, key=lambda value: (value != value, value))
+        try:
+            return type(self)._of_objects(values, key=lambda value: (value != value, value))
+        except TypeError as error:
+            examples = dict(zip(map(type, values), values, strict=True)).values()
+            error.add_note(f"rr.{self!r} was comparing values such as {brief([*examples])}.")
+            raise
 
 
 class Min(_Extreme):

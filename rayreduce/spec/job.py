@@ -15,7 +15,8 @@ from rayreduce.sizes import MiB, format_size, parse_size
 from rayreduce.spec.aggregators import Aggregator, Count, Mean
 from rayreduce.spec.partitioners import Partitioner, RangePartitioner
 from rayreduce.spec.resources import describe, parse_resources
-from rayreduce.spec.roles import Transform, takes_batches
+from rayreduce.spec.roles import Transform, batching_of, is_async, needs_loop
+from rayreduce.spec.runtime_env import check_keys
 from rayreduce.spec.work import StageSettings
 
 Role = Callable[..., Any] | Transform
@@ -23,6 +24,8 @@ Location = str | os.PathLike[str]
 
 MAX_REDUCERS = 100_000  # part names have five digits, so that they sort in order
 DEFAULT_TASK_MEMORY = 512 * MiB
+DEFAULT_CONCURRENCY = 32  # of an async role
+MAX_CONCURRENCY = 100_000
 _ROLES = ("mapper", "combiner", "reducer")
 _RESOURCES = ("map_resources", "reduce_resources")
 
@@ -55,6 +58,7 @@ class JobSpec:
     task_memory: int | str | None = None
     map_resources: Mapping[str, float | str] | None = None
     reduce_resources: Mapping[str, float | str] | None = None
+    concurrency: int | None = None
     max_attempts: int = 4
     task_timeout: float = 600
     max_bad_records: int | float = 0
@@ -64,7 +68,7 @@ class JobSpec:
     name: str | None = None
 
     def __post_init__(self) -> None:
-        for name in ("reducers", "max_attempts", "task_timeout", "max_bad_records"):
+        for name in ("reducers", "concurrency", "max_attempts", "task_timeout", "max_bad_records"):
             if isinstance(value := getattr(self, name), np.generic):
                 object.__setattr__(self, name, value.item())
         self._check_roles()
@@ -74,6 +78,7 @@ class JobSpec:
         _require("name", self.name, isinstance(self.name, str | None), "text")
         is_mapping = isinstance(self.runtime_env, Mapping | None)
         _require("runtime_env", self.runtime_env, is_mapping, "a dict, as Ray takes it")
+        check_keys(self.runtime_env or {})
         for size in ("split_size", "task_memory"):
             if getattr(self, size) is not None:
                 object.__setattr__(self, size, parse_size(getattr(self, size), size))
@@ -115,6 +120,9 @@ class JobSpec:
         valid = reducers is None or (type(reducers) is int and 0 <= reducers <= MAX_REDUCERS)
         _require("reducers", reducers, valid, f"a whole number from 0 to {MAX_REDUCERS:,}")
         _require("max_attempts", attempts, type(attempts) is int and attempts > 0, "1 or more")
+        calls = self.concurrency
+        valid = calls is None or (type(calls) is int and 1 <= calls <= MAX_CONCURRENCY)
+        _require("concurrency", calls, valid, f"a whole number from 1 to {MAX_CONCURRENCY:,}")
         valid = type(timeout) in (int, float) and timeout > 0
         _require("task_timeout", timeout, valid, "a positive number of seconds")
         valid = (type(bad) is int and bad >= 0) or (type(bad) is float and 0 <= bad <= 1)
@@ -123,6 +131,17 @@ class JobSpec:
     @property
     def memory(self) -> int:
         return int(self.task_memory or DEFAULT_TASK_MEMORY)
+
+    def concurrency_of(self, role: object) -> int:
+        """How many calls of a mapper or a reducer may be in flight in a task.
+
+        Beside an async role, a plain one gets no threads: the setting was not meant for it.
+        """
+        if is_async(role):
+            return self.concurrency or DEFAULT_CONCURRENCY
+        if is_async(self.mapper) or is_async(self.reducer):
+            return 1
+        return self.concurrency or 1
 
     @property
     def title(self) -> str:
@@ -154,6 +173,8 @@ class JobSpec:
         }
         if self.split_size:
             shown["split_size"] = format_size(int(self.split_size))
+        if self.concurrency:
+            shown["concurrency"] = str(self.concurrency)
         for name in _RESOURCES:
             if needs := getattr(self, name):
                 shown[name] = describe(needs)
@@ -197,8 +218,14 @@ def _check_mapper(mapper: Role | None) -> None:
 
 def _check_role(setting: str, role: Role | None, parameters: str) -> None:
     _check_instance(setting, role)
-    if not isinstance(role, Transform):
-        _check_function(setting, role, "batch" if takes_batches(role) else parameters)
+    if isinstance(role, Transform):
+        return
+    batching = batching_of(role)
+    _check_function(setting, role, "batch" if batching else parameters)
+    if batching and batching.size and setting != "mapper":
+        raise RayReduceError(
+            f"A batch {setting} receives whole groups, so it cannot have a size. Leave it out."
+        )
 
 
 def _check_function(setting: str, function: Any, parameters: str) -> None:
@@ -208,9 +235,11 @@ def _check_function(setting: str, function: Any, parameters: str) -> None:
         _check_instance(setting, function)
     expected = f"a function of ({parameters})"
     _require(setting, function, callable(function), expected)
-    for each in (function, type(function).__call__):
-        if inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each):
-            raise RayReduceError(f"The {setting} is async. Make it a plain function.")
+    if setting not in ("mapper", "reducer") and needs_loop(function):
+        raise RayReduceError(
+            f"The {setting} is async, which only a mapper or a reducer can be. "
+            "Make it a plain function."
+        )
     try:
         inspect.signature(function, follow_wrapped=False).bind(*parameters.split())
     except ValueError:  # some built-ins do not tell

@@ -14,6 +14,7 @@ from rayreduce.guard import guarded
 from rayreduce.records.arrays import take
 from rayreduce.records.columns import to_python
 from rayreduce.records.hashing import hash_keys
+from rayreduce.records.python_hash import stable_builtin_hash
 from rayreduce.records.sorting import search, sort
 
 
@@ -63,6 +64,7 @@ class FunctionPartitioner(Partitioner):
     function: Callable[[Any, int], int]
 
     @guarded
+    @stable_builtin_hash()
     def assign(self, keys: pa.Array, reducers: int) -> np.ndarray:
         function, partitions = self.function, []
         for key in to_python(keys):

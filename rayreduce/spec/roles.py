@@ -1,9 +1,13 @@
 """The forms that a mapper, a combiner or a reducer can take, besides a function of records."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from functools import partial
+from numbers import Integral
+from typing import Any, NamedTuple, TypeVar, overload
 
+from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats.protocols import InputFormat
 from rayreduce.records.batch import Batch
 from rayreduce.records.grouping import Groups
@@ -34,13 +38,58 @@ class Transform(ABC):
     def transform(self, batches: Iterator[Batch]) -> Iterator[Batch]: ...
 
 
-def batch(role: _Role) -> _Role:
-    """Mark a function or a class as taking and giving `pyarrow.RecordBatch`, not records."""
-    role.takes_batches = True  # type: ignore[attr-defined]
-    return role
+class Batching(NamedTuple):
+    """The arguments of `batch`."""
+
+    size: int | None
+    format: str
 
 
-def takes_batches(role: object) -> bool:
-    """Whether `role`, its `__call__`, or the function of a partial was marked with `batch`."""
-    marked = (role, type(role).__call__, getattr(role, "func", None))
-    return any(getattr(each, "takes_batches", False) is True for each in marked)
+@overload
+def batch(role: _Role, /) -> _Role: ...
+@overload
+def batch(*, size: int | None = None, format: str = "arrow") -> Callable[[_Role], _Role]: ...
+def batch(role: Any = None, /, *, size: int | None = None, format: str = "arrow") -> Any:
+    """Mark a function or a class as taking and giving batches, not records.
+
+    A batch is a `pyarrow.RecordBatch`, or a DataFrame with `format="pandas"`. With `size`, each of
+    a mapper's batches has that many rows, but for a task's last.
+    """
+    if role is not None and not callable(role):
+        raise RayReduceError(
+            f"rr.batch marks a function, not {brief(role)}. Name its options: @rr.batch(size=100)."
+        )
+    if size is not None and (type(size) is bool or not isinstance(size, Integral) or size < 1):
+        raise RayReduceError(f"size must be a number of rows, 1 or more, not {brief(size)}.")
+    if format not in ("arrow", "pandas"):
+        raise RayReduceError(f'format must be "arrow" or "pandas", not {brief(format)}.')
+
+    def mark(role: Any) -> Any:
+        role.rayreduce_batching = Batching(size and int(size), format)
+        return role
+
+    return mark if role is None else mark(role)
+
+
+def batching_of(role: object) -> Batching | None:
+    """How `role`, its `__call__`, or the function of a partial was marked with `batch`."""
+    marks = (getattr(each, "rayreduce_batching", None) for each in _functions_of(role))
+    return next((mark for mark in marks if isinstance(mark, Batching)), None)
+
+
+def is_async(function: object) -> bool:
+    return any(
+        inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each)
+        for each in _functions_of(function)
+    )
+
+
+def needs_loop(role: object) -> bool:
+    """Whether `role` is async, or its `setup` or `cleanup` is."""
+    return any(map(is_async, (role, getattr(role, "setup", None), getattr(role, "cleanup", None))))
+
+
+def _functions_of(role: object) -> Iterator[object]:
+    yield from (role, type(role).__call__)
+    if isinstance(role, partial):
+        yield from _functions_of(role.func)

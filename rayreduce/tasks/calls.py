@@ -13,7 +13,7 @@ from rayreduce.context import context
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats.protocols import BadRecord
 from rayreduce.formats.rows import with_objects
-from rayreduce.guard import guarded
+from rayreduce.guard import guarded, unguarded
 from rayreduce.records.batch import Batch
 from rayreduce.records.grouping import key_values
 from rayreduce.records.keys import UnsupportedKey, checked_key, encode
@@ -21,7 +21,9 @@ from rayreduce.spec.roles import Transform
 from rayreduce.tasks.collector import Collector, snapshot
 from rayreduce.tasks.reading import BadRecords, position
 
-Call = Callable[[Any, Any], Any]
+Function = Callable[[Any, Any], Any]
+Check = Callable[[Any], None]
+"""Raises on a value that the job's built-in reducer cannot take."""
 
 
 def call_hook(role: object, name: str) -> Any:
@@ -29,12 +31,15 @@ def call_hook(role: object, name: str) -> Any:
     return guarded(getattr(role, name))() if hasattr(role, name) else None
 
 
-class _Chunk(NamedTuple):
+class Chunk(NamedTuple):
     """The arguments of some calls."""
 
     keys: Sequence[Any]
     values: Any
     offsets: Any = None
+
+    def offset(self, index: int) -> int | None:
+        return None if self.offsets is None else int(self.offsets[index])
 
 
 class RecordFunction(Transform):
@@ -42,23 +47,25 @@ class RecordFunction(Transform):
 
     columnar = False
 
-    def __init__(self, function: Any, role: str, batch_bytes: int) -> None:
+    def __init__(
+        self, function: Any, role: str, batch_bytes: int, check: Check | None = None
+    ) -> None:
         self._function, self._role = function, role
-        self._collector = Collector(role, batch_bytes)
-        self._chunk: _Chunk | None = None
+        self._collector = Collector(role, batch_bytes, check)
+        self._chunk: Chunk | None = None
         self._keys_left: Iterator[Any] = iter(())
         self._values_left: deque[Iterator[Any]] = deque([iter(())], maxlen=1)
 
     @abstractmethod
-    def _chunks(self, batches: Any) -> Iterator[_Chunk]: ...
+    def _chunks(self, batches: Any) -> Iterator[Chunk]: ...
 
     @abstractmethod
-    def _describe(self, chunk: _Chunk, index: int) -> str: ...
+    def _describe(self, chunk: Chunk, index: int) -> str: ...
 
     def transform(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         return self._run(self._chunks(batches))
 
-    def _run(self, chunks: Iterator[_Chunk]) -> Iterator[Batch]:
+    def _run(self, chunks: Iterator[Chunk]) -> Iterator[Batch]:
         task = context()
         call_hook(self._function, "setup")
         outer_gauge = task.gauge
@@ -77,7 +84,7 @@ class RecordFunction(Transform):
         finally:
             task.gauge = outer_gauge
 
-    def _results(self, chunks: Iterator[_Chunk]) -> Iterator[Iterable[Any]]:
+    def _results(self, chunks: Iterator[Chunk]) -> Iterator[Iterable[Any]]:
         function = self._function
         if not inspect.isroutine(function) and inspect.isfunction(type(function).__call__):
             function = function.__call__  # which shows whether it is a generator
@@ -87,109 +94,153 @@ class RecordFunction(Transform):
             self._chunk = None
         yield call_hook(self._function, "cleanup") or ()
 
-    def _index(self, chunk: _Chunk) -> int:
+    def _index(self, chunk: Chunk) -> int:
         return len(chunk.keys) - length_hint(self._keys_left) - 1
 
     def _gauge(self) -> object:
         lengths = map(length_hint, (self._keys_left, self._values_left[0]))
         return *lengths, len(self._collector.keys)
 
-    def _pairs(self, function: Call, keys: Iterator[Any], values: Any) -> Iterator[Any]:
+    def _pairs(self, function: Function, keys: Iterator[Any], values: Any) -> Iterator[Any]:
         """What the calls give, end to end."""
         if inspect.isgeneratorfunction(function):
             return chain.from_iterable(map(function, keys, values))
         return chain.from_iterable(self._returned(function, keys, values))
 
-    def _returned(self, function: Call, keys: Iterator[Any], values: Any) -> Iterator[Any]:
+    def _returned(self, function: Function, keys: Iterator[Any], values: Any) -> Iterator[Any]:
         """A generator, and so a guard that costs nothing for each call."""
         for key, value in zip(keys, values, strict=False):
             if (result := function(key, value)) is not None:
-                yield result if type(result) is list else self._checked(key, result)
+                yield result if type(result) is list else checked_result(self._role, key, result)
 
-    def _checked(self, key: Any, result: Any) -> Iterable[Any]:
-        if type(result) in (GeneratorType, list, NoneType):
-            return result or ()
-        one_pair = type(result) is tuple and (
-            any(each is key for each in result)
-            or not all(isinstance(p, tuple | list) for p in result)
+
+def checked_result(role: str, key: Any, result: Any) -> Iterable[Any]:
+    """What a call for `key` returned, if it can be taken for pairs."""
+    if type(result) in (GeneratorType, list, NoneType):
+        return result or ()
+    refuse_coroutine(role, result)
+    one_pair = type(result) is tuple and (
+        any(each is key for each in result) or not all(isinstance(p, tuple | list) for p in result)
+    )
+    if one_pair or not isinstance(result, Iterable) or isinstance(result, str | dict):
+        raise RayReduceError(
+            f"The {role} returned {brief(result)}. It must yield (key, value) pairs, or "
+            "return a list of them, or None."
         )
-        if one_pair or not isinstance(result, Iterable) or isinstance(result, str | dict):
+    return result
+
+
+def refuse_coroutine(role: str, result: Any) -> None:
+    if inspect.iscoroutine(result):
+        result.close()  # or Python would warn that it was never awaited
+    elif not inspect.isasyncgen(result):
+        return
+    raise RayReduceError(
+        f"The {role} returned {brief(result)}, which nothing awaits. Make the {role} itself "
+        "`async def`, and any decorator's wrapper too, and await what it calls."
+    )
+
+
+def frozen(role: str, pairs: Iterable[Any], check: Check | None) -> Iterator[tuple[Any, Any]]:
+    """Pairs that can be held: checked now, and safe from any change by their maker."""
+    for pair in pairs:
+        if not ((type(pair) is tuple or isinstance(pair, tuple | list)) and len(pair) == 2):
             raise RayReduceError(
-                f"The {self._role} returned {brief(result)}. It must yield (key, value) pairs, or "
-                "return a list of them, or None."
+                f"The {role} must yield (key, value) pairs, but it gave {brief(pair)}."
             )
-        return result
+        key, value = pair
+        if check and type(value) is not int:
+            check(value)
+        yield checked_key(key), snapshot(value)
 
 
-class RecordMapper(RecordFunction):
-    def __init__(self, function: Any, batch_bytes: int, bad: BadRecords) -> None:
-        super().__init__(function, "mapper", batch_bytes)
-        self._bad = bad
-        self._held: list[Any] = []
-
-    def _gauge(self) -> object:
-        return super()._gauge(), len(self._held)
-
-    def _chunks(self, batches: Iterator[Batch]) -> Iterator[_Chunk]:
-        for item in (item for batch in batches for item in with_objects(batch, _objects)):
-            if isinstance(item, BadRecord):
-                self._bad.skip(item.offset, item.reason)
-            else:
-                yield _Chunk(*item.objects(), item.offsets)
-
-    def _describe(self, chunk: _Chunk, index: int) -> str:
-        where = position(context().input_file, _offset(chunk, index))
-        key, value = chunk.keys[index], chunk.values[index]
-        record = value if key is None or key == _offset(chunk, index) else (key, value)
-        return f"{where}, the record {brief(record)}"
-
-    def _pairs(self, function: Call, keys: Iterator[Any], values: Any) -> Iterator[Any]:
-        def all_or_nothing(key: Any, value: Any) -> list[Any] | None:
-            self._held = held = []
-            try:
-                for each_key, each_value in self._checked(key, function(key, value)):
-                    held.append((checked_key(each_key), snapshot(each_value)))
-                return held
-            except Exception as error:
-                if not self._bad.excuses(error) or self._chunk is None:
-                    raise
-                reason = f"{type(error).__name__}: {error}, on the record {brief(value)}"
-            self._bad.skip(_offset(self._chunk, self._index(self._chunk)), reason)
-            return None
-
-        return super()._pairs(all_or_nothing if self._bad.allowed else function, keys, values)
+def chunks_of(batches: Iterator[Batch], bad: BadRecords) -> Iterator[Chunk]:
+    """A map's records as Python objects."""
+    for item in (item for batch in batches for item in with_objects(batch, _objects)):
+        if isinstance(item, BadRecord):
+            bad.skip(item.offset, item.reason)
+        else:
+            yield Chunk(*item.objects(), item.offsets)
 
 
 def _objects(batch: Batch) -> tuple[Sequence[Any], Sequence[Any]]:
     return batch.objects()
 
 
-def _offset(chunk: _Chunk, index: int) -> int | None:
-    return None if chunk.offsets is None else int(chunk.offsets[index])
+def describe_record(offset: int | None, key: Any, value: Any) -> str:
+    record = value if key is None or key == offset else (key, value)
+    return f"{position(context().input_file, offset)}, the record {brief(record)}"
+
+
+def describe_key(key: Any) -> str:
+    return f"the key {brief(key)}"
+
+
+def why_bad(error: BaseException, record: Any) -> str:
+    error = unguarded(error)
+    return f"{type(error).__name__}: {error}, on the record {brief(record)}"
+
+
+class RecordMapper(RecordFunction):
+    def __init__(
+        self, function: Any, batch_bytes: int, bad: BadRecords, check: Check | None
+    ) -> None:
+        super().__init__(function, "mapper", batch_bytes, check)
+        self._bad, self._check = bad, check
+        self._held: list[Any] = []
+
+    def _gauge(self) -> object:
+        return super()._gauge(), len(self._held)
+
+    def _chunks(self, batches: Iterator[Batch]) -> Iterator[Chunk]:
+        return chunks_of(batches, self._bad)
+
+    def _describe(self, chunk: Chunk, index: int) -> str:
+        return describe_record(chunk.offset(index), chunk.keys[index], chunk.values[index])
+
+    def _pairs(self, function: Function, keys: Iterator[Any], values: Any) -> Iterator[Any]:
+        def all_or_nothing(key: Any, value: Any) -> list[Any] | None:
+            held: list[Any] = []
+            self._held = held
+            try:
+                # As `frozen`, whose generator would slow this path by a fifth.
+                for each_key, each_value in checked_result("mapper", key, function(key, value)):
+                    if type(each_value) is not int and self._check:
+                        self._check(each_value)
+                    held.append((checked_key(each_key), snapshot(each_value)))
+                return held
+            except Exception as error:
+                if not self._bad.excuses(error) or self._chunk is None:
+                    raise
+                reason = why_bad(error, value)
+            self._bad.skip(self._chunk.offset(self._index(self._chunk)), reason)
+            return None
+
+        return super()._pairs(all_or_nothing if self._bad.allowed else function, keys, values)
 
 
 class RecordReducer(RecordFunction):
-    def _chunks(self, batches: Any) -> Iterator[_Chunk]:
-        return (_Chunk(*each) for each in key_values(batches, self._values_left.append))
+    def _chunks(self, batches: Any) -> Iterator[Chunk]:
+        return (Chunk(*each) for each in key_values(batches, self._values_left.append))
 
-    def _describe(self, chunk: _Chunk, index: int) -> str:
-        return f"the key {brief(chunk.keys[index])}"
+    def _describe(self, chunk: Chunk, index: int) -> str:
+        return describe_key(chunk.keys[index])
 
 
 class RecordCombiner(RecordReducer):
     def transform_tallies(self, tallies: Iterator[Batch], value: Any) -> Iterator[Batch]:
         """As `transform`, where each key comes with how many times it has the same `value`."""
         counts = map(Batch.objects, tallies)
-        return self._run(_Chunk(keys, self._repeats(value, times)) for keys, times in counts)
+        return self._run(Chunk(keys, self._repeats(value, times)) for keys, times in counts)
 
     def _repeats(self, value: Any, times: Iterable[int]) -> Iterator[Iterator[Any]]:
         return filterfalse(self._values_left.append, map(repeat, repeat(value), times))
 
-    def _pairs(self, function: Call, keys: Iterator[Any], values: Any) -> Iterator[Any]:
+    def _pairs(self, function: Function, keys: Iterator[Any], values: Any) -> Iterator[Any]:
         yields = inspect.isgeneratorfunction(function)
         for key, group in zip(keys, values, strict=False):
             result = function(key, group)
-            for pair in result if yields else self._checked(key, result):
+            for pair in result if yields else checked_result(self._role, key, result):
                 if type(pair) is not tuple or not pair or pair[0] is not key:
                     _check_kept(key, pair)
                 yield pair

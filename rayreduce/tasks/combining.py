@@ -57,11 +57,12 @@ class Combining:
         return list(counted(combiner.transform(groups), "combine_output_records", context))
 
     def _call_in_any_order(self, combiner: RecordCombiner, spill: Batch) -> list[Batch]:
-        """Most keys have one value in a spill. No combiner can improve on that, so they skip it."""
+        """Most keys have one value in a spill. They skip a combiner that is also the reducer,
+        and so will see them anyway. Any other might change them, so it gets every key."""
         with self._context.phase("sort"):
             numbers, examples = number_keys(spill.keys)
             sizes = np.bincount(numbers)
-            alone = sizes == 1
+            alone = (sizes == 1) & bool(self._job.combiner == self._job.reducer)
             alone[:_ALWAYS_COMBINED] = False
         if _is_constant(spill.values):
             combined = self._call_on_tallies(combiner, spill, examples[~alone], sizes[~alone])

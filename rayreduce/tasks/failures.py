@@ -1,15 +1,33 @@
 """An attempt's exception, told in the user's terms."""
 
+import errno
 import os
 from traceback import StackSummary, TracebackException
 
-from rayreduce.errors import NO_SPACE, RayReduceError, shown
+from rayreduce.errors import NO_SPACE, JobCancelled, LoadFailed, RayReduceError, shown
 from rayreduce.guard import unguarded
 from rayreduce.spec.work import Cause, Failure
 
 _OUR_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PLUMBING = "/contextlib.py", "/concurrent/futures/_base.py", "/concurrent/futures/thread.py"
 _MAX_MESSAGE = 20_000
+_EXHAUSTED = (*NO_SPACE, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+
+
+class CallTimedOut(Exception):
+    """One call, among several in flight, was silent for `task_timeout`."""
+
+
+def blames_record(error: BaseException, causes: int = 10) -> bool:
+    """False for a fault of the code, the installation or the machine, which any record may meet."""
+    if isinstance(error, ImportError | LoadFailed | MemoryError | JobCancelled | CallTimedOut):
+        return False
+    if type(error) is NameError or (isinstance(error, OSError) and error.errno in _EXHAUSTED):
+        return False
+    if isinstance(error, BaseExceptionGroup):
+        return all(blames_record(each, causes) for each in error.exceptions)
+    cause = error.__cause__
+    return cause is None or not causes or blames_record(cause, causes - 1)  # causes may loop
 
 
 def describe_failure(error: BaseException) -> Failure:
@@ -23,6 +41,8 @@ def describe_failure(error: BaseException) -> Failure:
 def _cause(error: BaseException) -> Cause:
     if isinstance(error, MemoryError):
         return Cause.MEMORY
+    if isinstance(error, CallTimedOut):
+        return Cause.TIMEOUT
     if isinstance(error, OSError) and error.errno in NO_SPACE:
         return Cause.DISK_FULL
     return Cause.HOPELESS if isinstance(error, RayReduceError) else Cause.ERROR

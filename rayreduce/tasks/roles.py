@@ -1,73 +1,98 @@
 """Gives each kind of mapper, combiner and reducer the one shape: batches in, batches out."""
 
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from rayreduce.context import context
-from rayreduce.errors import brief
+from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats.protocols import InputFormat
-from rayreduce.guard import guarded, unguarded
+from rayreduce.guard import guarded
 from rayreduce.records.batch import Batch
-from rayreduce.records.columns import NoPythonValue, arrow_values, holds_objects, to_python
-from rayreduce.records.grouping import Groups, whole_groups, with_first_keys
-from rayreduce.records.keys import UnsupportedKey, adopt_keys, key_at, key_column
+from rayreduce.records.columns import holds_objects, to_python
+from rayreduce.records.grouping import Groups, with_first_keys
+from rayreduce.records.keys import UnsupportedKey, adopt_keys, key_column
 from rayreduce.records.merging import batch_bytes
 from rayreduce.records.mixtures import concat
-from rayreduce.records.sorting import sort
-from rayreduce.records.tables import from_user, to_record_batch
 from rayreduce.records.words import Rows
 from rayreduce.spec.aggregators import Aggregator
 from rayreduce.spec.job import JobSpec
 from rayreduce.spec.program import Route
-from rayreduce.spec.roles import Transform, takes_batches
+from rayreduce.spec.roles import Transform, batching_of, is_async, needs_loop
+from rayreduce.tasks.batches.forms import cut_by_schema
+from rayreduce.tasks.batches.roles import BatchCombiner, BatchMapper, BatchReducer
 from rayreduce.tasks.calls import (
+    Chunk,
     RecordCombiner,
     RecordMapper,
     RecordReducer,
-    call_hook,
-    changed_key,
+    describe_record,
+    why_bad,
 )
-from rayreduce.tasks.reading import BadRecords, position
+from rayreduce.tasks.concurrency.call import Caller, Convert, SerialCaller
+from rayreduce.tasks.concurrency.caller import ConcurrentCaller
+from rayreduce.tasks.concurrency.records import ConcurrentMapper, ConcurrentReducer
+from rayreduce.tasks.reading import BadRecords
 
 
 def mapper_of(job: JobSpec, route: Route, bad: BadRecords) -> Transform:
-    role = route.mapper
+    role, aggregator = route.mapper, _aggregator_of(job)
     if role is None:
-        return _IdentityMapper(shuffles=job.reducers != 0)
+        return _IdentityMapper(job.reducers != 0, bad, aggregator)
     if isinstance(role, Transform):
         return _Foreign(role, "mapper", route.format)
-    if takes_batches(role):
-        return _BatchMapper(role, bad)
-    return RecordMapper(role, batch_bytes(job.memory), bad)
+    if batching := batching_of(role):
+        return BatchMapper(role, batching, _caller_of(job, role), job, route, bad, aggregator)
+    check = aggregator.check if aggregator else None
+    if _is_concurrent(job, role):
+        return ConcurrentMapper(role, job, bad, check)
+    return RecordMapper(role, batch_bytes(job.memory), bad, check)
 
 
 def combiner_of(job: JobSpec) -> Transform | Aggregator | None:
-    role = job.combiner or (job.reducer if isinstance(job.reducer, Aggregator) else None)
+    role = job.combiner
     if role is None or isinstance(role, Aggregator):
-        return role
+        return _aggregator_of(job)
     if isinstance(role, Transform):
         return _Foreign(role, "combiner")
-    if takes_batches(role):
-        return _BatchCombiner(role, "combiner")
+    if batching := batching_of(role):
+        return BatchCombiner(role, batching, SerialCaller)
     return RecordCombiner(role, "combiner", batch_bytes(job.memory))
 
 
-def reducer_of(job: JobSpec) -> Transform:
+def reducer_of(job: JobSpec, routes: Sequence[Route]) -> Transform:
     role = job.reducer
+    if job.concurrency and not is_async(role) and any(is_async(each.mapper) for each in routes):
+        job = replace(job, concurrency=None)  # it was meant for an input's own mapper
     if role is None:
         return _IdentityReducer()
     if isinstance(role, Transform):
         return _Foreign(role, "reducer")
     if isinstance(role, Aggregator):
         return _Fold(role, lift=job.combiner not in (None, role))
-    if takes_batches(role):
-        return _BatchReducer(role, "reducer")
+    if batching := batching_of(role):
+        return BatchReducer(role, batching, _caller_of(job, role))
+    if _is_concurrent(job, role):
+        return ConcurrentReducer(role, job)
     return RecordReducer(role, "reducer", batch_bytes(job.memory))
+
+
+def _aggregator_of(job: JobSpec) -> Aggregator | None:
+    """The built-in reducer that takes the mapper's values, if one does."""
+    role = job.combiner or job.reducer
+    return role if isinstance(role, Aggregator) else None
+
+
+def _is_concurrent(job: JobSpec, role: object) -> bool:
+    return needs_loop(role) or job.concurrency_of(role) > 1
+
+
+def _caller_of(job: JobSpec, role: object) -> Callable[[Any, Convert], Caller]:
+    return partial(ConcurrentCaller, job=job) if _is_concurrent(job, role) else SerialCaller
 
 
 class _Foreign(Transform):
@@ -127,78 +152,33 @@ def _as_tuples(key: Any) -> Any:
 class _IdentityMapper(Transform):
     columnar = False  # so that a table's rows are the dicts that any other mapper would get
 
-    def __init__(self, shuffles: bool) -> None:
-        self._shuffles = shuffles
+    def __init__(self, shuffles: bool, bad: BadRecords, aggregator: Aggregator | None) -> None:
+        self._shuffles, self._bad, self._aggregator = shuffles, bad, aggregator
 
     def transform(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         for batch in batches:
+            if self._aggregator and not self._aggregator.takes_all(batch.values):
+                batch = batch.take(np.fromiter(self._sound_rows(batch, self._aggregator), np.int64))
             yield Batch(adopt_keys(batch.keys), batch.values) if self._shuffles else batch
+
+    def _sound_rows(self, batch: Batch, aggregator: Aggregator) -> Iterator[int]:
+        records = Chunk(*batch.objects(), batch.offsets)
+        for row, value in enumerate(records.values):
+            try:
+                aggregator.check(value)
+            except RayReduceError as error:
+                if not self._bad.allowed:
+                    where = describe_record(records.offset(row), records.keys[row], value)
+                    error.add_note(f"It is in {where}.")
+                    raise
+                self._bad.skip(records.offset(row), why_bad(error, value))
+            else:
+                yield row
 
 
 class _IdentityReducer(Transform):
     def transform(self, batches: Any) -> Iterator[Batch]:
-        return with_first_keys(batches)
-
-
-class _BatchMapper(Transform):
-    def __init__(self, function: Any, bad: BadRecords) -> None:
-        self._function, self._bad = function, bad
-
-    def transform(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        call_hook(self._function, "setup")
-        for batch in batches:
-            yield from self._map(to_record_batch(batch), batch.offsets)
-        yield from from_user(call_hook(self._function, "cleanup"), "mapper")
-
-    def _map(self, rows: pa.RecordBatch, offsets: Any) -> Iterator[Batch]:
-        """A batch that fails is halved until its bad records stand alone."""
-        offset = None if offsets is None else int(offsets[0])
-        try:
-            with context().counting_on_success():
-                results = from_user(guarded(self._function)(rows), "mapper")
-                yield from list(results) if self._bad.allowed else results
-            return
-        except Exception as error:
-            if not self._bad.excuses(error):
-                where = position(context().input_file, offset)
-                error.add_note(f"The mapper was on {len(rows):,} records from {where}.")
-                raise
-            reason = f"{type(unguarded(error)).__name__}: {unguarded(error)}"
-        if len(rows) == 1:
-            with suppress(NoPythonValue):
-                reason += f", on the record {brief(arrow_values(rows.to_struct_array())[0])}"
-            self._bad.skip(offset, reason)
-            return
-        for half in (slice(len(rows) // 2), slice(len(rows) // 2, None)):
-            yield from self._map(rows[half], None if offsets is None else offsets[half])
-
-
-class _BatchReducer(Transform):
-    def __init__(self, function: Any, role: str) -> None:
-        self._function, self._role = function, role
-
-    def transform(self, batches: Any) -> Iterator[Batch]:
-        call_hook(self._function, "setup")
-        for batch in whole_groups(with_first_keys(batches)):
-            try:
-                yield from self._reduce(batch)
-            except Exception as error:
-                first, last = (brief(key_at(batch.keys, row)) for row in (0, len(batch) - 1))
-                error.add_note(f"The {self._role} was on the keys from {first} to {last}.")
-                raise
-        yield from from_user(call_hook(self._function, "cleanup"), self._role)
-
-    def _reduce(self, batch: Batch) -> Iterator[Batch]:
-        return from_user(guarded(self._function)(to_record_batch(batch)), self._role)
-
-
-class _BatchCombiner(_BatchReducer):
-    def _reduce(self, batch: Batch) -> Iterator[Batch]:
-        for result in super()._reduce(batch):
-            ordering = sort(keys := concat([batch.keys, result.keys]))
-            if (stranger := ordering.rows[ordering.firsts].max()) >= len(batch):
-                raise changed_key(f"a key to {brief(key_at(keys, stranger))}")
-            yield result
+        return (piece for batch in with_first_keys(batches) for piece in cut_by_schema(batch))
 
 
 class _Fold(Transform):

@@ -62,7 +62,11 @@ def test_undecodable_bytes(failure):
         ({"mapper": lambda _, line: [(1, 2), (1, 2, 3)]}, "must yield (key, value) pairs"),
         ({"mapper": lambda _, line: ("ab", "cd")}, "returned ('ab', 'cd')"),
         ({"mapper": lambda _, line: [(line, "a\nb")]}, "newline"),
-        ({"mapper": rr.batch(lambda rows: pa.table({"word": [1]}))}, "columns key and value"),
+        (
+            {"mapper": rr.batch(lambda _: pa.table({"key": [1], "n": [1]})), "reducer": total},
+            "columns key and value",
+        ),
+        ({"combiner": rr.batch(lambda _: pa.table({"word": [1]}))}, "columns key and value"),
         ({"partitioner": lambda key, count: count, "reducers": 2}, "returned 2 for the key 0"),
         ({"partitioner": lambda key, count: -1}, "out of range"),
         ({"partitioner": lambda key, count: 0.5}, "out of range"),

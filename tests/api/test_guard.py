@@ -68,6 +68,7 @@ JOBS = {
     "mapper": rr.Job(lambda _, line: trip(line)),
     "generator": rr.Job(lambda _, line: (trip(each, (1, 1)) for each in [line])),
     "batch mapper": rr.Job(rr.batch(lambda _: trip(900))),
+    "threads": rr.Job(lambda _, line: trip(line), concurrency=2),
     "combiner": rr.Job(numbers, combiner=lambda _, values: trip(900)),
     "reducer": rr.Job(numbers, lambda _, values: [trip(each, (1, 1)) for each in values]),
     "batch reducer": rr.Job(numbers, rr.batch(lambda _: trip(900))),

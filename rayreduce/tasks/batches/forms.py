@@ -1,0 +1,97 @@
+"""The forms of a batch function's input and output: Arrow or pandas, and pairs or table rows."""
+
+import sys
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rayreduce.errors import RayReduceError, brief
+from rayreduce.formats.rows import first_repeated
+from rayreduce.records.batch import Batch
+from rayreduce.records.columns import arrow_values, holds_objects, is_mixture, is_tuple, to_column
+from rayreduce.records.tables import from_user
+from rayreduce.tasks.calls import refuse_coroutine
+
+
+def to_format(rows: pa.RecordBatch, format: str) -> Any:
+    if format == "arrow":
+        return rows
+    import pandas
+
+    # NumPy has no missing integer, and a float would round a large one.
+    gapped = (c.type for c in rows.columns if c.null_count and pa.types.is_integer(c.type))
+    return rows.to_pandas(types_mapper={kind: pandas.ArrowDtype(kind) for kind in gapped}.get)
+
+
+def from_result(result: object, role: str, *, needs_keys: bool = False) -> Iterator[Batch]:
+    """What a batch function gave: nothing, a batch, a table, a DataFrame, or several of these.
+
+    `needs_keys` says that a reducer will group them.
+    """
+    refuse_coroutine(role, result)
+    if result is None:
+        return
+    for each in result if isinstance(result, Iterator | list | tuple) else [result]:
+        table = _as_arrow(each, role)
+        names = table.schema.names
+        if sorted(names) == ["key", "value"]:
+            yield from from_user(table, role)
+        elif not table.num_rows:
+            continue
+        elif role == "combiner" or (needs_keys and "key" in names):
+            raise RayReduceError(
+                f"This @rr.batch {role} must give the two columns key and value, not {names}. "
+                "Put several values in a struct column."
+            )
+        else:
+            yield from _table_rows(table, role)
+
+
+def _as_arrow(result: Any, role: str) -> pa.RecordBatch | pa.Table:
+    if isinstance(result, pa.RecordBatch | pa.Table):
+        return result
+    if not ((pandas := sys.modules.get("pandas")) and isinstance(result, pandas.DataFrame)):
+        raise RayReduceError(
+            f"An @rr.batch {role} must return or yield a pyarrow.RecordBatch, a pyarrow.Table or "
+            f"a pandas.DataFrame, not {brief(result)}."
+        )
+    # An index with a name is data, as after `groupby`. One without only numbers the rows.
+    if named := [name for name in result.index.names if name is not None and name not in result]:
+        result = result.reset_index(named)
+    return pa.Table.from_pandas(result, preserve_index=False, nthreads=1)
+
+
+def _table_rows(table: pa.RecordBatch | pa.Table, role: str) -> Iterator[Batch]:
+    if (name := first_repeated(table.schema.names)) is not None:
+        raise RayReduceError(f"The {role} gave two columns named {name!r}. Rename one.")
+    for rows in table.to_batches() if isinstance(table, pa.Table) else [table]:
+        pairs = pa.record_batch({"key": pa.nulls(len(rows)), "value": rows.to_struct_array()})
+        for batch in from_user(pairs, role):
+            if is_tuple(batch.values.type):  # the names "0", "1", ... would make each row a tuple
+                batch.values = to_column(arrow_values(batch.values))
+            yield batch
+
+
+def holds_table_rows(batch: Batch) -> bool:
+    """Whether records from an earlier job are rows that it gave as a table."""
+    return _are_rows(batch.values) and not batch.values.null_count and batch.keys.type == pa.null()
+
+
+def _are_rows(values: pa.Array) -> bool:
+    kind = values.type
+    return pa.types.is_struct(kind) and not (is_tuple(kind) or holds_objects(kind))
+
+
+def cut_by_schema(batch: Batch) -> Iterator[Batch]:
+    """Rows of several schemas that met in the shuffle, as tables again. Any other batch whole."""
+    is_mixed = batch.keys.type == pa.null() and is_mixture(batch.values.type)
+    tables = batch.values.flatten() if is_mixed and not batch.values.null_count else []
+    if not (tables and all(map(_are_rows, tables))):
+        yield batch
+        return
+    table_of_row = np.argmax([np.asarray(table.is_valid()) for table in tables], axis=0)
+    for start, stop in pairwise([0, *np.flatnonzero(np.diff(table_of_row)) + 1, len(batch)]):
+        yield Batch(batch.keys[start:stop], tables[table_of_row[start]][start:stop])

@@ -1,0 +1,77 @@
+"""One call of a role, and the plain way to make it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
+from typing import Any, Protocol
+
+from rayreduce.context import CallScope, context
+from rayreduce.guard import guarded
+
+Convert = Callable[[Any, tuple[Any, ...]], Iterable[Any]]
+"""From a call's result and arguments to its output, in a form that the function cannot change."""
+
+
+class Call(CallScope):
+    def __init__(
+        self,
+        arguments: tuple[Any, ...],
+        about: Any = None,
+        size: int = 0,
+        *,
+        may_skip: bool = False,
+        may_repeat: bool = False,
+    ) -> None:
+        super().__init__(context().split)
+        self.arguments, self.size = arguments, size
+        self.about = about
+        """What the role needs to name the input, if the call fails."""
+        self.may_skip = may_skip
+        """Whether the task may outlive its failure, so that it must give all output or none."""
+        self.may_repeat = may_repeat
+        """Whether its input is tried again if it fails, so that its counts must be dropped."""
+        self.is_done = False
+        self.error: BaseException | None = None
+
+
+class Caller(Protocol):
+    """Makes a role's calls. Each iterator over a call's output raises its `error`, if any."""
+
+    def hook(self, name: str, convert: Convert | None = None) -> Iterator[Any]:
+        """Call `setup` or `cleanup`, if the role has it. With no `convert`, drop its result."""
+
+    def each(self, calls: Iterator[Call | None]) -> Iterator[tuple[Call, Iterator[Any]]]:
+        """The calls in order, each with its output. None stands for one that is not ready."""
+
+    def one(self, call: Call) -> Iterator[Any]:
+        """The output of a call that goes ahead of any others."""
+
+    def close(self) -> None: ...
+
+
+class SerialCaller:
+    """One call at a time, on the task's own thread."""
+
+    def __init__(self, function: Any, convert: Convert) -> None:
+        self._function, self._convert = function, convert
+
+    def hook(self, name: str, convert: Convert | None = None) -> Iterator[Any]:
+        result = getattr(self._function, name)() if hasattr(self._function, name) else None
+        yield from convert(result, ()) if convert else ()
+
+    def each(self, calls: Iterator[Call | None]) -> Iterator[tuple[Call, Iterator[Any]]]:
+        return ((call, self.one(call)) for call in calls if call)
+
+    def one(self, call: Call) -> Iterator[Any]:
+        task = context()
+        counting = task.counting_on_success() if call.may_repeat else nullcontext()
+        try:
+            with task.back_in(call.split), counting:
+                result = guarded(self._function)(*call.arguments)
+                output = self._convert(result, call.arguments)
+                yield from list(output) if call.may_skip else output
+        except (Exception, SystemExit) as error:
+            call.error = error
+            raise
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,169 @@
+"""Makes a role's calls on threads or on an event loop, and waits for them in input order."""
+
+import asyncio
+import inspect
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import aclosing
+from contextvars import copy_context
+from functools import partial
+from typing import Any
+
+from rayreduce.context import context
+from rayreduce.guard import guarded
+from rayreduce.sizes import KiB
+from rayreduce.spec.job import JobSpec
+from rayreduce.spec.roles import is_async, needs_loop
+from rayreduce.tasks.concurrency.call import Call, Convert
+from rayreduce.tasks.concurrency.loop import EventLoop
+from rayreduce.tasks.concurrency.threads import Threads
+from rayreduce.tasks.concurrency.window import Entry, Window
+from rayreduce.tasks.failures import CallTimedOut
+
+_POLL = 0.05  # seconds between looks for a cancel or a timeout
+_PATIENCE = 3.0  # seconds for the calls in flight to end, so that a retry does not overlap them
+_NO_PATIENCE = 0.1
+
+
+class ConcurrentCaller:
+    """A `Caller`. Only the task's thread uses it."""
+
+    def __init__(self, function: Any, convert: Convert, job: JobSpec) -> None:
+        self._function, self._convert, self._task = function, convert, context()
+        self._concurrency, self._timeout = job.concurrency_of(function), job.task_timeout
+        self._is_async = is_async(function)
+        self.limit = max(job.memory // 8, 256 * KiB)
+        """The bytes of input that may be held, and again of output."""
+        self._window = Window(self._concurrency, self.limit, self._start)
+        self._variables = copy_context()
+        self._threads = Threads()
+        self._loop = EventLoop(self._concurrency) if needs_loop(function) else None
+        self._task.at_exit.push(self._stop)
+
+    def hook(self, name: str, convert: Convert | None = None) -> Iterator[Any]:
+        """The calls see the context variables that `setup` has set."""
+        if hasattr(self._function, name):
+            entry = Entry(Call(()), getattr(self._function, name), convert, self._variables)
+            yield from self._output(self._add(entry))
+
+    def each(self, calls: Iterator[Call | None]) -> Iterator[tuple[Call, Iterator[Any]]]:
+        entries: deque[Entry] = deque()
+
+        def read_ahead() -> None:
+            while (not entries or self._window.has_room()) and (call := next(calls, None)):
+                entries.append(self._add(Entry(call, self._function, self._convert)))
+
+        read_ahead()
+        while entries:
+            yield entries[0].call, self._output(entries[0], read_ahead)
+            entries.popleft()
+            read_ahead()
+
+    def one(self, call: Call) -> Iterator[Any]:
+        return self._output(self._add(Entry(call, self._function, self._convert), first=True))
+
+    def close(self) -> None:
+        self._stop(None, None, None)
+
+    def _stop(self, _: object, error: BaseException | None, __: object) -> None:
+        if self._window.is_closed:
+            return
+        self._window.close()
+        is_urgent = isinstance(error, KeyboardInterrupt | CallTimedOut)
+        patience = _NO_PATIENCE if is_urgent else min(_PATIENCE, self._timeout / 4)
+        deadline = time.monotonic() + patience
+        if self._loop:
+            self._loop.close(deadline)
+        self._threads.close(deadline)
+
+    def _add(self, entry: Entry, *, first: bool = False) -> Entry:
+        if not self._runs_on_loop(entry):
+            self._threads.grow_to(min(self._window.unfinished + 1, self._concurrency))
+        self._window.add(entry, first=first)
+        return entry
+
+    def _output(self, entry: Entry, read_ahead: Callable[[], object] = tuple) -> Iterator[Any]:
+        """Only this call's own signs of life put off its timeout, however busy the others are."""
+        task, call = self._task, entry.call
+        signs, since = None, 0.0
+        while True:
+            output, is_over = self._window.take(entry, _POLL)
+            if is_over:
+                break
+            yield from output
+            before, signs = signs, (call.steps, task.statuses)
+            if output or signs != before:
+                since = time.monotonic()
+                task.tick()
+            elif time.monotonic() - since > self._timeout:
+                call.error = CallTimedOut(
+                    f"A call timed out: it made no progress for {self._timeout:g} s (task_timeout)."
+                )
+                raise call.error
+            task.check()
+            read_ahead()
+        task.tick()
+        call.settle(keep=not (call.error and call.may_repeat))
+        if not (call.error and call.may_skip):
+            yield from output
+        if call.error:
+            raise call.error
+
+    def _runs_on_loop(self, entry: Entry) -> bool:
+        return self._is_async if entry.function is self._function else self._loop is not None
+
+    def _start(self, entry: Entry) -> None:
+        variables = self._variables.copy() if entry.context is None else entry.context
+        if self._loop and self._runs_on_loop(entry):
+            self._loop.start(partial(self._run_async, entry), variables)
+        else:
+            self._threads.start(partial(self._run, entry, variables.run))
+
+    def _run(self, entry: Entry, run_in_context: Callable[..., None]) -> None:
+        try:
+            run_in_context(self._call, entry)
+        except BaseException as error:
+            self._window.finish(entry, error)
+        else:
+            self._window.finish(entry, None)
+
+    def _call(self, entry: Entry) -> None:
+        entry.call.enter()
+        result = guarded(entry.function)(*entry.call.arguments)
+        for item in entry.convert(result, entry.call.arguments) if entry.convert else ():
+            if resumed := self._window.put(entry, item):
+                resumed.result()
+            if self._window.is_closed:
+                return
+
+    async def _run_async(self, entry: Entry) -> None:
+        try:
+            await self._call_async(entry)
+        except asyncio.CancelledError as cancelled:  # of something that the call awaited
+            error = RuntimeError("The call was cancelled.")
+            error.__cause__ = cancelled
+            self._window.finish(entry, error)
+        except BaseException as error:
+            self._window.finish(entry, error)
+        else:
+            self._window.finish(entry, None)
+
+    async def _call_async(self, entry: Entry) -> None:
+        entry.call.enter()
+        result = entry.function(*entry.call.arguments)
+        if inspect.isawaitable(result):
+            result = await result
+        if inspect.isasyncgen(result):
+            async with aclosing(result):
+                async for item in result:
+                    await self._put(entry, [item])
+        else:
+            await self._put(entry, result)
+
+    async def _put(self, entry: Entry, result: Any) -> None:
+        for item in entry.convert(result, entry.call.arguments) if entry.convert else ():
+            if resumed := self._window.put(entry, item):
+                await asyncio.wrap_future(resumed)
+            if self._window.is_closed:
+                raise asyncio.CancelledError

@@ -1,0 +1,128 @@
+"""A mapper or a reducer of records, with several calls in flight."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from contextvars import copy_context
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from rayreduce.context import context
+from rayreduce.records.batch import Batch
+from rayreduce.records.grouping import key_values
+from rayreduce.records.merging import batch_bytes
+from rayreduce.spec.job import JobSpec
+from rayreduce.spec.roles import Transform
+from rayreduce.tasks.calls import (
+    Check,
+    checked_result,
+    chunks_of,
+    describe_key,
+    describe_record,
+    frozen,
+    why_bad,
+)
+from rayreduce.tasks.collector import Collector
+from rayreduce.tasks.concurrency.call import Call
+from rayreduce.tasks.concurrency.caller import ConcurrentCaller
+from rayreduce.tasks.concurrency.weighing import weigh
+from rayreduce.tasks.reading import BadRecords
+
+
+class _ConcurrentRecords(Transform):
+    columnar = False
+
+    def __init__(self, function: Any, role: str, job: JobSpec, check: Check | None = None) -> None:
+        self._function, self._role, self._job, self._check = function, role, job, check
+
+    @abstractmethod
+    def _calls(self, batches: Any, limit: int) -> Iterator[Call | None]: ...
+
+    @abstractmethod
+    def _describe(self, call: Call) -> str: ...
+
+    def _skip(self, call: Call, error: BaseException) -> bool:
+        """Skip the input of a call that failed, or say that it cannot be."""
+        return False
+
+    def transform(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        return Collector(self._role, batch_bytes(self._job.memory)).batches(self._pairs(batches))
+
+    def _pairs(self, batches: Iterator[Batch]) -> Iterator[Any]:
+        caller = ConcurrentCaller(self._function, self._frozen, self._job)
+        yield from caller.hook("setup")
+        for call, pairs in caller.each(self._calls(batches, caller.limit)):
+            try:
+                yield from pairs
+            except (Exception, SystemExit) as error:
+                if error is not call.error:  # the reader's, or a cancel
+                    raise
+                with context().back_in(call.split):
+                    if not self._skip(call, error):
+                        error.add_note(f"The {self._role} was on {self._describe(call)}.")
+                        raise
+        yield from caller.hook("cleanup", self._frozen)
+        caller.close()
+
+    def _frozen(self, result: Any, arguments: tuple[Any, ...]) -> Iterable[Any]:
+        key = arguments[0] if arguments else None
+        return frozen(self._role, checked_result(self._role, key, result), self._check)
+
+
+class ConcurrentMapper(_ConcurrentRecords):
+    def __init__(self, function: Any, job: JobSpec, bad: BadRecords, check: Check | None) -> None:
+        super().__init__(function, "mapper", job, check)
+        self._bad = bad
+
+    def _calls(self, batches: Iterator[Batch], limit: int) -> Iterator[Call]:
+        for chunk in chunks_of(batches, self._bad):
+            for index, record in enumerate(zip(chunk.keys, chunk.values, strict=True)):
+                yield Call(record, chunk.offset(index), weigh(record), may_skip=self._bad.allowed)
+
+    def _describe(self, call: Call) -> str:
+        return describe_record(call.about, *call.arguments)
+
+    def _skip(self, call: Call, error: BaseException) -> bool:
+        if not (isinstance(error, Exception) and self._bad.excuses(error)):
+            return False
+        self._bad.skip(call.about, why_bad(error, call.arguments[1]))
+        return True
+
+
+class ConcurrentReducer(_ConcurrentRecords):
+    def __init__(self, function: Any, job: JobSpec) -> None:
+        super().__init__(function, "reducer", job)
+
+    def _calls(self, batches: Any, limit: int) -> Iterator[Call | None]:
+        """A group that is too large to hold streams, and those after it wait for its call."""
+        # That call then reads the batches, whose counts are the task's and not its own.
+        batches = iter(partial(copy_context().run, next, batches, None), None)
+        for keys, groups in key_values(batches, lambda _: None):
+            for key, values in zip(keys, groups, strict=True):
+                held, size = _first_values(values, limit // 2)
+                streams = size >= limit // 2
+                call = Call((), size=size)
+                call.arguments = key, _watched(call, chain(held, values) if streams else held)
+                del held
+                yield call
+                while streams and not call.is_done:
+                    yield None
+
+    def _describe(self, call: Call) -> str:
+        return describe_key(call.arguments[0])
+
+
+def _first_values(values: Iterator[Any], limit: int) -> tuple[list[Any], int]:
+    held, size = [], 0
+    for value in values:
+        held.append(value)
+        if (size := size + weigh(value)) >= limit:
+            break
+    return held, size
+
+
+def _watched(call: Call, values: Iterable[Any]) -> Iterator[Any]:
+    """Reading a value is a sign of life."""
+    for value in values:
+        call.steps += 1
+        yield value

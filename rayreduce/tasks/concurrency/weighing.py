@@ -1,0 +1,19 @@
+"""About how much memory a call's input or output takes."""
+
+from sys import getsizeof
+from typing import Any
+
+_FLAT = frozenset({str, bytes, int, float, bool, type(None)})
+
+
+def weigh(value: Any, depth: int = 6) -> int:
+    size = getsizeof(value)
+    if type(value) in _FLAT or not depth:
+        return size
+    if isinstance(value, tuple | list | set | frozenset):
+        return size + sum([weigh(item, depth - 1) for item in value])
+    if isinstance(value, dict):
+        return size + sum([weigh(item, depth - 1) for item in value.values()])
+    if isinstance(nbytes := getattr(value, "nbytes", None), int):  # an array or a batch
+        return max(size, nbytes)
+    return size + weigh(getattr(value, "__dict__", None), depth - 1)

@@ -1,0 +1,134 @@
+"""The calls that have been read and whose output is not yet passed on: which may start, and which
+must pause so that memory stays bounded. Any thread may use it."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextvars import Context
+from dataclasses import dataclass, field
+from typing import Any
+
+from rayreduce.tasks.concurrency.call import Call, Convert
+from rayreduce.tasks.concurrency.weighing import weigh
+
+_ENTRY_BYTES = 1000  # what a call takes here, besides its input and output
+_READ_AHEAD = 256  # calls, so that there are some to start while the task's thread is busy
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    call: Call
+    function: Any
+    convert: Convert | None
+    context: Context | None = None
+    """To run in. By default it gets a copy of the role's."""
+    output: list[Any] = field(default_factory=list)
+    output_bytes: int = 0
+
+
+class Window:
+    """The *head* is the entry whose output the task is waiting for. The limit on output never
+    stops it for good, so the window always moves."""
+
+    def __init__(self, concurrency: int, limit: int, start: Callable[[Entry], None]) -> None:
+        """`limit` is the bytes for input, and again for output. `start` must not block."""
+        self._concurrency, self._limit, self._start = concurrency, limit, start
+        self._changed = threading.Condition(threading.Lock())
+        self._waiting: deque[Entry] = deque()
+        self._paused: dict[Entry, Future[None]] = {}
+        self._head: Entry | None = None
+        self._running = self._input_bytes = self._output_bytes = 0
+        self._has_failed = self.is_closed = False
+
+    @property
+    def unfinished(self) -> int:
+        return self._running + len(self._waiting)
+
+    def has_room(self) -> bool:
+        has_few = self.unfinished < 2 * self._concurrency + _READ_AHEAD
+        return has_few and max(self._input_bytes, self._output_bytes) < self._limit
+
+    def add(self, entry: Entry, *, first: bool = False) -> None:
+        with self._changed:
+            self._input_bytes += entry.call.size
+            if first:
+                self._waiting.appendleft(entry)
+            else:
+                self._waiting.append(entry)
+            self._start_some()
+
+    def put(self, entry: Entry, item: Any) -> Future[None] | None:
+        """Keep a piece of a call's output. If this gives a future, the call must wait for it."""
+        size = weigh(item)
+        with self._changed:
+            entry.call.steps += 1
+            entry.output.append(item)
+            entry.output_bytes += size
+            self._output_bytes += size
+            if entry.call.may_skip or self.is_closed:
+                return None
+            if entry is self._head:
+                self._changed.notify()
+            if self._output_bytes < self._limit:
+                return None
+            resumed = self._paused[entry] = Future()
+            resumed.set_running_or_notify_cancel()  # so that no waiter can cancel it
+            return resumed
+
+    def finish(self, entry: Entry, error: BaseException | None) -> None:
+        call = entry.call
+        with self._changed:
+            self._running -= 1
+            call.error, call.is_done = error, True
+            kept = _ENTRY_BYTES
+            if error is None:
+                call.arguments, call.about = (), None
+            else:
+                kept += call.size + _ENTRY_BYTES * 10  # its traceback holds frames
+                self._has_failed |= not call.may_skip
+            self._input_bytes -= call.size
+            entry.output_bytes += kept
+            self._output_bytes += kept
+            self._start_some()
+            self._changed.notify()
+
+    def take(self, head: Entry, seconds: float) -> tuple[list[Any], bool]:
+        """What `head` has given since last asked, and whether that is all. If there is nothing,
+        this first waits up to `seconds` for any call to move."""
+        with self._changed:
+            self._head = head
+            self._start_some()
+            if not self._is_ready(head):
+                self._changed.wait(seconds)
+                if not self._is_ready(head):
+                    return [], False
+            output, head.output = head.output, []
+            self._output_bytes -= head.output_bytes
+            head.output_bytes = 0
+            self._resume(list(self._paused) if self._output_bytes < self._limit else [head])
+            self._start_some()
+            return output, head.call.is_done
+
+    def close(self) -> None:
+        with self._changed:
+            self.is_closed = True
+            self._waiting.clear()
+            self._resume(list(self._paused))
+
+    @staticmethod
+    def _is_ready(entry: Entry) -> bool:
+        return entry.call.is_done or (bool(entry.output) and not entry.call.may_skip)
+
+    def _resume(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            if resumed := self._paused.pop(entry, None):
+                resumed.set_result(None)
+
+    def _start_some(self) -> None:
+        """After a failure that will end the task, only the calls before it matter. They began."""
+        while self._waiting and self._running < self._concurrency and not self._has_failed:
+            if self._output_bytes >= self._limit and self._waiting[0] is not self._head:
+                return
+            self._running += 1
+            self._start(self._waiting.popleft())
