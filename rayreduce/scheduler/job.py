@@ -23,7 +23,11 @@ from rayreduce.scheduler.status import AttemptId, Checkpoint, Ending, JobState, 
 from rayreduce.scheduler.task import Attempt, Task
 from rayreduce.spec.work import Cause, StagePlan, Submission, TaskReport
 
-_ENDINGS = {Cause.MEMORY: Ending.OUT_OF_MEMORY, Cause.DISK_FULL: Ending.DISK_FULL}
+_ENDINGS = {
+    Cause.MEMORY: Ending.OUT_OF_MEMORY,
+    Cause.DISK_FULL: Ending.DISK_FULL,
+    Cause.TIMEOUT: Ending.TIMED_OUT,
+}
 
 
 class Job:

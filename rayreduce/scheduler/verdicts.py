@@ -7,6 +7,8 @@ from rayreduce.scheduler.totals import Totals
 from rayreduce.sizes import format_size
 from rayreduce.spec.work import StageSettings
 
+_FEW_RECORDS = 10  # that may all be bad by chance, or in a test
+
 
 def after_failure(
     attempt: Attempt, settings: StageSettings, *, limit: int, hopeless: bool, untried_node: bool
@@ -40,6 +42,14 @@ def after_map(maps: Totals, settings: StageSettings, *, all_done: bool) -> str |
     if not bad:
         return None
     read = max(maps.counters.get(("task", "map_input_records"), 0), bad)
+    if all_done and bad == read > _FEW_RECORDS and limit:
+        return "\n".join(
+            (
+                f"All {read:,} records were bad, so the fault is likely in the mapper or the "
+                "input format, and max_bad_records does not excuse it. Among them:",
+                *(f"  {record}" for record in maps.bad_records()),
+            )
+        )
     if isinstance(limit, float) and limit > 0:
         if not all_done or bad / read <= limit:
             return None

@@ -102,6 +102,7 @@ class Cause(StrEnum):
     """Every attempt would end the same way."""
     DISK_FULL = "disk full"
     MEMORY = "out of memory"
+    TIMEOUT = "timed out"
 
 
 @dataclass(frozen=True)

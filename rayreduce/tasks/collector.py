@@ -1,6 +1,6 @@
 """Gathers the pairs that user code yields into batches. This is the hottest loop in a job."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import date, datetime
 from itertools import chain, islice
 from traceback import walk_tb
@@ -33,7 +33,12 @@ def is_plain(value: Any, depth: int = 8) -> bool:
 
 
 class Collector:
-    def __init__(self, role: str, batch_bytes: int) -> None:
+    def __init__(
+        self, role: str, batch_bytes: int, check_value: Callable[[Any], None] | None = None
+    ) -> None:
+        """`check_value` sees a value of each type as it is yielded, while its record is known."""
+        self._check_value = check_value or (lambda _: None)
+        self._checked_kinds: set[type] = {int, Pickled}
         self._role, self._batch_bytes = role, batch_bytes
         self.keys: list[Any] = []
         """Of the batch that is filling."""
@@ -72,6 +77,7 @@ class Collector:
         keys, room = self.keys, self._batch_bytes
         kinds = set(map(type, values[:1]))
         pickles: dict[int, bytes] = {}  # by row
+        checked = self._checked_kinds
         usual = None  # the type of the last value, if it needs neither a copy nor weighing
         for pair in pairs:
             key, value = pair
@@ -95,6 +101,9 @@ class Collector:
                 usual = kind
             else:
                 can_change = True
+            if kind not in checked:
+                self._check_value(value)
+                checked.add(kind)
             if can_change:
                 pickles[len(values)] = pickled = dumps(value)
                 value, kind, room = None, NoneType, room - len(pickled)

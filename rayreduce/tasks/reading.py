@@ -6,11 +6,12 @@ from itertools import groupby
 from typing import Any
 
 from rayreduce.context import TaskContext
-from rayreduce.errors import JobCancelled, RayReduceError
+from rayreduce.errors import RayReduceError
 from rayreduce.formats.protocols import BadRecord, InputFormat, InputSplit, NextFile
 from rayreduce.records.batch import Batch
 from rayreduce.sizes import KiB
 from rayreduce.tasks.collector import is_plain
+from rayreduce.tasks.failures import blames_record
 
 _SAMPLES = 10
 _GATHERED_BYTES = 256 * KiB
@@ -34,7 +35,7 @@ class BadRecords:
 
     def excuses(self, error: Exception) -> bool:
         """Whether a record on which the mapper raised `error` may be skipped."""
-        return self.allowed and not isinstance(error, JobCancelled | MemoryError)
+        return self.allowed and blames_record(error)
 
     def skip(self, offset: int | None, reason: str) -> None:
         told = f"{position(self._context.input_file, offset)}: {reason}"

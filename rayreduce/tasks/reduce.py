@@ -38,7 +38,7 @@ def run_reduce(
         plan: Shared = pickle.loads(shared)
         context.reducers = reducers
         start_counters(context)
-        reducer = reducer_of(job)
+        reducer = reducer_of(job, this.routes)
         census, tally = KeyCensus(), _Tally(reducer, context)
         gatherer = Gatherer(context, partitioner_of(job, plan.bounds).assign, census.add)
 
