@@ -24,7 +24,7 @@ from rayreduce.formats.files import MAX_RECORD_SIZE, Directory
 from rayreduce.formats.json_printing import print_json
 from rayreduce.formats.lines import join_lines
 from rayreduce.formats.printing import or_empty, print_each, print_scalars, print_value
-from rayreduce.formats.rows import Column, as_scalars, checked_names
+from rayreduce.formats.rows import Column, as_scalars, checked_names, rows_at_a_time
 from rayreduce.formats.streams import create_file, open_file
 from rayreduce.formats.tables import TableFile, TableOutputFormat
 from rayreduce.records.columns import byte_ranges, to_python
@@ -128,7 +128,7 @@ class _File:
         self._special = bytes({*b'"\r\n;\t', *dialect.delimiter})
 
     def write(self, rows: pa.Table) -> None:
-        for batch in rows.to_batches():
+        for batch in rows.to_batches(rows_at_a_time(rows.num_columns)):
             self.write_cells(batch.columns)
 
     def write_cells(self, columns: list[pa.Array]) -> None:

@@ -12,6 +12,8 @@ import pyarrow as pa
 
 from rayreduce.errors import RayReduceError
 from rayreduce.formats.sql_retries import ServerFull, retried
+from rayreduce.formats.streams import task_memory, unweighed_rows
+from rayreduce.records.weights import weight
 
 Params = Mapping[str, Any] | Sequence[Any] | None
 Rows: TypeAlias = Sequence[Sequence[Any]] | pa.RecordBatch
@@ -19,7 +21,9 @@ Rows: TypeAlias = Sequence[Sequence[Any]] | pa.RecordBatch
 _URL = re.compile(r"(?P<scheme>[\w+.-]+)://(?P<rest>.*)", re.DOTALL)
 _OPTIONS = re.compile(r"^((?:[^?]*@)?[^?@:/]*(?::\d+)?(?:/[^?]*)?)(\?\w+=.*)", re.DOTALL)
 _SECRET_OPTION = re.compile(r"(?i)[?&;]\w*(?:password|passwd|pwd|secret|token|key)\w*=([^&;]+)")
-_FETCH_BYTES, _FIRST_ROWS, _MAX_ROWS = 1 << 20, 16, 1024
+_FETCH_BYTES, _FEW_ROWS, _MAX_ROWS = 1 << 20, 16, 1024
+_MEMORY_PER_ROW = 4 << 20  # of a fetch from a driver that streams
+_STREAMING_DIALECTS = "sqlite", "mysql", "mariadb"
 
 # Failures are told apart by their text, since libpq gives no code for one to connect.
 _FULL = re.compile(
@@ -236,7 +240,8 @@ class Database:
         values = dict(params or {}) | {f"rayreduce_{n}": bound for n, bound in enumerate(bounds)}
         streaming = connection.execution_options(stream_results=True, max_row_buffer=_MAX_ROWS)
         result = closed_with(stack, streaming.execute(sqlalchemy.text(sql), values))
-        return list(result.keys()), _fetch(result)
+        fetch = _fetch_from_stream if self.dialect in _STREAMING_DIALECTS else _fetch_from_server
+        return list(result.keys()), fetch(result)
 
 
 def closed_with(stack: ExitStack, resource: Any) -> Any:
@@ -256,13 +261,28 @@ def _tuples(rows: Rows) -> Iterable[Sequence[Any]]:
     return list(rows)
 
 
-def _fetch(result: Any) -> Iterator[Rows]:
-    count = _FIRST_ROWS
+def _fetch_from_server(result: Any) -> Iterator[Rows]:
+    """Each fetch is a round trip, so it asks for as many rows as the last ones suggest."""
+    count, most = _FEW_ROWS, min(_MAX_ROWS, unweighed_rows())
     while rows := result.fetchmany(count):
         yield rows
-        sample = rows[:: len(rows) // _FIRST_ROWS + 1]
-        size = sum(len(v) if isinstance(v, str | bytes) else 8 for row in sample for v in row)
-        count = max(1, min(_MAX_ROWS, _FETCH_BYTES * len(sample) // max(1, size)))
+        sample = [tuple(row) for row in rows[:: len(rows) // _FEW_ROWS + 1]]
+        count = max(1, min(most, _FETCH_BYTES * len(sample) // weight(sample)))
+
+
+def _fetch_from_stream(result: Any) -> Iterator[Rows]:
+    """A fetch costs little, so a batch takes many, and the last row of each is weighed."""
+    rows: list[Sequence[Any]] = []
+    size, count, most = 0, 1, task_memory() // _MEMORY_PER_ROW
+    while some := result.fetchmany(count):
+        each = weight(tuple(some[-1]))
+        rows += some
+        size, count = size + each * len(some), max(1, min(most, _FETCH_BYTES // each, _MAX_ROWS))
+        if size >= _FETCH_BYTES or len(rows) >= _MAX_ROWS:
+            yield rows
+            rows, size = [], 0
+    if rows:
+        yield rows
 
 
 class MySql(Database):

@@ -20,6 +20,7 @@ from rayreduce.formats.buffers import Offsets
 from rayreduce.formats.files import Directory, tick
 from rayreduce.formats.protocols import RecordWriter
 from rayreduce.formats.record_file import decode_batch, encode_batch
+from rayreduce.formats.streams import task_memory
 from rayreduce.fs.uris import is_local, join
 from rayreduce.guard import guarded
 from rayreduce.records.batch import Batch
@@ -80,8 +81,8 @@ class DirectoryWriter:
         self._paths: dict[str, int] = {}
         self._numbers: dict[str, int] = {}
         self._buffer: list[tuple[Batch, Offsets]] = []
-        self._buffered = 0
-        self._spool: IO[bytes] = tempfile.SpooledTemporaryFile(_BUFFER)  # noqa: SIM115
+        self._buffered, self._room = 0, min(_BUFFER, task_memory() // 16)
+        self._spool: IO[bytes] = tempfile.SpooledTemporaryFile(self._room)  # noqa: SIM115
         self._spooled: dict[int, list[tuple[int, int]]] = defaultdict(list)
 
     def write(self, batch: Batch) -> None:
@@ -94,7 +95,7 @@ class DirectoryWriter:
                 self._numbers[name] = self._paths.setdefault(subfolder(name), len(self._paths))
         self._buffer.append((columns, np.fromiter(map(self._numbers.get, names), np.int64)))
         self._buffered += columns.nbytes + 8 * len(names)
-        if self._buffered >= _BUFFER:
+        if self._buffered >= self._room:
             self._spill()
 
     def _spill(self) -> None:

@@ -24,7 +24,7 @@ from rayreduce.formats.json_printing import object_pieces, print_json_lines
 from rayreduce.formats.json_tables import TableParser, look_like_objects, parse_slowly
 from rayreduce.formats.lines import Lines, in_blocks, lines_of_split
 from rayreduce.formats.protocols import BadRecord
-from rayreduce.formats.rows import arrow_columns, as_records, checked_names, rows_of
+from rayreduce.formats.rows import arrow_columns, as_records, checked_names, pieces_for, rows_of
 from rayreduce.formats.schemas import SchemaLike, checked_schema
 from rayreduce.records.batch import Batch
 from rayreduce.sizes import KiB
@@ -183,11 +183,12 @@ class JsonLinesOutput(FileOutputFormat):
         self.columns = checked_names(columns, "columns")
 
     def write(self, file: BinaryIO, batch: Batch) -> None:
-        if (columns := arrow_columns(batch, self.columns)) is None:
-            file.write(print_json_lines(rows_of(batch, self.columns)))
-        else:
-            *pieces, last = object_pieces(columns)
-            file.write(content(concatenate([*pieces, last + b"\n"])).data)
+        for some in pieces_for(batch, self.columns):
+            if (columns := arrow_columns(some, self.columns)) is None:
+                file.write(print_json_lines(rows_of(some, self.columns)))
+            else:
+                *pieces, last = object_pieces(columns)
+                file.write(content(concatenate([*pieces, last + b"\n"])).data)
 
     def empty_schema(self) -> pa.Schema:
         return pa.schema([(name, pa.null()) for name in self.columns or ()])

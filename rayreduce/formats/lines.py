@@ -3,6 +3,7 @@
 A line ends at LF, CRLF or a lone CR, or else at a `delimiter` and nothing else.
 """
 
+import io
 import re
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,6 +19,7 @@ import pyarrow.compute as pc
 from rayreduce.formats.buffers import (
     BYTES,
     Offsets,
+    adjacent,
     concatenate,
     content,
     gather,
@@ -61,6 +63,9 @@ class Lines:
 
     def column(self) -> pa.Array:
         """The lines as large_binary."""
+        if len(self) == 1 and self.ends[0] - self.starts[0] > BATCH_BYTES:
+            line = memoryview(self.data)[self.starts[0] : self.ends[0]]
+            return adjacent(line, np.array([0, len(line)], np.int64))
         return gather(self.data, self.starts, self.ends)
 
 
@@ -124,8 +129,15 @@ def read_lines(
     slack = len(BOM_UTF8) + len(delimiter or b"\r")
     while not final and (end is None or position < end):
         wanted = BATCH_BYTES if end is None else min(BATCH_BYTES, end - position + _OVERRUN)
-        # Doubling keeps the cost of a very long line linear.
-        data, final = _extend(rest, read, max(wanted, min(len(rest), limit + slack - len(rest))))
+        if len(rest) < BATCH_BYTES:  # doubling keeps the cost of a long line linear
+            data, final = _extend(
+                rest, read, max(wanted, min(len(rest), limit + slack - len(rest)))
+            )
+        else:
+            is_earlier = end is not None and position < start
+            most = min(limit + slack, end - position) if end and is_earlier else limit + slack
+            data, final = _to_line_end(rest, read, delimiter, most)
+        del rest
         if not data:
             return
         lines, used = splitter(data, final=final, position=position)
@@ -137,11 +149,15 @@ def read_lines(
             lines = lines[first:last]
         if used > limit and len(long := (lines.ends - lines.starts > limit).nonzero()[0]):
             raise too_large(source, int(lines.offsets[long[0]]), limit)
+        if len(lines) > 1 and lines.ends[0] - lines.starts[0] > 2 * BATCH_BYTES:
+            yield lines[:1]  # alone, it needs no copy to become a column
+            lines = lines[1:]
         if len(lines) > _MAX_LINES:
             yield from (lines[at : at + _MAX_LINES] for at in range(0, len(lines), _MAX_LINES))
         elif len(lines):
             yield lines
         rest, position = data[used:], position + used
+        del data, lines
         too_long = len(rest) > limit + slack
         if end is not None and position < start and (too_long or position + len(rest) > end):
             return  # the line is an earlier split's, and fills this one or fails there
@@ -158,6 +174,21 @@ def _extend(rest: bytes, read: Callable[[int], bytes], size: int) -> tuple[bytes
         if added >= min(size, len(rest)):
             break
     return b"".join(pieces), not piece
+
+
+def _to_line_end(
+    rest: bytes, read: Callable[[int], bytes], delimiter: bytes | None, most: int
+) -> tuple[bytes, bool]:
+    """As `_extend`, for a long line: up to a piece in which it may end, or past `most` bytes."""
+    marks, data = [delimiter] if delimiter else [b"\n", b"\r"], io.BytesIO()
+    # A splitter may pass over line breaks, as in quoted text. Doubling then keeps the cost linear.
+    least = 2 * len(rest) if any(mark in rest for mark in marks) else 0
+    data.write(rest)
+    while piece := read(BATCH_BYTES):
+        data.write(piece)
+        if data.tell() > most or (data.tell() >= least and any(mark in piece for mark in marks)):
+            break
+    return data.getvalue(), not piece
 
 
 def lines_of_split(

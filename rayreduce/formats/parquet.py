@@ -12,15 +12,16 @@ import pyarrow as pa
 
 from rayreduce.errors import RayReduceError
 from rayreduce.formats.files import BATCH_BYTES, FileInputFormat, FileSplit
+from rayreduce.formats.parquet_batches import MAX_ROWS, Decoder, stored_columns
+from rayreduce.formats.parquet_pages import bytes_of
 from rayreduce.formats.protocols import BadRecord
-from rayreduce.formats.rows import as_records, checked_names, first_repeated
+from rayreduce.formats.rows import Names, as_records, checked_names, first_repeated
 from rayreduce.formats.streams import BUFFER, fetch_budget, open_raw, piece_size
 from rayreduce.fs.ranges import RangeFile, pieces
 from rayreduce.records.arrays import leaves, to_numpy
 from rayreduce.records.batch import Batch
 from rayreduce.sizes import KiB, MiB
 
-_FIRST_ROWS, _MAX_ROWS = 64, 128 * 1024  # in a batch: few, until their size is known
 _COLUMN_BUFFER = 128 * KiB
 _USUAL_FOOTER = 256 * KiB
 _PAGE = MiB  # as most writers make them
@@ -28,7 +29,7 @@ _GAP = 256 * KiB  # between two columns: fetching less than this is quicker than
 
 
 def _parquet_file(
-    file: BinaryIO, metadata: Any = None, int96: str = "us", in_pages: bool = True
+    file: BinaryIO, metadata: Any = None, int96: str = "us", in_pages: bool = True, **options: Any
 ) -> Any:
     """It reads a little of each column at a time, or else all that a row group has of it."""
     import pyarrow.parquet as pq
@@ -40,6 +41,7 @@ def _parquet_file(
         pre_buffer=False,
         coerce_int96_timestamp_unit=int96,
         page_checksum_verification=True,
+        **options,
     )
 
 
@@ -75,14 +77,13 @@ def _places(firsts: list[int], size: int) -> list[int]:
 
 
 def batches(
-    parquet: Any, groups: Iterable[int], columns: Any = None, per_column: int = 0
+    file: BinaryIO, parquet: Any, groups: Iterable[int], columns: Names = None, per_column: int = 0
 ) -> Iterator[pa.RecordBatch]:
     """Of 2 MiB, or of `per_column` bytes for each column if that is more and memory allows."""
-    for rows in parquet.iter_batches(_FIRST_ROWS, list(groups), columns, use_threads=False):
-        yield rows
-        size = max(2 * BATCH_BYTES, min(per_column * rows.num_columns, piece_size()))
-        fitting = size * len(rows) // max(1, rows.get_total_buffer_size())
-        parquet.reader.set_batch_size(max(1, min(fitting, _MAX_ROWS)))
+    width = len(columns or parquet.schema_arrow)
+    size = max(2 * BATCH_BYTES, min(per_column * width, piece_size()))
+    decoder = Decoder(file, parquet, columns, partial(_parquet_file, file, parquet.metadata))
+    return decoder.batches(groups, size)
 
 
 class ParquetInput(FileInputFormat):
@@ -140,26 +141,22 @@ class ParquetInput(FileInputFormat):
                 if split.is_whole or split.start <= place < split.end
             ]
             if isinstance(stream := file.raw, RangeFile):  # type: ignore[attr-defined]
-                is_large = _announce(stream, parquet.metadata, groups, self._leaves(parquet))
+                stored = stored_columns(parquet, self.columns)
+                is_large = _announce(stream, parquet.metadata, groups, stored)
                 parquet = _parquet_file(file, parquet.metadata, in_pages=is_large)
             row = firsts[groups[0]] if groups else 0
             columns = self.columns and list(self.columns)
             for reader, some in self._readers(file, parquet, groups, split.source):
-                for rows in batches(reader, some, columns, per_column):
+                for rows in batches(file, reader, some, self.columns, per_column):
                     rows = rows.select(columns) if columns else rows
                     yield Batch.of_table(rows, range(row, row + len(rows)))
                     row += len(rows)
-
-    def _leaves(self, parquet: Any) -> list[int]:
-        """The numbers of the stored columns that will be read."""
-        paths = parquet.reader.column_paths
-        return [n for n, path in enumerate(paths) if not self.columns or path[0] in self.columns]
 
     def _readers(
         self, file: BinaryIO, parquet: Any, groups: list[int], source: str
     ) -> Iterator[tuple[Any, list[int]]]:
         """Each with its row groups. No one of Arrow's units has INT96's range and its digits."""
-        stored = map(parquet.schema.column, self._leaves(parquet))
+        stored = map(parquet.schema.column, stored_columns(parquet, self.columns))
         times = [column.path for column in stored if column.physical_type == "INT96"]
         if not times or b"org.apache.spark.version" in (parquet.metadata.metadata or {}):
             yield parquet, groups
@@ -185,7 +182,7 @@ def _needs_nanoseconds(coarse: Any, fine: Any, group: int, paths: list[str], sou
     """Whether a row group's times have digits below the microsecond."""
 
     def times(parquet: Any) -> Iterator[np.ndarray]:
-        for rows in parquet.iter_batches(_MAX_ROWS, [group], paths, use_threads=False):
+        for rows in parquet.iter_batches(MAX_ROWS, [group], paths, use_threads=False):
             found = (leaf for column in rows.columns for leaf in leaves(column))
             yield from (
                 to_numpy(e.drop_null(), np.int64) for e in found if pa.types.is_timestamp(e.type)
@@ -206,7 +203,7 @@ def _needs_nanoseconds(coarse: Any, fine: Any, group: int, paths: list[str], sou
 def _announce(stream: RangeFile, metadata: Any, groups: list[int], columns: list[int]) -> bool:
     """Say whether a row group is too large for memory. Its columns then wait on the disk."""
     chunks = [
-        sorted((_bytes_of(group.column(n)) for n in columns), key=lambda each: each.start)
+        sorted((bytes_of(group.column(n)) for n in columns), key=lambda each: each.start)
         for group in map(metadata.row_group, groups)
     ]
     is_large = any(sum(map(len, each)) > fetch_budget() // 2 for each in chunks)
@@ -231,10 +228,3 @@ def _joined(wanted: Iterator[range]) -> Iterator[range]:
             yield joined
             joined = piece
     yield joined
-
-
-def _bytes_of(chunk: Any) -> range:
-    start = chunk.data_page_offset
-    if chunk.has_dictionary_page and 0 < chunk.dictionary_page_offset < start:
-        start = chunk.dictionary_page_offset
-    return range(start, start + chunk.total_compressed_size)

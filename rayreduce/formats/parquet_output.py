@@ -72,7 +72,7 @@ class ParquetOutput(TableOutputFormat):
 
     def rows_in(self, location: str) -> Iterator[pa.RecordBatch]:
         with open_raw(location) as file, opened(file, location) as parquet:
-            yield from batches(parquet, range(parquet.num_row_groups))
+            yield from batches(file, parquet, range(parquet.num_row_groups))
 
     def empty_schema(self) -> pa.Schema:
         return self.first_schema()

@@ -10,6 +10,7 @@ Numbers are little-endian. Only cutting needs the index.
 
 import struct
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import BinaryIO
 
 import numpy as np
@@ -27,6 +28,8 @@ from rayreduce.formats.files import (
 from rayreduce.formats.protocols import RecordWriter
 from rayreduce.formats.streams import create_file, open_raw, read_exactly
 from rayreduce.records.batch import Batch
+from rayreduce.records.columns import storable
+from rayreduce.records.merging import cut_points
 
 MAGIC, VERSION = b"RRRECORD", 1
 
@@ -36,7 +39,7 @@ _COUNT = struct.Struct("<Q")
 
 
 def encode_batch(batch: Batch, codec: str | None = None) -> pa.Buffer:
-    columns = pa.RecordBatch.from_arrays([batch.keys, batch.values], ["key", "value"])
+    columns = pa.RecordBatch.from_arrays([batch.keys, storable(batch.values)], ["key", "value"])
     sink = pa.BufferOutputStream()
     options = pa.ipc.IpcWriteOptions(compression=codec, use_threads=False)
     with pa.ipc.new_stream(sink, columns.schema, options=options) as stream:
@@ -136,6 +139,13 @@ class RecordOutput(FileOutputFormat):
         return RecordInput()
 
 
+def _frame_bounds(batch: Batch) -> list[int]:
+    if not batch or batch.nbytes < 2 * BATCH_BYTES:
+        return [0, len(batch)] if batch else []
+    rows = np.arange(len(batch))
+    return sorted(set(cut_points([batch.keys, batch.values], rows, BATCH_BYTES, len(batch))))
+
+
 class _Writer:
     def __init__(self, file: BinaryIO, codec: str | None) -> None:
         self._file, self._codec = file, codec
@@ -144,9 +154,8 @@ class _Writer:
         file.write(_HEADER.pack(MAGIC, VERSION))
 
     def write(self, batch: Batch) -> None:
-        rows = max(1, len(batch) // max(1, batch.nbytes // BATCH_BYTES) + 1)
-        for start in range(0, len(batch), rows):
-            payload = encode_batch(batch.slice(start, start + rows), self._codec)
+        for start, stop in pairwise(_frame_bounds(batch)):
+            payload = encode_batch(batch.slice(start, stop), self._codec)
             self._file.write(_FRAME.pack(len(payload), xxh3_64_intdigest(payload)))
             self._file.write(payload)
             self._frames.append(self._position)

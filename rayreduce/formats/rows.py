@@ -5,7 +5,7 @@ columns `key` and `value`. With `names`, the key's fields take the first and the
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats.protocols import BadRecord
+from rayreduce.formats.streams import task_memory
 from rayreduce.records.batch import Batch
 from rayreduce.records.columns import (
     PICKLED,
@@ -24,8 +25,10 @@ from rayreduce.records.columns import (
     to_column,
     to_python,
 )
+from rayreduce.records.weights import bounded, max_cells
 
 MAX_COLUMNS = 10_000  # more means that data, such as ids, has become the names
+MAX_DEPTH = 32  # Parquet's readers stop at 100 levels, and a list takes three
 
 Names = tuple[str, ...] | None
 Column: TypeAlias = pa.Array | list[Any]
@@ -60,7 +63,8 @@ def as_records(items: Iterable[Batch | BadRecord]) -> Iterator[Batch | BadRecord
     """
     for item in items:
         if isinstance(item, Batch) and (is_tuple(kind := item.values.type) or holds_objects(kind)):
-            yield from with_objects(item, lambda b: ([None] * len(b), arrow_values(b.values)))
+            for piece in bounded(item, task_memory()):
+                yield from with_objects(piece, lambda b: ([None] * len(b), arrow_values(b.values)))
         else:
             yield item
 
@@ -81,11 +85,73 @@ def with_objects(
         yield converted
 
 
-def columns_of(batch: Batch, names: Names) -> dict[str, Column]:
-    """A batch as named columns, each in Arrow if it was so already."""
-    if (columns := arrow_columns(batch, names)) is not None:
-        return {name: to_python(c) if c.type == PICKLED else c for name, c in columns.items()}
-    return transpose(rows_of(batch, names), names)
+def rows_at_a_time(width: int) -> int:
+    """Of a table with so many columns."""
+    return max(max_cells(task_memory()) // max(width, 1), 1)
+
+
+def pieces_for(batch: Batch, names: Names) -> Iterator[Batch]:
+    """A batch in pieces that stay small when every record has a cell for each name."""
+    return batch.cut(range(0, max(len(batch), 1), rows_at_a_time(len(names or ()))))
+
+
+def tables_of(batch: Batch, names: Names) -> Iterator[dict[str, Column]]:
+    """A batch as named columns, each in Arrow if it was so already.
+
+    Each row of a table has a cell for every field of the others. So where one record has many
+    fields and its neighbours have few, they come in separate tables.
+    """
+    for piece in pieces_for(batch, names):
+        if (arrow := arrow_columns(piece, names)) is not None:
+            columns = {name: to_python(c) if c.type == PICKLED else c for name, c in arrow.items()}
+            yield from _with_few_inner_cells(columns)
+        else:
+            for columns in _transposed(rows_of(piece, names), names):
+                yield from _with_few_inner_cells(columns)
+
+
+def _transposed(rows: Sequence[Row], names: Names) -> Iterator[dict[str, Column]]:
+    found = names or tuple(dict.fromkeys(chain.from_iterable(rows)))
+    if len(found) <= MAX_COLUMNS and len(rows) > rows_at_a_time(len(found)):
+        yield from _transposed(rows[: len(rows) // 2], names)
+        yield from _transposed(rows[len(rows) // 2 :], names)
+    else:
+        yield transpose(rows, found) or ({"value": [None] * len(rows)} if rows else {})
+
+
+def _with_few_inner_cells(columns: dict[str, Column]) -> Iterator[dict[str, Column]]:
+    count, most = len(next(iter(columns.values()), ())), max_cells(task_memory())
+    objects = (column for column in columns.values() if isinstance(column, list))
+    if count > 1 and sum(_inner_cells(column, most) for column in objects) > most:
+        for half in slice(count // 2), slice(count // 2, None):
+            yield from _with_few_inner_cells({name: c[half] for name, c in columns.items()})
+    else:
+        yield columns
+
+
+def _inner_cells(values: Iterable[Any], most: int, depth: int = 0) -> int:
+    """How many cells the dicts in a column take as structs. It stops counting past `most`."""
+    values, count = iter(values), 0
+    for first in values:
+        count += 1
+        if first is not None:
+            break
+    else:
+        return 0
+    if depth > MAX_DEPTH or not isinstance(first, dict | list | tuple):
+        return 0
+    rest = [first, *values]
+    if not isinstance(first, dict):
+        lists = (each for each in rest if isinstance(each, list | tuple))
+        return _inner_cells(chain.from_iterable(lists), most, depth + 1)
+    dicts = [each for each in rest if isinstance(each, dict)]
+    names = dict.fromkeys(chain.from_iterable(dicts))
+    cells = (count + len(rest) - 1) * len(names)
+    for name in names:
+        if cells > most:
+            break
+        cells += _inner_cells(map(dict.get, dicts, repeat(name)), most, depth + 1)
+    return cells
 
 
 def transpose(rows: Sequence[Row], names: Names = None) -> dict[str, Column]:
@@ -116,8 +182,8 @@ def as_scalars(values: list[Any]) -> pa.Array | None:
 
 
 def arrow_columns(batch: Batch, names: Names) -> dict[str, pa.Array] | None:
-    """`columns_of` without a Python object per row, or None if the rows may differ in shape."""
-    if type(batch).objects is not Batch.objects:  # it holds objects, which may need pickling
+    """`tables_of` without a Python object per row, or None if the rows may differ in shape."""
+    if batch.is_objects:  # which may need pickling
         return None
     key, value = _shape(batch.keys, whole=True), _shape(batch.values, whole=True)
     if key is _RAGGED or value is _RAGGED:

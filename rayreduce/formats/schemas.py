@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from functools import cache, partial
 from itertools import chain
 from types import NoneType
 from typing import Any, TypeAlias
@@ -13,10 +14,9 @@ import pyarrow as pa
 
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats.inheriting import inherited_type
-from rayreduce.formats.rows import MAX_COLUMNS, Column, too_many_columns, transpose
-from rayreduce.records.arrays import from_numpy
-
-MAX_DEPTH = 32  # Parquet's readers stop at 100 levels, and a list takes three
+from rayreduce.formats.rows import MAX_COLUMNS, MAX_DEPTH, Column, too_many_columns, transpose
+from rayreduce.records.arrays import from_numpy, items_of
+from rayreduce.records.columns import null_width
 
 SchemaLike: TypeAlias = pa.Schema | Mapping[str, Any]
 
@@ -314,8 +314,30 @@ def conform(rows: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     if rows.schema == schema:
         return rows
     have = dict(zip(rows.schema.names, rows.columns, strict=True))
-    columns = [_widened(have.get(field.name, pa.nulls(len(rows))), field) for field in schema]
+    nulls = cache(partial(pa.nulls, len(rows)))  # the missing columns of one type share memory
+    columns = [_widened(have[f.name], f) if f.name in have else nulls(f.type) for f in schema]
     return pa.RecordBatch.from_arrays(columns, schema=schema)
+
+
+def padding(rows: pa.RecordBatch, schema: pa.Schema) -> int:
+    """About how many bytes of nulls `conform` adds to the columns that `rows` have."""
+    if rows.schema == schema:
+        return 0
+    named = zip(rows.schema.names, rows.columns, strict=True)
+    return sum(_padding(column, schema.field(name).type) for name, column in named)
+
+
+def _padding(column: pa.Array, wanted: pa.DataType) -> int:
+    if column.type == wanted:
+        return 0
+    if pa.types.is_null(column.type):
+        return len(column) * null_width(wanted)
+    if pa.types.is_struct(column.type) and pa.types.is_struct(wanted):
+        have = dict(zip(column.type.names, column.flatten(), strict=True))
+        return sum(_padding(have.get(f.name, pa.nulls(len(column))), f.type) for f in wanted)
+    if wanted.num_fields == 1 and column.type.num_fields == 1 and hasattr(column, "values"):
+        return _padding(items_of(column), wanted.field(0).type)
+    return 0
 
 
 def _widened(column: pa.Array, field: pa.Field) -> pa.Array:

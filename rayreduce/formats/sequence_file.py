@@ -233,7 +233,8 @@ class _Scan:
         data, done = b"", False
         while not done:
             left = max(self._end - self.position, 0) + 16 * KiB
-            more = self._file.read(max(int(min(BATCH_BYTES, left)), len(data)))
+            missing = _INT.unpack_from(data)[0] + 8 - len(data) if len(data) >= 8 else 0
+            more = self._file.read(max(int(min(BATCH_BYTES, left)), missing))
             data += more
             found, used, done = self._walk(data)
             if found:

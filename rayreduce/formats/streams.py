@@ -14,9 +14,21 @@ from rayreduce.fs.ranges import LARGEST_PIECE, RangeFile
 from rayreduce.fs.stores import Entry, store_of
 from rayreduce.fs.stores.base import NotRanged, changed
 from rayreduce.fs.uris import join
+from rayreduce.records.weights import LEAST_MEMORY
 from rayreduce.sizes import KiB, MiB
 
 BUFFER = 64 * KiB
+_LARGE_ROW = 64 * KiB
+
+
+def task_memory() -> int:
+    """What a reader or a writer sizes its buffers by. Outside a task, it is the default."""
+    return max(task.memory, LEAST_MEMORY) if (task := running_task()) else 512 * MiB
+
+
+def unweighed_rows() -> int:
+    """How many rows to ask of a library that cannot tell their size beforehand."""
+    return task_memory() // _LARGE_ROW
 
 
 def fetch_budget() -> int:

@@ -3,15 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from itertools import chain
 from typing import Protocol
 
 import pyarrow as pa
 
 from rayreduce.formats.files import FileOutputFormat, tick
 from rayreduce.formats.protocols import RecordWriter
-from rayreduce.formats.rows import Column, Names, columns_of
-from rayreduce.formats.schemas import conform, merge_schemas
-from rayreduce.formats.streams import delete_file, move_file, scratch_beside
+from rayreduce.formats.rows import Column, Names, tables_of
+from rayreduce.formats.schemas import conform, merge_schemas, padding
+from rayreduce.formats.streams import delete_file, move_file, scratch_beside, task_memory
 from rayreduce.fs.stores import store_of
 from rayreduce.records.batch import Batch
 
@@ -27,7 +28,7 @@ class TableOutputFormat(FileOutputFormat, ABC):
 
     columns: Names = None
     buffer_size = 0
-    """How many bytes of rows to gather for each write."""
+    """How many bytes of rows to gather for each write, if the task's memory allows."""
     reconciles = True
     """False where the format's arguments fix the schema, so that no file is ever read back."""
 
@@ -97,13 +98,13 @@ class _Writer:
         self._format, self._location = format, location
         self._schema = format.first_schema() if schema is None else schema
         self._buffer: list[pa.RecordBatch] = []
-        self._buffered = 0
+        self._buffered, self._room = 0, task_memory() // 4
         self._file: TableFile | None = None
         self._files: list[str] = []
 
     def write(self, batch: Batch) -> None:
-        columns = columns_of(batch, self._format.columns)
-        self.add(self._format.table(columns or ({"value": [None] * len(batch)} if batch else {})))
+        for columns in tables_of(batch, self._format.columns):
+            self.add(self._format.table(columns))
 
     def add(self, rows: pa.RecordBatch) -> None:
         if not rows.schema.equals(self._schema, check_metadata=True):
@@ -114,7 +115,7 @@ class _Writer:
             self._schema = merged
         self._buffer.append(rows)
         self._buffered += rows.nbytes
-        if self._buffered > self._format.buffer_size:
+        if self._buffered > min(self._format.buffer_size, self._room):
             self._flush()
 
     def _flush(self) -> None:
@@ -122,8 +123,24 @@ class _Writer:
         if self._file is None:
             self._files.append(scratch_beside(self._location) if self._files else self._location)
             self._file = self._format.create(self._files[-1], self._schema)
-        if batches := [conform(rows, self._schema) for rows in buffer if len(rows)]:
+        batches: list[pa.RecordBatch] = []
+        added = 0
+        for rows, size in chain.from_iterable(map(self._padded, filter(len, buffer))):
+            if batches and added + size > self._room:
+                self._file.write(pa.Table.from_batches(batches))
+                batches, added = [], 0
+            batches.append(conform(rows, self._schema))
+            added += size
+        if batches:
             self._file.write(pa.Table.from_batches(batches))
+
+    def _padded(self, rows: pa.RecordBatch) -> Iterator[tuple[pa.RecordBatch, int]]:
+        """Pieces that fit in memory in the file's schema, each with the bytes that it gains."""
+        if (size := padding(rows, self._schema)) <= self._room or len(rows) == 1:
+            yield rows, size
+        else:
+            yield from self._padded(rows[: len(rows) // 2])
+            yield from self._padded(rows[len(rows) // 2 :])
 
     def close(self) -> None:
         try:

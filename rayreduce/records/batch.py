@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ class Batch:
     values: pa.Array
     is_table = False
     """Whether the values are a table's rows, whose columns a batch mapper should receive."""
+    is_objects = False
+    """Whether it holds Python objects, which become Arrow only on demand."""
 
     def __init__(self, keys: pa.Array, values: pa.Array, offsets: Any = None) -> None:
         self.keys, self.values, self.offsets = keys, values, offsets
@@ -55,6 +58,19 @@ class Batch:
     def slice(self, start: int, stop: int) -> "Batch":
         return Batch(self.keys[start:stop], self.values[start:stop])
 
+    def cut(self, starts: Sequence[int]) -> Iterator["Batch"]:
+        """The pieces that begin at these rows, the first of which is 0, with their offsets."""
+        if len(starts) == 1:
+            yield self
+            return
+        keys, values = self.objects() if self.is_objects else (self.keys, self.values)
+        for start, stop in pairwise([*starts, len(self)]):
+            offsets = None if self.offsets is None else self.offsets[start:stop]
+            make = Batch.of if self.is_objects else Batch
+            piece = make(keys[start:stop], values[start:stop], offsets)
+            piece.is_table = self.is_table
+            yield piece
+
     def unmixed(self) -> "Batch":
         """The same records in the column types of `columns`, for code outside the shuffle."""
         self.keys, self.values = unmixed(self.keys), unmixed(self.values)
@@ -70,6 +86,8 @@ class Batch:
 
 
 class _ObjectBatch(Batch):
+    is_objects = True
+
     def __init__(self, keys: Sequence[Any], values: Sequence[Any], offsets: Any) -> None:
         self._objects, self.offsets = (keys, values), offsets
 

@@ -42,7 +42,10 @@ SCALAR_TYPES: dict[type, pa.DataType] = {
     date: pa.date32(),
 }
 
-_MAX_TUPLE_FIELDS = 64  # a longer tuple is a vector, and cheaper in one piece
+MAX_TUPLE_FIELDS = 64  # a longer tuple is a vector, and cheaper in one piece
+MAX_TUPLE_DEPTH = 28
+"""Deeper tuples are pickled. Arrow stores 64 levels, and a tuple in a mixture takes two."""
+_MAX_LEVELS = 62  # above the innermost values, and with one to spare for a mixture
 
 
 class NoPythonValue(RayReduceError):
@@ -75,6 +78,21 @@ def is_mixture(kind: pa.DataType) -> bool:
     return pa.types.is_struct(kind) and len(kind) > 0 and kind.field(0).name == "mixed 0"
 
 
+def holds_dictionary(kind: pa.DataType) -> bool:
+    if pa.types.is_dictionary(kind):
+        return True
+    return any(holds_dictionary(kind.field(n).type) for n in range(kind.num_fields))
+
+
+def _levels(kind: pa.DataType) -> int:
+    return max((1 + _levels(kind.field(n).type) for n in range(kind.num_fields)), default=0)
+
+
+def storable(column: pa.Array) -> pa.Array:
+    """`column`, pickled if it nests too deep for an Arrow stream, as maps within maps may."""
+    return pickled_column(to_python(column)) if _levels(column.type) > _MAX_LEVELS else column
+
+
 def holds_objects(kind: pa.DataType) -> bool:
     """Whether the rows of such a column can have any Python type."""
     return kind == PICKLED or is_mixture(kind)
@@ -89,8 +107,11 @@ def _names(count: int) -> list[str]:
     return [str(position) for position in range(count)]
 
 
-def to_column(values: Sequence[Any]) -> pa.Array:
-    column = native_column(values, set(map(type, values)), to_column)
+def to_column(values: Sequence[Any], depth: int = 0) -> pa.Array:
+    kinds = set(map(type, values))
+    if depth >= MAX_TUPLE_DEPTH and tuple in kinds:
+        return pickled_column(values)
+    column = native_column(values, kinds, lambda field: to_column(field, depth + 1))
     return pickled_column(values) if column is None else column
 
 
@@ -114,7 +135,7 @@ def native_column(
         return pa.array(values, pa.timestamp("us"))
     if kinds == {tuple}:
         width, *other_widths = set(map(len, values))
-        if not other_widths and 0 < width <= _MAX_TUPLE_FIELDS:
+        if not other_widths and 0 < width <= MAX_TUPLE_FIELDS:
             return tuple_column([field(list(map(itemgetter(i), values))) for i in range(width)])
     return None
 
@@ -124,7 +145,10 @@ def short_text_column(values: Sequence[Any]) -> pa.Array | None:
     if not values or type(values[0]) is not str or len(values[0]) > 32:
         return None
     try:
-        marked, data = "\0".join(values).encode(), "".join(values).encode()
+        text = "".join(values)
+        if len(text) > 256 * len(values):  # the first was no guide, and this way makes more copies
+            return None
+        marked, data = "\0".join(values).encode(), text.encode()
     except (TypeError, UnicodeEncodeError):
         return None
     marks = np.flatnonzero(np.frombuffer(marked, np.uint8) == 0)
@@ -209,23 +233,39 @@ def adopt(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
 
 
+def null_width(kind: pa.DataType) -> int:
+    """About how many bytes a null of this type takes, with a word at least for each field."""
+    if pa.types.is_struct(kind):
+        return sum(null_width(field.type) for field in kind)
+    if pa.types.is_fixed_size_list(kind):
+        return int(kind.list_size) * null_width(kind.value_type)
+    return max(int(kind.byte_width), 8) if pa.types.is_fixed_size_binary(kind) else 8
+
+
 def row_sizes(column: pa.Array) -> NDArray[np.int64] | int:
     """About how many bytes each row takes, by its own value: one number, if all are alike."""
     kind = column.type
     if isinstance(kind, pa.BaseExtensionType):
-        return row_sizes(adopt(column.storage))
+        return row_sizes(column.storage)
+    if pa.types.is_dictionary(kind):
+        entries = row_sizes(column.dictionary) if len(column.dictionary) else 8
+        if isinstance(entries, int):
+            return entries
+        return entries.take(to_numpy(column.indices.cast(pa.int64()).fill_null(0), np.int64))
+    if kind in (pa.string(), pa.binary(), pa.string_view(), pa.binary_view()):
+        return row_sizes(adopt(column))
     if is_bytes(kind):
         return np.diff(byte_ranges(column)[0]) + 8
     if pa.types.is_struct(kind):
         total: NDArray[np.int64] | int = 0
         for position in range(len(kind)):
-            total = total + row_sizes(adopt(column.field(position)))
+            total = total + row_sizes(column.field(position))
         return total
     if pa.types.is_map(kind):
         return row_sizes(column.view(pa.list_(kind.field(0))))
     if hasattr(column, "value_lengths"):
         lengths = to_numpy(column.value_lengths().cast(pa.int64()).fill_null(0), np.int64)
-        items = row_sizes(adopt(column.flatten()))
+        items = row_sizes(column.flatten())
         if isinstance(items, int):
             sizes = lengths * max(items, 1)
         else:

@@ -21,6 +21,7 @@ import pyarrow as pa
 
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.records.columns import (
+    MAX_TUPLE_DEPTH,
     SCALAR_TYPES,
     adopt,
     holds_objects,
@@ -54,9 +55,11 @@ def key_column(keys: Sequence[Any], depth: int = 0) -> pa.Array:
     if (column := short_text_column(keys)) is not None:
         return column
     kinds = set(map(type, keys))
-    if not kinds <= _EXACT_SCALARS | {tuple} or depth >= MAX_NESTING:
+    if not kinds <= _EXACT_SCALARS | {tuple} or depth >= MAX_TUPLE_DEPTH:
         keys = [checked_key(key, depth) for key in keys]
         kinds = set(map(type, keys))
+    if depth >= MAX_TUPLE_DEPTH and tuple in kinds:
+        return pickled_column(keys)
     return mixed_column(
         keys,
         kinds,
@@ -87,7 +90,7 @@ def checked_key(key: Any, depth: int = 0) -> Any:
     return key
 
 
-def adopt_keys(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+def adopt_keys(column: pa.Array | pa.ChunkedArray, depth: int = 0) -> pa.Array:
     """A user's column as a column of keys. A struct's fields become a tuple's."""
     column = adopt(column)
     kind = column.type
@@ -100,8 +103,11 @@ def adopt_keys(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     if pa.types.is_fixed_size_binary(kind):
         return column.cast(pa.large_binary())
     if pa.types.is_struct(kind) and len(kind) and not holds_objects(kind):
-        return tuple_column(list(map(adopt_keys, column.flatten())), nulls_of=column)
-    return key_column(to_python(column))
+        fields = [adopt_keys(field, depth + 1) for field in column.flatten()]
+        column = tuple_column(fields, nulls_of=column)
+        if depth < MAX_TUPLE_DEPTH:
+            return column
+    return key_column(to_python(column), depth)
 
 
 def _fits_int64(column: pa.Array) -> bool:

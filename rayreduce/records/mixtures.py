@@ -21,6 +21,7 @@ from rayreduce.records.columns import (
     is_mixture,
     is_tuple,
     native_column,
+    null_width,
     pickled_column,
     to_python,
     tuple_column,
@@ -29,6 +30,7 @@ from rayreduce.records.columns import (
 _Convert = Callable[[Sequence[Any]], pa.Array]
 
 _MAX_MEMBERS = 6  # each takes a word of every row, set or not
+_MAX_PADDING = 64  # bytes a row, beyond the values' own: a wide member that is rare is pickled
 
 
 def mixed_column(
@@ -46,7 +48,11 @@ def mixed_column(
     types = list(map(type, values))
     for kind in sorted(kinds - {NoneType}, key=types.index):
         chosen = bytes(map(is_, types, repeat(kind)))
-        some = mixed_column(list(compress(values, chosen)), {kind}, field, other)
+        alike = list(compress(values, chosen))
+        some = mixed_column(alike, {kind}, field, other)
+        padding = (len(values) - len(some)) * null_width(some.type)
+        if len(kinds - {NoneType}) > 1 and padding > some.nbytes + _MAX_PADDING * len(values):
+            some = other(alike)
         present = np.frombuffer(chosen, np.bool_)
         member = some.take(pa.array(np.cumsum(present) - 1, mask=~present))
         members[some.type] = _either([members.get(some.type), member])
@@ -86,6 +92,16 @@ def concat(columns: Sequence[pa.Array]) -> pa.Array:
     if len(order) > _MAX_MEMBERS:
         return pa.concat_arrays(list(map(pickled, columns)))
     pieces = list(zip(parts, map(len, columns), strict=True))
+    padding = {
+        kind: null_width(kind) * sum(count for part, count in pieces if kind not in part)
+        for kind in order
+    }
+    allowed = sum(column.nbytes + _MAX_PADDING * len(column) for column in columns)
+    if len(order) > 1 and sum(padding.values()) > allowed:
+        widest = max(padding, key=padding.__getitem__)
+        return concat(
+            [pickled(c) if widest in part else c for c, part in zip(columns, parts, strict=True)]
+        )
     return _mixture(
         [
             pa.concat_arrays([part.get(kind) or pa.nulls(count, kind) for part, count in pieces])

@@ -59,7 +59,8 @@ def cut_segments(
     else:
         order, weight = np.argsort(partitions, kind="stable"), None
         limits = np.array(cut_points(columns, order, largest, count) if count else [0])
-        rows, margin = order if is_divided else None, segment_rows
+        rows = order if is_divided else None
+        margin = int(np.diff(limits)[:-1].min(initial=segment_rows))  # less, where rows are large
     can_merge = not sorted_size and all(_joins_cleanly(column.type) for column in columns)
     about = Contents(span.total, label, weight)
     edges = np.append(0, np.cumsum(np.bincount(partitions, minlength=span.stop)))

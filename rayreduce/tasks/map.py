@@ -8,6 +8,7 @@ import xxhash
 
 from rayreduce.context import TaskContext
 from rayreduce.records.batch import Batch
+from rayreduce.records.columns import storable
 from rayreduce.records.grouping import joined
 from rayreduce.records.merging import FAN_IN, sorting_cost
 from rayreduce.shuffle.cutting import cut_segments
@@ -124,7 +125,7 @@ class _Spiller:
             label = self._route, key_families(spill.keys, self._partitioner)
         self._sorted_size = self._sorted_size or self._size_to_merge(spill, is_only)
         for segment in cut_segments(
-            [spill.keys, spill.values],
+            [spill.keys, storable(spill.values)],
             partitions,
             Span(0, count, count),
             memory=self._job.memory,

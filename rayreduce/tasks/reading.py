@@ -1,6 +1,5 @@
 """A map's input: its splits' records as batches, and the bad ones among them."""
 
-import sys
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
@@ -9,11 +8,13 @@ from rayreduce.context import TaskContext
 from rayreduce.errors import JobCancelled, RayReduceError
 from rayreduce.formats.protocols import BadRecord, InputFormat, InputSplit, NextFile
 from rayreduce.records.batch import Batch
+from rayreduce.records.weights import bounded, weight
 from rayreduce.sizes import KiB
 from rayreduce.tasks.collector import is_plain
 
 _SAMPLES = 10
 _GATHERED_BYTES = 256 * KiB
+_OBJECT_BYTES = 32
 
 
 def position(source: str | None, offset: int | None) -> str:
@@ -74,8 +75,9 @@ def read_split(
             elif isinstance(item, NextFile):
                 context.enter(item.split)
             elif item:
-                records.add(len(item))
-                yield item
+                for batch in [item] if columnar else bounded(item, context.memory):
+                    records.add(len(batch))
+                    yield batch
     except Exception as error:
         if not isinstance(error, RayReduceError):
             error.add_note(f"It happened while reading {context.input_file}.")
@@ -121,8 +123,10 @@ def _gathered(pairs: Iterator[tuple[Any, Any]]) -> Iterator[Batch]:
             fields = value if type(value) is tuple else (value,)
         keys.append(key)
         values.append(value)
-        size += sum(map(sys.getsizeof, fields), sys.getsizeof(key))
-        if size >= _GATHERED_BYTES or not (is_plain(key) and is_plain(fields)):
+        can_wait = is_plain(key) and is_plain(fields)
+        if can_wait:
+            size += weight((key, fields)) + _OBJECT_BYTES * (len(fields) + 1)
+        if size >= _GATHERED_BYTES or not can_wait:
             yield Batch.of(keys, values)
             keys, values, size = [], [], 0
     yield Batch.of(keys, values)

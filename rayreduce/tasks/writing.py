@@ -13,6 +13,7 @@ from rayreduce.formats.protocols import OutputFormat, reconciles
 from rayreduce.formats.streams import copy_files
 from rayreduce.fs.uris import address_of
 from rayreduce.records.batch import Batch
+from rayreduce.records.weights import bounded
 from rayreduce.spec.program import Program
 
 _PARTS, _SIDE_FILES = "attempt-", "side-"
@@ -81,8 +82,9 @@ class AttemptOutput(ExitStack):
                 folder = self._for_users(folder)
             with closing(format.writer(folder, f"part-{context.partition:05}")) as writer:
                 for batch in batches:
-                    writer.write(batch.unmixed())
-                    context.tick()
+                    for piece in bounded(batch, context.memory):
+                        writer.write(piece.unmixed())
+                        context.tick()
 
     def files(self) -> tuple[str, ...]:
         with self._context.phase("write"):

@@ -1,5 +1,7 @@
 """The engine's buffers stay within task_memory, whatever passes through them."""
 
+import json
+import random
 import subprocess
 import sys
 
@@ -8,6 +10,8 @@ import pyarrow as pa
 import pytest
 
 import rayreduce as rr
+
+from . import measured_job
 
 SCRIPT = """
 import re, sys, rayreduce as rr
@@ -25,7 +29,7 @@ def run(count, name):
     result = job.run(sys.argv[1], sys.argv[2] + name, runner="inline")
     assert result.counters["test"]["values"] == count
 
-run(100, "warm")
+run(1, "warm")  # more would hold the peak already
 before = peak()
 run({count}, "large")
 print(peak() - before)
@@ -54,6 +58,92 @@ def test_memory_is_bounded(case, memory, tmp_path):
     command = [sys.executable, "-c", script, tmp_path / "in", tmp_path / "out"]
     grown = int(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     assert grown < 3 * memory  # the allocators keep some of what is freed
+
+
+MEMORY, UNLIMITED = 32, 1 << 20  # MiB
+COPIES = 8  # of the largest record, as the manual says
+ROUTES = [  # a reader, what the mapper yields, and a writer
+    ("own", "nested value", "records"),
+    ("text", "counted key", "text"),
+    ("text.gz", "tuple key", "csv"),
+    ("csv", "vector", "records"),
+    ("json", "int", "records"),
+    ("json table", "list", "json"),
+    ("parquet", "key", "parquet"),
+    ("parquet groups", "value", "sequence"),
+    ("parquet repeats", "counted tuple key", "json"),
+    ("parquet categories", "value", "folders"),
+    ("records", "value", "csv"),
+    ("sequence", "key", "json"),
+    ("sqlite", "value", "parquet"),
+]
+ONE_WIDE_RECORD = [(45_000, 5), (1, 100), (5000, 5)]
+
+
+def jumping_sizes(seed):
+    """Some 200 MB in stretches of one size each: tiny records, and then 20 kB to 1 MB."""
+    draw, stretches = random.Random(seed), []
+    for total in draw.sample([160_000_000, 30_000_000, 10_000_000], 3):
+        size = int(20_000 * 50 ** draw.random())
+        stretches += [(draw.randrange(6000, 12_000), draw.randrange(1, 20)), (total // size, size)]
+    return [*stretches, (draw.randrange(1, 5000), 1)]
+
+
+def growth(folder, stretches, reader, shape, writer, reducers=1, memory=MEMORY):
+    """Of the peak memory of a job's process, in MiB."""
+    measured_job.write_input(folder, reader, stretches)
+    case = {"stretches": stretches, "reader": reader, "shape": shape, "writer": writer}
+    argument = json.dumps(case | {"memory": memory, "reducers": reducers})
+    command = [sys.executable, measured_job.__file__, argument]
+    return int(subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def excess(folder, stretches, *route, **options):
+    """How far the growth is beyond what the manual allows, with MEMORY for `task_memory`."""
+    allowed = 2 * MEMORY + 64 + (COPIES * max(size for _, size in stretches) >> 20)
+    return growth(folder, stretches, *route, **options) - allowed
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("route", ROUTES, ids="-".join)
+def test_memory_is_bounded_when_sizes_jump(route, tmp_path):
+    assert excess(tmp_path, jumping_sizes(" ".join(route)), *route) < 0
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("shape", "writer", "reducers"),
+    [
+        ("fields", "parquet", 0),
+        ("fields", "csv", 0),
+        ("fields", "json, named", 0),
+        ("inner fields", "parquet", 0),
+        ("matrix", "records", 1),
+    ],
+)
+def test_one_wide_record_does_not_widen_all_the_others(shape, writer, reducers, tmp_path):
+    assert excess(tmp_path, ONE_WIDE_RECORD, "json", shape, writer, reducers) < 0
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("stretches", "route"),
+    [
+        (jumping_sizes(0), ("own", "key", "text", 1)),
+        ([(100_000, 1), (200, 1_000_000)], ("sqlite", "length", "text", 0)),
+        (ONE_WIDE_RECORD, ("json", "inner fields", "parquet", 0)),
+    ],
+    ids=["shuffle", "reader", "writer"],
+)
+def test_the_measure_shows_a_job_that_has_no_limit(stretches, route, tmp_path):
+    assert excess(tmp_path, stretches, *route, memory=UNLIMITED) > 0
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("reader", "copies"), [("text", 2), ("json", 3)])
+def test_reading_a_huge_record_takes_few_copies(reader, copies, tmp_path):
+    stretches = [(1, 70 << 20), (300_000, 1)]
+    assert growth(tmp_path, stretches, reader, "length", "text", 0) < (copies + 0.5) * 70
 
 
 @pytest.mark.system  # it takes 7 GB of memory

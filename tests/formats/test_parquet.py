@@ -1,6 +1,7 @@
 import pickle
 from datetime import UTC, date, datetime
 from decimal import Decimal
+from itertools import product
 from uuid import UUID
 
 import numpy as np
@@ -9,6 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import rayreduce as rr
+from rayreduce.context import TaskContext
+from rayreduce.formats.parquet_pages import pages_of
 
 from .helpers import items, read, table, values, write, write_parts
 
@@ -176,3 +179,52 @@ def test_a_schema_never_drops_part_of_a_value(folder, kind, kept, lost):
     assert len(pq.read_table(write(format, folder(), [(None, {"a": kept})]))) == 1
     with pytest.raises(rr.RayReduceError, match="column 'a'"):
         write(format, folder(), [(None, {"a": lost})])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"data_page_version": "2.0"}, {"use_dictionary": False, "write_page_checksum": True}],
+    ids=str,
+)
+def test_the_pages_of_a_column_add_up_to_its_footer(options, tmp_path):
+    texts = [f"{n:0{3000 if n < 20 else 5}}" for n in range(30_000)]  # long statistics, then short
+    rows, path = pa.table({"text": texts}), tmp_path / "a"
+    pq.write_table(rows, path, data_page_size=9000, write_batch_size=10, **options)
+    chunk = pq.read_metadata(path).row_group(0).column(0)
+    with path.open("rb") as file:
+        pages = list(pages_of(file, chunk))
+    assert pages[0].is_dictionary == pages[1].uses_dictionary == chunk.has_dictionary_page
+    assert sum(page.values for page in pages if not page.is_dictionary) == len(texts)
+    assert 0.9 < sum(page.size for page in pages) / chunk.total_uncompressed_size < 1
+
+
+@pytest.mark.parametrize("value", [lambda n: "x" * 100_000, lambda n: f"{n:0100000}"])
+@pytest.mark.parametrize("wrap", [lambda text: text, lambda text: {"inner": text}])
+def test_large_rows_after_many_small_ones_come_in_small_batches(value, wrap, tmp_path):
+    cells = [None] * 100_000 + [wrap(value(n)) for n in range(200)]
+    pq.write_table(pa.table({"x": cells}), tmp_path / "a", write_batch_size=1)
+    task = TaskContext()
+    task.memory = 16 << 20
+    with task.active():
+        batches = list(items(rr.ParquetInput(), tmp_path, batches=True))
+    assert max(batch.nbytes for batch in batches) < task.memory // 4
+    assert [row["x"] for batch in batches for _, row in batch] == cells
+
+
+def test_row_groups_may_have_more_categories_than_their_indices_can_number(tmp_path):
+    kind, texts = pa.dictionary(pa.int8(), pa.string()), list(map(str, range(300)))
+    with pq.ParquetWriter(tmp_path / "a", pa.schema({"x": kind})) as writer:
+        for start in range(0, 300, 100):
+            writer.write_table(pa.table({"x": pa.array(texts[start : start + 100], kind)}))
+    assert [row["x"] for row in values(rr.ParquetInput(), tmp_path)] == texts
+
+
+def test_any_damage_to_a_page_header_is_named_or_harmless(tmp_path, file):
+    pq.write_table(ROWS.select(["text"]), path := tmp_path / "good")
+    data, named = path.read_bytes(), 0
+    for place, byte in product(range(4, 24), [b"\0", b"\x1c", b"\xff"]):
+        try:
+            read(rr.ParquetInput(), file(data[:place] + byte + data[place + 1 :]))
+        except rr.RayReduceError:
+            named += 1
+    assert named > 20

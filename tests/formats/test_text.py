@@ -201,3 +201,12 @@ def test_utf16_is_refused_whole_since_its_later_lines_would_decode(file, errors)
 def test_text_beside_a_number_is_written_as_it_is(tmp_path, text):
     path = write(rr.TextOutput(), tmp_path, [(-1, text), (2, "z")])
     assert path.read_bytes().decode() == f"-1\t{text}\n2\tz\n"
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r", "<>"])
+@pytest.mark.parametrize("size", [1 << 40, 1_500_000])
+def test_lines_of_megabytes_among_short_ones(file, ending, size):
+    lengths = [(2 << 20) - 1, 3 << 20, 0, 5, (1 << 20) + 7, 2, 2_500_000]
+    lines = [letter * length for letter, length in zip("abcdefg", lengths, strict=True)]
+    format = rr.TextInput(delimiter=ending if ending == "<>" else None)
+    assert [line for _, line in read(format, file(ending.join(lines).encode()), size)] == lines

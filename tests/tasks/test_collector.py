@@ -1,4 +1,8 @@
+from datetime import date
+
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import rayreduce as rr
 from rayreduce.tasks.collector import Collector
@@ -34,3 +38,28 @@ def test_what_is_no_pair_is_refused_among_pairs(value, wrong):
 def test_pickled_values_keep_their_places_among_the_others(values):
     pairs = list(enumerate(values * 20))
     assert repr(collected(pairs)) == repr(pairs)
+
+
+SHAPES = {
+    "counted key": lambda text: (text, 1),
+    "key": lambda text: (text.encode(), 0.5),
+    "tuple key": lambda text: ((date.min, (text,)), None),
+    "int key": lambda text: (1 << 8 * len(text), "v"),
+    "int": lambda text: ("k", 1 << 8 * len(text)),
+    "int in a tuple": lambda text: ("k", (1 << 8 * len(text), 1)),
+    "nested value": lambda text: ("k", (1, ("t", text))),
+    "vector": lambda text: ("k", (0.5,) * (len(text) // 8)),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@settings(max_examples=4)
+@given(
+    st.lists(st.tuples(st.integers(30, 150), st.integers(10_000, 30_000)), min_size=1, max_size=2)
+)
+def test_a_batch_is_small_whatever_came_before_it(shape, stretches):
+    sizes = [each for count, size in stretches for each in [1] * 1500 + [size] * count]
+    pairs = list(map({size: SHAPES[shape]("x" * size) for size in set(sizes)}.get, sizes))
+    batches = list(Collector("mapper", 64 << 10).batches(iter(pairs)))
+    assert [pair for batch in batches for pair in batch] == pairs
+    assert max(batch.nbytes for batch in batches) < (64 << 10) + 6 * max(sizes)
