@@ -14,11 +14,11 @@ import pyarrow as pa
 
 from rayreduce.records.arrays import take
 from rayreduce.records.batch import Batch
-from rayreduce.records.columns import row_sizes
+from rayreduce.records.columns import null_width, row_sizes
 from rayreduce.records.grouping import Groups
 from rayreduce.records.ipc import deserialise, serialise
 from rayreduce.records.keys import encode, key_at
-from rayreduce.records.mixtures import concat
+from rayreduce.records.mixtures import MAX_PADDING, concat
 from rayreduce.records.sorting import sort
 from rayreduce.records.words import Rows
 from rayreduce.sizes import KiB, MiB
@@ -38,6 +38,29 @@ _COST_PER_PIECE = 2 * KiB  # the Python and Arrow objects around a batch, howeve
 def sorting_cost(batch: Batch) -> int:
     """Memory needed to hold `batch` and sort it with others: itself, a joined copy, and scratch."""
     return 2 * batch.nbytes + _SCRATCH_PER_ROW * len(batch) + _COST_PER_PIECE
+
+
+class Load(NamedTuple):
+    """Some batches that will be joined and sorted."""
+
+    apart: int = 0
+    """The sum of their costs."""
+    rows: int = 0
+    widest: int = 0
+    """Of their types. A join gives every row room for it, even a row that is None."""
+    padding: int = 0
+
+    def plus(self, batch: Batch, more: int = 0) -> "Load":
+        width = null_width(batch.keys.type) + null_width(batch.values.type)
+        widest = max(width, self.widest)
+        padding = self.padding + self.rows * (widest - self.widest) + len(batch) * (widest - width)
+        return Load(
+            self.apart + sorting_cost(batch) + more, self.rows + len(batch), widest, padding
+        )
+
+    @property
+    def cost(self) -> int:
+        return self.apart + max(self.padding - MAX_PADDING * self.rows, 0)
 
 
 def batch_bytes(memory: int) -> int:
@@ -95,7 +118,7 @@ class Sorter:
     ) -> None:
         self._memory, self._sort_values, self._tick = memory, sort_values, tick
         self._held: list[Columns] = []
-        self._cost = 0
+        self._load = Load()
         self._runs: list[_Run] = []
         self._files = ExitStack()
         self._helper = ThreadPoolExecutor(1, "merge")
@@ -112,14 +135,16 @@ class Sorter:
     def add(self, batch: Batch) -> None:
         if not batch:
             return
-        columns, cost = [batch.keys, batch.values], sorting_cost(batch)
+        columns, more = [batch.keys, batch.values], 0
         if self._sort_values:
             columns.insert(1, self._sort_values(batch.values))
-            cost += 2 * columns[1].nbytes
-        if self._held and self._cost + cost > self._memory - sum(run.held for run in self._runs):
+            more = 2 * columns[1].nbytes
+        load = self._load.plus(batch, more)
+        if self._held and load.cost > self._memory - sum(run.held for run in self._runs):
             self._spill()
+            load = Load().plus(batch, more)
         self._held.append(columns)
-        self._cost += cost
+        self._load = load
         self.records += len(batch)
 
     def add_run(self, batches: Iterator[Batch], records: int, weight: int) -> None:
@@ -163,7 +188,7 @@ class Sorter:
         """What is held in memory, as one set of columns."""
         if self._held:
             columns = _join(self._held)
-            self._held, self._cost = [], 0
+            self._held, self._load = [], Load()
             yield columns
 
     def _pieces(self, columns: Columns, rows: Rows) -> Iterator[slice]:

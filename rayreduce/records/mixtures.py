@@ -30,7 +30,7 @@ from rayreduce.records.columns import (
 _Convert = Callable[[Sequence[Any]], pa.Array]
 
 _MAX_MEMBERS = 6  # each takes a word of every row, set or not
-_MAX_PADDING = 64  # bytes a row, beyond the values' own: a wide member that is rare is pickled
+MAX_PADDING = 64  # bytes a row, beyond the values' own: a wide member that is rare is pickled
 
 
 def mixed_column(
@@ -51,7 +51,7 @@ def mixed_column(
         alike = list(compress(values, chosen))
         some = mixed_column(alike, {kind}, field, other)
         padding = (len(values) - len(some)) * null_width(some.type)
-        if len(kinds - {NoneType}) > 1 and padding > some.nbytes + _MAX_PADDING * len(values):
+        if len(kinds - {NoneType}) > 1 and padding > some.nbytes + MAX_PADDING * len(values):
             some = other(alike)
         present = np.frombuffer(chosen, np.bool_)
         member = some.take(pa.array(np.cumsum(present) - 1, mask=~present))
@@ -96,7 +96,7 @@ def concat(columns: Sequence[pa.Array]) -> pa.Array:
         kind: null_width(kind) * sum(count for part, count in pieces if kind not in part)
         for kind in order
     }
-    allowed = sum(column.nbytes + _MAX_PADDING * len(column) for column in columns)
+    allowed = sum(column.nbytes + MAX_PADDING * len(column) for column in columns)
     if len(order) > 1 and sum(padding.values()) > allowed:
         widest = max(padding, key=padding.__getitem__)
         return concat(

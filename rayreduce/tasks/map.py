@@ -10,7 +10,7 @@ from rayreduce.context import TaskContext
 from rayreduce.records.batch import Batch
 from rayreduce.records.columns import storable
 from rayreduce.records.grouping import joined
-from rayreduce.records.merging import FAN_IN, sorting_cost
+from rayreduce.records.merging import FAN_IN, Load, sorting_cost
 from rayreduce.shuffle.cutting import cut_segments
 from rayreduce.shuffle.partitions import Span, grown
 from rayreduce.shuffle.segment import Segment, position_of
@@ -102,12 +102,16 @@ class _Spiller:
         self._spilled = 0  # bytes
 
     def segments(self, batches: Iterator[Batch], compress: bool) -> Iterator[Segment]:
-        filled, is_first = 0, True
+        load, is_first, memory = Load(), True, self._job.memory
         for batch in batches:
+            before, load = load, load.plus(batch)
+            if load.cost - load.apart > memory // 2 and load.widest > before.widest:
+                yield from self._spill(compress, is_only=False)  # before it widens them all
+                load, is_first = Load().plus(batch), False
             self._buffer.append(batch)
-            if (filled := filled + sorting_cost(batch)) >= self._job.memory:
+            if load.cost >= memory:
                 yield from self._spill(compress, is_only=False)
-                filled, is_first = 0, False
+                load, is_first = Load(), False
         yield from self._spill(compress, is_only=is_first)
 
     def _spill(self, compress: bool, *, is_only: bool) -> Iterator[Segment]:

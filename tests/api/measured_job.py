@@ -110,6 +110,7 @@ SHAPES = {  # what the mapper makes of a text and its number
     "vector": lambda n, text: (n, (0.5,) * (len(text) // 8 + 1)),
     "int": lambda n, text: (n, 1 << 8 * len(text)),
     "matrix": lambda n, text: (n, n if len(text) < 100 else ((0.5,) * 32,) * 32),
+    "rare tuple": lambda n, text: (n, None if len(text) < 100 else ((0.5,) * 16,) * 16),
     "fields": lambda n, text: (None, fields(text)),
     "inner fields": lambda n, text: (None, {"inner": fields(text)}),
 }
@@ -118,7 +119,6 @@ WRITERS = {
     "text": rr.TextOutput(),
     "csv": rr.CsvOutput(),
     "json": rr.JsonLinesOutput(),
-    "json, named": rr.JsonLinesOutput(list(fields("x" * 100))),
     "parquet": rr.ParquetOutput(),
     "records": rr.RecordOutput(),
     "sequence": rr.SequenceFileOutput(compression="lz4"),

@@ -116,9 +116,9 @@ def test_memory_is_bounded_when_sizes_jump(route, tmp_path):
     [
         ("fields", "parquet", 0),
         ("fields", "csv", 0),
-        ("fields", "json, named", 0),
         ("inner fields", "parquet", 0),
         ("matrix", "records", 1),
+        ("rare tuple", "text", 1),
     ],
 )
 def test_one_wide_record_does_not_widen_all_the_others(shape, writer, reducers, tmp_path):

@@ -3,6 +3,7 @@ import math
 from collections import namedtuple
 from datetime import date, datetime
 from decimal import Decimal
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rayreduce as rr
+from rayreduce.context import TaskContext
 
 from .helpers import items, objects, table, values, write
 
@@ -193,3 +195,13 @@ def test_the_first_batch_has_the_fields_of_later_lines(file, size):
     whole = rr.JsonLinesInput().find(str(path))[0]
     first = next(iter(rr.JsonLinesInput().cut(whole, size)))
     assert next(rr.JsonLinesInput().batch_reader(first)).values.type.names == ["a", "b"]
+
+
+def test_many_named_columns_are_filled_for_a_few_rows_at_a_time():
+    names, written, task = [f"c{n}" for n in range(1000)], [], TaskContext()
+    task.memory = 16 << 20
+    batch = rr.Batch.of([None] * 200, [{"c1": n} for n in range(200)])
+    with task.active():
+        rr.JsonLinesOutput(names).write(SimpleNamespace(write=written.append), batch)
+    assert max(data.count(b"\n") for data in written) < 100
+    assert [json.loads(line)["c1"] for line in b"".join(written).splitlines()] == list(range(200))
