@@ -407,3 +407,19 @@ def test_a_job_written_for_hadoop_sees_hadoops_splits(mrjob):
         1,
         2,
     ]
+
+
+def test_data_beside_an_imported_module_is_found(mrjob):
+    Path("rates").mkdir()
+    Path("rates/__init__.py").write_text("")
+    Path("vat.txt").write_text("19")
+    Path("in").write_text("x\n")
+    read = "import pathlib\nvat = (pathlib.Path(__file__).parents[{}] / 'vat.txt').read_text"
+    Path("taxes.py").write_text(read.format(0))
+    Path("rates/deep.py").write_text(read.format(1))
+    script = job("""
+        import taxes, rates.deep
+        def mapper(self, _, line):
+            yield self.taxes.vat(), self.rates.deep.vat()
+    """)
+    assert mrjob(script, "-r", "inline", "in").stdout_bytes == b'"19"\t"19"\n'

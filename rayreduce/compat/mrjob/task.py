@@ -18,6 +18,7 @@ import types
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from importlib.machinery import ModuleSpec, PathFinder
 from itertools import chain, groupby, islice, repeat
 from operator import itemgetter
 from typing import Any, NoReturn
@@ -338,13 +339,42 @@ def _run_task_in(script: str) -> None:
         start(names[name])
 
 
-def _script_to_run(shipped: str) -> str:
-    """The original if this node has it, so that what lies beside it is found, as when inline."""
+def _is_same(original: str, shipped: str) -> bool:
+    """Whether this node has the original of a module or a package, just as it was shipped."""
     import filecmp
 
+    if os.path.isdir(shipped):
+        names = (name for name in os.listdir(shipped) if name.removesuffix(".py").isidentifier())
+        return os.path.isdir(original) and all(
+            _is_same(os.path.join(original, name), os.path.join(shipped, name))
+            for name in names
+            if name.endswith(".py") or os.path.isfile(os.path.join(shipped, name, "__init__.py"))
+        )
+    return all(map(os.path.isfile, (original, shipped))) and filecmp.cmp(original, shipped, False)
+
+
+def _script_to_run(shipped: str) -> str:
+    """The original if this node has it, so that what lies beside it is found, as when inline."""
     original = os.environ[ORIGINAL]
-    is_here = os.path.isfile(original) and filecmp.cmp(original, shipped, shallow=False)
-    return original if is_here else os.path.abspath(shipped)
+    return original if _is_same(original, shipped) else os.path.abspath(shipped)
+
+
+class _Originals:
+    """The same for the modules that were shipped from the script's folder."""
+
+    def __init__(self) -> None:
+        self._folder, self._shipped = (
+            os.path.dirname(os.path.realpath(os.environ[ORIGINAL])),
+            os.getcwd(),
+        )
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        for file in (name, f"{name}.py") if path is None else ():
+            if os.path.exists(shipped := os.path.join(self._shipped, file)) and _is_same(
+                os.path.join(self._folder, file), shipped
+            ):
+                return PathFinder.find_spec(name, [self._folder])
+        return None
 
 
 def main() -> None:
@@ -354,6 +384,7 @@ def main() -> None:
     sys.path = [each for each in sys.path if each != os.path.dirname(os.path.realpath(__file__))]
     import_mrjob("mrjob.job", is_task=True)
     sys.path[:0] = [os.getcwd(), os.path.dirname(script)]
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), _Originals())
     from mrjob.job import MRJob
 
     def role(name: str) -> Callable[..., None]:
