@@ -5,122 +5,129 @@ the driver has loaded, with its globals as they stand. The modules beside them g
 for what is imported later or by name. Installed packages must be on every node.
 """
 
-import importlib.abc
 import importlib.util
 import linecache
 import os
+import pickle
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
-from rayreduce.errors import RayReduceError
-from rayreduce.sizes import MiB, format_size
-from rayreduce.tasks.pickling import dumps, import_root, loaded, native_classes
+from rayreduce.tasks import loads, script, settings, watching
+from rayreduce.tasks.forwarding import copy_of_this_thread, forwarded
+from rayreduce.tasks.freeing import note_copy
+from rayreduce.tasks.importer import Importer
+from rayreduce.tasks.ownership import import_root
+from rayreduce.tasks.pickling import Copy, dumps
+from rayreduce.tasks.sources import Source, sources_in
 
-MAX_SOURCE_BYTES = 128 * MiB
+report_code: Callable[[list[CodeType]], None] | None = None
+"""A slot sets this. Its attempts then have the process to themselves, and report what they ran."""
+_in_attempt = False
 
 
-@dataclass(frozen=True)
+@dataclass
 class Code:
-    pickled: bytes
-    sources: dict[str, tuple[str, bytes]]
-    """By module name, its path on the driver and its text."""
+    """Stored as its own pickle without `pickled`, and then `pickled`, which is read in place."""
+
+    pickled: Any
+    sources: dict[str, Source]
+    size: int = 0
+    spares: dict[str, script.Spare] | None = None
+    settings: dict[str, Any] | None = None
+    references: tuple[str, ...] = ()
+
+    def parts(self) -> tuple[bytes, bytes]:
+        return pickle.dumps(replace(self, pickled=b"")), self.pickled
+
+    @staticmethod
+    def read(stored: Any) -> "Code":
+        code: Code = pickle.loads(stored)
+        code.pickled = code.pickled or memoryview(stored)[-code.size :]
+        return code
 
 
-def capture(subject: object) -> Code:
-    pickled, roots = dumps(subject)
-    sources, size = {}, 0
-    for root in reversed(roots):
-        for name, path in _modules(root):
-            sources[name] = (str(path), path.read_bytes())
-            if (size := size + len(sources[name][1])) > MAX_SOURCE_BYTES:
-                raise RayReduceError(
-                    f"The Python modules in {root} exceed {format_size(MAX_SOURCE_BYTES)}. "
-                    "Move the job to a folder of its own, and install its libraries."
-                )
-    return Code(pickled, sources)
+def capture(subject: object, references: Collection[str], variables: Collection[str]) -> Code:
+    """Pickling fills `references`. `variables` are those that the job's `runtime_env` sets."""
+    pickled, pickler = dumps(subject)
+    spares = None
+    if pickler.unpickles and (root := import_root(main := sys.modules["__main__"])):
+        taken = [
+            name for _, name, definition in pickler.named if vars(main).get(name) is definition
+        ]
+        if spares := script.spares(taken):
+            pickler.roots.setdefault(root)
+    sources = sources_in(list(pickler.roots))
+    return Code(pickled, sources, len(pickled), spares, settings.sent(variables), tuple(references))
 
 
 @contextmanager
 def restored(code: Code) -> Iterator[Any]:
-    """A fresh copy of what was captured. Its modules can be imported until the block ends."""
-    importer = _Importer(code.sources)
-    sys.meta_path.insert(0, importer)
+    """A fresh copy of what was captured. Names lead to it until the block ends."""
+    copy = Copy()
+    importer = Importer(copy, code.sources, loads.kept_modules(code.references))
+
+    def around_load() -> Any:
+        is_ours = has_process or copy_of_this_thread() is copy
+        return loads.recorded(copy, importer) if is_ours else nullcontext()
+
+    with ExitStack() as stack:
+        if has_process := report_code is not None and not _in_attempt:  # a task may run a job
+            stack.enter_context(_whole_process(code, copy))
+        stack.enter_context(settings.for_this_thread(code.settings or {}))
+        stack.enter_context(importer.installed())
+        stack.enter_context(copy.loans)
+        stack.callback(note_copy, len(code.pickled))
+        subject = copy.load(code.pickled)
+        stack.enter_context(_as_main(code, copy) if has_process else forwarded(copy))
+        importer.loaded()
+        loads.replay(copy, code.references)
+        stack.enter_context(watching.loads.watched(around_load))
+        yield subject
+
+
+@contextmanager
+def _whole_process(code: Code, copy: Copy) -> Iterator[None]:
+    global _in_attempt
+    assert report_code
+    settings.adopt(code.settings or {})
+    for path, text, *_ in code.sources.values():  # for tracebacks on nodes that lack the file
+        linecache.cache[path] = (partial(importlib.util.decode_source, text),)
+    # What the slot has imported through sys.path must not hide the job's own.
+    names = code.sources.keys() & sys.modules.keys() - {"__main__"}
+    hidden = {name: sys.modules.pop(name) for name in names if import_root(sys.modules[name])}
+    _in_attempt = True
     try:
-        with loaded(code.pickled) as (subject, classes):
-            importer.name_classes(classes)
-            yield subject
+        yield
     finally:
-        sys.meta_path.remove(importer)
-        importer.forget()
+        _in_attempt = False
+        sys.modules.update(hidden)
+        report_code(copy.code)
 
 
-def _modules(folder: Path, package: str = "") -> Iterator[tuple[str, Path]]:
-    """The modules in `folder`, in its packages, and in plain folders that were imported from."""
-    for path in sorted(folder.iterdir()):
-        name = package + path.stem
-        if name == "rayreduce" or not path.stem.isidentifier() or not os.access(path, os.R_OK):
-            continue
-        if not package and (name in sys.stdlib_module_names or _is_installed(name)):
-            continue
-        if path.suffix == ".py" and path.is_file():
-            yield name.removesuffix(".__init__"), path
-        elif not path.suffix and path.is_dir() and not path.is_symlink():
-            imported = str(path) in getattr(sys.modules.get(name), "__path__", ())
-            if imported or (path / "__init__.py").is_file():
-                yield from _modules(path, f"{name}.")
+@contextmanager
+def _as_main(code: Code, copy: Copy) -> Iterator[None]:
+    main = copy.modules.setdefault("__main__", ModuleType("__main__"))
+    main.__spec__ = _spec_of_script(main)
+    vars(main).setdefault("__getattr__", script.Finder(copy, code.spares or {}))
+    own = sys.modules["__main__"]
+    sys.modules["__main__"] = sys.modules["__mp_main__"] = main
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = sys.modules["__mp_main__"] = own
 
 
-def _is_installed(name: str) -> bool:
-    module = sys.modules.get(name)
-    return bool(getattr(module, "__file__", None)) and not (module and import_root(module))
-
-
-class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Imports the user's modules from the job's own copy of them."""
-
-    def __init__(self, sources: dict[str, tuple[str, bytes]]) -> None:
-        self._sources = sources
-        self._packages = {name[:at] for name in sources for at, c in enumerate(name) if c == "."}
-        self._classes: dict[str, dict[str, type]] = {}
-        self._imported: list[str] = []
-        for path, text in sources.values():  # for tracebacks on nodes that lack the file
-            linecache.cache[path] = (partial(importlib.util.decode_source, text),)
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name in self._sources:
-            file = self._sources[name][0]
-            folders = [os.path.dirname(file)] if file.endswith("/__init__.py") else None
-            return importlib.util.spec_from_file_location(
-                name, file, loader=self, submodule_search_locations=folders
-            )
-        return ModuleSpec(name, self, is_package=True) if name in self._packages else None
-
-    def exec_module(self, module: ModuleType) -> None:
-        self._imported.append(name := module.__name__)
-        if name in self._sources:
-            path, text = self._sources[name]
-            exec(compile(text, path, "exec", dont_inherit=True), vars(module))
-        vars(module).update(self._classes.get(name, {}))
-
-    def name_classes(self, classes: list[type]) -> None:
-        """Put copied classes where pickle looks them up, so that their instances pickle fast."""
-        for cls in classes:
-            if cls not in native_classes and cls.__name__ == cls.__qualname__:
-                self._classes.setdefault(cls.__module__, {})[cls.__name__] = cls
-        for name in {"__main__", *self._imported} & self._classes.keys():
-            vars(sys.modules[name]).update(self._classes[name])
-
-    def forget(self) -> None:
-        for name in self._imported:
-            sys.modules.pop(name, None)
-        for name in self._classes.get("__main__", ()):
-            vars(sys.modules["__main__"]).pop(name, None)
+def _spec_of_script(main: ModuleType) -> ModuleSpec | None:
+    """A process that multiprocessing spawns imports the module of this name, or else runs the
+    script's file. That is safe only if the file is here, and has its `__main__` guard."""
+    file = vars(main).get("__file__", "")
+    if not (os.path.isfile(file) and b"__main__" in Path(file).read_bytes()):
+        return ModuleSpec("__main__", None)
+    return ModuleSpec(f"{main.__package__}.{Path(file).stem}", None) if main.__package__ else None

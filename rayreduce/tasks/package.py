@@ -5,8 +5,9 @@ import os
 import pickle
 import shutil
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from rayreduce.context import TaskContext
@@ -14,15 +15,17 @@ from rayreduce.errors import RayReduceError
 from rayreduce.formats.streams import open_raw
 from rayreduce.fs.listing import Entry, children, stat
 from rayreduce.fs.uris import is_local
-from rayreduce.sizes import GiB, format_size
+from rayreduce.sizes import GiB, KiB, format_size
 from rayreduce.spec import broadcast, layout, references
 from rayreduce.spec.program import Program
 from rayreduce.spec.snapshot import Snapshot
-from rayreduce.tasks.code import capture, restored
+from rayreduce.tasks import freeing, loads
+from rayreduce.tasks.code import Code, capture, restored
 from rayreduce.tasks.files import JobFiles
-from rayreduce.tasks.pickling import loaded
+from rayreduce.tasks.pickling import Copy
 
 MAX_FILES_BYTES = 2 * GiB
+_SMALL_BYTES = 256 * KiB
 
 
 class Packed(NamedTuple):
@@ -33,13 +36,15 @@ class Packed(NamedTuple):
 
 def pack(program: Program, *, detached: bool = False) -> Packed:
     """A detached job outlives its driver, so its package holds its broadcasts too."""
+    freeing.before_job()
     files = {
         f"{layout.FILES}{stage}/{name}": entry
         for stage, job in enumerate(program.jobs)
         for name, entry in _expand(job.files)
     }
+    variables = [name for job in program.jobs for name in _variables(job.runtime_env)]
     with references.collected() as referents:
-        code = pickle.dumps(capture(program))
+        code = capture(program, referents, variables)
     snapshots = _snapshots(referents) if detached else {}
     size = sum(entry.size for entry in files.values()) + sum(map(len, snapshots.values()))
     if size > MAX_FILES_BYTES:
@@ -49,7 +54,8 @@ def pack(program: Program, *, detached: bool = False) -> Packed:
             f"{format_size(MAX_FILES_BYTES)}. Open such data from a shared path, or join it."
         )
     with zipfile.ZipFile(package := io.BytesIO(), "w") as archive:
-        archive.writestr(layout.CODE, code)
+        with archive.open(layout.CODE, "w", force_zip64=True) as member:
+            member.writelines(code.parts())
         archive.writestr(layout.BARE, pickle.dumps(Program(program.id, (), (), program.output)))
         if names := broadcast.held():
             archive.writestr(layout.HELD, " ".join(names))
@@ -58,6 +64,11 @@ def pack(program: Program, *, detached: bool = False) -> Packed:
         for name, data in snapshots.items():
             archive.writestr(layout.SNAPSHOTS + name, memoryview(data))
     return Packed(package.getvalue(), {} if detached else referents)
+
+
+def _variables(runtime_env: Any) -> list[str]:
+    variables = (runtime_env or {}).get("env_vars")
+    return list(variables) if isinstance(variables, Mapping) else []
 
 
 def _snapshots(referents: dict[str, Any]) -> dict[str, Any]:
@@ -97,21 +108,38 @@ def bare_program(package: bytes) -> Program:
 
 def classes_of(package: bytes) -> tuple[type, ...]:
     """The user's classes that travelled with a job."""
-    with loaded(_code(package).pickled) as (_, classes):
-        return tuple(classes)
+    copy, pickled = Copy(), _code(package).pickled
+    with copy.loans:
+        copy.load(pickled)
+    freeing.note_copy(len(pickled))
+    return tuple(copy.classes)
 
 
-def _code(package: bytes) -> Any:
-    return pickle.loads(layout.read(package, layout.CODE))
+def _code(package: bytes) -> Code:
+    return Code.read(layout.read(package, layout.CODE))
+
+
+def _contents(package: bytes) -> tuple[Code, list[str]]:
+    """The code, and the broadcasts that the driver holds."""
+    return _code(package), bytes(layout.read(package, layout.HELD)).decode().split()
+
+
+# Reading a zip file is a fair part of a tiny attempt.
+_contents_of_small = lru_cache(1)(_contents)
+_folder_of_small = lru_cache(1)(layout.folder_of)
 
 
 @contextmanager
 def opened(package: bytes, stage: int, context: TaskContext) -> Iterator[Program]:
     """The setting of one attempt: a fresh copy of the program, its modules and its files."""
-    broadcast.unload_others(bytes(layout.read(package, layout.HELD)).decode().split())
-    with context.active(), restored(_code(package)) as program:
+    folder = _folder_of_small(package) if len(package) < _SMALL_BYTES else layout.folder_of(package)
+    is_small = len(package) < _SMALL_BYTES and not folder
+    code, held = _contents_of_small(package) if is_small else _contents(package)
+    loads.forget_others(broadcast.held().union(held))
+    broadcast.unload_others(held)
+    with context.active(), restored(code) as program:
         job = program.jobs[stage]
-        with closing(JobFiles(layout.folder_of(package) or "", stage, job.files)) as files:
+        with closing(JobFiles(folder or "", stage, job.files)) as files:
             context.files, context.memory = files, job.memory
             context.tick()
             yield program

@@ -5,17 +5,16 @@ places where its copy would differ: file names, module globals, `functools` and 
 """
 
 import importlib
+import importlib.util
 import io
 import marshal
-import os
 import pickle
-import site
+import random
 import sys
-import sysconfig
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache, cached_property, lru_cache, partial, singledispatch
 from pathlib import Path
@@ -26,19 +25,49 @@ from weakref import WeakSet
 import cloudpickle
 
 from rayreduce.errors import RayReduceError, brief
-from rayreduce.spec.references import is_object_ref, reduce_object_ref
+from rayreduce.formats.record_file import RecordInput
+from rayreduce.spec import references
+from rayreduce.tasks import bytecode
+from rayreduce.tasks.ownership import import_root, root_of_name
 
 _IDENTITY = ("__name__", "__package__", "__path__", "__file__")
 _NOT_COPIED = ("__builtins__", "__loader__", "__spec__")
+_UNPICKLING = ("load", "pickle", "shelve", "__main__")
 _CACHED_FUNCTION = type(cache(print))
+DEFINITION = FunctionType | type | _CACHED_FUNCTION
+"""What pickle refers to by its module and name."""
 
 _lock = threading.RLock()  # cloudpickle's choice of modules is global, and so are classes
-native_classes: WeakSet[type] = WeakSet()
+_native_classes: WeakSet[type] = WeakSet()
 """Classes that this process has pickled by value. Unpickling finds these very ones again."""
 
 
-def dumps(subject: object) -> tuple[bytes, list[Path]]:
-    """The pickle, and the folders that the user's code in it was imported from."""
+class Copy:
+    """The user's code, as one attempt has it."""
+
+    def __init__(self) -> None:
+        self.modules: dict[str, ModuleType] = {}
+        """Each has the globals that the job's functions use."""
+        self.whole: set[str] = set()
+        """The modules that have all their globals."""
+        self.classes: list[type] = []
+        self.code: list[CodeType] = []
+        self.loans = ExitStack()
+        """Until it is closed, the classes have their pickled state."""
+
+    def load(self, pickled: Any) -> Any:
+        token = _loading.set(self)
+        try:
+            return pickle.loads(pickled)
+        finally:
+            _loading.reset(token)
+
+
+_loading: ContextVar[Copy] = ContextVar("copy")
+
+
+def dumps(subject: object) -> tuple[bytes, "Pickler"]:
+    """The pickle, and the pickler, which knows what went into it."""
     with _lock:
         try:
             return _dumps(subject, by_value=True)
@@ -46,86 +75,115 @@ def dumps(subject: object) -> tuple[bytes, list[Path]]:
             return _dumps(subject, by_value=False)
 
 
-@contextmanager
-def loaded(pickled: bytes) -> Iterator[tuple[Any, list[type]]]:
-    """The subject and its classes, which have their pickled state until the block ends."""
-    with ExitStack() as loans:
-        _loans.set(loans)
-        stream = pickle.Unpickler(io.BytesIO(pickled))
-        yield stream.load(), stream.load()
-
-
-def _dumps(subject: object, *, by_value: bool) -> tuple[bytes, list[Path]]:
-    pickler = _Pickler(file := io.BytesIO(), by_value)
+def _dumps(subject: object, *, by_value: bool) -> tuple[bytes, "Pickler"]:
+    pickler = Pickler(file := io.BytesIO(), by_value)
     try:
-        pickler.dump(subject)
-        pickler.dump(list(pickler.classes))
+        pickler.dump(Call(_first, subject, _Rest(pickler)))
     except Exception as error:
         raise RayReduceError(
             f"The job will not pickle: {error} (near {brief(pickler.latest)}). Its code travels to "
             "other processes, so make locks, connections and open files in a setup() method."
         ) from None
     finally:
-        for module in pickler.registered:
-            cloudpickle.unregister_pickle_by_value(module)
-    return file.getvalue(), list(pickler.roots)
+        pickler.clear_memo()  # it holds the pickler, in a cycle that the collector cannot see
+    return file.getvalue(), pickler
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Notes which folders the code comes from, and which classes travel by value."""
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Without `by_value`, it takes only the script by value, and other modules by name."""
 
-    def __init__(self, file: io.BytesIO, by_value: bool) -> None:
+    def __init__(self, file: Any, by_value: bool) -> None:
         super().__init__(file)
-        self._by_value = by_value
-        self.registered: list[ModuleType] = []
+        self.by_value = by_value
         self.roots: dict[Path, None] = {}
-        self.classes: list[type] = []
+        """The folders that the code comes from."""
+        self.whole: set[str] = set()
+        self.named: list[tuple[Any, str, Any]] = []
+        """Top-level functions and classes, each after its module and its name there."""
+        self.imports: set[str] = set()
+        """What the functions import when they are called."""
+        self.unpickles = False
+        """Whether the job looks as if it may read a pickle."""
         self.latest = ""
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, CodeType):  # cloudpickle would drop its file name from tracebacks
-            return marshal.loads, (marshal.dumps(obj),)
-        if is_object_ref(obj):
-            return reduce_object_ref(obj)
+            self.unpickles |= bytecode.mentions(obj, _UNPICKLING)
+            return _code, (marshal.dumps(obj),)
+        if references.is_object_ref(obj):
+            return references.reduce_object_ref(obj)
+        if obj is random._inst:  # or `from random import random` would repeat itself in each task
+            return getattr, (random, "_inst")
         if isinstance(obj, cached_property):  # it holds a lock
             return cached_property, (obj.func,), {"attrname": vars(obj)["attrname"]}
-        if isinstance(obj, FunctionType | type | ModuleType | _CACHED_FUNCTION):
-            module = obj if isinstance(obj, ModuleType) else sys.modules.get(obj.__module__)
-            if module and (reduced := self._reduce_users(obj, module)):
-                return reduced
+        if not isinstance(obj, DEFINITION | ModuleType):
+            return super().reducer_override(obj)
+        self.unpickles |= obj is RecordInput
+        module = obj if isinstance(obj, ModuleType) else sys.modules.get(obj.__module__)
+        if module and self._takes_by_value(module):
+            self.latest = getattr(obj, "__qualname__", module.__name__)
+            return self._reduce_users(obj, module)
         if isinstance(obj, ModuleType) and type(obj) is not ModuleType:  # a lazy package
             return importlib.import_module, (obj.__name__,)
-        reduced = super().reducer_override(obj)
-        if isinstance(obj, type) and isinstance(reduced, tuple) and len(reduced) == 6:
-            native_classes.add(obj)
-            self.classes.append(obj)
-            return (*reduced[:5], partial(_fill_class, reduced[5]))
-        return reduced
+        return self._reduce_definition(obj)
 
-    def _reduce_users(self, obj: Any, module: ModuleType) -> tuple[Any, ...] | None:
+    def _takes_by_value(self, module: ModuleType) -> bool:
         if not (root := import_root(module)):
-            return None
-        self.latest = getattr(obj, "__qualname__", obj.__name__)
+            return False
         self.roots[root] = None
-        if not self._by_value and module.__name__ != "__main__":
-            return None
-        taken = module.__name__ in cloudpickle.list_registry_pickle_by_value()
-        if not taken and module.__name__ in sys.modules:
-            cloudpickle.register_pickle_by_value(module)
-            self.registered.append(module)
+        if not self.by_value and module.__name__ != "__main__":
+            return False
         # Left to itself, cloudpickle gives a module's copy and its functions two sets of globals.
-        namespace = self.globals_ref.setdefault(id(vars(module)), _Namespace(module))
-        if obj is module:
+        self.globals_ref.setdefault(id(vars(module)), _Namespace(module))
+        return True
+
+    def _reduce_users(self, obj: Any, module: ModuleType) -> Any:
+        copy = getattr(self.globals_ref[id(vars(module))], "module", None)
+        if isinstance(obj, ModuleType):
+            self.whole.add(obj.__name__)
             state = {name: value for name, value in vars(obj).items() if name not in _NOT_COPIED}
-            return _same, (namespace.module,), state
+            return _whole, (copy,), state
+        if copy and vars(module).get(name := getattr(obj, "__name__", "")) is obj:
+            self.named.append((copy, name, obj))
         if isinstance(obj, _CACHED_FUNCTION):
             return _cached, (obj.__wrapped__, obj.cache_parameters())
         if isinstance(obj, FunctionType) and {"registry", "dispatch"} <= vars(obj).keys():
             return _dispatching, (dict(vars(obj)["registry"]),)
-        return None
+        with _by_value(module):
+            return self._reduce_definition(obj)
+
+    def _reduce_definition(self, obj: Any) -> Any:
+        is_function = isinstance(obj, FunctionType)
+        if is_function and (home := sys.modules.get(obj.__globals__.get("__name__"))):
+            self._takes_by_value(home)  # a decorator's wrapper has the globals of another module
+        reduced = super().reducer_override(obj)
+        if not isinstance(reduced, tuple) or len(reduced) != 6:  # it goes by name
+            return reduced
+        if is_function:
+            for name in bytecode.imports(obj.__code__):
+                with suppress(ImportError):
+                    package = obj.__globals__.get("__package__")
+                    self.imports.add(importlib.util.resolve_name(name, package))
+            return reduced
+        _native_classes.add(obj)
+        return (*reduced[:5], partial(_fill_class, reduced[5]))
 
 
-class _Call:
+@contextmanager
+def _by_value(module: ModuleType) -> Iterator[None]:
+    with _lock:
+        name = module.__name__
+        is_new = name in sys.modules and name not in cloudpickle.list_registry_pickle_by_value()
+        if is_new:
+            cloudpickle.register_pickle_by_value(module)
+        try:
+            yield
+        finally:
+            if is_new:
+                cloudpickle.unregister_pickle_by_value(module)
+
+
+class Call:
     """Unpickles as the result of a call, which is made once however often it is referred to."""
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
@@ -135,22 +193,74 @@ class _Call:
         return self._reduced
 
 
-class _Namespace(_Call):
-    """Unpickles as the globals of a new module."""
+class _Rest:
+    """Follows the subject in its pickle, with what pickling the subject has shown to be needed:
+    the modules that its functions import, and then the names of its functions and classes."""
+
+    def __init__(self, pickler: Pickler) -> None:
+        self._pickler = pickler
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        pickler, modules = self._pickler, []
+        while pickler.imports:
+            module = sys.modules.get(name := pickler.imports.pop())
+            if root := (module and import_root(module)) or root_of_name(name):
+                pickler.roots[root] = None
+                is_wanted = pickler.by_value and name not in {"__main__", *pickler.whole}
+                if is_wanted and module and import_root(module) and _pickles(module):
+                    modules.append(module)
+        return (_first, (modules, _Rest(pickler))) if modules else (_name, (pickler.named[:],))
+
+
+class _Sink:
+    def write(self, data: Any) -> None:
+        pass
+
+
+def _pickles(module: ModuleType) -> bool:
+    try:
+        with references.collected():
+            Pickler(_Sink(), by_value=True).dump(module)
+    except Exception:
+        return False
+    return True
+
+
+class _Namespace(Call):
+    """Unpickles as the globals of the module's copy."""
 
     def __init__(self, original: ModuleType) -> None:
         identity = {name: vars(original)[name] for name in _IDENTITY if name in vars(original)}
-        self.module = _Call(_new_module, identity)
+        self.module = Call(_new_module, identity)
         super().__init__(vars, self.module)
 
 
-def _same(module: ModuleType) -> ModuleType:
-    return module
+def _first(subject: Any, _: object) -> Any:
+    return subject
+
+
+def _name(named: list[tuple[ModuleType, str, Any]]) -> None:
+    for module, name, definition in named:
+        vars(module)[name] = definition
+
+
+def _code(marshalled: bytes) -> CodeType:
+    code: CodeType = marshal.loads(marshalled)
+    _loading.get().code.append(code)
+    return code
 
 
 def _new_module(identity: dict[str, Any]) -> ModuleType:
     vars(module := ModuleType(identity["__name__"])).update(identity)
+    return _loading.get().modules.setdefault(module.__name__, module)
+
+
+def _whole(module: ModuleType) -> ModuleType:
+    _loading.get().whole.add(module.__name__)
     return module
+
+
+_same = _whole  # its name in the first release's packages, which a journal may hold
 
 
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
@@ -164,19 +274,23 @@ def _dispatching(registry: dict[type, Callable[..., Any]]) -> Any:
     return function
 
 
-_loans: ContextVar[ExitStack] = ContextVar("loans")
 _own_states: dict[type, dict[str, Any]] = {}
 _borrowers: Counter[type] = Counter()
 
 
 def _fill_class(fill: Callable[[type, Any], None], cls: type, state: Any) -> None:
-    """Inline, `cls` is the user's own class. An attempt borrows it, and gives it back as it was."""
+    """Inline, `cls` is the user's own class. An attempt borrows it, and gives it back as it was.
+    In a slot it may be an earlier attempt's, whose instances a broadcast has kept."""
+    copy = _loading.get()
     with _lock:
-        if cls in native_classes:
+        if cls in _native_classes:
             _own_states.setdefault(cls, dict(vars(cls)))
             _borrowers[cls] += 1
-            _loans.get().callback(_give_back, cls)
+            copy.loans.callback(_give_back, cls)
         fill(cls, state)
+        if cls not in _native_classes:
+            copy.loans.callback(_remove_others, cls, set(vars(cls)))
+    copy.classes.append(cls)
 
 
 def _give_back(cls: type) -> None:
@@ -185,28 +299,12 @@ def _give_back(cls: type) -> None:
         if not _borrowers[cls]:
             del _borrowers[cls]
             own = _own_states.pop(cls)
-            for name in vars(cls).keys() - own.keys():
-                delattr(cls, name)
+            _remove_others(cls, set(own))
             for name, value in own.items():
                 if vars(cls).get(name) is not value:
                     setattr(cls, name, value)
 
 
-def import_root(module: ModuleType) -> Path | None:
-    """The folder from which one of the user's modules was imported. None if it is installed."""
-    file = getattr(module, "__file__", None)
-    if module.__name__ == "__main__" and not (file and os.path.isfile(file)):
-        return Path.cwd()  # a notebook, or a prompt
-    if not file or not file.endswith(".py") or module.__name__.partition(".")[0] == "rayreduce":
-        return None
-    return _root_of(file, module.__spec__.name if module.__spec__ else module.__name__)
-
-
-@cache
-def _root_of(file: str, name: str) -> Path | None:
-    path = Path(file).absolute()
-    depth = name.count(".") + (path.stem == "__init__")
-    root = path.parents[min(depth, len(path.parents) - 1)]
-    libraries = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
-    installed = any(map(path.is_relative_to, libraries)) or any(root.glob("*.dist-info"))
-    return None if installed else root
+def _remove_others(cls: type, names: set[str]) -> None:
+    for name in vars(cls).keys() - names:
+        delattr(cls, name)

@@ -2,11 +2,14 @@
 
 import functools
 import importlib
+import random
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from gates import Gate
 from helpers import write
 
 import rayreduce as rr
@@ -185,3 +188,138 @@ def test_a_script_with_its_own_classes_and_a_sibling(tmp_path):
     write(tmp_path / "in", "a\n")
     done = subprocess.run([sys.executable, script], cwd=tmp_path, stdout=subprocess.PIPE)
     assert done.stdout == b"both ran\n"
+
+
+def test_a_module_imported_in_a_task_is_as_it_stands_and_is_the_tasks_own(project, run):
+    project("my_rates.py", "class Limits: top = 1\nRATE, SEEN = 1, []\ndef rate(): return RATE")
+    project("my_locked.py", "import threading\nLOCK, RATE = threading.Lock(), 1")
+    project("my_deep.py", "RATE = 1")
+    project("my_unimported.py", "from my_deep import RATE")
+    rates, locked, deep = map(importlib.import_module, ("my_rates", "my_locked", "my_deep"))
+    rates.RATE, rates.Limits.top, locked.RATE, deep.RATE = 2, 3, 4, 5
+
+    def mapper(_, line):
+        import my_locked
+        import my_rates
+        from my_unimported import RATE
+
+        yield my_rates.rate(), (my_rates.Limits.top, my_locked.RATE, RATE)
+        my_rates.RATE = 6
+        my_rates.SEEN.append(line)
+        yield importlib.import_module("my_rates").rate(), len(my_rates.SEEN)
+
+    assert run(mapper) == [("2", "3\t4\t5"), ("6", "1")]
+    assert (rates.RATE, rates.SEEN, type(rates)) == (2, [], type(sys))
+
+
+def test_a_flag_does_not_travel_without_the_state_that_it_describes(project, run):
+    project(
+        "my_service.py",
+        """
+        import threading
+        connected, connection = False, None
+        def connect():
+            global connected, connection
+            if not connected:
+                connected, connection = True, threading.Lock()
+            return connection
+    """,
+    )
+    importlib.import_module("my_service").connect()
+
+    def mapper(_, line):
+        import my_service
+
+        yield line, my_service.connect().locked()
+
+    assert run(mapper) == [("line", "False")]
+
+
+def test_inline_the_drivers_other_threads_keep_their_own_modules(project, tmp_path):
+    project("my_state.py", "VALUE = 'driver'")
+    state, gate = importlib.import_module("my_state"), Gate(tmp_path / "gate")
+
+    def mapper(_, line):
+        import my_state
+
+        my_state.VALUE = "task"
+        gate.wait()
+        with ThreadPoolExecutor(1) as threads:
+            yield line, threads.submit(lambda: my_state.VALUE).result()
+
+    source = write(tmp_path / "in", "line\n")
+    handle = rr.Job(mapper).submit(source, tmp_path / "out", runner="inline")
+    gate.arrivals()
+    seen, state.VALUE = state.VALUE, "driver, later"
+    gate.open()
+    assert list(handle.result().records()) == [("line", "task")]
+    assert (seen, state.VALUE) == ("driver", "driver, later")
+
+
+def test_a_process_pool_runs_the_tasks_copy_of_a_function(project, run):
+    project(
+        "my_pooled.py",
+        """
+        import concurrent.futures, dataclasses, multiprocessing
+        FACTOR = 1
+        @dataclasses.dataclass
+        class Box:
+            value: int
+        def mapper(_, line):
+            global FACTOR
+            FACTOR += 1
+            context = multiprocessing.get_context("fork")
+            with context.Pool(1) as pool:
+                yield "pool", pool.map(plain, [Box(2)]) == [Box(6)]
+            with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
+                yield "executor", pool.submit(plain, Box(3)).result().value
+        def plain(box):
+            return Box(box.value * FACTOR)
+    """,
+    )
+    pooled = importlib.import_module("my_pooled")
+    pooled.FACTOR = 2
+    assert run(pooled.mapper) == [("executor", "9"), ("pool", "True")]
+
+
+def test_a_borrowed_random_function_does_not_repeat_itself(run):
+    draw = random.random
+    with ThreadPoolExecutor(1) as thread:
+        first, second = (thread.submit(run, lambda *_: [(draw(), 0)]).result() for _ in "12")
+    assert first != second
+
+
+@pytest.mark.long
+def test_a_scripts_names_can_be_pickled_and_unpickled_in_a_task(tmp_path):
+    script = """
+        import multiprocessing, pickle, threading, rayreduce as rr
+        WEIGHT, LOCK = 3, threading.Lock()
+        class Base:
+            def score(self): return helper(self)
+        class Model(Base):
+            pass
+        def helper(model): return WEIGHT * isinstance(model, Model)
+        def locked(): return LOCK
+        def double(number): return 2 * number
+        def mapper(_, line):
+            with open("model", "rb") as file:
+                model = pickle.load(file)
+            yield "saved", pickle.loads(pickle.dumps(model)).score()
+            for method in ("fork", "spawn"):
+                with multiprocessing.get_context(method).Pool(1) as pool:
+                    yield method, pool.apply(double, [4])
+        if __name__ == "__main__":
+            WEIGHT = 5
+            with open("model", "wb") as file:
+                pickle.dump(Model(), file)
+            for runner in ("ray", "inline"):
+                result = rr.Job(mapper, max_attempts=1).run("in", runner, runner=runner)
+                assert dict(result.records()) == {"saved": "5", "fork": "8", "spawn": "8"}
+                kept = rr.Job(lambda *_: [(0, helper)], output_format=rr.RecordOutput())
+                result = kept.run("in", runner + "2", runner=runner)
+                result = rr.Job(lambda _, f: [(f(0), 0)]).run(result, runner + "3", runner=runner)
+                assert list(result.records()) == [("0", "0")]
+    """
+    write(tmp_path / "in", "a\n")
+    path = write(tmp_path / "main.py", textwrap.dedent(script))
+    subprocess.run([sys.executable, path], cwd=tmp_path, check=True)

@@ -35,6 +35,10 @@ class _Tee:
         self.stream.flush()
         self._errors.flush()
 
+    def close(self) -> None:
+        if not _listener.get():  # the stream is the driver's, and no task's to close
+            self.stream.close()
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self.stream, name)
 

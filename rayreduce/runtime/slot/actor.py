@@ -5,8 +5,9 @@ import logging
 import os
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing
+import time
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -14,10 +15,11 @@ import ray
 
 from rayreduce import ray_internals
 from rayreduce.context import TaskContext
+from rayreduce.runtime.memory import private_memory
 from rayreduce.runtime.messages import Assignment, JobSetup, Outcome, Peer
 from rayreduce.runtime.slot.capture import Capture, slot_folder
 from rayreduce.runtime.slot.fetch import Fetcher
-from rayreduce.runtime.slot.heartbeat import Heartbeat, ProgressReporter, kill_children
+from rayreduce.runtime.slot.heartbeat import Heartbeat, ProgressReporter, die, kill_children
 from rayreduce.runtime.slot.supplies import supply
 from rayreduce.scheduler import events
 from rayreduce.scheduler.status import AttemptId
@@ -41,15 +43,16 @@ class _KnownJob:
 
 
 class Slot:
-    def __init__(self, name: str, tasktracker: Any, local: bool) -> None:
+    def __init__(self, name: str, tasktracker: Any, local: bool, cores: int = 1) -> None:
         # The trackers import this module too, and have no use for the tasks or for Arrow.
         import pyarrow
 
         import rayreduce.runtime.attempt  # noqa: F401
+        from rayreduce.runtime.slot.process import SlotProcess
+        from rayreduce.tasks import freeing
 
-        gc.freeze()
         gc.set_threshold(50_000)  # by default, each batch of tuples or dicts is swept many times
-        pyarrow.set_cpu_count(1)  # the node's other cores have slots of their own
+        pyarrow.set_cpu_count(cores)  # the node's other cores have slots of their own
         for folder in () if local else ray_internals.borrowed_import_paths():
             sys.path.remove(folder)
         os.environ["TMPDIR"] = tempfile.tempdir = slot_folder(name)
@@ -58,10 +61,26 @@ class Slot:
         self._tasktracker = tasktracker
         self._heartbeat = Heartbeat(tasktracker, Capture(name))
         self._jobs: dict[str, _KnownJob] = {}
+        self._process = SlotProcess()
+        gc.freeze()
+        freeing.after_attempt(0, private_memory)  # to measure growth from here
 
     def stream(self, assignment: Assignment) -> Iterator[Any]:
         """Run an attempt. Yield each segment's data, which becomes the TaskTracker's object, and
         then the Outcome."""
+        from rayreduce.tasks import freeing
+
+        if not self._process.give_to(assignment.launch.attempt.job):
+            die()  # before the attempt begins, so the TaskTracker takes it to another slot
+        began = time.monotonic()
+        outcome = yield from self._attempt(assignment)
+        if isinstance(outcome.ending, events.AttemptSucceeded):
+            freeing.after_attempt(time.monotonic() - began, private_memory)
+        else:
+            freeing.collect()  # its traceback may be in a cycle, and keep the job's segments
+        yield outcome
+
+    def _attempt(self, assignment: Assignment) -> Generator[Any, None, Outcome]:
         from rayreduce.runtime.attempt import context_of, perform
 
         job = self._learn(assignment)
@@ -76,12 +95,10 @@ class Slot:
         ending: events.AttemptEnded
         self._heartbeat.begin(progress)
         try:
-            with ExitStack() as stack:
-                if job.setup.environment:
-                    stack.enter_context(job.setup.environment.entered())
-                options = {"profile": job.setup.profile, "compress": assignment.compress}
-                work = perform(launch, job.setup.package, fetcher, ctx, **options)
-                stack.enter_context(closing(work))
+            if job.setup.environment:
+                job.setup.environment.enter()
+            options = {"profile": job.setup.profile, "compress": assignment.compress}
+            with closing(perform(launch, job.setup.package, fetcher, ctx, **options)) as work:
                 while True:
                     segment = next(work)
                     segments.append(segment._replace(data=None))
@@ -93,13 +110,11 @@ class Slot:
         except GeneratorExit:  # Ray could not store a segment, and tells the TaskTracker why
             raise
         except BaseException as error:
-            kill_children()
+            kill_children(self._process.children_of_loads())
             ending = events.AttemptFailed(attempt, _describe(error), progress.peak_memory())
         finally:
             printed = self._heartbeat.end(progress)
-        if isinstance(ending, events.AttemptFailed):
-            gc.collect()  # its traceback may be in a cycle, and keep the job's segments
-        yield Outcome(fetcher.failure or ending, segments, printed)
+        return Outcome(fetcher.failure or ending, segments, printed)
 
     def run(self, assignment: Assignment) -> Outcome:
         """Run an attempt that makes no segments."""
@@ -119,7 +134,10 @@ class Slot:
         yield segments
 
     def forget(self, job: str) -> None:
+        """The process is put back now, while no job waits for it."""
         self._jobs.pop(job, None)
+        if self._process.job == job and not self._process.put_back():
+            die()
 
     def _learn(self, assignment: Assignment) -> _KnownJob:
         name = assignment.launch.attempt.job

@@ -10,7 +10,6 @@ import os
 import secrets
 import shutil
 import struct
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -50,14 +49,17 @@ class Capture:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._serial = 0
         self._rewind()
-        appender = os.open(_path(slot), os.O_WRONLY | os.O_APPEND)
-        for stream in (sys.stdout, sys.stderr):
-            os.dup2(appender, stream.fileno())
-        os.close(appender)
+        self._appender = os.open(_path(slot), os.O_WRONLY | os.O_APPEND)
+        self._redirect()
 
     def begin_attempt(self) -> None:
         self._serial += 1
         self._rewind()
+        self._redirect()  # an earlier attempt may have pointed them elsewhere
+
+    def _redirect(self) -> None:
+        for descriptor in (1, 2):
+            os.dup2(self._appender, descriptor)
 
     def read(self) -> str:
         """What is new since the last call, less its middle if it is a flood."""

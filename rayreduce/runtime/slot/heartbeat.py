@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 from typing import Any
@@ -71,6 +71,7 @@ class Heartbeat:
         """Return what the attempt printed after its last beat."""
         with self._lock:
             progress.over.set()
+            progress.ctx = TaskContext()  # the thread may hold `progress` for a while yet
             return self._capture.read()
 
     def _run(self) -> None:
@@ -78,7 +79,7 @@ class Heartbeat:
             while True:
                 self._follow(self._attempts.get())
         finally:  # the TaskTracker is gone, and with it all use for this slot
-            _die()
+            die()
 
     def _follow(self, progress: ProgressReporter) -> None:
         if not progress.over.is_set():
@@ -95,15 +96,15 @@ class Heartbeat:
         progress.over.wait(GRACE)
         with self._lock:
             if not progress.over.is_set():
-                _die()
+                die()
 
 
-def kill_children() -> None:
-    for child in psutil.Process().children(recursive=True):
+def kill_children(spared: Collection[psutil.Process] = ()) -> None:
+    for child in set(psutil.Process().children(recursive=True)).difference(spared):
         with suppress(psutil.Error):
             child.kill()
 
 
-def _die() -> None:
+def die() -> None:
     kill_children()
     os._exit(1)

@@ -1,0 +1,57 @@
+"""Gives a driver its process back, as it was before an inline job.
+
+Settings belong to the whole process. If another thread may have changed one meanwhile, to put it
+back would undo that thread's work, so this is done only when the job had the process to itself.
+"""
+
+import random
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from rayreduce.runtime.baseline import Baseline, reseed
+from rayreduce.tasks import watching
+from rayreduce.tasks.importer import is_users_module
+from rayreduce.tasks.ownership import runs_users_code
+
+_OUR_POOLS = ("fetch_", "write_", "merge_")
+_JOB_THREADS = "job-"
+
+
+@contextmanager
+def borrowed() -> Iterator[None]:
+    others = set(threading.enumerate()) - {threading.current_thread()}
+    if threading.current_thread() is not threading.main_thread() or _may_interfere(others):
+        yield
+        return
+    baseline = Baseline()
+    generators = [(random.setstate, random.getstate())]
+    if numpy_random := sys.modules.get("numpy.random"):
+        generators.append((numpy_random.set_state, numpy_random.get_state(legacy=False)))
+    reseed()  # as in a slot. Otherwise each job would draw the same numbers.
+    with ExitStack() as stack:
+        stack.enter_context(watching.loads.watched(baseline.keeping))
+        stack.enter_context(
+            watching.imports.watched(
+                lambda name: None if is_users_module(name) else baseline.keeping
+            )
+        )
+        try:
+            yield
+        finally:
+            if not _may_interfere(others):
+                baseline.put_back()
+                for restore, state in generators:
+                    restore(state)
+
+
+def _may_interfere(threads: set[threading.Thread]) -> bool:
+    """Libraries' daemon threads, such as a notebook's, do not count."""
+    frames = sys._current_frames()
+    return any(
+        not (thread.daemon or thread.name.startswith(_OUR_POOLS))
+        or thread.name.startswith(_JOB_THREADS)
+        or runs_users_code(frames.get(thread.ident or 0))
+        for thread in threads
+    )

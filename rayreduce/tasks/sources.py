@@ -1,0 +1,116 @@
+"""The user's modules as source, for what a task imports and the job's pickle lacks."""
+
+import os
+import pickle
+import sys
+from collections.abc import Iterator, Sequence
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from functools import lru_cache
+from pathlib import Path, PosixPath
+from types import CodeType, ModuleType, NoneType
+from typing import Any, NamedTuple
+
+from rayreduce.errors import RayReduceError
+from rayreduce.sizes import KiB, MiB, format_size
+from rayreduce.tasks import bytecode
+from rayreduce.tasks.ownership import import_root
+
+MAX_SOURCE_BYTES = 128 * MiB
+MAX_PLAIN_ITEMS = 1000
+_MAX_PLAIN_TEXT = 64 * KiB
+_SCALARS = {NoneType, bool, int, float, Decimal, date, datetime, time, timedelta, PosixPath}
+_STATELESS = {"__future__", "logging", "re", "typing"}  # the modules of such objects' classes
+
+
+class Source(NamedTuple):
+    path: str
+    """On the driver."""
+    text: bytes
+    values: bytes = b""
+    """If the driver has imported it: its plain globals, pickled, and whether it has no others."""
+
+    def run(self, module: ModuleType) -> CodeType:
+        """Import it, and give it the driver's values."""
+        exec(code := _compiled(self.path, self.text), namespace := vars(module))
+        values, are_all = pickle.loads(self.values) if self.values else ({}, True)
+        for name, value in values.items():
+            own = namespace.get(name, module)
+            if type(own) is type(value) and _is_plain(own) and own == value:
+                continue
+            # What the module's own functions change may describe state that stayed behind.
+            is_state = isinstance(value, list | dict | set)
+            if are_all or not (is_state or name in bytecode.rebound_globals(code)):
+                namespace[name] = value
+        return code
+
+
+def sources_in(roots: Sequence[Path]) -> dict[str, Source]:
+    """By module name."""
+    sources, size = {}, 0
+    for root in reversed(roots):
+        for name, path in _modules(root):
+            sources[name] = Source(str(path), path.read_bytes(), _values(name, path))
+            if (size := size + len(sources[name].text)) > MAX_SOURCE_BYTES:
+                raise RayReduceError(
+                    f"The Python modules in {root} exceed {format_size(MAX_SOURCE_BYTES)}. "
+                    "Move the job to a folder of its own, and install its libraries."
+                )
+    return sources
+
+
+def _modules(folder: Path, package: str = "") -> Iterator[tuple[str, Path]]:
+    """The modules in `folder`, in its packages, and in plain folders that were imported from."""
+    for path in sorted(folder.iterdir()):
+        name = package + path.stem
+        if name == "rayreduce" or not path.stem.isidentifier() or not os.access(path, os.R_OK):
+            continue
+        if not package and (name in sys.stdlib_module_names or _is_installed(name)):
+            continue
+        if path.suffix == ".py" and path.is_file():
+            yield name.removesuffix(".__init__"), path
+        elif not path.suffix and path.is_dir() and not path.is_symlink():
+            imported = str(path) in getattr(sys.modules.get(name), "__path__", ())
+            if imported or (path / "__init__.py").is_file():
+                yield from _modules(path, f"{name}.")
+
+
+def _is_installed(name: str) -> bool:
+    module = sys.modules.get(name)
+    return bool(getattr(module, "__file__", None)) and not (module and import_root(module))
+
+
+def _values(name: str, path: Path) -> bytes:
+    namespace = getattr(sys.modules.get(name), "__dict__", {})
+    if os.path.abspath(namespace.get("__file__") or "") != str(path):
+        return b""
+    values, are_all = {}, True
+    for key, value in list(namespace.items()):
+        if key.startswith("__") or callable(value) or issubclass(type(value), ModuleType):
+            continue
+        if _is_plain(value):
+            values[key] = value
+        elif type(value).__module__ not in _STATELESS:
+            are_all = False
+    return pickle.dumps((values, are_all))
+
+
+def _is_plain(value: object) -> bool:
+    """Whether it is a number, text, date or path, or a small collection of those."""
+    items: list[Any] = [value]
+    for item in items:
+        if (kind := type(item)) in (list, tuple, set, frozenset, dict):
+            if len(items) + len(item) > MAX_PLAIN_ITEMS:
+                return False
+            items += [*item, *item.values()] if kind is dict else item
+        elif kind in (str, bytes):
+            if len(item) > _MAX_PLAIN_TEXT:
+                return False
+        elif kind not in _SCALARS or getattr(item, "tzinfo", None):
+            return False
+    return True
+
+
+@lru_cache(256)
+def _compiled(path: str, text: bytes) -> CodeType:
+    return compile(text, path, "exec", dont_inherit=True)
