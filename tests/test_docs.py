@@ -31,7 +31,14 @@ def run(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/quick-start.md", "docs/writing-jobs.md", "docs/monitoring.md"]
+    "page",
+    [
+        "README.md",
+        "docs/quick-start.md",
+        "docs/writing-jobs.md",
+        "docs/monitoring.md",
+        "docs/tasks.md",
+    ],
 )
 def test_a_pages_python_runs_from_top_to_bottom(page, run, tmp_path):
     assert samples(page, "python")

@@ -24,7 +24,7 @@ _loaded: dict[str, Any] = {}
 """What each `load` has given in this process."""
 
 around_load: Callable[[], AbstractContextManager[object]] = nullcontext
-"""A slot sets this, so that it keeps what a `load` does to its process."""
+"""Set while tasks run, so that what a `load` does to its process is kept with its value."""
 
 
 class Broadcast(Generic[T]):
@@ -104,6 +104,11 @@ def broadcast(value: Any = _UNSET, *, load: Callable[[], Any] | None = None) -> 
 
 def held() -> frozenset[str]:
     return frozenset(_held)
+
+
+def loaded() -> frozenset[str]:
+    """The names of those whose `load` has run in this process, and whose value it keeps."""
+    return frozenset(_loaded)
 
 
 def unload_others(names: Collection[str]) -> None:

@@ -13,6 +13,7 @@ from rayreduce.context import TaskContext
 from rayreduce.runtime.attempt import context_of, perform
 from rayreduce.runtime.clock import now
 from rayreduce.runtime.inline.package import InlinePackage
+from rayreduce.runtime.inline.process import borrowed
 from rayreduce.runtime.inline.store import SegmentStore
 from rayreduce.runtime.inline.tee import tee
 from rayreduce.runtime.memory import private_memory
@@ -21,6 +22,7 @@ from rayreduce.scheduler import commands, events
 from rayreduce.scheduler.core import Scheduler
 from rayreduce.scheduler.status import AttemptId, AttemptRecord, Checkpoint, JobStatus
 from rayreduce.spec.work import Submission
+from rayreduce.tasks import freeing
 
 NODE = "inline"
 _GRACE = 0.5  # seconds for a cancelled attempt to stop by itself
@@ -49,13 +51,16 @@ class InlineJob:
 
     def run(self) -> JobStatus:
         """A Ctrl-C, or quitting the debugger, cancels the job and is raised after the clean-up."""
-        with closing(self._store), closing(self._package):
+        with closing(self._store), closing(self._package), borrowed():
             while not self.record.final:
                 if not self._launches:  # the scheduler is waiting something out
                     time.sleep(0.01)
                     self._tell(events.Tick())
-                elif not self._run_next():
+                    continue
+                began = time.monotonic()
+                if not self._run_next():
                     break
+                freeing.after_attempt(time.monotonic() - began, private_memory)
         if self._interrupt:
             raise self._interrupt
         return self.outcome.result()

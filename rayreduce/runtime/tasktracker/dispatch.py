@@ -149,7 +149,7 @@ class Dispatcher:
                 return events.AttemptFailed(attempt, STORE_FULL)
             if unread.attempts < slot.attempts:
                 stopped = events.AttemptStopped(attempt, "Its slot died before it began.")
-                return None if slot.idle_since else stopped
+                return None if slot.idle_since or unread.attempts else stopped
             self._report(Printed(attempt, unread.text))
             return _cause_of_death(attempt, error, unread.text)
         except _NotUnpacked as error:
