@@ -38,6 +38,7 @@ def run(tmp_path):
         "docs/writing-jobs.md",
         "docs/monitoring.md",
         "docs/models.md",
+        "docs/tasks.md",
     ],
 )
 def test_a_pages_python_runs_from_top_to_bottom(page, run, tmp_path):
