@@ -16,6 +16,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import ray
+import ray.autoscaler.v2.sdk
 import ray.cluster_utils
 
 from rayreduce import local_ray, session
@@ -112,6 +113,25 @@ class Cluster:
 
     def wait_until_dead(self, node):
         wait_until(lambda: not any(n["Alive"] for n in ray.nodes() if n["NodeID"] == node.node_id))
+
+
+def resource_state():
+    head = ray.experimental.internal_kv.internal_kv_get_gcs_client()
+    return ray.autoscaler.v2.sdk.get_cluster_resource_state(head)
+
+
+def demand():
+    """The bundles that an autoscaler would try to find nodes for."""
+    groups = resource_state().pending_gang_resource_requests
+    return [dict(request.resources_bundle) for group in groups for request in group.requests]
+
+
+def drain(node_id, seconds=600):
+    """Give a node notice, as a cloud does before it takes a spot instance back."""
+    from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION as reason
+
+    head = ray.experimental.internal_kv.internal_kv_get_gcs_client()
+    head.drain_node(node_id, reason, "spot", int(1000 * (time.time() + seconds)))
 
 
 def actors(*classes):

@@ -10,7 +10,7 @@ The block store is a higher layer, so these names load on first use.
 import pkgutil
 from typing import Any
 
-_COMMANDS = ("put", "get", "ls", "cat", "rm", "mv", "du", "fsck")
+_COMMANDS = ("put", "get", "ls", "cat", "rm", "mv", "du", "fsck", "decommission", "recommission")
 _METHODS = (
     *("copy_file", "create_dir", "delete_dir", "delete_dir_contents", "delete_file", "equals"),
     *("get_file_info", "move", "normalize_path", "open_append_stream", "open_input_file"),

@@ -20,6 +20,8 @@ _UNSET: Any = object()
 _locks: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _held: set[str] = set()
 """The names of the broadcasts that this process has made and still holds."""
+_snapshots: weakref.WeakValueDictionary[str, Snapshot] = weakref.WeakValueDictionary()
+"""Of those, and of the running jobs. An inline task's copy of a broadcast finds its value here."""
 _loaded: dict[str, Any] = {}
 """What each `load` has given in this process."""
 
@@ -35,8 +37,6 @@ class Broadcast(Generic[T]):
         self._snapshot: Snapshot | None = None
         self._value: T = _UNSET
         self._lock = _locks.setdefault(name, threading.RLock())  # one for it and all its copies
-        task = running_task()
-        self._supplies = task.supplies if task else None
 
     @property
     def value(self) -> T:
@@ -50,16 +50,17 @@ class Broadcast(Generic[T]):
         return f"<Broadcast {self._name}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        references.collect(self._name, self._snapshot or self)
+        references.collect(self._name, _snapshots.get(self._name) or self)
         return Broadcast, (self._name, self._load, self._code)
 
     def __deepcopy__(self, _: object) -> "Broadcast[T]":
         return self
 
     def _restored(self) -> Any:
-        if self._snapshot:
-            return restore(self._snapshot.data, self._code)
-        if (data := self._supplies and self._supplies.snapshot(self._name)) is None:
+        if snapshot := _snapshots.get(self._name):
+            return restore(snapshot.data, self._code)
+        supplies = task.supplies if (task := running_task()) else None
+        if (data := supplies and supplies.snapshot(self._name)) is None:
             raise RayReduceError(
                 "A broadcast has its value only in the process that made it, and in the tasks of "
                 "jobs whose code refers to it. To send or store the value, use its .value."
@@ -96,7 +97,8 @@ def broadcast(value: Any = _UNSET, *, load: Callable[[], Any] | None = None) -> 
         raise RayReduceError(f"load must be a function without arguments, not {brief(load)}.")
     snapshot = Snapshot(value) if load is None else None
     made: Broadcast[Any] = Broadcast(secrets.token_hex(8), load, snapshot.code if snapshot else [])
-    made._snapshot = snapshot
+    if snapshot:
+        made._snapshot = _snapshots[made._name] = snapshot
     _held.add(made._name)
     weakref.finalize(made, _let_go, made._name)
     return made

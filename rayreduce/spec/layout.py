@@ -60,6 +60,7 @@ def only(package: bytes, *names: str) -> bytes:
 
 
 def read(package: bytes, name: str) -> bytes | mmap.mmap:
+    """Empty if the package has no such member."""
     if (found := mapped(package, name)) is not None:
         return found
     with zipfile.ZipFile(io.BytesIO(package)) as archive:
@@ -69,6 +70,8 @@ def read(package: bytes, name: str) -> bytes | mmap.mmap:
 def mapped(package: bytes, name: str) -> mmap.mmap | None:
     """None unless the package is unpacked and has that member."""
     if folder := folder_of(package):
+        if not os.path.isdir(folder):
+            raise FileNotFoundError(f"The job's code and files are gone from {folder}.")
         with suppress(FileNotFoundError, ValueError), open(os.path.join(folder, name)) as file:
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     return None

@@ -25,6 +25,7 @@ class _SinceCollection:
     cost: float = 0
     memory: int | None = None
     copied: int = 0
+    shared: int = 0
     seconds: float = 0
 
 
@@ -34,6 +35,16 @@ _since = _SinceCollection()
 def note_copy(size: int) -> None:
     """So many bytes of a job's code have been unpickled, and are no longer needed."""
     _since.copied += size
+
+
+def note_shared(size: int) -> None:
+    """So many bytes of a broadcast are in use. They stay in the object store until that ends."""
+    _since.shared += size
+
+
+def after_job() -> None:
+    if _since.shared > _COPIED_BYTES:
+        collect()
 
 
 def before_job() -> None:
@@ -62,4 +73,5 @@ def collect() -> None:
     for clear in getattr(typing, "_cleanups", ()):  # caches of such types as Optional[Row]
         clear()
     gc.collect()
-    _since.cost, _since.copied, _since.seconds = time.process_time() - began, 0, 0
+    _since.cost = time.process_time() - began
+    _since.copied = _since.shared = _since.seconds = 0

@@ -86,7 +86,7 @@ def main(version):
     first.open()
     (waiting,) = last.arrivals(1)
     wait_until(lambda: handle.status().stages[0].maps.done == 3)
-    (busy,) = (a.node for a in handle.attempts() if a.id.task == waiting.task)
+    (busy,) = (a.node for a in handle.attempts() if a.id.task == waiting.task and not a.ending)
     (leaving,) = workers() - {busy}
     drain(leaving, seconds=30)
     wait_until(lambda: leaving not in workers(), 30)

@@ -24,8 +24,8 @@ class InlinePackage:
     def reference(self, name: str) -> Any:
         return self._references[name]
 
-    def snapshot(self, name: str) -> Any:
-        return self._references[name].data if name in self._references else None
+    def snapshot(self, name: str) -> None:
+        """A broadcast finds its own in the process that made it."""
 
     def close(self) -> None:
         if self._folder:

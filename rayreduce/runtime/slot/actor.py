@@ -20,7 +20,7 @@ from rayreduce.runtime.messages import Assignment, JobSetup, Outcome, Peer
 from rayreduce.runtime.slot.capture import Capture, slot_folder
 from rayreduce.runtime.slot.fetch import Fetcher
 from rayreduce.runtime.slot.heartbeat import Heartbeat, ProgressReporter, die, kill_children
-from rayreduce.runtime.slot.supplies import supply
+from rayreduce.runtime.slot.supplies import SlotSupplies
 from rayreduce.scheduler import events
 from rayreduce.scheduler.status import AttemptId
 from rayreduce.shuffle.segment import Segment
@@ -87,7 +87,7 @@ class Slot:
         launch = replace(assignment.launch, shared=job.shared)
         attempt, ctx = launch.attempt, context_of(launch)
         progress = ProgressReporter(attempt, ctx)
-        supply(progress, self._tasktracker, job.setup)
+        ctx.supplies = SlotSupplies(progress, self._tasktracker, job.setup)
         fetcher = Fetcher(
             progress, assignment.segments, self._tasktracker, job.peers, launch.reducers
         )
@@ -113,7 +113,7 @@ class Slot:
             kill_children(self._process.children_of_loads())
             ending = events.AttemptFailed(attempt, _describe(error), progress.peak_memory())
         finally:
-            printed = self._heartbeat.end(progress)
+            printed, ctx.supplies = self._heartbeat.end(progress), None
         return Outcome(fetcher.failure or ending, segments, printed)
 
     def run(self, assignment: Assignment) -> Outcome:
@@ -138,9 +138,12 @@ class Slot:
 
     def forget(self, job: str) -> None:
         """The process is put back now, while no job waits for it."""
+        from rayreduce.tasks import freeing
+
         self._jobs.pop(job, None)
         if self._process.job == job and not self._process.put_back():
             die()
+        freeing.after_job()
 
     def _learn(self, assignment: Assignment) -> _KnownJob:
         name = assignment.launch.attempt.job

@@ -20,11 +20,11 @@ from rayreduce.sizes import KiB
 
 _HEADER = struct.Struct("<QQ")
 _READ_LIMIT = 256 * KiB  # for each heartbeat
-_NODE_DIGITS = 5
+_NODE_DIGITS = 5  # the last, since the ids of Ray's fake cloud all begin alike
 
 
 def slot_name(role: str, node: str) -> str:
-    return f"{role}-{node[:_NODE_DIGITS]}-{secrets.token_hex(3)}"
+    return f"{role}-{node[-_NODE_DIGITS:]}-{secrets.token_hex(3)}"
 
 
 def slot_folder(slot: str) -> str:
@@ -35,7 +35,7 @@ def slot_folder(slot: str) -> str:
 
 def clear_node(node: str) -> None:
     """Remove the folders of slots that died with an earlier TaskTracker."""
-    for folder in Path(ray_internals.session_folder()).glob(f"{node[:_NODE_DIGITS]}-??????"):
+    for folder in Path(ray_internals.session_folder()).glob(f"{node[-_NODE_DIGITS:]}-??????"):
         shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -11,11 +11,7 @@ from rayreduce.runtime.slot.heartbeat import ProgressReporter
 from rayreduce.spec import layout
 
 
-def supply(progress: ProgressReporter, tasktracker: Any, setup: JobSetup) -> None:
-    progress.ctx.supplies = _Supplies(progress, tasktracker, setup)
-
-
-class _Supplies:
+class SlotSupplies:
     """One attempt's. The slot holds no reference between attempts, so the driver can free them."""
 
     def __init__(self, progress: ProgressReporter, tasktracker: Any, setup: JobSetup) -> None:
@@ -25,12 +21,16 @@ class _Supplies:
         return self._references[name]
 
     def snapshot(self, name: str) -> Any:
+        from rayreduce.tasks import freeing  # the trackers import this module, and not the tasks
+
         if (packed := layout.mapped(self._setup.package, layout.SNAPSHOTS + name)) is not None:
             return packed
         if name not in self._references:
             return None
         with self._waiting():
-            return ray.get(self._references[name])
+            data = ray.get(self._references[name])
+        freeing.note_shared(memoryview(data).nbytes)
+        return data
 
     @cached_property
     def _references(self) -> dict[str, Any]:

@@ -52,6 +52,8 @@ class TaskTracker:
     def __init__(self, config: messages.TaskTrackerConfig) -> None:
         gc.freeze()
         gc.set_threshold(50_000)
+        # Ray itself makes such a call after each map's last segment, and would warn of it.
+        os.environ["RAY_WARN_BLOCKING_GET_INSIDE_ASYNC"] = "0"
         self._config = config
         self._dispatcher = dispatch.Dispatcher(self._report)
         self._mailbox = self._new_mailbox(config.token)
