@@ -15,6 +15,14 @@ import pytest
 TESTS = Path(__file__).parents[1]
 STORE = 200_000_000
 
+# Version 2 wants a file of defaults for the fake cloud, which Ray's wheel lacks.
+SECOND_MONITOR = """
+import runpy
+from ray.autoscaler._private import providers
+providers._DEFAULT_CONFIGS["fake_multinode"] = lambda: "cluster.json"
+runpy.run_module("ray.autoscaler.v2.monitor", run_name="__main__")
+"""
+
 
 @pytest.mark.cluster
 @pytest.mark.parametrize("version", [1, 2])
@@ -56,11 +64,20 @@ def start_head(version):
         "RAY_FAKE_CLUSTER": "1",
         "RAY_enable_autoscaler_v2": str(version - 1),
         "RAY_CLOUD_INSTANCE_ID": head,
+        "RAY_NODE_TYPE_NAME": "ray.head.default",
         "RAY_OVERRIDE_NODE_ID_FOR_TESTING": head,
     }
     options = f"--num-cpus=0 --object-store-memory={STORE} --include-dashboard=false"
-    command = f"ray start --head --disable-usage-stats {options} --autoscaling-config"
-    subprocess.run([*command.split(), Path("cluster.json").absolute()], env=env, check=True)
+    path = Path("cluster.json").absolute()
+    scaler = f"--autoscaling-config={path}" if version == 1 else "--no-monitor"
+    command = f"ray start --head --disable-usage-stats {options} {scaler}"
+    subprocess.run(command.split(), env=env, check=True)
+    if version == 2:
+        address = Path(env["TMPDIR"], "ray/ray_current_cluster").read_text()
+        arguments = f"--gcs-address={address} --autoscaling-config={path} --logs-dir=."
+        rotation = "--logging-rotate-bytes=0 --logging-rotate-backup-count=0"
+        command = [sys.executable, "-c", SECOND_MONITOR, *arguments.split(), *rotation.split()]
+        subprocess.Popen(command, env=env)
 
 
 def main(version):
