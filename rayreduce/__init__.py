@@ -7,6 +7,12 @@ pays for importing Ray.
 import sys
 from types import ModuleType
 
+if sys.platform == "win32":
+    raise ImportError(
+        "rayreduce runs on Linux and macOS. On Windows, use it inside WSL: run `wsl --install`, "
+        "and install rayreduce in that Linux."
+    )
+
 import lazy_loader
 
 from rayreduce.context import context as context  # now, or its module would take the name

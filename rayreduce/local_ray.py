@@ -3,6 +3,7 @@
 import fcntl
 import os
 import signal
+import sys
 import tempfile
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
@@ -10,8 +11,8 @@ from typing import IO, Any
 
 from rayreduce import ray_internals
 from rayreduce.errors import RayReduceError
+from rayreduce.ray_internals import connecting, hooks
 from rayreduce.ray_internals import node as nodes
-from rayreduce.ray_internals.connecting import init
 from rayreduce.ray_internals.node import kill_node as kill_node
 from rayreduce.sizes import MiB
 
@@ -23,6 +24,7 @@ INLINE_OBJECT_BYTES = 16_384
 SLOT_ENVIRON = {
     "RAY_max_direct_call_object_size": str(INLINE_OBJECT_BYTES),
     "PYTHONHASHSEED": "0",  # or a partitioner that calls hash() would split a key's values
+    **connecting.KEEP_GPUS_VISIBLE,
 }
 
 LEAN_CONFIG = {
@@ -51,15 +53,20 @@ def start() -> None:
     try:
         _check_room(folder / "ray" if (folder / "ray").exists() else folder)
         with closed_start():
-            init("local", **options)
+            config = nodes.known_settings(LEAN_CONFIG)
+            connecting.start(_system_config=config, **options)
     except (ConnectionError, TimeoutError):  # which are not the folder's fault
         raise
     except OSError as error:
-        variable = "RAY_TMPDIR" if "RAY_TMPDIR" in os.environ else "TMPDIR"
+        variable = ray_internals.temp_variable()
         raise RayReduceError(
             f"Ray cannot keep its files in {folder}: {error}. Make room there, or set {variable} "
             "to a folder that you can write, with a short path and room for the job's shuffle."
         ) from None
+    except (AttributeError, ImportError, KeyError, TypeError) as error:
+        if "ray" not in sys.modules or not hooks.is_untested():
+            raise
+        raise hooks.cannot_close(f"its start has changed ({error!r})") from error
     _tidy_on_shutdown(ray_internals.this_node())
     ray_internals.hide_spill_files()  # they may be set to go outside the private session folder
 
@@ -96,11 +103,7 @@ def _options() -> dict[str, Any]:
     slots = os.environ.get("RAYREDUCE_SLOTS")
     if slots and not (slots.isdecimal() and int(slots) > 0):
         raise RayReduceError(f"RAYREDUCE_SLOTS must be a whole number above 0, not {slots!r}.")
-    return {
-        "num_cpus": int(slots) if slots else None,
-        "labels": {LABEL: "true"},
-        "_system_config": dict(LEAN_CONFIG),
-    }
+    return {"num_cpus": int(slots) if slots else None, "labels": {LABEL: "true"}}
 
 
 def _tidy_on_shutdown(node: Any) -> None:

@@ -3,6 +3,7 @@
 import atexit
 import os
 import pickle
+import re
 import socket
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from rayreduce import local_ray
+from rayreduce import local_ray, releases
 from rayreduce.errors import RayReduceError
 from rayreduce.ray_internals import connecting, find_actor, temp_folder, this_node
 from rayreduce.terminal import tell
@@ -30,9 +31,15 @@ ON_HEAD = {"node:__internal_head__": 0.001}
 _MAKER = """
 import pickle, sys, ray, rayreduce.session
 rayreduce.session.connect(sys.argv[1])
+if mismatch := rayreduce.session.mismatch_with_head():
+    print(mismatch)
+    sys.exit(3)
 ray.get(pickle.load(sys.stdin.buffer)().__ray_ready__.remote())
 """
 
+_REFUSED = 3  # the maker's exit status when it has printed why
+
+_VERSIONS = re.compile(r"Ray: (\S+)\s+Python: (\S+)")  # as Ray reports a mismatch
 _CONNECT_SECONDS = 5
 _WATCH_SECONDS = 0.5
 
@@ -104,7 +111,8 @@ def current() -> Session | None:
             node = this_node()
             if node is None:
                 raise _not_on_a_node("ray://")
-            _session = Session(node.gcs_address, embedded=node.ray_init_cluster, _node=node)
+            address = ray.get_runtime_context().gcs_address
+            _session = Session(address, embedded=node.ray_init_cluster, _node=node)
             _has_used_ray = True
             atexit.unregister(disconnect)
             atexit.register(disconnect)  # to run before Ray's own hook, which sleeps
@@ -168,7 +176,9 @@ def cluster_of_this_machine() -> str | None:
 
 def is_embedded() -> bool:
     """Whether this process, a driver or a slot, is on a Ray that `connect` started."""
-    return current() is not None and local_ray.LABEL in this_node().node_labels
+    if current() is None:
+        return False
+    return local_ray.LABEL in sys.modules["ray"].get_runtime_context().get_node_labels()
 
 
 def rack_of(labels: Mapping[str, str]) -> str:
@@ -185,21 +195,33 @@ def shared_actor(name: str, make: Callable[[], Any]) -> Any:
     ray = sys.modules["ray"]
     with suppress(ValueError):
         return find_actor(name, NAMESPACE)
-    if not ray.get_runtime_context().runtime_env or this_node().ray_init_cluster:
+    if this_node().ray_init_cluster:
+        return make()
+    context = ray.get_runtime_context()
+    if not context.runtime_env:
+        if mismatch := mismatch_with_head():
+            raise RayReduceError(mismatch)
         return make()
     made = subprocess.run(
-        [sys.executable, "-c", _MAKER, this_node().gcs_address],
+        [sys.executable, "-c", _MAKER, context.gcs_address],
         input=pickle.dumps(make),
         env={key: value for key, value in os.environ.items() if "JOB_CONFIG" not in key},
         cwd="/",
         capture_output=True,
     )
+    if made.returncode == _REFUSED:
+        raise RayReduceError(made.stdout.decode(errors="replace").strip())
     if made.returncode:
         raise RayReduceError(
             f"The {name} did not start. Is rayreduce installed on the head itself, and not only "
             f"in a runtime_env?\n{made.stderr.decode(errors='replace')[-2000:]}"
         )
     return ray.get_actor(name, NAMESPACE)
+
+
+def mismatch_with_head() -> str | None:
+    """Asked before an actor is made, since one that cannot load would still hold its name."""
+    return releases.mismatch(releases.of_node({"resources": ON_HEAD}), "the head", "this process")
 
 
 def _cancel_jobs(session: Session) -> None:
@@ -271,8 +293,8 @@ def _parse(address: str) -> tuple[str, int]:
 def _not_on_a_node(address: str) -> RayReduceError:
     return RayReduceError(
         f"A driver must run on one of the cluster's nodes, so it cannot use {address} from here. "
-        "Log in to the head (`ray attach cluster.yaml`), or add this machine with "
-        "`ray start --address=HOST:PORT --num-cpus=0`."
+        "Send the command there with `ray job submit` or `ray submit`, or log in to the head, or "
+        "add this machine with `ray start --address=HOST:PORT --num-cpus=0`."
     )
 
 
@@ -314,18 +336,40 @@ def _join(address: str) -> None:
     try:
         if address == "auto":
             address = connecting.automatic_address()
-        host, port = _parse(address)
-        socket.create_connection((host, port), _CONNECT_SECONDS).close()  # Ray retries for minutes
+        host, port = ("", 0) if address == "auto" else _parse(address)
+        if host:  # Ray retries for minutes
+            socket.create_connection((host, port), _CONNECT_SECONDS).close()
         if not connecting.has_raylet():
             raise _not_on_a_node(address)
         connecting.join(address, on_loopback=host in ("localhost", "127.0.0.1"))
     except AuthenticationError as error:
         raise RayReduceError(
             f"The Ray cluster at {address} needs its token, and this process has none or a wrong "
-            "one. Copy ~/.ray/auth_token from the head, or set RAY_AUTH_TOKEN."
+            "one. Copy ~/.ray/auth_token from the head, or set RAY_AUTH_TOKEN. Use the head's "
+            "version of Ray, and before 2.61 set RAY_AUTH_MODE=token as well."
         ) from error
     except (OSError, RuntimeError) as error:
+        if mismatch := _version_mismatch(address, error):
+            raise mismatch from None
         raise RayReduceError(
             f"No Ray cluster answers at {address} ({error}). Check the address and that the "
             "cluster is up, or give none and unset RAY_ADDRESS to run on this machine."
         ) from error
+
+
+def _version_mismatch(address: str, error: BaseException | None) -> RayReduceError | None:
+    """Ray has no class for it, and may wrap it in a ConnectionError."""
+    while error and "Version mismatch" not in str(error):
+        error = error.__cause__ or error.__context__
+    if error is None:
+        return None
+    if len(found := _VERSIONS.findall(str(error))) != 2:
+        return RayReduceError(f"This process cannot join the cluster at {address}. {error}")
+    (ray, python), (our_ray, our_python) = found
+    differ = "Python" if ray == our_ray else "Ray" if python == our_python else "Ray and Python"
+    mend = f"`pip install ray=={ray}`" if differ == "Ray" else "use the same versions here"
+    return RayReduceError(
+        f"The versions of {differ} differ: the cluster at {address} has Ray {ray} on Python "
+        f"{python}, and this process has Ray {our_ray} on Python {our_python}. Run it in the "
+        f"Python that runs the cluster's Ray, or {mend}."
+    )

@@ -1,6 +1,6 @@
 """What rayreduce needs of Ray that Ray has no public call for. Ray must be imported already.
 
-This package is why rayreduce pins Ray's minor version.
+The tests run all of it on the oldest Ray that is supported, and on the newest.
 """
 
 import json
@@ -87,10 +87,14 @@ def upload_folders(runtime_env: dict[str, Any]) -> dict[str, Any]:
         return upload_working_dir_if_needed(runtime_env, True, scratch, quiet)
 
 
+def temp_variable() -> str:
+    """The one that moves `temp_folder`. On macOS, Ray takes no notice of TMPDIR."""
+    return "TMPDIR" if sys.platform == "linux" and "RAY_TMPDIR" not in os.environ else "RAY_TMPDIR"
+
+
 def temp_folder() -> str:
     """Where a new node makes its folder `ray`. Ray need not be imported for this."""
-    is_linux = sys.platform == "linux"
-    return os.environ.get("RAY_TMPDIR") or (is_linux and os.environ.get("TMPDIR")) or "/tmp"
+    return os.environ.get(temp_variable()) or "/tmp"
 
 
 def hide_spill_files() -> None:

@@ -6,60 +6,88 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
+
+from rayreduce.ray_internals.hooks import needed, replaced
+
+KEEP_GPUS_VISIBLE = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+"""Without it an older Ray hides the GPUs from an actor that has asked for none, and warns of it."""
 
 
-def init(address: str, **options: Any) -> None:
-    """`ray.init`, which leaves the user's signals, streams and environment alone."""
-    import ray
-
-    with (
-        _outliving_the_raylet() if address == "local" else nullcontext(),
-        # Under `uv run`, Ray would upload the working directory and build each worker a new venv.
-        patch("ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
-        # It would answer SIGTERM with a native stack trace.
-        patch("ray._private.ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
-        # It would print every lost worker and node on stdout, which belongs to the user.
-        patch("ray._private.worker.listen_error_messages", lambda *_: None),
-    ):
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
-
-
-@contextmanager
-def _outliving_the_raylet() -> Iterator[None]:
-    """Ray ends a process that cannot reach a dead raylet. Unless it is told the raylet's id, it
-    takes any child of process 1 for an orphan of one, as a driver in a container would be."""
-    os.environ["RAY_RAYLET_PID"] = str(os.getpid())  # the raylet sets its own for its workers
-    try:
-        yield
-    finally:
-        del os.environ["RAY_RAYLET_PID"]
+def start(**options: Any) -> None:
+    """Start a Ray, and connect to it."""
+    # Ray ends a process that cannot reach a dead raylet. Unless it is told the raylet's id, it
+    # takes any child of process 1 for an orphan of one, as a driver in a container would be.
+    # The raylet sets its own for its workers.
+    with _variables({"RAY_RAYLET_PID": str(os.getpid())}), _asking_for_a_token():
+        _init("local", **options)
 
 
 def join(address: str, *, on_loopback: bool) -> None:
-    """`init` for a cluster, which gives up soon."""
-    from ray._private import ray_constants
+    """Connect to a cluster, or give up soon. No private part of Ray is needed for this."""
+    settings: dict[str, object] = {"ray_constants.NUM_REDIS_GET_RETRIES": 2}
+    if on_loopback:  # Ray would swap the address for the public one, where the head may not listen
+        settings["ray_constants.ENABLE_RAY_CLUSTER"] = False
+    with replaced(settings):
+        _init(address)
 
-    # Ray would swap a loopback address for the public one, where the head may not listen.
-    public = ray_constants.ENABLE_RAY_CLUSTER and not on_loopback
-    with patch.multiple(ray_constants, ENABLE_RAY_CLUSTER=public, NUM_REDIS_GET_RETRIES=2):
-        init(address)
+
+def _init(address: str, **options: Any) -> None:
+    """`ray.init`, which leaves the user's signals, streams and environment alone."""
+    import ray
+
+    manners = {
+        # Under `uv run`, Ray would upload the working directory and build each worker a new venv.
+        "ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV": False,
+        # It would answer SIGTERM with a native stack trace.
+        "ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True,
+        # It would print every lost worker and node on stdout, which belongs to the user.
+        "worker.listen_error_messages": lambda *_: None,
+    }
+    with replaced(manners), _variables(KEEP_GPUS_VISIBLE):
+        try:
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
+        except Exception:
+            ray.shutdown()  # it may be half connected, and would refuse another try
+            raise
+
+
+@contextmanager
+def _variables(values: dict[str, str]) -> Iterator[None]:
+    """Set those that are not set, for a while."""
+    added = values.keys() - os.environ.keys()
+    os.environ.update({name: values[name] for name in added})
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
+
+
+@contextmanager
+def _asking_for_a_token() -> Iterator[None]:
+    """The machine's other users can reach a loopback port. Before 2.61, Ray let them in."""
+    with _variables({"RAY_AUTH_MODE": "token"}):
+        needed("_raylet.Config.initialize")("")  # Ray read its variables when it was imported
+        yield
 
 
 def automatic_address() -> str:
     """What "auto" stands for. Raises ConnectionError if Ray knows of no cluster."""
-    from ray._private import services
-
-    return str(services.get_ray_address_from_environment("auto", None))
+    try:
+        from ray._private.services import get_ray_address_from_environment
+    except ImportError:
+        return "auto"  # ray.init can find out, but is slow to notice a head that has gone
+    return str(get_ray_address_from_environment("auto", None))
 
 
 def has_raylet() -> bool:
     """Whether this machine is a node of any cluster."""
-    from ray._private import services
+    import psutil
 
-    return bool(services.find_node_ids())
+    found = (each.info for each in psutil.process_iter(["name", "status"]))
+    return any(each["name"] == "raylet" and each["status"] != "zombie" for each in found)
 
 
 def disown() -> None:

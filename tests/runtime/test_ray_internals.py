@@ -2,6 +2,7 @@
 
 import os
 import stat
+import sys
 import tempfile
 from pathlib import Path
 
@@ -10,8 +11,10 @@ import ray
 from clusters import Cluster, wait_until
 from drivers import passes, python
 
-from rayreduce import ray_internals, session
-from rayreduce.ray_internals import connecting
+import rayreduce as rr
+from rayreduce import local_ray, ray_internals, session
+from rayreduce.ray_internals import connecting, hooks
+from rayreduce.ray_internals import node as nodes
 
 
 def mode(path):
@@ -80,10 +83,16 @@ def test_a_temporary_folder_that_ray_cannot_use_is_named(numbers, output, gate, 
     assert "Traceback" not in errors
 
 
-def test_the_temporary_folder_is_rays(monkeypatch):
+@pytest.mark.parametrize("platform", ["linux", "darwin"])
+def test_the_temporary_folder_is_rays(monkeypatch, platform):
+    rays = ray._common.utils.get_default_system_temp_dir
+    monkeypatch.setattr(sys, "platform", platform)
     for name in ("TMPDIR", "RAY_TMPDIR"):
         monkeypatch.setenv(name, f"/{name}")
-        assert ray_internals.temp_folder() == ray._common.utils.get_default_system_temp_dir()
+        assert ray_internals.temp_folder() == rays()
+        with monkeypatch.context() as advised:
+            advised.setenv(ray_internals.temp_variable(), "/elsewhere")
+            assert rays() == "/elsewhere"
 
 
 @pytest.mark.long
@@ -121,3 +130,71 @@ def test_ray_still_reads_the_switches_that_init_sets():
     assert "ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV" in source
     assert b"RAY_DISABLE_FAILURE_SIGNAL_HANDLER" in Path(ray._raylet.__file__).read_bytes()
     assert "target=listen_error_messages" in source
+
+
+def test_a_setting_that_a_newer_ray_has_dropped_is_left_out(monkeypatch):
+    monkeypatch.setattr(hooks, "NEWEST_TESTED", (2, 0))
+    wanted = local_ray.LEAN_CONFIG
+    assert nodes.known_settings(wanted | {"enable_timeline_v0": False}) == wanted
+
+
+@pytest.mark.long
+def test_a_ray_that_would_not_be_closed_is_refused_and_leaves_no_process(numbers, output, gate):
+    """Each change stands for a later Ray. None of them opens a port or calls out."""
+    script = """
+    from types import SimpleNamespace
+    from unittest.mock import patch
+    import ray
+    from ray._private import services
+    from ray._private.node import Node
+
+    def refused(reason):
+        with pytest.raises(rr.RayReduceError, match=f"cannot be kept closed.*{reason}.*ray<2"):
+            tally().run(numbers, output, runner="ray")
+        assert not psutil.Process().children() and not ray.is_initialized()
+
+    with pytest.MonkeyPatch.context() as later:
+        later.delattr(Node, "start_api_server")
+        refused("it has no ray._private.node.Node.start_api_server")
+
+    def start_another(node, start=Node.start_head_processes):
+        start(node)
+        services.start_ray_process(["touch", str(output)], "telemetry", False)
+
+    with patch.object(Node, "start_head_processes", start_another):
+        refused("a process 'telemetry'")
+
+    wide = SimpleNamespace(laddr=SimpleNamespace(ip="0.0.0.0"), status="LISTEN")
+    with patch.object(psutil.Process, "net_connections", return_value=[wide]):
+        refused("gcs_server listened on 0.0.0.0")
+
+    assert not output.exists()
+    assert_right(tally().run(numbers, output, runner="ray"))
+    """
+    passes(script, numbers, output, gate)
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (nodes._RAYLET_FLAGS[1:], "no --dashboard"),
+        ((*nodes._RAYLET_FLAGS, "--x_agent_command"), "x_"),
+    ],
+)
+def test_a_raylet_whose_agents_cannot_all_be_replaced_is_refused(flags, said):
+    with pytest.raises(rr.RayReduceError, match=said):
+        nodes._with_stand_ins(["raylet", *(f"{flag}=1" for flag in flags)], "port", "127.0.0.1")
+
+
+@pytest.mark.long
+def test_the_embedded_ray_needs_its_token(numbers, output, gate):
+    script = """
+    import subprocess
+    join = f"import rayreduce as rr; rr.Client({session.connect().address!r})"
+    assert "RAY_AUTH_MODE" not in os.environ
+    stranger = os.environ | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "wrong"}
+    done = subprocess.run([sys.executable, "-c", join], env=stranger, capture_output=True)
+    assert b"needs its token" in done.stderr, done.stderr
+    """
+    session.disconnect()
+    assert passes(script, numbers, output, gate) == ""

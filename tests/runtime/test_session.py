@@ -137,6 +137,12 @@ def test_bad_addresses_are_refused_at_once():
     assert [json.loads(line)[: len(s)] for line, s in zip(told, starts, strict=True)] == starts
 
 
+def test_windows_is_told_at_once_to_use_wsl():
+    script = "import sys; sys.platform = 'win32'; sys.modules['fcntl'] = None; import rayreduce"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "On Windows, use it inside WSL" in done.stderr.splitlines()[-1]
+
+
 @pytest.mark.parametrize("call", ["run(*sys.argv[1:])", "submit(*sys.argv[1:]).result()"])
 def test_a_tiny_job_does_not_import_ray(numbers, output, call):
     script = f"import sys, rayreduce as rr; rr.Job().{call}; assert 'ray' not in sys.modules"
