@@ -19,6 +19,7 @@ from rayreduce.scheduler.status import AttemptId, AttemptRecord, JobStatus, Node
 
 if TYPE_CHECKING:
     from rayreduce.api.handle import JobHandle
+    from rayreduce.runtime.driver.stopping import Stopped
     from rayreduce.runtime.driver.tracker import Tracker
 
 _POLL_SECONDS = 0.2
@@ -47,7 +48,7 @@ class Client:
 
     def summaries(self) -> list[Summary]:
         found = {each.status.id: each for some in self._ask("summaries") for each in some}
-        for status in tracker.call("jobs") if (tracker := self._tracker()) else ():
+        for status in self._ask_tracker("jobs") or ():
             known = found.get(status.id)
             if known.abandoned if known else status.state == "running":
                 found[status.id] = _unrecorded(status)
@@ -55,8 +56,7 @@ class Client:
 
     def nodes(self) -> list[NodeStatus]:
         """Those of the Ray that this process is connected to, once it has had a job."""
-        tracker = self._tracker()
-        return list(tracker.call("nodes")) if tracker else []
+        return list(self._ask_tracker("nodes") or ())
 
     def addresses(self) -> dict[str, str]:
         """Of a cluster's nodes, by id."""
@@ -128,6 +128,17 @@ class Client:
         handle.cancel()
         return self.status(handle.id)
 
+    def stop(self, force: bool = False) -> "Stopped | None":
+        """Stop all that rayreduce keeps running on the cluster. None if there is no cluster.
+
+        While jobs run it refuses, or with `force` cancels them. Files and history stay.
+        """
+        if (connection := self._session()) is None or connection.embedded:
+            return None
+        from rayreduce.runtime.driver.stopping import stop
+
+        return stop(connection, force)
+
     def _resolve(self, job_id: str) -> str:
         if job_id != "last":
             return job_id
@@ -147,10 +158,19 @@ class Client:
         return next(filter(None, self._ask(method, *args)), None)
 
     def _tracked(self, job_id: str) -> JobStatus | None:
-        if tracker := self._tracker():
+        if self._tracker():
             with suppress(RayReduceError):
-                status: JobStatus = tracker.call("status", job_id)
+                status: JobStatus | None = self._ask_tracker("status", job_id)
                 return status
+        return None
+
+    def _ask_tracker(self, method: str, *args: Any) -> Any:
+        """None if there is none. Looking at jobs must not undo `stop`."""
+        if tracker := self._tracker():
+            from rayreduce.runtime.driver.tracker import NotRunning
+
+            with suppress(NotRunning):
+                return tracker.call(method, *args, starts=False)
         return None
 
     def _on_cluster(self) -> bool:

@@ -10,7 +10,7 @@ from rayreduce.errors import RayReduceError
 from rayreduce.terminal import printable
 
 # Each is the `command` of the module of its name, imported only when it is called for.
-_COMMANDS = ("run", "streaming", "mrjob", "fs", "job", "ui")
+_COMMANDS = ("run", "streaming", "mrjob", "fs", "job", "ui", "stop")
 
 
 class _Commands(click.Group):

@@ -11,7 +11,7 @@ import ray
 
 from rayreduce.errors import RayReduceError
 from rayreduce.history.archive import Archive
-from rayreduce.session import ON_HEAD
+from rayreduce.session import ON_HEAD, mismatch_with_head
 
 _ANSWER_SECONDS = 60
 
@@ -23,7 +23,8 @@ def read_on_head(method: str, *args: Any) -> Any:
     except ray.exceptions.RayError as error:
         if isinstance(cause := getattr(error, "cause", None), RayReduceError):
             raise cause from None
-        raise RayReduceError(f"The head does not give its job history. {error}") from None
+        told = None if isinstance(error, TimeoutError) else mismatch_with_head()
+        raise RayReduceError(f"The head does not give its job history. {told or error}") from None
 
 
 def addresses() -> dict[str, str]:

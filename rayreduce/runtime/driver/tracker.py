@@ -12,8 +12,8 @@ import ray
 from ray.exceptions import GetTimeoutError, RayActorError, RayTaskError
 
 from rayreduce.errors import RayReduceError
-from rayreduce.ray_internals import find_actor
 from rayreduce.runtime.actors import actor_class
+from rayreduce.runtime.driver import services
 from rayreduce.runtime.jobtracker.actor import JobTracker
 from rayreduce.runtime.request import PROTOCOL, TRACKER_NAME
 from rayreduce.scheduler.policy import Policy
@@ -29,6 +29,10 @@ _MOST_KILLS = 2  # for one call
 
 class NoAnswer(RayReduceError):
     """The JobTracker has not answered in time. It may still act on the call."""
+
+
+class NotRunning(RayReduceError):
+    """The cluster has no JobTracker."""
 
 
 def _make(local: bool, policy: Policy | None) -> Any:
@@ -63,9 +67,11 @@ class Tracker:
 
     def exists(self) -> bool:
         self.session.check()
-        with suppress(ValueError):
-            self._actor = self._actor or find_actor(TRACKER_NAME, NAMESPACE)
-        return self._actor is not None
+        return self._find() is not None
+
+    def _find(self) -> Any:
+        actor = self._actor = self._actor or services.find(TRACKER_NAME)
+        return actor
 
     def start(self, policy: Policy | None = None) -> Any:
         """The actor, which is made if the cluster has none."""
@@ -80,13 +86,19 @@ class Tracker:
                 ) from None
         return actor
 
-    def call(self, method: str, *args: Any, patience: float = inf) -> Any:
-        """Raise `NoAnswer` after `patience` seconds, or once restarting it has not helped."""
+    def call(self, method: str, *args: Any, patience: float = inf, starts: bool = True) -> Any:
+        """Raise `NoAnswer` after `patience` seconds, or once restarting it has not helped.
+
+        Unless it `starts` a tracker where there is none, it raises `NotRunning`.
+        """
         give_up, restarted_by, kills = time.monotonic() + patience, inf, 0
         while True:
             try:
+                self.session.check()
+                if (actor := self.start() if starts else self._find()) is None:
+                    raise NotRunning("The cluster has no JobTracker.")
                 # Not ray.get, in which a thread would crash the process if Ray were shut down.
-                answer = getattr(actor := self.start(), method).remote(*args).future()
+                answer = getattr(actor, method).remote(*args).future()
                 while not self._is_answered(answer, give_up):
                     if kills == _MOST_KILLS:
                         raise NoAnswer(
@@ -112,15 +124,27 @@ class Tracker:
                 time.sleep(0.1)
 
     def upgrade(self) -> None:
-        """Replace an idle tracker of an older release, and refuse any other that differs."""
+        """Replace an idle tracker of an older release, and the block store's actors with it.
+        Refuse any other that differs."""
+        if self.is_of_first_release():  # which is told without a call, so it may have gone since
+            self._actor = None
+        actor = self.start()
         if (protocol := self._protocol()) < PROTOCOL:
-            self._remove_if_idle()
+            name_node = services.find(services.NAME_NODE)
+            self._check_idle()
+            # A job that has just come in is in the journal, for the next tracker. That one also
+            # ends the old TaskTrackers.
+            services.end({services.NAME_NODE: name_node, TRACKER_NAME: actor})
+            self._actor = None
             protocol = self._protocol()
+            if name_node is not None:
+                _start_block_store()
         if protocol != PROTOCOL:
             age = "a newer" if protocol > PROTOCOL else "an older"
             raise RayReduceError(
-                f"The cluster's JobTracker is of {age} rayreduce than this process. Install the "
-                "same version here and on every node."
+                f"The versions of rayreduce differ: the cluster's JobTracker is of {age} rayreduce "
+                "than this process. Install the same version here and on every node, and then run "
+                "`rayreduce stop`."
             )
 
     def is_of_first_release(self) -> bool:
@@ -129,8 +153,7 @@ class Tracker:
     def _protocol(self) -> int:
         return 1 if self.is_of_first_release() else int(self.call("protocol"))
 
-    def _remove_if_idle(self) -> None:
-        actor = self.start()
+    def _check_idle(self) -> None:
         jobs = []
         with suppress(RayTaskError):  # it has restarted, and found its code gone
             jobs = self.call("jobs")
@@ -141,12 +164,6 @@ class Tracker:
                 f"{', '.join(running)}. Wait for that, or stop it with `rayreduce job kill`. "
                 "The next job then replaces the tracker."
             )
-        ray.kill(actor)  # a job that has just come in is in the journal, for the next tracker
-        deadline = time.monotonic() + _WARN_SECONDS
-        self._actor = None
-        while self.exists() and self._actor == actor and time.monotonic() < deadline:
-            self._actor = None
-            time.sleep(0.05)
 
     def _is_answered(self, answer: Future[Any], give_up: float) -> bool:
         """False if the tracker has long answered no thread of this process.
@@ -184,6 +201,14 @@ class Tracker:
             "Its jobs go on from its journal."
         )
         ray.kill(actor, no_restart=False)
+
+
+def _start_block_store() -> None:
+    """While it is stopped, nodes that hold blocks look idle to the autoscaler."""
+    from rayreduce.blockstore.commands import ls
+
+    with suppress(RayReduceError):
+        ls("/")
 
 
 def _check_patience(give_up: float) -> None:

@@ -1,0 +1,75 @@
+"""What rayreduce keeps running on a cluster between jobs, whichever release started it.
+
+Each detached actor has a name in one namespace. Ray ends the others, such as slots, with the
+actor that started them.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray.util.placement_group import PlacementGroup, placement_group_table, remove_placement_group
+
+from rayreduce.errors import RayReduceError
+from rayreduce.ray_internals import find_actor
+from rayreduce.runtime.request import TRACKER_NAME
+from rayreduce.session import NAMESPACE
+
+NAME_NODE = "NameNode"
+
+_LEASE = "rayreduce-lease-"
+_KILL_SECONDS = 15
+
+
+def find(name: str) -> Any:
+    """The actor, or None."""
+    with suppress(ValueError):
+        return find_actor(name, NAMESPACE)
+    return None
+
+
+def end(actors: dict[str, Any]) -> None:
+    """Kill these, in order, and wait until their names are free. A None is passed over."""
+    living = {name: actor for name, actor in actors.items() if actor is not None}
+    for actor in living.values():
+        ray.kill(actor)
+    if not wait_for(lambda: all(find(name) != living[name] for name in living), _KILL_SECONDS):
+        raise RayReduceError("Ray has not ended rayreduce's actors. Check the cluster's head.")
+
+
+def end_all() -> Counter[str]:
+    """Return how many there were of each kind."""
+    names, held = _names(), leases()
+    end({name: find(name) for name in (TRACKER_NAME, NAME_NODE)})  # or they would start more
+    rest, left = _names(), leases()
+    end({name: find(name) for name in rest})
+    for group in left:
+        remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group)))
+    kinds = Counter(name.partition("-")[0] for name in sorted(names | rest))
+    return kinds + Counter({"placement group": len(held | left)})
+
+
+def leases() -> set[str]:
+    """The ids of the placement groups that hold resources for attempts."""
+    return {
+        group["placement_group_id"]
+        for group in placement_group_table().values()
+        if group["name"].startswith(_LEASE) and group["state"] != "REMOVED"
+    }
+
+
+def wait_for(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+    return True
+
+
+def _names() -> set[str]:
+    named = ray.util.list_named_actors(all_namespaces=True)
+    return {each["name"] for each in named if each["namespace"] == NAMESPACE}

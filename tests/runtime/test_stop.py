@@ -1,0 +1,94 @@
+"""`rayreduce stop`. The tests share a cluster whose head has no CPUs."""
+
+import io
+
+import pytest
+import ray
+from click.testing import CliRunner
+from clusters import Cluster, wait_until
+from gates import is_running
+from tallies import assert_right, tally
+
+import rayreduce as rr
+from rayreduce import session
+from rayreduce.cli import main
+from rayreduce.runtime.driver import stopping
+
+
+def stop(*options):
+    return CliRunner().invoke(main, ["stop", *options], catch_exceptions=False)
+
+
+def living():
+    table = ray._private.state.actors().values()
+    return [actor for actor in table if actor["State"] != "DEAD"]
+
+
+def groups():
+    table = ray.util.placement_group_table().values()
+    return sorted(group["name"] for group in table if group["state"] != "REMOVED")
+
+
+def test_with_no_cluster_there_is_nothing_to_stop(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
+    done = stop()
+    assert done.exit_code == 0 and "no cluster" in done.output
+
+
+@pytest.mark.long
+class TestOnACluster:
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def _cluster(cls, tmp_path_factory):
+        with Cluster(tmp_path_factory.mktemp("cluster"), nodes=2, head_cpus=0):
+            yield
+
+    def test_it_spares_jobs_unless_forced_and_ends_only_what_is_ours(self, numbers, output, gate):
+        rr.fs.put(io.BytesIO(content := bytes(range(256)) * 4000), "/kept", block_size="256KiB")
+        handle = tally(lambda _: gate.wait()).submit(numbers, output)
+        gate.arrivals()
+        wait_until(groups)
+        pids = [actor["Pid"] for actor in living()]
+        theirs = ray.remote(num_cpus=0)(type("Theirs", (), {})).options(name="JobTracker").remote()
+        group = ray.util.placement_group([{"memory": 1}], name="theirs")
+
+        refused = stop()
+        assert refused.exit_code == 1 and handle.id in refused.output
+        assert handle.status().state == "running"
+
+        client = rr.Client()
+        told = stop("--force").output
+        assert f"Cancelled job {handle.id}." in told
+        assert "1 JobTracker, 1 NameNode, 1 TaskTracker" in told and "BlockStore" in told
+        with pytest.raises(rr.JobCancelled):
+            handle.result()
+        assert not output.exists()
+        assert [(job.id, job.state) for job in client.jobs()][-1] == (handle.id, "cancelled")
+        wait_until(lambda: not any(map(is_running, filter(None, pids))))
+        assert [actor["ActorClassName"] for actor in living()] == ["Theirs"]
+        assert groups() == ["theirs"]
+        assert "Nothing of rayreduce's is running" in stop().output
+
+        assert rr.fs.cat("/kept") == content
+        assert_right(tally().run(numbers, output))
+        assert "1 JobTracker" in stop().output
+        ray.kill(theirs)
+        ray.util.remove_placement_group(group)
+
+    def test_a_tracker_that_does_not_answer_needs_force_and_its_leases_go(self, monkeypatch):
+        @ray.remote(num_cpus=0, max_restarts=-1)
+        class Frozen:
+            def hold(self):
+                ray.util.placement_group([{"CPU": 1}], name="rayreduce-lease-1")
+
+            def jobs(self):
+                import threading
+
+                threading.Event().wait()
+
+        options = {"name": "JobTracker", "namespace": session.NAMESPACE, "lifetime": "detached"}
+        ray.get(Frozen.options(**options).remote().hold.remote())
+        monkeypatch.setattr(stopping, "_ANSWER_SECONDS", 0.1)
+        assert "use --force" in stop().output
+        assert "1 JobTracker, 1 placement group" in stop("--force").output
+        wait_until(lambda: not groups() and not living())
