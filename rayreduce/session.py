@@ -40,6 +40,10 @@ ray.get(pickle.load(sys.stdin.buffer)().__ray_ready__.remote())
 _REFUSED = 3  # the maker's exit status when it has printed why
 
 _VERSIONS = re.compile(r"Ray: (\S+)\s+Python: (\S+)")  # as Ray reports a mismatch
+_TOKEN_ADVICE = (
+    "Copy ~/.ray/auth_token from the head, or set RAY_AUTH_TOKEN. Use the same version of Ray and "
+    "the same RAY_AUTH_MODE as the head: it is `token` by default only from Ray 2.61."
+)
 _CONNECT_SECONDS = 5
 _WATCH_SECONDS = 0.5
 
@@ -339,21 +343,25 @@ def _join(address: str) -> None:
         host, port = ("", 0) if address == "auto" else _parse(address)
         if host:  # Ray retries for minutes
             socket.create_connection((host, port), _CONNECT_SECONDS).close()
-        if not connecting.has_raylet():
-            raise _not_on_a_node(address)
+    except OSError as error:
+        raise RayReduceError(
+            f"No Ray cluster answers at {address} ({error}). Check the address and that the "
+            "cluster is up, or give none and unset RAY_ADDRESS to run on this machine."
+        ) from error
+    if not connecting.has_raylet():
+        raise _not_on_a_node(address)
+    try:
         connecting.join(address, on_loopback=host in ("localhost", "127.0.0.1"))
     except AuthenticationError as error:
         raise RayReduceError(
             f"The Ray cluster at {address} needs its token, and this process has none or a wrong "
-            "one. Copy ~/.ray/auth_token from the head, or set RAY_AUTH_TOKEN. Use the head's "
-            "version of Ray, and before 2.61 set RAY_AUTH_MODE=token as well."
+            f"one. {_TOKEN_ADVICE}"
         ) from error
-    except (OSError, RuntimeError) as error:
-        if mismatch := _version_mismatch(address, error):
-            raise mismatch from None
-        raise RayReduceError(
-            f"No Ray cluster answers at {address} ({error}). Check the address and that the "
-            "cluster is up, or give none and unset RAY_ADDRESS to run on this machine."
+    except (OSError, RuntimeError) as error:  # as an older Ray also reports a missing token
+        raise _version_mismatch(address, error) or RayReduceError(
+            f"This process cannot join the Ray at {address} ({error}). Check that this is the "
+            f"head's port, 6379 as a rule. It may be that the cluster needs its token. "
+            f"{_TOKEN_ADVICE}"
         ) from error
 
 
