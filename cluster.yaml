@@ -29,7 +29,8 @@ rsync_filter: [.gitignore]
 
 setup_commands:
   - test -x ~/.rayreduce/venv/bin/pip || python3 -m venv ~/.rayreduce/venv
-  - ~/.rayreduce/venv/bin/pip install --quiet ~/rayreduce
+  # Every machine needs the same Ray, even one that joins after a newer has come out.
+  - ~/.rayreduce/venv/bin/pip install --quiet ~/rayreduce ray==2.61.0
   # What Ray and your own shells on the machines get. Put RAYREDUCE_HOME on a large, lasting disk.
   # Ray reports once even that its usage reports are off, so that goes to a closed port.
   - |

@@ -2,6 +2,8 @@
 #
 # Fill in both ImageIds, have boto3 and AWS credentials at hand, and from the top of the checkout:
 #
+#     aws cloudformation deploy --stack-name rayreduce --template-file examples/aws-roles.yaml \
+#         --capabilities CAPABILITY_NAMED_IAM --parameter-overrides Bucket=YOUR-BUCKET
 #     ray up examples/aws-cluster.yaml
 #
 # The machines cost money until `ray down`. docs/clusters.md has the rest.
@@ -26,6 +28,7 @@ available_node_types:
     node_config:
       InstanceType: m6i.2xlarge
       ImageId: ami-00000000000000000  # Ubuntu 24.04 for amd64, in your region
+      IamInstanceProfile: {Name: rayreduce-head}
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeType: gp3, VolumeSize: 500}}
   worker:
@@ -35,6 +38,7 @@ available_node_types:
     node_config:
       InstanceType: m6i.2xlarge
       ImageId: ami-00000000000000000  # the same
+      IamInstanceProfile: {Name: rayreduce-worker}  # Ray itself gives workers no role, and so no S3
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeType: gp3, VolumeSize: 500}}
 
@@ -49,7 +53,8 @@ rsync_filter: [.gitignore]
 setup_commands:
   - cloud-init status --wait; sudo apt-get update -q && sudo apt-get install -qy python3-venv
   - test -x ~/.rayreduce/venv/bin/pip || python3 -m venv ~/.rayreduce/venv
-  - ~/.rayreduce/venv/bin/pip install --quiet ~/rayreduce
+  # Every machine needs the same Ray, even one that joins after a newer has come out.
+  - ~/.rayreduce/venv/bin/pip install --quiet ~/rayreduce ray==2.61.0
   # What Ray and your own shells on the machines get. Put RAYREDUCE_HOME on a large, lasting disk.
   # Ray reports once even that its usage reports are off, so that goes to a closed port.
   - |

@@ -3,12 +3,14 @@
 They share a bridge in the launcher's namespace. No host has a route to anywhere else.
 """
 
+import re
 import shlex
 import shutil
 import site
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
+from importlib.metadata import version
 from pathlib import Path
 
 import yaml
@@ -101,11 +103,13 @@ def network(folder):
         yield hosts
 
 
-def ray_up(launcher, head, workers, exports=""):
+def ray_up(launcher, head, workers, exports="", head_options=""):
     """Start the shipped cluster.yaml on these hosts, and wait until all have joined."""
     text = (CHECKOUT / "cluster.yaml").read_text()
+    text = re.sub(r"ray==\S+", f"ray=={version('ray')}", text)  # the one that the hosts have
     config = yaml.safe_load(text.replace("    END\n", f"    {exports}\n    END\n"))
     config["provider"] |= {"head_ip": head.address, "worker_ips": [w.address for w in workers]}
+    config["head_start_ray_commands"][-1] += f" {head_options}"
     config["auth"]["ssh_user"] = "root"
     (launcher.home / "cluster.yaml").write_text(yaml.safe_dump(config))
     launcher.run(f"cd {CHECKOUT}; ray up -y ~/cluster.yaml")

@@ -23,3 +23,32 @@ def test_the_aws_file_starts_ray_as_the_tested_one_does():
     assert aws["setup_commands"][1:] == tested["setup_commands"]
     for key in ("head_start_ray_commands", "worker_start_ray_commands", "file_mounts"):
         assert aws[key] == tested[key]
+
+
+@pytest.mark.long
+def test_the_aws_nodes_have_roles_that_reach_the_bucket(monkeypatch):
+    """The template is deployed to moto, which checks its shape and not what it allows."""
+    import boto3
+    from moto import mock_aws
+    from servers import KEYS
+
+    for name, value in KEYS.items():
+        monkeypatch.setenv(name, value)
+    nodes = yaml.safe_load((CHECKOUT / "examples/aws-cluster.yaml").read_text())
+    with mock_aws():
+        iam, rights = boto3.client("iam", "us-east-1"), {}
+        boto3.client("cloudformation", "us-east-1").create_stack(
+            StackName="rayreduce",
+            TemplateBody=(CHECKOUT / "examples/aws-roles.yaml").read_text(),
+            Parameters=[{"ParameterKey": "Bucket", "ParameterValue": "logs"}],
+            Capabilities=["CAPABILITY_NAMED_IAM"],
+        )
+        for kind, node in nodes["available_node_types"].items():
+            name = node["node_config"]["IamInstanceProfile"]["Name"]
+            [role] = iam.get_instance_profile(InstanceProfileName=name)["InstanceProfile"]["Roles"]
+            role = {"RoleName": role["RoleName"]}
+            names = iam.list_role_policies(**role)["PolicyNames"]
+            rights[kind] = str([iam.get_role_policy(**role, PolicyName=each) for each in names])
+    assert all("arn:aws:s3:::logs/*" in each and "s3:PutObject" in each for each in rights.values())
+    assert "iam:PassRole" in rights["head"] and "role/rayreduce-worker" in rights["head"]
+    assert "ec2:" not in rights["worker"] and "iam:" not in rights["worker"]
