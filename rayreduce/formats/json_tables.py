@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats.buffers import is_utf8
+from rayreduce.formats.casting import cast
 from rayreduce.formats.decoding import UTF8, undecodable
 from rayreduce.formats.lines import Lines
 from rayreduce.formats.protocols import BadRecord
@@ -187,7 +188,7 @@ def _unsigned(column: pa.Array) -> pa.Array:
         return pa.uint64() if pa.types.is_decimal(kind) else kind
 
     try:
-        return column.cast(retyped(column.type))
+        return cast(column, retyped(column.type))
     except pa.ArrowInvalid:
         raise ValueError("an integer needs more than 64 bits, and so a decimal type") from None
 
