@@ -26,6 +26,7 @@ _BUCKETS = ("s3", "gs")
 _WEB = ("http", "https")
 _KNOWN = (*_ALIASES, *_BUCKETS, *_WEB, "file", "rrfs", "hdfs", "webhdfs", "swebhdfs")
 _BURIED = re.compile(f"/({'|'.join(_KNOWN)}):(?=/)")
+_RAYS_CACHE = re.compile(r"/session_[^/]*/runtime_resources/")
 
 
 class Address(NamedTuple):
@@ -71,6 +72,17 @@ def absolute(location: str | os.PathLike[str]) -> str:
             raise RayReduceError(f"pathlib has dropped a slash from {text}. Pass it as a str.")
         rest = "/" + rest
     return _absolute_uri(_ALIASES.get(scheme, scheme), rest)
+
+
+def absolute_output(location: str | os.PathLike[str]) -> str:
+    """`ray job submit --working-dir` runs a driver in a folder that Ray later deletes."""
+    if is_local(output := absolute(location)) and _RAYS_CACHE.search(os.path.realpath(output)):
+        raise RayReduceError(
+            f"The output {output} is in Ray's copy of the working directory, which Ray deletes "
+            "and never sends back. Use rrfs:///output, a URI such as s3://, or the absolute path "
+            "of a folder that every node mounts."
+        )
+    return output
 
 
 def _absolute_path(path: str) -> str:

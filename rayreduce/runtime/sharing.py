@@ -1,19 +1,29 @@
-"""Whether a node sees a job's plain paths as its driver does.
+"""Whether a node sees a job's plain paths as its driver does, and can reach its stores.
 
 If it did not, maps would read other files under the same names, and the output would be
-scattered over private disks.
+scattered over private disks. A node goes to a store as itself: the driver's credentials stay
+with the driver.
 """
 
+import json
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from rayreduce.errors import RayReduceError
+from rayreduce.errors import RayReduceError, shown
+from rayreduce.fs.uris import address_of
 from rayreduce.spec.work import Submission
 
 _SAMPLE = 16  # files of each input
+_MOST_STORES = 16
+_REACH_SECONDS = 60  # past which the job's own tasks find out
+_REMEMBERED = 1000
+
+_reached: set[object] = set()
+"""By this TaskTracker, so that only a store's first job waits for the check."""
 
 
 class SampleFile(NamedTuple):
@@ -38,11 +48,41 @@ class SampleFile(NamedTuple):
         return False
 
 
+class RemoteStore(NamedTuple):
+    location: str
+    """The job's output, or its first input in that store."""
+    endpoint: str
+    """The S3 server that the driver's variables name."""
+    variables: tuple[str, ...]
+    """The names, and never the values, of those that the driver has for it."""
+
+    @staticmethod
+    def all_of(submission: Submission) -> tuple["RemoteStore", ...]:
+        from rayreduce.fs.reaching import own_endpoint
+        from rayreduce.fs.stores import variables_for
+
+        found: dict[object, RemoteStore] = {}
+        for number, location in enumerate(submission.locations, 1):
+            if (address := address_of(location)) and address.scheme != "rrfs":
+                store = RemoteStore(location, own_endpoint(), variables_for(address.scheme))
+                found.setdefault((address, number == len(submission.locations)), store)
+        return tuple(found.values())[-_MOST_STORES:]
+
+    def refusal(self, obstacle: str) -> str:
+        ours = f", such as its {', '.join(self.variables)}," if self.variables else ""
+        return (
+            f"cannot reach {shown(self.location)}. {obstacle.removesuffix('.')}. On a cluster the "
+            f"driver's credentials and settings{ours} stay with it. Give every node its own: a "
+            "role, a credentials file, or variables that are set before `ray start`."
+        )
+
+
 @dataclass(frozen=True)
 class SharedPaths:
     samples: tuple[SampleFile, ...]
     marker: str | None
     """A file made beside the output as its sample. It goes when the job ends."""
+    stores: tuple[RemoteStore, ...] = ()
 
     @staticmethod
     def of(submission: Submission) -> "SharedPaths | None":
@@ -63,11 +103,20 @@ class SharedPaths:
             except OSError as error:
                 raise RayReduceError(f"Cannot write the output {output}: {error}") from error
             samples.append(SampleFile.of(output, marker))
-        return SharedPaths(tuple(samples), marker) if samples else None
+        stores = RemoteStore.all_of(submission)
+        return SharedPaths(tuple(samples), marker, stores) if samples or stores else None
 
-    def unshared(self) -> str | None:
-        """The first location that this node does not share."""
-        return next((each.location for each in self.samples if not each.is_here()), None)
+    def unshared(self, runtime_env: Mapping[str, Any]) -> str | None:
+        """What this node lacks, and the mend: the rest of a sentence that begins with the node."""
+        for sample in self.samples:
+            if not sample.is_here():
+                return (
+                    f"does not share the path {sample.location} with the driver. Use the block "
+                    "store (`rayreduce fs put FILES rrfs:///input`, and an output such as "
+                    "rrfs:///output), a URI such as s3://, or a folder that every node mounts at "
+                    "the same path."
+                )
+        return _unreached(self.stores, runtime_env)
 
     def remove_marker(self) -> None:
         if self.marker:
@@ -75,9 +124,39 @@ class SharedPaths:
                 os.remove(self.marker)
 
 
-def refusal(location: str, node: str) -> str:
-    return (
-        f"The node at {node} does not share the path {location} with the driver. Use the block "
-        "store (`rayreduce fs put FILES rrfs:///input`, and an output such as rrfs:///output), "
-        "a URI such as s3://, or a folder that every node mounts at the same path."
-    )
+def refusal(unshared: str, node: str) -> str:
+    return f"The node at {node} {unshared}"
+
+
+def _unreached(stores: tuple[RemoteStore, ...], runtime_env: Mapping[str, Any]) -> str | None:
+    """A task looks: it has the job's `runtime_env`, as slots do, and takes its imports with it."""
+    import ray
+
+    from rayreduce.runtime.actors import on_node
+
+    env = json.dumps(runtime_env, sort_keys=True)
+    keys = {store: (address_of(store.location), store.endpoint, env) for store in stores}
+    if not (new := [store for store in stores if keys[store] not in _reached]):
+        return None
+    options = on_node(ray.get_runtime_context().get_node_id())
+    options["runtime_env"] = dict(runtime_env)
+    answer = ray.remote(max_calls=1, **options)(_first_refusal).remote(new)
+    try:
+        refused: str | None = ray.get(answer, timeout=_REACH_SECONDS)
+    except ray.exceptions.RayError:
+        ray.cancel(answer, force=True)
+        return None
+    if not refused:
+        if len(_reached) > _REMEMBERED:
+            _reached.clear()
+        _reached.update(keys.values())
+    return refused
+
+
+def _first_refusal(stores: list[RemoteStore]) -> str | None:
+    from rayreduce.fs.reaching import obstacle
+
+    for store in stores:
+        if found := obstacle(store.location, store.endpoint):
+            return store.refusal(found)
+    return None

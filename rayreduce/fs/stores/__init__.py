@@ -44,6 +44,11 @@ def store_of(location: str) -> Store:
     return _connect(address, settings, os.getpid())
 
 
+def variables_for(scheme: str) -> tuple[str, ...]:
+    """The names of those that this process has set for such stores."""
+    return tuple(name for name in _SETTINGS.get(scheme, ()) if name in os.environ)
+
+
 @lru_cache(64)
 def _connect(address: Address, settings: object, process: int) -> Store:
     store: Store = pkgutil.resolve_name(_STORES.get(address.scheme, _ANY_OTHER))(address)

@@ -79,10 +79,15 @@ class Store(ABC):
     has_folders = True
     """Whether a folder exists by itself, and a file can be renamed in one step."""
     can_list = True
+    is_amazon = False
 
     @abstractmethod
     def stat(self, location: str) -> Entry | None:
         """With a slash at its end, a location can only be a folder."""
+
+    def probe(self, location: str) -> None:
+        """Raise what `stat` would, and soon."""
+        self.stat(location)
 
     def stat_all(self, locations: Sequence[str]) -> list[Entry | None]:
         return list(self.each(self.stat, locations))

@@ -27,7 +27,7 @@ class PreconditionFailed(OSError):
     """An object is at another version than the request named."""
 
 
-def _client(address: Address) -> tuple[Any, bool]:
+def _client(address: Address, is_patient: bool = True) -> tuple[Any, bool]:
     """A client, and whether it has found no credentials."""
     options = address.options("region", "endpoint_override", "scheme", "force_virtual_addressing")
     session = botocore.session.get_session()
@@ -45,8 +45,8 @@ def _client(address: Address) -> tuple[Any, bool]:
         signature_version=UNSIGNED if user == "anonymous" or has_no_keys else None,
         s3={"addressing_style": "virtual"} if is_virtual else None,
         max_pool_connections=4 * REQUESTS,
-        retries={"mode": "standard", "total_max_attempts": 5},
-        connect_timeout=10,
+        retries={"mode": "standard", "total_max_attempts": 5 if is_patient else 2},
+        connect_timeout=10 if is_patient else 3,
         # Servers other than Amazon's may not know its newer checksums. All know Content-MD5.
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
@@ -66,16 +66,20 @@ def _adjust(params: dict[str, Any], model: Any, **_: Any) -> None:
 class S3Store(Store):
     has_folders = False
 
-    def __init__(self, address: Address) -> None:
-        self.bucket, self._address = address.host, address
+    def __init__(self, address: Address, is_patient: bool = True) -> None:
+        self.bucket, self._address, self._is_patient = address.host, address, is_patient
         self._connect()
 
     def _connect(self) -> None:
         self._connected = time.monotonic()
         try:
-            self._client, self._has_no_keys = _client(self._address)
+            self._client, self._has_no_keys = _client(self._address, self._is_patient)
         except (BotoCoreError, ValueError) as error:
             raise RayReduceError(f"Cannot open s3://{self.bucket}: {error}") from None
+        self.is_amazon = ".amazonaws.com" in self._client.meta.endpoint_url
+
+    def probe(self, location: str) -> None:
+        S3Store(self._address, is_patient=False).stat(location)
 
     @staticmethod
     def key(location: str) -> str:
