@@ -18,7 +18,7 @@ from rayreduce.api.sizing import check_sources, is_large
 from rayreduce.errors import RayReduceError, brief, shown
 from rayreduce.formats.record_file import RecordOutput
 from rayreduce.formats.text import TextInput
-from rayreduce.fs.uris import absolute
+from rayreduce.fs.uris import absolute, absolute_output, is_local
 from rayreduce.history.secrets import environment_secrets
 from rayreduce.spec.job import Input, JobSpec, Location
 from rayreduce.spec.program import Program, Route, Source
@@ -114,7 +114,7 @@ class Runnable(ABC):
         if runner not in ("auto", "ray", "inline"):
             raise RayReduceError(f'runner must be "auto", "ray" or "inline", not {runner!r}.')
         sources = _sources(input, self.jobs[0])
-        program = Program(_new_id(), self.jobs, sources, absolute(output), overwrite)
+        program = Program(_new_id(), self.jobs, sources, absolute_output(output), overwrite)
         if address:
             session.connect(address)  # before any rrfs:// location is looked up
         submission = replace(self._submission(program), profile=profile)
@@ -140,9 +140,11 @@ class Runnable(ABC):
             raise RayReduceError("A pipeline's jobs share their slots: give them one runtime_env.")
         roles: list[object] = [source.route.mapper for source in program.sources]
         roles += (role for job in self.jobs for role in (job.mapper, job.combiner, job.reducer))
+        files = [source.location for source in program.sources if source.route.reads_files]
         return Submission(
             id=program.id,
             name=self.title,
+            locations=tuple(each for each in (*files, program.output) if not is_local(each)),
             inputs=tuple(source.title for source in program.sources),
             output=shown(program.output),
             stages=tuple(job.settings() for job in program.jobs),

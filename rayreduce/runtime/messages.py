@@ -4,6 +4,7 @@ Messages arrive once and in order. Besides those here, the scheduler's `Kill` an
 down, and its events about attempts come up.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -103,7 +104,7 @@ class JobOpened:
     secrets: frozenset[str]
     """Those in the node's environment, which the history must hide."""
     unshared: str | None
-    """A path of the job's that the node does not share with the driver."""
+    """Why the node cannot use one of the job's paths or stores."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +117,7 @@ Report = (
     JobOpened
     | Printed
     | events.JobBroke
+    | events.NodeUnfit
     | events.AttemptStarted
     | events.AttemptProgressed
     | events.AttemptEnded
@@ -126,7 +128,7 @@ def job_of(message: Instruction | Report) -> str:
     match message:
         case OpenJob():
             return message.setup.id
-        case CloseJob() | JobOpened() | events.JobBroke():
+        case CloseJob() | JobOpened() | events.JobBroke() | events.NodeUnfit():
             return message.job
         case RunAttempt():
             return message.launch.attempt.job
@@ -180,6 +182,9 @@ class Sent:
 
     def __contains__(self, job: str) -> bool:
         return job in self._by_job
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._by_job))
 
     def __bool__(self) -> bool:
         return bool(self._by_job)

@@ -42,6 +42,8 @@ class Submission:
     """The pickled job with its modules and files."""
     runtime_env: dict[str, Any] | None = None
     profile: bool = False
+    locations: tuple[str, ...] = field(default=(), repr=False, kw_only=True)
+    """The URIs of its files and of its output, whole, as the package has them."""
     recorded: bool = True
     """Whether it goes into the job history, as all but `job.apply` do."""
     secrets: tuple[str, ...] = field(default=(), repr=False)

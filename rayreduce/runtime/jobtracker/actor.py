@@ -169,6 +169,8 @@ class JobTracker:
         if isinstance(report, messages.JobOpened):
             with self._working_for(job.id):
                 self._opened(job, link.node, report)
+        elif isinstance(report, events.NodeUnfit):
+            self._leave_out(job, report)
         elif not isinstance(report, messages.Printed):
             self._tell(report)
 
@@ -178,8 +180,14 @@ class JobTracker:
         job.unshared[node] = reason = report.unshared and refusal(report.unshared, address)
         job.news.set()
         if reason and job.has_begun:
-            job.record.transcript.add(f"A node is left out of this job. {reason}\n")
-            self._tell(events.NodeUnfit(job.id, node, reason))
+            self._leave_out(job, events.NodeUnfit(job.id, node, reason))
+
+    def _leave_out(self, job: TrackedJob, unfit: events.NodeUnfit) -> None:
+        if job.has_begun:
+            job.record.transcript.add(f"A node is left out of this job. {unfit.reason}\n")
+            self._tell(unfit)
+        elif job.id in self._jobs:
+            asyncio.get_running_loop().call_later(_TICK, self._leave_out, job, unfit)
 
     def _tell(self, event: events.Event) -> None:
         try:

@@ -9,6 +9,8 @@ from typing import Any
 
 import ray
 
+from rayreduce import releases
+from rayreduce.errors import RayReduceError
 from rayreduce.runtime.actors import actor_class, ask, on_node
 from rayreduce.runtime.clock import now
 from rayreduce.runtime.jobtracker.link import Call, Link
@@ -56,7 +58,7 @@ class TaskTrackers:
             config = TaskTrackerConfig(
                 name, node, slots, store_size, self.token, self._local, self._policy
             )
-            connect = self._make_own(config) if is_own else asyncio.to_thread(_make, config)
+            connect = self._make_own(config) if is_own else self._make_remote(config)
             self.links[node] = Link(name, node, connect, self)
         return self.links[node]
 
@@ -122,6 +124,17 @@ class TaskTrackers:
         self.own = TaskTracker(config)
         return self.own.for_tasktracker
 
+    async def _make_remote(self, config: TaskTrackerConfig) -> Call:
+        """A node with another rayreduce is left out of the jobs that have gone to it."""
+        node, name = config.node, f"the node at {self.nodes[config.node].address}"
+        actor = await asyncio.to_thread(_make, config)
+        theirs = await releases.of_new_actor(actor, on_node(node))
+        if mismatch := releases.mismatch(theirs, name, "the JobTracker"):
+            for job in (link := self.links[node]).sent:
+                self.hear(link, events.NodeUnfit(job, node, mismatch))
+            raise RayReduceError(mismatch)
+        return partial(_call, actor)
+
     async def _adopt(self, name: str, jobs: Collection[str]) -> list[events.HeldOutput]:
         with suppress(ValueError, TimeoutError, ray.exceptions.RayError):
             actor = await asyncio.to_thread(ray.get_actor, name, NAMESPACE)
@@ -134,7 +147,7 @@ class TaskTrackers:
         return []
 
 
-def _make(config: TaskTrackerConfig) -> Call:
+def _make(config: TaskTrackerConfig) -> Any:
     actor = actor_class(TaskTracker).options(
         name=config.name,
         namespace=NAMESPACE,
@@ -142,7 +155,7 @@ def _make(config: TaskTrackerConfig) -> Call:
         max_concurrency=100_000,  # each slot has a heartbeat waiting, and any reduce may ask
         **on_node(config.node),
     )
-    return partial(_call, actor.remote(config))
+    return actor.remote(config)
 
 
 def _call(actor: Any, method: str, *args: Any) -> asyncio.Future[Any]:

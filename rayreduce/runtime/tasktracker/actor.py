@@ -180,7 +180,8 @@ class TaskTracker:
             job.pool().warm(MapSlot, slots)
 
     async def _check_paths(self, setup: messages.JobSetup) -> str | None:
-        unshared = await asyncio.to_thread(setup.paths.unshared) if setup.paths else None
+        paths = setup.paths
+        unshared = await asyncio.to_thread(paths.unshared, setup.runtime_env) if paths else None
         if not setup.environment:  # with one, the JobTracker knows the driver's variables
             self._report(messages.JobOpened(setup.id, frozenset(environment_secrets()), unshared))
         return unshared

@@ -98,7 +98,7 @@ class Dispatcher:
     async def _run(self, running: RunningAttempt) -> events.AttemptEnded:
         job, attempt = running.job, running.launch.attempt
         if unshared := await asyncio.shield(job.unshared):
-            return events.AttemptStopped(attempt, f"Its node does not share the path {unshared}.")
+            return events.AttemptStopped(attempt, f"Its node {unshared}")
         if attempt.kind == Kind.ABORT and await asyncio.to_thread(disk.is_full):
             await asyncio.sleep(1)  # Ray tries to spill until it hears that the objects can go
             await asyncio.to_thread(disk.make_room)
