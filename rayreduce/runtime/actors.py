@@ -1,6 +1,8 @@
 """How the trackers make, call and end actors."""
 
 import asyncio
+import gc
+import os
 import traceback
 from collections.abc import Awaitable, Callable
 from functools import cache
@@ -15,8 +17,16 @@ def actor_class(cls: Any) -> Any:
     return ray.remote(**options)(cls)
 
 
+def prepare_tracker() -> None:
+    """Call it first in a tracker's process."""
+    gc.freeze()
+    gc.set_threshold(50_000)  # collections would take a quarter of a large job's scheduling
+    # Ray would warn each driver of a `ray.get` on any thread here, and of its own after a stream.
+    os.environ["RAY_WARN_BLOCKING_GET_INSIDE_ASYNC"] = "0"
+
+
 def on_node(node: str) -> dict[str, Any]:
-    """Options for an actor there. It takes no CPU: `nodes.Leases` does, while attempts run."""
+    """Options for an actor there. It takes no CPU: a `leases.Lease` does, while attempts run."""
     return {"num_cpus": 0, "label_selector": {"ray.io/node-id": node}}
 
 

@@ -4,6 +4,7 @@ Messages arrive once and in order. Besides those here, the scheduler's `Kill` an
 down, and its events about attempts come up.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -159,7 +160,7 @@ class JobOpened:
     secrets: frozenset[str]
     """Those in the node's environment, which the history must hide."""
     unshared: str | None
-    """A path of the job's that the node does not share with the driver."""
+    """Why the node cannot use one of the job's paths or stores."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -173,6 +174,7 @@ Report = (
     | Printed
     | events.JobBroke
     | events.OutputMoved
+    | events.NodeUnfit
     | events.AttemptStarted
     | events.AttemptProgressed
     | events.AttemptEnded
@@ -183,7 +185,7 @@ def job_of(message: Instruction | Report) -> str:
     match message:
         case OpenJob():
             return message.setup.id
-        case Supply() | CloseJob() | JobOpened() | events.JobBroke():
+        case Supply() | CloseJob() | JobOpened() | events.JobBroke() | events.NodeUnfit():
             return message.job
         case RunAttempt():
             return message.launch.attempt.job
@@ -239,6 +241,9 @@ class Sent:
 
     def __contains__(self, job: str) -> bool:
         return job in self._by_job
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._by_job))
 
     def __bool__(self) -> bool:
         return bool(self._by_job)

@@ -5,7 +5,6 @@ in its work for a job fails that job and no other.
 """
 
 import asyncio
-import gc
 import os
 import traceback
 from collections import defaultdict
@@ -19,7 +18,7 @@ from rayreduce import ray_internals
 from rayreduce.errors import RayReduceError
 from rayreduce.history.archive import Archive
 from rayreduce.runtime import messages
-from rayreduce.runtime.actors import repeat
+from rayreduce.runtime.actors import prepare_tracker, repeat
 from rayreduce.runtime.clock import now
 from rayreduce.runtime.jobtracker.finished import JOBS_KEPT, FinishedJob
 from rayreduce.runtime.jobtracker.journal import Fenced, Journal, Unfinished
@@ -66,8 +65,7 @@ class News(NamedTuple):
 class JobTracker:
     def __init__(self, local: bool, policy: Policy | None = None) -> None:
         """`local` says that Ray is one driver's own."""
-        gc.freeze()
-        gc.set_threshold(50_000)  # collections would take a quarter of a large job's scheduling
+        prepare_tracker()
         self._local, self._began = local, now()
         folder = Path(ray_internals.session_folder())
         self._journal = Journal(folder / "rayreduce-journal")
@@ -184,6 +182,8 @@ class JobTracker:
             with self._working_for(job.id):
                 if sources := job.moved(link, report.sources):
                     self._tell(events.OutputMoved(sources, link.node))
+        elif isinstance(report, events.NodeUnfit):
+            self._leave_out(job, report)
         elif not isinstance(report, messages.Printed):
             self._tell(report)
 
@@ -193,8 +193,14 @@ class JobTracker:
         job.unshared[node] = reason = report.unshared and refusal(report.unshared, address)
         job.news.set()
         if reason and job.has_begun:
-            job.record.transcript.add(f"A node is left out of this job. {reason}\n")
-            self._tell(events.NodeUnfit(job.id, node, reason))
+            self._leave_out(job, events.NodeUnfit(job.id, node, reason))
+
+    def _leave_out(self, job: TrackedJob, unfit: events.NodeUnfit) -> None:
+        if job.has_begun:
+            job.record.transcript.add(f"A node is left out of this job. {unfit.reason}\n")
+            self._tell(unfit)
+        elif job.id in self._jobs:
+            asyncio.get_running_loop().call_later(_TICK, self._leave_out, job, unfit)
 
     def _tell(self, event: events.Event) -> None:
         try:

@@ -16,7 +16,7 @@ import ray
 from rayreduce import ray_internals
 from rayreduce.history.secrets import environment_secrets
 from rayreduce.runtime import messages
-from rayreduce.runtime.actors import repeat
+from rayreduce.runtime.actors import prepare_tracker, repeat
 from rayreduce.runtime.clock import now
 from rayreduce.runtime.request import PROTOCOL
 from rayreduce.runtime.slot.actor import MapSlot, ReduceSlot
@@ -50,10 +50,7 @@ _CORES_FOR_A_MERGE = 4  # a merge takes under a quarter of the time that its map
 
 class TaskTracker:
     def __init__(self, config: messages.TaskTrackerConfig) -> None:
-        gc.freeze()
-        gc.set_threshold(50_000)
-        # Ray itself makes such a call after each map's last segment, and would warn of it.
-        os.environ["RAY_WARN_BLOCKING_GET_INSIDE_ASYNC"] = "0"
+        prepare_tracker()
         self._config = config
         self._dispatcher = dispatch.Dispatcher(self._report)
         self._mailbox = self._new_mailbox(config.token)
@@ -192,7 +189,8 @@ class TaskTracker:
             job.pool().warm(MapSlot, slots)
 
     async def _check_paths(self, setup: messages.JobSetup) -> str | None:
-        unshared = await asyncio.to_thread(setup.paths.unshared) if setup.paths else None
+        paths = setup.paths
+        unshared = await asyncio.to_thread(paths.unshared, setup.runtime_env) if paths else None
         if not setup.environment:  # with one, the JobTracker knows the driver's variables
             self._report(messages.JobOpened(setup.id, frozenset(environment_secrets()), unshared))
         return unshared
