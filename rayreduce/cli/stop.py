@@ -6,7 +6,7 @@ from rayreduce.api.client import Client
 
 
 @click.command("stop")
-@click.option("--force", is_flag=True, help="Cancel the jobs that are running.")
+@click.option("--force", is_flag=True, help="Cancel running jobs, and stop in any case.")
 @click.option("--address", help="The Ray cluster. Default: RAY_ADDRESS, or this machine's.")
 def command(force: bool, address: str | None) -> None:
     """Stop all that rayreduce keeps running on a cluster.

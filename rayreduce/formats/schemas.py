@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from rayreduce.errors import RayReduceError, brief
+from rayreduce.formats.casting import cast
 from rayreduce.formats.inheriting import inherited_type
 from rayreduce.formats.rows import MAX_COLUMNS, MAX_DEPTH, Column, too_many_columns, transpose
 from rayreduce.records.arrays import from_numpy, items_of
@@ -77,7 +78,7 @@ def to_arrow(
         if values.type == kind:
             return values
         _check_nothing_is_lost(values, kind)
-        return values.cast(kind)
+        return cast(values, kind)
     except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
         raise unfit(name, error) from None
 

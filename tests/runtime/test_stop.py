@@ -75,6 +75,13 @@ class TestOnACluster:
         ray.kill(theirs)
         ray.util.remove_placement_group(group)
 
+    def test_blocks_that_an_autoscaler_could_take_need_force(self, monkeypatch):
+        workers = {node["NodeID"] for node in ray.nodes() if "CPU" in node["Resources"]}
+        rr.fs.put(io.BytesIO(bytes(100_000)), "/at-risk")
+        monkeypatch.setattr(stopping.services, "removable_workers", lambda: workers)
+        assert "1 of the workers that the autoscaler may remove" in stop().output
+        assert "1 NameNode" in stop("--force").output
+
     def test_a_tracker_that_does_not_answer_needs_force_and_its_leases_go(self, monkeypatch):
         @ray.remote(num_cpus=0, max_restarts=-1)
         class Frozen:

@@ -15,8 +15,9 @@ from ray.util.placement_group import PlacementGroup, placement_group_table, remo
 
 from rayreduce.errors import RayReduceError
 from rayreduce.ray_internals import find_actor
+from rayreduce.ray_internals.removable import removable_workers
 from rayreduce.runtime.request import TRACKER_NAME
-from rayreduce.session import NAMESPACE
+from rayreduce.session import NAMESPACE, ON_HEAD
 
 NAME_NODE = "NameNode"
 
@@ -50,6 +51,19 @@ def end_all() -> Counter[str]:
         remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group)))
     kinds = Counter(name.partition("-")[0] for name in sorted(names | rest))
     return kinds + Counter({"placement group": len(held | left)})
+
+
+def stores_at_risk() -> int:
+    """The BlockStores on workers that an autoscaler would remove, were nothing running there."""
+    nodes = tuple(name.split("-")[1] for name in _names() if name.startswith("BlockStore-"))
+    if not nodes:
+        return 0
+    ask: Any = ray.remote(num_cpus=0, resources=ON_HEAD)(removable_workers)
+    try:
+        removable = ray.get(ask.remote(), timeout=_KILL_SECONDS)
+    except ray.exceptions.RayError:  # as on a head that has an older rayreduce
+        removable = removable_workers()
+    return sum(node.startswith(nodes) for node in removable)
 
 
 def leases() -> set[str]:

@@ -29,6 +29,12 @@ class Stopped(NamedTuple):
 
 
 def stop(session: Session, force: bool) -> Stopped:
+    if not force and (count := services.stores_at_risk()):
+        raise RayReduceError(
+            f"Nothing was stopped, since the block store runs on {count} of the workers that the "
+            "autoscaler may remove. They would look idle, and go with their blocks. Empty them "
+            "first, or use --force and then at once `rayreduce fs ls`, which starts it again."
+        )
     tracker = Tracker.of(session)
     try:
         running = _running(_jobs(tracker))
