@@ -19,7 +19,7 @@ provider:
 auth:
   ssh_user: ubuntu
 
-# The autoscaler does not know that an idle worker holds blocks, so the number of workers is fixed.
+# Workers of a fixed number store blocks. Add a type whose number may vary, for compute alone.
 max_workers: 4
 head_node_type: head
 available_node_types:

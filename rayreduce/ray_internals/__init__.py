@@ -33,11 +33,6 @@ def borrowed_import_paths() -> list[str]:
     return list(config.py_driver_sys_path)
 
 
-def free_resources() -> dict[str, dict[str, float]]:
-    """By node."""
-    return dict(_private().state.available_resources_per_node())
-
-
 def draining_nodes() -> set[str]:
     """Those that have had notice: from the autoscaler, `ray drain-node`, or SIGTERM."""
     return set(_private().state.state.get_draining_nodes())

@@ -13,7 +13,7 @@ from drivers import passes, python
 
 import rayreduce as rr
 from rayreduce import local_ray, ray_internals, session
-from rayreduce.ray_internals import connecting, hooks
+from rayreduce.ray_internals import autoscaler, connecting, hooks, memory
 from rayreduce.ray_internals import node as nodes
 
 
@@ -104,7 +104,9 @@ def test_a_driver_finds_its_cluster_and_asks_about_it(tmp_path, monkeypatch):
         assert connecting.automatic_address() == session.current().address
         assert connecting.has_raylet()
         node = ray_internals.this_node().node_id
-        assert wait_until(ray_internals.free_resources)[node]["CPU"] == 1
+        assert wait_until(lambda: autoscaler.load().free)[node]["CPU"] == 1
+        assert not autoscaler.autoscaler().exists and not ray_internals.draining_nodes()
+        assert 0 < memory.used() < memory.limit() < memory.total()
         assert os.path.isdir(os.path.join(ray_internals.session_folder(), "logs"))
         assert os.getcwd() in ray_internals.borrowed_import_paths()
 
