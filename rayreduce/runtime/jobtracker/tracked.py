@@ -136,7 +136,8 @@ class TrackedJob:
         """The maps whose copies count from now on. The others were released meanwhile."""
         moving = self.footprint.moving
         standing = tuple(source for source in sources if moving.get(source) is target)
-        if late := tuple(source for source in sources if moving.get(source) is not target):
+        late = tuple(source for source in sources if moving.get(source) is not target)
+        if late and self.id in target.sent:  # or else they went when the job was closed there
             self._send(target, commands.Release(late))
         self.footprint.note_readers(standing)
         self.release(standing)
