@@ -51,3 +51,15 @@ def test_a_node_hears_nothing_of_a_job_that_is_closed_there(job, nodes):
     job.leave_unused_nodes()
     assert job.moved(nodes.links["b"], [SOURCE]) == ()
     assert nodes.told("b")[-1] == "CloseJob"
+
+
+@moving_from_a_to_b
+def test_output_goes_elsewhere_when_its_new_node_drains_too(job, nodes):
+    job.hand_over(nodes.links["a"])
+    assert nodes.told("c") == []
+    nodes.drain("b")
+    job.hand_over(nodes.links["a"])
+    assert nodes.told("c") == ["OpenJob", "TakeOver"]
+    assert job.moved(nodes.links["b"], [SOURCE]) == ()
+    assert job.moved(nodes.links["c"], [SOURCE]) == (SOURCE,)
+    assert nodes.told("a")[-1] == nodes.told("b")[-1] == "Release"

@@ -1,7 +1,7 @@
 """Which nodes one job still has a use for: where its attempts run, and where its map output is."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import chain
 
 from rayreduce.runtime.clock import now
@@ -38,11 +38,11 @@ class Footprint:
             by_link[self.outputs[source]].append(source)
         return by_link
 
-    def left_on(self, origin: Link) -> list[AttemptId]:
-        """The output there that no other node is copying."""
+    def left_on(self, origin: Link, is_staying: Callable[[Link], bool]) -> list[AttemptId]:
+        """The output there that no staying node is copying."""
         held = self.outputs.items() if self._counts[origin] else ()
         there = (source for source, link in held if link is origin)
-        return [one for one in there if one not in self.moving or self.moving[one].is_closed]
+        return [one for one in there if not (one in self.moving and is_staying(self.moving[one]))]
 
     def emptiest(self, nodes: Iterable[str]) -> str:
         held = Counter(link.node for link in chain(self.outputs.values(), self.moving.values()))

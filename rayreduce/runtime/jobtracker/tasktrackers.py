@@ -53,6 +53,9 @@ class TaskTrackers:
         """The nodes that are not draining."""
         return {name: node for name, node in self.nodes.items() if not node.is_draining}
 
+    def is_staying(self, link: Link) -> bool:
+        return self.links.get(link.node) is link and not self.nodes[link.node].is_draining
+
     def link(self, node: str) -> Link:
         if node not in self.links:
             is_own = self._local and node == self._here

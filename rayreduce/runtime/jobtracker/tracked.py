@@ -126,8 +126,9 @@ class TrackedJob:
 
     def hand_over(self, origin: Link) -> None:
         """Have the node that holds least take over the map output on one that is draining."""
-        nodes = [node for node in self._tasktrackers.staying() if not self.unshared.get(node)]
-        if nodes and (sources := self.footprint.left_on(origin)):
+        if not (sources := self.footprint.left_on(origin, self._tasktrackers.is_staying)):
+            return
+        if nodes := [node for node in self._tasktrackers.staying() if not self.unshared.get(node)]:
             target = self.open_on(self.footprint.emptiest(nodes))
             self.footprint.moving.update(dict.fromkeys(sources, target))
             self._send(target, messages.TakeOver(tuple(sources), origin.name))
