@@ -1,4 +1,4 @@
-"""What the JobTracker tells the nodes as it moves map output off those that are draining."""
+"""What the JobTracker tells the nodes as a job leaves them, or its map output does."""
 
 import asyncio
 from dataclasses import replace
@@ -7,7 +7,9 @@ from rayreduce.runtime.jobtracker.link import Link
 from rayreduce.runtime.jobtracker.nodes import Node
 from rayreduce.runtime.jobtracker.tasktrackers import TaskTrackers
 from rayreduce.runtime.jobtracker.tracked import TrackedJob
+from rayreduce.runtime.messages import JobSetup
 from rayreduce.runtime.request import JobRequest
+from rayreduce.runtime.sharing import SharedPaths
 from rayreduce.scheduler.core import Scheduler
 from rayreduce.scheduler.status import AttemptId, Kind
 from rayreduce.spec.work import Submission
@@ -34,7 +36,7 @@ def moving_from_a_to_b(test):
         nodes = Unconnected("abc")
         request = JobRequest(Submission("job", "job", (), "", (), b""))
         job = TrackedJob(request, Scheduler(), nodes)
-        job.setup = object()
+        job.setup = JobSetup("job", b"", b"", "", {}, None, SharedPaths((), None), False, 1)
         job.footprint.keep(SOURCE, job.open_on("a"))
         nodes.drain("a")
         job.hand_over(nodes.links["a"])
@@ -63,3 +65,13 @@ def test_output_goes_elsewhere_when_its_new_node_drains_too(job, nodes):
     assert job.moved(nodes.links["b"], [SOURCE]) == ()
     assert job.moved(nodes.links["c"], [SOURCE]) == (SOURCE,)
     assert nodes.told("a")[-1] == nodes.told("b")[-1] == "Release"
+
+
+@moving_from_a_to_b
+def test_a_node_that_a_job_comes_back_to_does_not_look_at_its_paths_again(job, nodes):
+    link = job.open_on("c")
+    job.unshared["c"] = None
+    job._close_on(link)
+    job.open_on("c")
+    first, _, second = link._outbox
+    assert first.setup.paths and not second.setup.paths

@@ -87,8 +87,10 @@ class TrackedJob:
 
     def open_on(self, node: str, slots: int = 0) -> Link:
         link = self._tasktrackers.link(node)
-        if link.sent.if_new(self.id, "setup", self.setup):
-            link.send(messages.OpenJob(self.setup, slots))
+        if setup := link.sent.if_new(self.id, "setup", self.setup):
+            if node in self.unshared and not self.unshared[node]:
+                setup = replace(setup, paths=None)  # an input that has been read may be gone by now
+            link.send(messages.OpenJob(setup, slots))
             self._supply(link)
         return link
 
