@@ -44,7 +44,7 @@ class SlotPool:
         """Whether its slots have made map output since one was last retired."""
         self._starter = starter
         self.idle: list[SlotHandle] = []
-        self._starting, self._is_failing = 0, False
+        self.starting, self._is_failing = 0, False
         self._waiters: deque[asyncio.Future[SlotHandle]] = deque()
         self._tasks: set[asyncio.Task[Any]] = set()
 
@@ -60,7 +60,7 @@ class SlotPool:
         waiter: asyncio.Future[SlotHandle] = asyncio.Future()
         self._waiters.append(waiter)
         try:
-            if self._starting < len(self._waiters):
+            if self.starting < len(self._waiters):
                 self._start(role)
             return await asyncio.shield(waiter)
         except BaseException:
@@ -99,19 +99,19 @@ class SlotPool:
     def _start(self, role: Role) -> None:
         slot = self._starter.start(role)
         self.slots.add(slot)
-        self._starting += 1
+        self.starting += 1
         self._keep(asyncio.create_task(self._await_start(slot)))
 
     async def _await_start(self, slot: SlotHandle) -> None:
         try:
             await asyncio.wait_for(self._starter.ready(slot), self._starter.patience)
         except Exception as error:
-            self._starting, self._is_failing = self._starting - 1, True
+            self.starting, self._is_failing = self.starting - 1, True
             self.discard(slot)
-            if self._starting < len(self._waiters):
+            if self.starting < len(self._waiters):
                 self._waiters.popleft().set_exception(error)
         else:
-            self._starting, self._is_failing = self._starting - 1, False
+            self.starting, self._is_failing = self.starting - 1, False
             self.release(slot)
 
     def _keep(self, task: asyncio.Task[Any]) -> asyncio.Task[Any]:

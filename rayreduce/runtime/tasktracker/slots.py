@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -59,11 +59,20 @@ class NodeSlots:
         return self.pools[kind]
 
     def devices(self) -> dict[str, float]:
-        """What the slots hold in Ray, or are waiting for."""
-        held: Counter[str] = Counter()
+        """What the slots hold in Ray.
+
+        One that is starting may be waiting for its devices, so it counts only within our share.
+        """
+        wanted, started = self._devices(starting=True), self._devices(starting=False)
+        ours = self.share.resources if self.share else wanted
+        return {name: max(started[name], min(wanted[name], ours.get(name, 0))) for name in wanted}
+
+    def _devices(self, *, starting: bool) -> dict[str, float]:
+        devices: dict[str, float] = defaultdict(float)
         for kind, pool in self.pools.items():
-            held.update({name: amount * len(pool.slots) for name, amount in kind.devices})
-        return dict(held)
+            for name, amount in kind.devices:
+                devices[name] += amount * (len(pool.slots) - (0 if starting else pool.starting))
+        return devices
 
     def start_spares(self) -> None:
         """So that the next driver does not wait for processes of its own."""
@@ -87,5 +96,5 @@ class NodeSlots:
         """Of others that wait for its devices, in Ray or here."""
         if not (self.share and kind.devices):
             return False
-        held, ours = self.devices(), self.share.resources
-        return any(round(held[name], 4) > ours.get(name, 0) for name, _ in kind.devices)
+        wanted, ours = self._devices(starting=True), self.share.resources
+        return any(round(wanted[name], 4) > ours.get(name, 0) for name, _ in kind.devices)
