@@ -1,5 +1,7 @@
 """The attempts that hold cores, and the commands that start and stop them."""
 
+from collections import defaultdict
+
 from rayreduce.scheduler.cluster import Cluster, Node
 from rayreduce.scheduler.commands import Command, Kill
 from rayreduce.scheduler.needs import Amount, Need
@@ -33,6 +35,8 @@ class Attempts:
         """Those with a core: running, or killed and not yet heard from."""
         self.stopping: dict[Attempt, float] = {}
         """The killed ones among them, with when to write each off."""
+        self.on_node: dict[Node, set[Attempt]] = defaultdict(set)
+        """Those with a core, by node."""
         self.cores: Amount = 0
 
     def open(self, stage: int, wave: Wave, task: Task, node: Node, *, speculative: bool) -> Attempt:
@@ -57,6 +61,7 @@ class Attempts:
         self.all.append(attempt)
         wave.running[attempt.id] = attempt
         self.holding[attempt.id] = attempt, wave
+        self.on_node[node].add(attempt)
         self.cores += need.cores
         world.cluster.take(node, need)
         return attempt
@@ -89,6 +94,7 @@ class Attempts:
     def close(self, attempt: Attempt) -> None:
         del self.holding[attempt.id]
         self.stopping.pop(attempt, None)
+        self.on_node[attempt.node].remove(attempt)
         self.cores -= attempt.need.cores
         self._world.cluster.give_back(attempt.node, attempt.need)
         self._world.freed.append(attempt.node.id)

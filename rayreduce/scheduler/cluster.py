@@ -36,6 +36,19 @@ class Node:
                 return False
         return self.taken + need.cores <= self.cores
 
+    def charge(self, need: Need, attempts: int) -> None:
+        self.taken += attempts * need.cores
+        self.running += attempts
+        for name, amount in need.others:
+            self.used[name] += attempts * amount
+
+    def running_only(self, needs: Iterable[Need]) -> "Node":
+        """A copy that runs an attempt of each of these needs, and nothing else."""
+        node = Node(self.id, self.rack, self.cores, self.slots, self.resources)
+        for need in needs:
+            node.charge(need, 1)
+        return node
+
 
 class Cluster:
     def __init__(self) -> None:
@@ -61,16 +74,11 @@ class Cluster:
         self._resize(node, 0)
 
     def take(self, node: Node, need: Need) -> None:
-        self._charge(node, need, 1)
+        node.charge(need, 1)
+        self._file(node)
 
     def give_back(self, node: Node, need: Need) -> None:
-        self._charge(node, need, -1)
-
-    def _charge(self, node: Node, need: Need, attempts: int) -> None:
-        node.taken += attempts * need.cores
-        node.running += attempts
-        for name, amount in need.others:
-            node.used[name] += attempts * amount
+        node.charge(need, -1)
         self._file(node)
 
     def _resize(self, node: Node, cores: int) -> None:

@@ -195,7 +195,8 @@ class Scheduler:
                 continue
             for node in world.freed:
                 _guarded(job, job.offer, node)
-            claims.append((job.attempts.cores, turn, order, job))
+            if _guarded(job, job.has_waiting_tasks):
+                claims.append((job.attempts.cores, turn, order, job))
         world.freed.clear()
         heapify(claims)
         kept = []

@@ -6,7 +6,7 @@ from math import inf
 
 from rayreduce.scheduler import verdicts
 from rayreduce.scheduler.attempts import Attempts, World
-from rayreduce.scheduler.cluster import Cluster, Node, NodeChooser
+from rayreduce.scheduler.cluster import Node, NodeChooser
 from rayreduce.scheduler.commands import Finish, Journal, Launch, Prefetch, Release
 from rayreduce.scheduler.events import (
     AttemptEnded,
@@ -106,6 +106,11 @@ class Job:
         if self.stage:
             self.stage.maps.queue.offer(node)
             self.stage.reduces.queue.offer(node)
+        elif self._chore:
+            self._chore.queue.offer(node)
+
+    def has_waiting_tasks(self) -> bool:
+        return bool((wave := self.open_wave()) and wave.queue)
 
     def launch_next(self) -> bool:
         if (wave := self.open_wave()) and (placement := wave.queue.take(self._world.now)):
@@ -121,15 +126,16 @@ class Job:
         wave = self.open_wave()
         if not (wave and wave.queue) or (wave.need.cores <= 1 and not wave.need.others):
             return None
-        alone = Cluster()
-        for node in wave.queue.nodes.usable():
-            if not node.has_room(wave.need):
-                alone.nodes[node.id] = Node(node.id, "", node.cores, node.slots, node.resources)
-        for attempt, _ in self.attempts.holding.values():
-            if twin := alone.nodes.get(attempt.node.id):
-                alone.take(twin, attempt.need)
-        name = next((n.id for n in alone.nodes.values() if n.has_room(wave.need)), None)
-        return (self._world.cluster.nodes[name], wave.need) if name else None
+        free = self._world.cluster.free  # on the other nodes, no job could take anything
+        for name in sorted(free):  # a fixed order, so that it is the same node each time
+            node = free[name]
+            own = self.attempts.on_node.get(node, ())
+            if node.running == len(own) or not wave.queue.nodes.can_use(node):
+                continue
+            alone = node.running_only(attempt.need for attempt in own)
+            if alone.has_room(wave.need) and not node.has_room(wave.need):
+                return node, wave.need
+        return None
 
     def speculate(self) -> None:
         """Copy stragglers onto cores that no waiting task wants."""

@@ -31,6 +31,7 @@ class TaskQueue:
         self._hosted: deque[Task] = deque()
         self._hostless: deque[Task] = deque()
         self._offers: dict[str, None] = {}  # every node that may have both a core and a task
+        self._with_room: dict[str, None] | None = None  # see `_node_with_room`
         self._idle_since = inf
 
     def __len__(self) -> int:
@@ -61,6 +62,8 @@ class TaskQueue:
         """Note that a core may have come free there."""
         if node in self._by_node:
             self._offers[node] = None
+        if self._with_room is not None:
+            self._with_room[node] = None
 
     def take(self, now: float) -> Placement | None:
         for task, failed_on in self._retries.items():
@@ -82,7 +85,7 @@ class TaskQueue:
 
     def _off_host(self, now: float) -> Placement | None:
         cluster = self.nodes.cluster
-        if not (node := self.nodes.free(cluster.free)):
+        if not (node := self._node_with_room()):
             return None
         if task := self._first(self._hostless):
             return task, node
@@ -96,6 +99,20 @@ class TaskQueue:
         if self._by_rack and overdue < self._rack_wait:
             return None
         return (task, node) if (task := self._last(self._hosted)) else None
+
+    def _node_with_room(self) -> Node | None:
+        """Once no free node has had room, as for want of GPUs, only those offered since can."""
+        if self._with_room is None:
+            if node := self.nodes.free(self.nodes.cluster.free):
+                return node
+            self._with_room = {}
+        while self._with_room:
+            name = next(iter(self._with_room))
+            del self._with_room[name]
+            if node := self.nodes.free((name,)):
+                self._with_room[name] = None  # at the end, so that the nodes take turns
+                return node
+        return None
 
     def _first(self, line: deque[Task]) -> Task | None:
         while line and line[0] not in self._waiting:

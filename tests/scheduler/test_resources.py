@@ -1,4 +1,7 @@
+import pytest
+
 from rayreduce.scheduler import events
+from rayreduce.scheduler.cluster import Node
 from rayreduce.scheduler.needs import Need
 
 from .driver import Driver
@@ -84,3 +87,15 @@ def test_output_that_has_moved_outlives_its_maker_and_not_its_holder():
     d.finish("r0")
     d.leave("b")
     assert d.running == ["m0.1"]
+
+
+@pytest.mark.parametrize("other", [{"GPU": 1}, {}])
+def test_an_ending_costs_no_look_at_every_node_while_tasks_wait_for_gpus(monkeypatch, other):
+    d, looks = Driver(), []
+    for name in range(200):
+        d.join(str(name), 4, GPU=1)
+    d.start(100, 0, job="other", map_resources=other).start(300, 0, map_resources={"GPU": 1})
+    real = Node.has_room
+    monkeypatch.setattr(Node, "has_room", lambda *args: looks.append(1) or real(*args))
+    d.finish("m0", "other:m0", "m1")
+    assert len(looks) < 50
