@@ -1,12 +1,17 @@
 """What a node's slots hold in Ray, and which of them the watchdog kills."""
 
 import asyncio
+import subprocess
+import sys
+
+import psutil
 
 from rayreduce.runtime.jobtracker.nodes import _Share
 from rayreduce.runtime.messages import Share
 from rayreduce.runtime.slot.actor import MapSlot
-from rayreduce.runtime.tasktracker.pool import SlotPool
+from rayreduce.runtime.tasktracker.pool import SlotHandle, SlotPool
 from rayreduce.runtime.tasktracker.slots import NodeSlots, SlotKind
+from rayreduce.runtime.tasktracker.watchdog import kill_largest
 
 from .test_pool import Starter, asking, settle, warmed
 
@@ -30,3 +35,18 @@ def test_an_idle_slot_gives_its_gpu_to_one_that_waits_while_others_hold_the_rest
         assert starter.stopped == starter.started[:1]
 
     asyncio.run(run())
+
+
+def test_the_watchdog_counts_a_slots_children_and_spares_a_stranger_with_its_pid():
+    grow = "held = b'x' * 50_000_000; print(flush=True); input()"
+    command = ["sh", "-c", '"$0" -c "$1"; :', sys.executable, grow]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as shell:
+        shell.stdout.readline()
+        slot = SlotHandle("slot", MapSlot, None, process=psutil.Process(shell.pid))
+        slot.process.is_running = lambda: False  # as psutil says once a pid has been used again
+        kill_largest([slot], 40e6)
+        assert shell.poll() is None
+        del slot.process.is_running
+        kill_largest([slot], 40e6)
+        assert shell.wait() == -9 and slot.size_when_killed > 50e6
+        assert shell.stdout.read() == b""  # so the child has gone too

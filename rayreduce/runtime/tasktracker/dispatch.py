@@ -156,8 +156,8 @@ class Dispatcher:
                 stopped = events.AttemptStopped(attempt, "Its slot died before it began.")
                 return None if slot.idle_since or unread.attempts else stopped
             self._report(Printed(attempt, unread.text))
-            if slot.killed_at:
-                return events.AttemptFailed(attempt, _GREW, slot.killed_at)
+            if slot.size_when_killed:
+                return events.AttemptFailed(attempt, _GREW, slot.size_when_killed)
             return _cause_of_death(attempt, error, unread.text)
         except _NotUnpacked as error:
             pool.release(slot)

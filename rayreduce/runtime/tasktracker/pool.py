@@ -5,6 +5,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import psutil
+
 from rayreduce.runtime.clock import now
 from rayreduce.runtime.messages import Sent
 from rayreduce.runtime.slot.capture import UnreadOutput
@@ -20,8 +22,9 @@ class SlotHandle:
     actor: Any
     attempts: int = 0
     idle_since: float = 0
-    pid: int = 0
-    killed_at: int = 0
+    process: psutil.Process | None = None
+    """Once it has started. Unlike a pid, it never comes to stand for another process."""
+    size_when_killed: int = 0
     """Its bytes of memory, if the watchdog killed it."""
     sent: Sent = field(default_factory=Sent)
 

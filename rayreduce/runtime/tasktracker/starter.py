@@ -3,7 +3,10 @@
 import asyncio
 import json
 import os
+from contextlib import suppress
 from typing import Any
+
+import psutil
 
 from rayreduce.local_ray import SLOT_ENVIRON
 from rayreduce.runtime.actors import actor_class, kill, on_node
@@ -35,7 +38,9 @@ class ActorStarter:
         return SlotHandle(name, role, actor.remote(name, *self._arguments))
 
     async def ready(self, slot: SlotHandle) -> None:
-        slot.pid = await slot.actor.pid.remote()
+        pid = await slot.actor.pid.remote()
+        with suppress(psutil.Error):  # its first attempt finds out that it has died
+            slot.process = psutil.Process(pid)
 
     async def stop(self, slot: SlotHandle) -> UnreadOutput:
         kill(slot.actor)

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
@@ -33,29 +34,38 @@ class Watchdog:
             room = limit - lead - memory.used()
             if room < 0:
                 with suppress(psutil.Error, RuntimeError):  # a process or a pool has just changed
-                    self._kill_largest(lead)
+                    kill_largest(self._slots(), lead)
                 room = lead
             time.sleep(min(max(room / _FASTEST_GROWTH, _SHORTEST_WAIT), _LONGEST_WAIT))
 
-    def _kill_largest(self, least: float) -> None:
-        """If none has `least` bytes, the fault is not a slot's, and Ray will deal with it."""
-        families = {slot: _family(slot.pid) for slot in list(self._slots()) if slot.pid}
-        sizes = {slot: sum(map(_private, family)) for slot, family in families.items()}
-        if sizes and sizes[slot := max(sizes, key=sizes.__getitem__)] > least:
-            slot.killed_at = sizes[slot]
-            for process in families[slot]:
-                with suppress(psutil.Error):
-                    process.kill()
-            deadline = time.monotonic() + _FREEING_SECONDS
-            while _is_freeing(families[slot][0]) and time.monotonic() < deadline:
-                time.sleep(_SHORTEST_WAIT)
+
+def kill_largest(slots: Iterable[SlotHandle], least: float) -> None:
+    """If none has `least` bytes, the fault is not a slot's, and Ray will deal with it."""
+    families = _families(list(slots))
+    sizes = {slot: sum(map(_private, family)) for slot, family in families.items()}
+    if sizes and sizes[slot := max(sizes, key=sizes.__getitem__)] > least:
+        slot.size_when_killed = sizes[slot]
+        for process in families[slot]:
+            with suppress(psutil.Error):
+                process.kill()
+        deadline = time.monotonic() + _FREEING_SECONDS
+        while _is_freeing(families[slot][0]) and time.monotonic() < deadline:
+            time.sleep(_SHORTEST_WAIT)
 
 
-def _family(pid: int) -> list[psutil.Process]:
-    with suppress(psutil.Error):
-        process = psutil.Process(pid)
-        return [process, *process.children(recursive=True)]
-    return []
+def _families(slots: list[SlotHandle]) -> dict[SlotHandle, list[psutil.Process]]:
+    """Each living slot's process and its descendants, from one pass over all processes."""
+    children = defaultdict(list)
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            children[process.ppid()].append(process)
+    families = {
+        slot: [slot.process] for slot in slots if slot.process and slot.process.is_running()
+    }
+    for family in families.values():
+        for member in family:  # which grows as it is read
+            family.extend(children.pop(member.pid, ()))
+    return families
 
 
 def _private(process: psutil.Process) -> int:
