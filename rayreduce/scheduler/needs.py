@@ -22,9 +22,8 @@ class Need(NamedTuple):
     @staticmethod
     def of(resources: Mapping[str, float]) -> "Need":
         others = {name: exact(amount) for name, amount in resources.items() if name != CPU}
-        if (
-            0 < others.get(GPU, 0) < 1
-        ):  # what is left of one GPU cannot join what is left of another
+        # What is left of one GPU cannot join what is left of another.
+        if 0 < others.get(GPU, 0) < 1:
             others[GPU] = Fraction(1, math.floor(1 / others[GPU]))
         return Need(max(exact(resources.get(CPU, 1)), _LEAST_CORES), tuple(sorted(others.items())))
 

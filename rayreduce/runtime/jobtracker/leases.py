@@ -1,4 +1,4 @@
-"""Placement groups that hold nothing but a place: for running attempts, and for waiting ones.
+"""Placement groups that reserve resources for running attempts, or show waiting ones as demand.
 
 Slots take no CPU or memory in Ray, so they stay warm at no cost to others, and no attempt waits
 for a reservation. Every call here blocks on Ray's head.

@@ -20,7 +20,7 @@ SLOTS_LABEL = "rayreduce/slots"
 
 Resources = Mapping[str, float]
 
-_MEMORY = 3  # surveys: Ray's view of what is free lags, and a job's need has gaps
+_SURVEYS_KEPT = 3  # Ray's view of what is free lags, and a job's need has gaps
 _DEMAND_EVERY = 2  # seconds; a shorter wait is not worth a node, and new room is used by then
 
 
@@ -91,9 +91,9 @@ class _Share:
     def __init__(self, node: str, totals: Resources) -> None:
         self._totals = dict(totals)
         self._leases = {name: Lease(node, name, totals.get(name, 0)) for name in (CPU, MEMORY)}
-        self._used: deque[Resources] = deque(maxlen=_MEMORY)
-        self._reachable: deque[Resources] = deque(maxlen=_MEMORY)
-        self._limits: deque[Resources] = deque(maxlen=_MEMORY)
+        self._used: deque[Resources] = deque(maxlen=_SURVEYS_KEPT)
+        self._reachable: deque[Resources] = deque(maxlen=_SURVEYS_KEPT)
+        self._limits: deque[Resources] = deque(maxlen=_SURVEYS_KEPT)
 
     def follow(
         self, used: Resources, devices: Resources, free: Resources, waiting: list[dict[str, float]]
@@ -113,8 +113,9 @@ class _Share:
         for name, lease in self._leases.items():
             wanted = math.ceil(used.get(name, 0))
             recent = math.ceil(max(each.get(name, 0) for each in self._used))
-            if (share := ours.get(name, 0)) < lease.held:  # the one attempt that always runs
-                recent = wanted if wanted > 1 else math.floor(share)  # does so without a lease
+            if (share := ours.get(name, 0)) < lease.held:
+                # Others wait, so hold only what is in use. One attempt may run without a lease.
+                recent = wanted if wanted > 1 else math.floor(share)
             idle = free.get(name, 0) + lease.shrink(recent)
             lease.grow(math.floor(min(min(wanted, share) - lease.held, idle)))
         return ours
