@@ -87,8 +87,10 @@ class TrackedJob:
 
     def open_on(self, node: str, slots: int = 0) -> Link:
         link = self._tasktrackers.link(node)
-        if link.sent.if_new(self.id, "setup", self.setup):
-            link.send(messages.OpenJob(self.setup, slots))
+        if setup := link.sent.if_new(self.id, "setup", self.setup):
+            if node in self.unshared and not self.unshared[node]:
+                setup = replace(setup, paths=None)  # an input that has been read may be gone by now
+            link.send(messages.OpenJob(setup, slots))
             self._supply(link)
         return link
 
@@ -126,8 +128,9 @@ class TrackedJob:
 
     def hand_over(self, origin: Link) -> None:
         """Have the node that holds least take over the map output on one that is draining."""
-        nodes = [node for node in self._tasktrackers.staying() if not self.unshared.get(node)]
-        if nodes and (sources := self.footprint.left_on(origin)):
+        if not (sources := self.footprint.left_on(origin, self._tasktrackers.is_staying)):
+            return
+        if nodes := [node for node in self._tasktrackers.staying() if not self.unshared.get(node)]:
             target = self.open_on(self.footprint.emptiest(nodes))
             self.footprint.moving.update(dict.fromkeys(sources, target))
             self._send(target, messages.TakeOver(tuple(sources), origin.name))
@@ -136,7 +139,8 @@ class TrackedJob:
         """The maps whose copies count from now on. The others were released meanwhile."""
         moving = self.footprint.moving
         standing = tuple(source for source in sources if moving.get(source) is target)
-        if late := tuple(source for source in sources if moving.get(source) is not target):
+        late = tuple(source for source in sources if moving.get(source) is not target)
+        if late and self.id in target.sent:  # or else they went when the job was closed there
             self._send(target, commands.Release(late))
         self.footprint.note_readers(standing)
         self.release(standing)
