@@ -2,14 +2,14 @@
 
 rayreduce run examples/embeddings.py examples/data/books vectors
 
-It needs `pip install huggingface_hub onnxruntime tokenizers`, and downloads 90 MB on its first run.
+It needs `pip install huggingface_hub onnxruntime 'tokenizers>=1'`. Its first run downloads 90 MB.
 """
 
 import numpy as np
 import onnxruntime
 import pyarrow as pa
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer, Truncation
 
 import rayreduce as rr
 
@@ -19,9 +19,9 @@ MODEL = "Xenova/all-MiniLM-L6-v2"  # sentence-transformers/all-MiniLM-L6-v2, in 
 class Embedder:
     def __init__(self):
         print(f"Loading {MODEL}")
-        self.tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-        self.tokenizer.enable_padding()
-        self.tokenizer.enable_truncation(256)
+        tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+        tokenizer.padding, tokenizer.truncation = Padding(), Truncation(256)
+        self.tokenizer = tokenizer.compile()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1  # the other cores have slots of their own
         self.model = onnxruntime.InferenceSession(

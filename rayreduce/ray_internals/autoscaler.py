@@ -13,6 +13,8 @@ class Load(NamedTuple):
     draining: set[str]
     waiting: list[dict[str, float]]
     """What each kind of task or actor needs that has no node yet, and would take any."""
+    groups: dict[str, list[dict[str, float]]]
+    """The bundles of each placement group that has no place yet, by its id."""
 
 
 class Autoscaler(NamedTuple):
@@ -33,6 +35,12 @@ def load() -> Load:
             for each in state.pending_resource_requests
             if not any(selector.label_constraints for selector in each.request.label_selectors)
         ],
+        {
+            group.details.partition(":")[0]: [
+                dict(each.resources_bundle) for each in group.requests
+            ]
+            for group in state.pending_gang_resource_requests
+        },
     )
 
 

@@ -157,6 +157,15 @@ class TestNeighbours:
         handle.result()
         wait_until(lambda: rr.Client().nodes()[0].cores == 2)
 
+    def test_a_placement_group_that_waits_gets_its_share_too(self, cluster, tmp_path):
+        job = tally(lambda _: time.sleep(0.2), split_size=8)
+        handle = job.submit(write_numbers(tmp_path / "in", maps=400, lines=1), tmp_path / "out")
+        wait_until(lambda: not ray.available_resources().get("CPU"))
+        group = ray.util.placement_group([{"CPU": 1}])
+        assert group.wait(15) and not handle.done()
+        ray.util.remove_placement_group(group)
+        handle.cancel()
+
 
 class TestLeaving:
     @pytest.mark.parametrize("is_merged", [False, True])

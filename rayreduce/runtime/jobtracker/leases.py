@@ -30,8 +30,15 @@ def drop_inherited() -> None:
     """Give back what an earlier JobTracker held."""
     for group in placement_group_table().values():
         if group["name"].startswith(_PREFIX) and group["state"] != "REMOVED":
-            identity = ray.PlacementGroupID.from_hex(group["placement_group_id"])
-            remove_placement_group(PlacementGroup(identity))
+            remove_placement_group(_with_id(group["placement_group_id"]))
+
+
+def is_ours(identity: str) -> bool:
+    return str(placement_group_table(_with_id(identity)).get("name")).startswith(_PREFIX)
+
+
+def _with_id(identity: str) -> PlacementGroup:
+    return PlacementGroup(ray.PlacementGroupID.from_hex(identity))
 
 
 class Lease:

@@ -11,7 +11,7 @@ import ray
 from rayreduce import ray_internals
 from rayreduce.ray_internals import autoscaler
 from rayreduce.runtime.clock import now
-from rayreduce.runtime.jobtracker.leases import Demand, Lease
+from rayreduce.runtime.jobtracker.leases import Demand, Lease, is_ours
 from rayreduce.scheduler.needs import Need
 from rayreduce.session import rack_of
 from rayreduce.spec.resources import CPU, MEMORY
@@ -48,6 +48,7 @@ class Surveyor:
         self._shares: dict[str, _Share] = {}
         self._demand = Demand()
         self._next_demand = 0.0
+        self._is_ours: dict[str, bool] = {}  # for each placement group that waits
 
     def survey(
         self, used: Mapping[str, Resources], devices: Mapping[str, Resources]
@@ -57,7 +58,9 @@ class Surveyor:
         By node, `used` is what attempts take, and `devices` what the slots themselves hold in Ray.
         """
         load, placed, nodes = autoscaler.load(), self._demand.withdraw_placed(), {}
-        for node in ray.nodes():
+        listed = ray.nodes()
+        waiting = load.waiting + self._bundles_that_wait(load.groups, listed)
+        for node in listed:
             name, cpus = node["NodeID"], node["Resources"].get(CPU, 0)
             label = node["Labels"].get(SLOTS_LABEL, "")
             slots = int(label) if label.isdecimal() else math.ceil(cpus)
@@ -68,7 +71,7 @@ class Surveyor:
             share = self._shares[name] = self._shares.get(name) or _Share(name, totals)
             free = _sum(load.free.get(name, totals), placed.get(name, {}))
             using = {} if name in load.draining else used.get(name, {})
-            ours = share.follow(using, devices.get(name, {}), free, load.waiting)
+            ours = share.follow(using, devices.get(name, {}), free, waiting)
             theirs = totals.pop(CPU, 0) - ours.pop(CPU, 0)
             address, rack = node["NodeManagerAddress"], rack_of(node["Labels"])
             cores, is_draining = max(slots - int(theirs), 1), name in load.draining
@@ -78,6 +81,21 @@ class Surveyor:
         if placed:
             self._next_demand = now() + _DEMAND_EVERY
         return nodes
+
+    def _bundles_that_wait(
+        self, groups: Mapping[str, list[dict[str, float]]], nodes: list[Any]
+    ) -> list[dict[str, float]]:
+        """Those of other users' placement groups that half of the cluster would be enough for."""
+        known = self._is_ours
+        self._is_ours = {name: known[name] if name in known else is_ours(name) for name in groups}
+        theirs = [bundles for name, bundles in groups.items() if not self._is_ours[name]]
+        whole = _sum(*(node["Resources"] for node in nodes if node["Alive"])) if theirs else {}
+        return [
+            dict(bundle)
+            for bundles in theirs
+            if all(2 * amount <= whole.get(name, 0) + 1 for name, amount in _sum(*bundles).items())
+            for bundle in {tuple(each.items()) for each in bundles}
+        ]
 
     def show_demand(self, waiting: Mapping[Need, int]) -> None:
         if not waiting or now() > self._next_demand:
