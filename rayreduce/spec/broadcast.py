@@ -25,8 +25,9 @@ _snapshots: weakref.WeakValueDictionary[str, Snapshot] = weakref.WeakValueDictio
 _loaded: dict[str, Any] = {}
 """What each `load` has given in this process."""
 
-around_load: Callable[[], AbstractContextManager[object]] = nullcontext
-"""Set while tasks run, so that what a `load` does to its process is kept with its value."""
+around_load: Callable[[str], AbstractContextManager[object]] = nullcontext
+"""Set while tasks run, so that what a `load` does to its process is kept with its value.
+It is given the broadcast's name."""
 
 
 class Broadcast(Generic[T]):
@@ -36,14 +37,16 @@ class Broadcast(Generic[T]):
         self._name, self._load, self._code = name, load, code
         self._snapshot: Snapshot | None = None
         self._value: T = _UNSET
+        self._failure: Exception | None = None
         self._lock = _locks.setdefault(name, threading.RLock())  # one for it and all its copies
 
     @property
     def value(self) -> T:
         if self._value is _UNSET:
+            earlier = self._failure
             with self._lock:
                 if self._value is _UNSET:
-                    self._value = self._restored() if self._load is None else self._run(self._load)
+                    self._read(earlier)
         return self._value
 
     def __repr__(self) -> str:
@@ -55,6 +58,17 @@ class Broadcast(Generic[T]):
 
     def __deepcopy__(self, _: object) -> "Broadcast[T]":
         return self
+
+    def _read(self, earlier: Exception | None) -> None:
+        """Threads that waited for a `load` share its failure, or each would run it in turn."""
+        if self._failure is not None and self._failure is not earlier:
+            raise self._failure
+        try:
+            self._value = self._restored() if self._load is None else self._run(self._load)
+        except Exception as error:
+            self._failure = error
+            raise
+        self._failure = None
 
     def _restored(self) -> Any:
         if snapshot := _snapshots.get(self._name):
@@ -70,7 +84,7 @@ class Broadcast(Generic[T]):
     def _run(self, load: Callable[[], T]) -> Any:
         if self._name not in _loaded:
             try:
-                with around_load():
+                with around_load(self._name):
                     _loaded[self._name] = load()
             except Exception as error:
                 if isinstance(error, RayReduceError | MemoryError) or not running_task():

@@ -65,6 +65,12 @@ def sets_attribute(code: CodeType, name: str) -> bool:
     return False
 
 
+def assigns(code: CodeType, name: str) -> bool:
+    """Whether it may set a global or an attribute of that name."""
+    is_computed = not _SETTING.isdisjoint(code.co_names) or "globals" in code.co_names
+    return is_computed or name in rebound_globals(code) or sets_attribute(code, name)
+
+
 def _stored(code: CodeType) -> set[str]:
     names = set()
     for owner, step in pairwise(_steps(code)):

@@ -10,6 +10,7 @@ import linecache
 import os
 import pickle
 import sys
+import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -73,9 +74,13 @@ def restored(code: Code) -> Iterator[Any]:
     copy = Copy()
     importer = Importer(copy, code.sources, loads.kept_modules(code.references))
 
-    def around_load() -> Any:
-        is_ours = has_process or copy_of_this_thread() is copy
-        return loads.recorded(copy, importer) if is_ours else nullcontext()
+    own_thread = threading.current_thread()
+
+    def around_load(name: str) -> Any:
+        if not (has_process or copy_of_this_thread() is copy):
+            return nullcontext()
+        is_alone = threading.current_thread() is own_thread
+        return loads.recorded(name, copy, importer, is_alone=is_alone)
 
     with ExitStack() as stack:
         if has_process := report_code is not None and not _in_attempt:  # a task may run a job

@@ -3,12 +3,14 @@
 They are given its value and do not run it, so they are given this too.
 """
 
+import sys
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from types import CodeType, FrameType
 from typing import Any
 
-from rayreduce.spec import broadcast
+from rayreduce.tasks import bytecode
 from rayreduce.tasks.importer import Imported, Importer
 from rayreduce.tasks.pickling import Copy
 
@@ -25,19 +27,36 @@ _effects: dict[str, _Effects] = {}
 
 
 @contextmanager
-def recorded(copy: Copy, importer: Importer) -> Iterator[None]:
-    """Around a `load`."""
-    loaded = broadcast.loaded()
+def recorded(broadcast: str, copy: Copy, importer: Importer, *, is_alone: bool) -> Iterator[None]:
+    """Around a `load`. Unless it `is_alone`, other calls may assign names while it runs."""
     before = {key: dict(vars(owner)) for key, owner in _owners(copy).items()}
-    yield
+    with nullcontext() if is_alone else _code_run(copy) as ran:
+        yield
     assigned = [
         (key, name, value)
         for key, owner in _owners(copy).items()
         for name, value in dict(vars(owner)).items()
         if key in before and before[key].get(name, before) is not value and name[:2] != "__"
+        if ran is None or any(bytecode.assigns(code, name) for code in ran)
     ]
-    for name in broadcast.loaded() - loaded:
-        _effects[name] = _Effects(dict(importer.from_source), assigned)
+    _effects[broadcast] = _Effects(dict(importer.from_source), assigned)
+
+
+@contextmanager
+def _code_run(copy: Copy) -> Iterator[set[CodeType]]:
+    """The user's functions that this thread calls inside."""
+    ran, outer = set(), sys.gettrace()
+
+    def on_call(frame: FrameType, event: str, argument: Any) -> Any:
+        if frame.f_globals.get("__name__") in copy.modules:
+            ran.add(frame.f_code)
+        return outer and outer(frame, event, argument)
+
+    sys.settrace(on_call)
+    try:
+        yield ran
+    finally:
+        sys.settrace(outer)
 
 
 def kept_modules(broadcasts: Collection[str]) -> Imported:

@@ -46,10 +46,10 @@ class _Hook(Generic[Watcher]):
 
 
 @contextmanager
-def _all_of(watchers: list[Around]) -> Iterator[None]:
+def _load(name: str) -> Iterator[None]:
     with ExitStack() as stack:
-        for watcher in watchers:
-            stack.enter_context(watcher())
+        for watcher in loads.watchers:
+            stack.enter_context(watcher(name))
         yield
 
 
@@ -79,5 +79,6 @@ threads: _Hook[Callable[[threading.Thread, FrameType], None]]
 threads = _Hook(threading.Thread, "start", _start)
 """A watcher is given each thread, and the frame that starts it."""
 
-loads: _Hook[Around] = _Hook(broadcast, "around_load", lambda: _all_of(loads.watchers))
-"""A watcher is a context for each `load`."""
+loads: _Hook[Callable[[str], AbstractContextManager[object]]]
+loads = _Hook(broadcast, "around_load", _load)
+"""A watcher gives a context for each `load`, from the name of its broadcast."""

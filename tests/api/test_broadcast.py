@@ -1,7 +1,10 @@
 import gc
 import os
 import pickle
+import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -143,3 +146,64 @@ def test_no_task_sees_what_another_did_to_the_files(lines, tmp_path, runner):
     wait_until(lambda: not unpacked.exists())
     with pytest.raises(rr.JobFailed, match=r"changed tables/rates|Permission denied"):
         over_lines(append, files=files).run(lines, tmp_path / "other", runner=runner)
+
+
+def test_what_other_calls_assign_during_a_load_is_not_kept(lines, tmp_path, runner):
+    class Seen:
+        calls, is_loading, is_loaded = 0, False, False
+
+    def load():
+        Seen.is_loading = True
+        while not Seen.calls:
+            time.sleep(0.001)
+        Seen.is_loaded = True
+
+    def count(_, line):
+        if line == "1":
+            while not Seen.is_loading:
+                time.sleep(0.001)
+            Seen.calls += 1
+        yield None, (model.value, Seen.calls, Seen.is_loaded)
+
+    model = rr.broadcast(load=load)
+    job = rr.Job(count, reducers=0, concurrency=2, output_format=rr.RecordOutput())
+    for name in "abc":
+        assert values(job, lines, tmp_path / name, runner)[1] == (None, 1, True)
+
+
+def test_a_load_is_not_credited_with_what_its_caller_did():
+    class Seen:
+        outer = False
+
+    def load():
+        Seen.outer = True
+        return inner.value
+
+    inner, outer = rr.broadcast(load=int), rr.broadcast(load=load)
+    assert rr.Job(lambda *_: [(outer.value, Seen.outer)]).apply([(0, 0)]) == [(0, True)]
+    assert rr.Job(lambda *_: [(inner.value, Seen.outer)]).apply([(0, 0)]) == [(0, False)]
+
+
+def test_threads_that_wait_for_a_load_share_its_failure():
+    tries, waiting = [], []
+
+    def load():
+        tries.append(0)
+        wait_until(lambda: len(waiting) == 4 and all(map(is_reading, waiting)))
+        raise ConnectionError("the hub is down")
+
+    def is_reading(thread):
+        frame = sys._current_frames().get(thread)
+        return thread == threading.get_ident() or not frame or frame.f_code.co_name == "value"
+
+    def read():
+        waiting.append(threading.get_ident())
+        return model.value
+
+    model = rr.broadcast(load=load)
+    with ThreadPoolExecutor(4) as pool:
+        errors = [each.exception() for each in [pool.submit(read) for _ in range(4)]]
+    assert len(tries) == 1 and all("the hub is down" in str(error) for error in errors)
+    with pytest.raises(ConnectionError):
+        _ = model.value
+    assert len(tries) == 2

@@ -338,6 +338,30 @@ class TestOneSlot:
         assert call(use, runner) == first == (first[0], True, 107)
         call(lambda: model.value.server.stdin.close(), runner)
 
+    @pytest.mark.long
+    def test_a_thread_that_starts_beside_a_load_is_the_jobs(self, call):
+        class Seen:
+            load = stray = False
+
+        def until(name):
+            while not getattr(Seen, name):
+                time.sleep(0.001)
+
+        def load():
+            Seen.load = True
+            until("stray")
+
+        def leave_a_thread():
+            (loader := threading.Thread(target=lambda: model.value)).start()
+            until("load")
+            threading.Thread(target=lambda: time.sleep(999), daemon=True).start()
+            Seen.stray = True
+            loader.join()
+            return os.getpid()
+
+        model = rr.broadcast(load=load)
+        assert call(leave_a_thread) != call(os.getpid)
+
     def test_a_class_forgets_what_an_earlier_attempt_gave_it(self, call):
         class Holder:
             pass

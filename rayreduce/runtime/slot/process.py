@@ -51,6 +51,8 @@ class SlotProcess:
         self._code: set[CodeType] = set()
         self._threads: WeakSet[threading.Thread] = WeakSet()
         self._loads: dict[str, _Load] = {}
+        self._loading: dict[str, set[threading.Thread]] = {}
+        """For each `load` that is running: its thread, and those that it has started."""
         self._path_modules: set[str] = set()
         self._streams = {"stdout": sys.stdout, "stderr": sys.stderr}
         self._identity = self._irreversible()
@@ -147,9 +149,10 @@ class SlotProcess:
 
     def _on_thread(self, thread: threading.Thread, starter: FrameType) -> None:
         parent = threading.current_thread()
-        for load in list(self._loads.values()):
-            if parent in load.threads:
-                load.threads.add(thread)
+        of_loads = [load.threads for load in list(self._loads.values())]
+        for family in [*of_loads, *self._loading.values()]:
+            if parent in family:
+                family.add(thread)
         if is_users(starter.f_globals):
             self._threads.add(thread)
 
@@ -170,22 +173,24 @@ class SlotProcess:
             self._patches.keep_those_by(new)
 
     @contextmanager
-    def _around_load(self) -> Iterator[None]:
+    def _around_load(self, broadcast_name: str) -> Iterator[None]:
         assert self._baseline
-        loaded, threads, children = broadcast.loaded(), set(threading.enumerate()), _children()
+        children = _children()
         earlier = {(id(each), name): new for each, name, _, new in self._patches.changes()}
-        with self._baseline.keeping():
-            yield
+        threads = self._loading[broadcast_name] = {threading.current_thread()}
+        try:
+            with self._baseline.keeping():
+                yield
+        finally:
+            del self._loading[broadcast_name]
+        threads.remove(threading.current_thread())
         for each, name, _, new in self._patches.changes():
             if earlier.get((id(each), name), earlier) is not new and each.owner is not sys.modules:
                 each.keep(name, new)
         files = [item for each in self._path_modules.copy() for item in _files_of(each).items()]
-        load = _Load(
-            set(threading.enumerate()) - threads,
-            _children() - children,
-            {name: _modified(file) for name, file in files},
+        self._loads[broadcast_name] = _Load(
+            threads, _children() - children, {name: _modified(file) for name, file in files}
         )
-        self._loads.update(dict.fromkeys(broadcast.loaded() - loaded, load))
 
 
 def _files_of(package: str) -> dict[str, str]:
