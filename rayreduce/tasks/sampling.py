@@ -14,6 +14,7 @@ from rayreduce.fs.threads import concurrently
 from rayreduce.records.arrays import take
 from rayreduce.records.batch import Batch
 from rayreduce.records.mixtures import concat
+from rayreduce.records.weights import LEAST_MEMORY
 from rayreduce.sizes import KiB, MiB
 from rayreduce.spec.program import Route, Stage
 from rayreduce.tasks.inputs import threads_for
@@ -24,6 +25,7 @@ _PLACES_PER_REDUCER, _MAX_PLACES = 16, 4096  # sorted input is balanced only by 
 _PLACE_BYTES = 16 * KiB
 _RECORDS_PER_PLACE = 64  # few, since the mapper may be slow
 _KEYS_PER_BATCH = 4096
+_LEAST_KEYS_PER_REDUCER = 8  # however long they are, or some reducers would get no range
 _PLACE_MEMORY, _MOST_AT_ONCE = 16 * MiB, 32
 
 
@@ -36,7 +38,7 @@ def sample_keys(
     places = (np.arange(count) + 0.5) / count * ends[-1] if wholes else np.empty(0)
     visits = np.bincount(np.searchsorted(ends, places), minlength=len(wholes))
 
-    keys = [pa.nulls(0)]
+    sample = _Sample(max(context.memory, LEAST_MEMORY) // 4, context.reducers)
     for number, route in enumerate(stage.routes):
         chosen = [
             (w, int(n)) for (r, w), n in zip(wholes, visits, strict=True) if n and r == number
@@ -47,8 +49,36 @@ def sample_keys(
             mapper = mapper_of(stage.job, route, bad)
             context.enter(chosen[0][0])
             for batch in mapper.transform(_records(route, chosen, mapper.columnar, bad, context)):
-                keys.append(take(batch.keys, _spread(len(batch), _KEYS_PER_BATCH)))
-    return concat(keys)
+                sample.add(take(batch.keys, _spread(len(batch), _KEYS_PER_BATCH)))
+    return concat(sample.pieces)
+
+
+class _Sample:
+    """Keys that each had the same chance to stay, which halves when they exceed `limit` bytes."""
+
+    def __init__(self, limit: int, reducers: int) -> None:
+        self.pieces = [pa.nulls(0)]
+        self._limit, self._least = limit, _LEAST_KEYS_PER_REDUCER * reducers
+        self._bytes = self._count = 0
+        self._chance = 1.0
+        self._random = np.random.default_rng(0)  # a stride could match a pattern in the keys
+
+    def add(self, keys: pa.Array) -> None:
+        self._keep(keys, self._chance)
+        while self._bytes > self._limit and self._count > self._least:
+            held, self.pieces = self.pieces, [pa.nulls(0)]
+            self._bytes = self._count = 0
+            self._chance /= 2
+            for piece in held:
+                self._keep(piece, 0.5)
+
+    def _keep(self, keys: pa.Array, chance: float) -> None:
+        if chance < 1:
+            keys = take(keys, np.flatnonzero(self._random.random(len(keys)) < chance))
+        if len(keys):
+            self.pieces.append(keys)
+            self._bytes += keys.nbytes
+            self._count += len(keys)
 
 
 def _records(
