@@ -74,7 +74,7 @@ class Supplies(Protocol):
         """An ObjectRef."""
 
     def snapshot(self, name: str) -> Any:
-        """The bytes of a broadcast value, or None if the job was not given it."""
+        """The bytes of one of the task's `snapshots`, or None if the runner lacks them."""
 
 
 class TaskContext:
@@ -95,6 +95,8 @@ class TaskContext:
         self.files: Mapping[str, str] = {}
         """The local path of each of the job's `files`, by name."""
         self.supplies: Supplies | None = None
+        self.snapshots: tuple[str, ...] = ()
+        """The names of the broadcast values that the job's code refers to."""
         self._split: Any = None
         self._input_file: str | None = None
         self.at_exit = ExitStack()

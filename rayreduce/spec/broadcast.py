@@ -73,7 +73,8 @@ class Broadcast(Generic[T]):
     def _restored(self) -> Any:
         if snapshot := _snapshots.get(self._name):
             return restore(snapshot.data, self._code)
-        supplies = task.supplies if (task := running_task()) else None
+        task = running_task()
+        supplies = task.supplies if task and self._name in task.snapshots else None
         if (data := supplies and supplies.snapshot(self._name)) is None:
             raise RayReduceError(
                 "A broadcast has its value only in the process that made it, and in the tasks of "

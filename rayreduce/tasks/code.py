@@ -11,7 +11,7 @@ import os
 import pickle
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,6 +20,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+from rayreduce.spec.snapshot import Snapshot
 from rayreduce.tasks import loads, script, settings, watching
 from rayreduce.tasks.forwarding import copy_of_this_thread, forwarded
 from rayreduce.tasks.freeing import note_copy
@@ -43,6 +44,8 @@ class Code:
     spares: dict[str, script.Spare] | None = None
     settings: dict[str, Any] | None = None
     references: tuple[str, ...] = ()
+    snapshots: tuple[str, ...] = ()
+    """Those of the references that are broadcast values."""
 
     def parts(self) -> tuple[bytes, bytes]:
         return pickle.dumps(replace(self, pickled=b"")), self.pickled
@@ -54,7 +57,7 @@ class Code:
         return code
 
 
-def capture(subject: object, references: Collection[str], variables: Collection[str]) -> Code:
+def capture(subject: object, references: Mapping[str, Any], variables: Collection[str]) -> Code:
     """Pickling fills `references`. `variables` are those that the job's `runtime_env` sets."""
     pickled, pickler = dumps(subject)
     spares = None
@@ -65,7 +68,9 @@ def capture(subject: object, references: Collection[str], variables: Collection[
         if spares := script.spares(taken):
             pickler.roots.setdefault(root)
     sources = sources_in(list(pickler.roots))
-    return Code(pickled, sources, len(pickled), spares, settings.sent(variables), tuple(references))
+    snapshots = tuple(name for name, each in references.items() if isinstance(each, Snapshot))
+    sent = settings.sent(variables)
+    return Code(pickled, sources, len(pickled), spares, sent, tuple(references), snapshots)
 
 
 @contextmanager

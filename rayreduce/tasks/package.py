@@ -137,6 +137,7 @@ def opened(package: bytes, stage: int, context: TaskContext) -> Iterator[Program
     code, held = _contents_of_small(package) if is_small else _contents(package)
     loads.forget_others(broadcast.held().union(held))
     broadcast.unload_others(held)
+    context.snapshots = code.snapshots
     with context.active(), restored(code) as program:
         job = program.jobs[stage]
         with closing(JobFiles(folder or "", stage, job.files)) as files:

@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import os
 import pickle
 import sys
@@ -11,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from clusters import wait_until
+from helpers import write
 
 import rayreduce as rr
 
@@ -207,3 +209,20 @@ def test_threads_that_wait_for_a_load_share_its_failure():
     with pytest.raises(ConnectionError):
         _ = model.value
     assert len(tries) == 2
+
+
+def test_a_forked_process_can_be_the_first_to_read_a_value(tmp_path, runner):
+    shared = rr.broadcast(np.ones(200_000))
+
+    def mapper(_, line):
+        mine, theirs = multiprocessing.Pipe()
+        child = multiprocessing.get_context("fork").Process(
+            target=lambda: theirs.send(float(shared.value.sum()))
+        )
+        child.start()
+        yield None, mine.poll(5) and mine.recv()
+        child.kill()
+        child.join()
+
+    job = rr.Job(mapper, reducers=0, output_format=rr.RecordOutput())
+    assert values(job, write(tmp_path / "one", "0\n"), tmp_path / "out", runner) == [200_000]

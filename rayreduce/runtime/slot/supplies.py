@@ -1,10 +1,12 @@
 """Broadcasts and the driver's ObjectRefs, as a slot gets them."""
 
+import os
 from functools import cached_property
 from typing import Any
 
 import ray
 
+from rayreduce.context import running_task
 from rayreduce.runtime.actors import ask
 from rayreduce.runtime.messages import JobSetup
 from rayreduce.runtime.slot.heartbeat import ProgressReporter
@@ -16,11 +18,17 @@ class SlotSupplies:
 
     def __init__(self, progress: ProgressReporter, tasktracker: Any, setup: JobSetup) -> None:
         self._waiting, self._tasktracker, self._setup = progress.waiting, tasktracker, setup
+        self._snapshots: dict[str, Any] = {}
 
     def reference(self, name: str) -> Any:
         return self._references[name]
 
     def snapshot(self, name: str) -> Any:
+        if name not in self._snapshots:
+            self._snapshots[name] = self._fetch(name)
+        return self._snapshots[name]
+
+    def _fetch(self, name: str) -> Any:
         from rayreduce.tasks import freeing  # the trackers import this module, and not the tasks
 
         if (packed := layout.mapped(self._setup.package, layout.SNAPSHOTS + name)) is not None:
@@ -36,3 +44,13 @@ class SlotSupplies:
     def _references(self) -> dict[str, Any]:
         with self._waiting():
             return dict(ray.get(ask(self._tasktracker, "references", self._setup.id)))
+
+
+def _fetch_snapshots() -> None:
+    """A process that a task forks cannot use Ray, so it must find them here."""
+    if (task := running_task()) and isinstance(task.supplies, SlotSupplies):
+        for name in task.snapshots:
+            task.supplies.snapshot(name)
+
+
+os.register_at_fork(before=_fetch_snapshots)
