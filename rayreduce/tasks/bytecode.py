@@ -1,6 +1,7 @@
 """What the user's code imports and assigns, read from its bytecode."""
 
 import dis
+import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import pairwise
@@ -8,6 +9,7 @@ from types import CodeType
 
 _IMPORTING = {"import_module", "__import__", "modules"}
 _SETTING = {"setattr", "delattr", "patch", "vars", "__dict__", "modules"}
+_UNPICKLING = re.compile(r"(?<![a-z])load|pickle|dill|shelve|__main__")
 _IMPORT_NAME = dis.opmap["IMPORT_NAME"]
 
 
@@ -39,6 +41,29 @@ def rebound_globals(code: CodeType) -> frozenset[str]:
     """The names that it assigns under a `global` statement."""
     steps = (step for each in nested(code) for step in dis.get_instructions(each))
     return frozenset(step.argval for step in steps if step.opname == "STORE_GLOBAL")
+
+
+@lru_cache(4096)
+def words(code: CodeType) -> frozenset[str]:
+    """Those in the names and the text that it uses."""
+    texts = (text for each in nested(code) for text in (*each.co_names, *_strings(each)))
+    return words_in(" ".join(texts))
+
+
+def words_in(text: str) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+", text))
+
+
+def imports_by_name(words: frozenset[str] | set[str]) -> bool:
+    """Whether code with these words may compute the name of a module."""
+    return not _IMPORTING.isdisjoint(words)
+
+
+def may_unpickle(code: CodeType) -> bool:
+    names = {name.lower() for each in nested(code) for name in each.co_names}
+    if any("json" in name for name in names):
+        names.discard("loads")
+    return any(map(_UNPICKLING.search, names))
 
 
 def mentions(code: CodeType, words: Iterable[str]) -> bool:

@@ -32,7 +32,6 @@ from rayreduce.tasks.ownership import import_root, root_of_name
 
 _IDENTITY = ("__name__", "__package__", "__path__", "__file__")
 _NOT_COPIED = ("__builtins__", "__loader__", "__spec__")
-_UNPICKLING = ("load", "pickle", "shelve", "__main__")
 _CACHED_FUNCTION = type(cache(print))
 DEFINITION = FunctionType | type | _CACHED_FUNCTION
 """What pickle refers to by its module and name."""
@@ -102,13 +101,16 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         """Top-level functions and classes, each after its module and its name there."""
         self.imports: set[str] = set()
         """What the functions import when they are called."""
+        self.words: set[str] = set()
+        """Those in the code, and in the names of the user's modules that it comes from."""
         self.unpickles = False
         """Whether the job looks as if it may read a pickle."""
         self.latest = ""
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, CodeType):  # cloudpickle would drop its file name from tracebacks
-            self.unpickles |= bytecode.mentions(obj, _UNPICKLING)
+            self.unpickles |= bytecode.may_unpickle(obj)
+            self.words |= bytecode.words(obj)
             return _code, (marshal.dumps(obj),)
         if references.is_object_ref(obj):
             return references.reduce_object_ref(obj)
@@ -131,6 +133,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if not (root := import_root(module)):
             return False
         self.roots[root] = None
+        self.words.update(module.__name__.split("."))
         if not self.by_value and module.__name__ != "__main__":
             return False
         # Left to itself, cloudpickle gives a module's copy and its functions two sets of globals.

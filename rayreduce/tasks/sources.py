@@ -45,18 +45,39 @@ class Source(NamedTuple):
         return code
 
 
-def sources_in(roots: Sequence[Path]) -> dict[str, Source]:
-    """By module name."""
+def sources_in(roots: Sequence[Path], words: set[str] | None) -> dict[str, Source]:
+    """By module name. A module's globals may hold a password, so it has the driver's only if code
+    with these `words` may import it. None stands for code that may import any."""
     sources, size = {}, 0
     for root in reversed(roots):
         for name, path in _modules(root):
-            sources[name] = Source(str(path), path.read_bytes(), _values(name, path))
+            sources[name] = Source(str(path), path.read_bytes())
             if (size := size + len(sources[name].text)) > MAX_SOURCE_BYTES:
                 raise RayReduceError(
                     f"The Python modules in {root} exceed {format_size(MAX_SOURCE_BYTES)}. "
                     "Move the job to a folder of its own, and install its libraries."
                 )
-    return sources
+    values = {name: _values(name, source.path) for name, source in sources.items()}
+    if words is not None and any(values.values()):
+        values = {name: values[name] for name in _reached(sources, words)}
+    return {name: each._replace(values=values.get(name, b"")) for name, each in sources.items()}
+
+
+def _reached(sources: dict[str, Source], words: set[str]) -> set[str]:
+    """The modules that the words name, those that these name in turn, and their packages."""
+    reached: set[str] = set()
+    while not bytecode.imports_by_name(words):
+        named = {name for name in sources.keys() - reached if name.rpartition(".")[2] in words}
+        if not named:
+            return reached
+        reached |= named
+        words = words.union(*(_words(name, sources[name].text) for name in named))
+    return set(sources)
+
+
+@lru_cache(256)
+def _words(name: str, text: bytes) -> frozenset[str]:
+    return bytecode.words_in(f"{name} {text.decode(errors='replace')}")
 
 
 def _modules(folder: Path, package: str = "") -> Iterator[tuple[str, Path]]:
@@ -80,9 +101,9 @@ def _is_installed(name: str) -> bool:
     return bool(getattr(module, "__file__", None)) and not (module and import_root(module))
 
 
-def _values(name: str, path: Path) -> bytes:
+def _values(name: str, path: str) -> bytes:
     namespace = getattr(sys.modules.get(name), "__dict__", {})
-    if os.path.abspath(namespace.get("__file__") or "") != str(path):
+    if os.path.abspath(namespace.get("__file__") or "") != path:
         return b""
     values, are_all = {}, True
     for key, value in list(namespace.items()):

@@ -2,6 +2,9 @@
 
 import functools
 import importlib
+import os
+import pickle
+import pkgutil
 import random
 import subprocess
 import sys
@@ -323,3 +326,40 @@ def test_a_scripts_names_can_be_pickled_and_unpickled_in_a_task(tmp_path):
     write(tmp_path / "in", "a\n")
     path = write(tmp_path / "main.py", textwrap.dedent(script))
     subprocess.run([sys.executable, path], cwd=tmp_path, check=True)
+
+
+@pytest.mark.long
+def test_values_that_only_the_driver_uses_stay_with_it(tmp_path):
+    write(tmp_path / "vault.py", "import os\nPASSWORD = os.environ['DB_PASSWORD']")
+    write(tmp_path / "rates.py", "RATE = 'unset'")
+    write(tmp_path / "prices.py", "from rates import RATE")
+    script = """
+        import json, os, rates, vault, rayreduce as rr
+        from rayreduce.spec.program import Program
+        from rayreduce.tasks.package import pack
+        TOKEN, rates.RATE = os.environ["DB_PASSWORD"].upper(), "wanted".upper()
+        def notify(): return TOKEN
+        def mapper(_, line):
+            import prices
+            yield json.loads(line).payload, prices.RATE
+        sent = pack(Program("id", (rr.Job(mapper),), (), "out")).package
+        assert rates.RATE.encode() in sent
+        assert vault.PASSWORD.encode() not in sent and TOKEN.encode() not in sent
+    """
+    path = write(tmp_path / "main.py", textwrap.dedent(script))
+    subprocess.run([sys.executable, path], env=os.environ | {"DB_PASSWORD": "hunter2"}, check=True)
+
+
+@pytest.mark.parametrize("way", ["computed", "resolved", "unpickled"])
+def test_a_module_that_no_statement_imports_keeps_its_values(project, run, way):
+    project("my_hidden.py", "RATE = 1\ndef rate(): return RATE")
+    project("my_anchor.py", "def same(value): return value")
+    (hidden := importlib.import_module("my_hidden")).RATE = 2
+    same = importlib.import_module("my_anchor").same
+    name, saved = "my_hidden", pickle.dumps(hidden.rate)
+    find = {
+        "computed": lambda: importlib.import_module(name).rate,
+        "resolved": lambda: pkgutil.resolve_name("my_hidden:rate"),
+        "unpickled": lambda: pickle.loads(saved),
+    }[way]
+    assert run(lambda _, line: [(line, same(find()()))]) == [("line", "2")]
