@@ -97,6 +97,8 @@ class TaskContext:
         self.supplies: Supplies | None = None
         self.snapshots: tuple[str, ...] = ()
         """The names of the broadcast values that the job's code refers to."""
+        self.outer: TaskContext | None = None
+        """The task whose code is running this one's job, if any."""
         self._split: Any = None
         self._input_file: str | None = None
         self.at_exit = ExitStack()
@@ -232,6 +234,7 @@ class TaskContext:
 
     @contextmanager
     def active(self) -> Iterator[None]:
+        self.outer = _current.get()
         token, outer_call = _current.set(self), _call.set(None)
         _running.append(self)
         try:
@@ -256,6 +259,11 @@ def _running_call() -> CallScope | None:
 
 def _file_of(split: Any) -> str | None:
     return None if split is None else shown(split.source)
+
+
+def in_task() -> bool:
+    """Unlike `running_task`, this is false beside a task on another thread."""
+    return _current.get() is not None
 
 
 def running_task() -> TaskContext | None:

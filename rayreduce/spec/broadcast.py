@@ -74,7 +74,9 @@ class Broadcast(Generic[T]):
         if snapshot := _snapshots.get(self._name):
             return restore(snapshot.data, self._code)
         task = running_task()
-        supplies = task.supplies if task and self._name in task.snapshots else None
+        while task and self._name not in task.snapshots:
+            task = task.outer
+        supplies = task.supplies if task else None
         if (data := supplies and supplies.snapshot(self._name)) is None:
             raise RayReduceError(
                 "A broadcast has its value only in the process that made it, and in the tasks of "

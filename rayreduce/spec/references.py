@@ -7,9 +7,15 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
+from types import FunctionType
 from typing import Any
 
 from rayreduce.context import running_task
+
+CACHED_FUNCTION = type(cache(print))
+DEFINITION = FunctionType | type | CACHED_FUNCTION
+"""What pickle refers to by its module and name."""
 
 _collected: ContextVar[dict[str, Any] | None] = ContextVar("references", default=None)
 

@@ -10,14 +10,14 @@ import pickle
 import struct
 import tempfile
 from collections.abc import Iterator, Sequence
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import IO, Any
 
 import numpy as np
 
 from rayreduce.errors import RayReduceError
 from rayreduce.sizes import MiB
-from rayreduce.spec.references import is_object_ref
+from rayreduce.spec.references import DEFINITION, is_object_ref
 
 _ALIGNMENT = 64
 _LARGEST_IN_MEMORY = 1 * MiB  # a larger one is in a nameless file, whose pages the kernel may drop
@@ -95,7 +95,7 @@ class _Pickler(pickle.Pickler):
 
         if obj is _code_at:
             return NotImplemented
-        if isinstance(obj, type | FunctionType | ModuleType | Broadcast) or is_object_ref(obj):
+        if isinstance(obj, DEFINITION | ModuleType | Broadcast) or is_object_ref(obj):
             self.code.append(obj)
             return _code_at, (len(self.code) - 1,)
         if type(obj) is np.ndarray and not obj.flags.forc:  # NumPy would put it in the pickle

@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from rayreduce.context import TaskContext
+from rayreduce.context import TaskContext, in_task
 from rayreduce.errors import RayReduceError
 from rayreduce.formats.streams import open_raw
 from rayreduce.fs.listing import Entry, children, stat
@@ -135,8 +135,9 @@ def opened(package: bytes, stage: int, context: TaskContext) -> Iterator[Program
     folder = _folder_of_small(package) if len(package) < _SMALL_BYTES else layout.folder_of(package)
     is_small = len(package) < _SMALL_BYTES and not folder
     code, held = _contents_of_small(package) if is_small else _contents(package)
-    loads.forget_others(broadcast.held().union(held))
-    broadcast.unload_others(held)
+    if not in_task():  # a job that a task runs knows nothing of the driver's broadcasts
+        loads.forget_others(broadcast.held().union(held))
+        broadcast.unload_others(held)
     context.snapshots = code.snapshots
     with context.active(), restored(code) as program:
         job = program.jobs[stage]

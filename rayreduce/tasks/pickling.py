@@ -16,7 +16,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
-from functools import cache, cached_property, lru_cache, partial, singledispatch
+from functools import cached_property, lru_cache, partial, singledispatch
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -27,14 +27,12 @@ import cloudpickle
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats.record_file import RecordInput
 from rayreduce.spec import references
+from rayreduce.spec.references import CACHED_FUNCTION, DEFINITION
 from rayreduce.tasks import bytecode
 from rayreduce.tasks.ownership import import_root, root_of_name
 
 _IDENTITY = ("__name__", "__package__", "__path__", "__file__")
 _NOT_COPIED = ("__builtins__", "__loader__", "__spec__")
-_CACHED_FUNCTION = type(cache(print))
-DEFINITION = FunctionType | type | _CACHED_FUNCTION
-"""What pickle refers to by its module and name."""
 
 _lock = threading.RLock()  # cloudpickle's choice of modules is global, and so are classes
 _native_classes: WeakSet[type] = WeakSet()
@@ -148,7 +146,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _whole, (copy,), state
         if copy and vars(module).get(name := getattr(obj, "__name__", "")) is obj:
             self.named.append((copy, name, obj))
-        if isinstance(obj, _CACHED_FUNCTION):
+        if isinstance(obj, CACHED_FUNCTION):
             return _cached, (obj.__wrapped__, obj.cache_parameters())
         if isinstance(obj, FunctionType) and {"registry", "dispatch"} <= vars(obj).keys():
             return _dispatching, (dict(vars(obj)["registry"]),)

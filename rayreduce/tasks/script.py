@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 from rayreduce.sizes import KiB
 from rayreduce.spec import references
-from rayreduce.tasks.pickling import DEFINITION, Copy, Pickler
+from rayreduce.spec.references import DEFINITION
+from rayreduce.tasks.pickling import Copy, Pickler
 
 MAX_SPARE_BYTES = 256 * KiB
 

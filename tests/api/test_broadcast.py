@@ -2,6 +2,7 @@ import gc
 import multiprocessing
 import os
 import pickle
+import subprocess
 import sys
 import threading
 import time
@@ -226,3 +227,29 @@ def test_a_forked_process_can_be_the_first_to_read_a_value(tmp_path, runner):
 
     job = rr.Job(mapper, reducers=0, output_format=rr.RecordOutput())
     assert values(job, write(tmp_path / "one", "0\n"), tmp_path / "out", runner) == [200_000]
+
+
+def test_a_job_inside_a_task_reads_its_broadcasts_and_unloads_none(lines, tmp_path, runner):
+    shared, model = rr.broadcast(5), rr.broadcast(load=lambda: os.urandom(8))
+
+    def mapper(_, line):
+        loaded = model.value
+        ((_, inner),) = rr.Job(lambda *_: [(0, shared.value)]).apply([(0, 0)])
+        yield None, (inner, os.getpid(), loaded)
+
+    got = values(over_lines(mapper, max_attempts=1), lines, tmp_path / "out", runner)
+    assert {each[0] for each in got} == {5}
+    assert len(set(got)) == len({each[1] for each in got})
+
+
+@pytest.mark.long
+def test_a_value_may_hold_a_cached_function_of_the_script(lines, tmp_path):
+    script = """if True:
+        import functools, rayreduce as rr
+        @functools.cache
+        def double(text): return 2 * text
+        shared = rr.broadcast([double])
+        job = rr.Job(lambda _, line: [(shared.value[0](line), 1)], max_attempts=1)
+        assert next(iter(job.run("in", "out", runner="ray").records())) == ("00", "1")
+    """
+    subprocess.run([sys.executable, write(tmp_path / "main.py", script)], cwd=tmp_path, check=True)
