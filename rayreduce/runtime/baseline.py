@@ -23,8 +23,8 @@ from typing import Any
 import pyarrow
 
 from rayreduce.runtime.environment import set_variables, umask
-from rayreduce.tasks import settings
-from rayreduce.tasks.settings import Setting
+from rayreduce.tasks.code import settings
+from rayreduce.tasks.code.settings import Setting
 
 _SIGNALS = [
     signal.Signals[f"SIG{name}"]

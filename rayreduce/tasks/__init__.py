@@ -7,7 +7,8 @@ A record's way, by module:
     reduce    segments -> sort and merge -> groups -> reducer -> writing
     commit    the winning attempts' files -> the output folder
 
-`roles` and `calls` adapt each kind of user code to one shape, and `package` carries it here.
+`roles` and `calls` adapt each kind of user code to one shape, and `package` carries it here,
+with the help of `code`.
 """
 
 from rayreduce.tasks.commit import run_abort, run_commit

@@ -19,10 +19,10 @@ from rayreduce.sizes import GiB, KiB, format_size
 from rayreduce.spec import broadcast, layout, references
 from rayreduce.spec.program import Program
 from rayreduce.spec.snapshot import Snapshot
-from rayreduce.tasks import freeing, loads
-from rayreduce.tasks.code import Code, capture, restored
+from rayreduce.tasks.code import freeing, loads
+from rayreduce.tasks.code.pickling import Copy
+from rayreduce.tasks.code.travel import Code, capture, restored
 from rayreduce.tasks.files import JobFiles
-from rayreduce.tasks.pickling import Copy
 
 MAX_FILES_BYTES = 2 * GiB
 _SMALL_BYTES = 256 * KiB

@@ -363,3 +363,9 @@ def test_a_module_that_no_statement_imports_keeps_its_values(project, run, way):
         "unpickled": lambda: pickle.loads(saved),
     }[way]
     assert run(lambda _, line: [(line, same(find()()))]) == [("line", "2")]
+
+
+def test_the_names_in_a_package_of_the_first_release_still_resolve():
+    names = ["_cached", "_dispatching", "_fill_class", "_new_module", "_same"]
+    for module, name in [("code", "Code"), *(("pickling", name) for name in names)]:
+        assert callable(pickle.loads(f"crayreduce.tasks.{module}\n{name}\n.".encode()))

@@ -39,7 +39,7 @@ import rayreduce as rr
 from rayreduce import session
 from rayreduce.runtime.environment import DriverEnvironment, umask
 from rayreduce.runtime.memory import private_memory
-from rayreduce.tasks import timezone
+from rayreduce.tasks.code import timezone
 
 TABLE = None
 pytestmark = pytest.mark.filterwarnings("ignore:odd", "ignore:divide by zero")

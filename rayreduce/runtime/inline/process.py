@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from rayreduce.runtime.baseline import Baseline, reseed
-from rayreduce.tasks import watching
-from rayreduce.tasks.importer import is_users_module
-from rayreduce.tasks.ownership import runs_users_code
+from rayreduce.tasks.code import watching
+from rayreduce.tasks.code.importer import is_users_module
+from rayreduce.tasks.code.ownership import runs_users_code
 
 _OUR_POOLS = ("fetch_", "write_", "merge_")
 _JOB_THREADS = "job-"

@@ -23,7 +23,7 @@ from rayreduce.scheduler import commands, events
 from rayreduce.scheduler.core import Scheduler
 from rayreduce.scheduler.status import AttemptId, AttemptRecord, Checkpoint, JobStatus
 from rayreduce.spec.work import Submission
-from rayreduce.tasks import freeing
+from rayreduce.tasks.code import freeing
 
 NODE = "inline"
 _GRACE = 0.5  # seconds for a cancelled attempt to stop by itself

@@ -49,7 +49,7 @@ class Slot:
 
         import rayreduce.runtime.attempt  # noqa: F401
         from rayreduce.runtime.slot.process import SlotProcess
-        from rayreduce.tasks import freeing
+        from rayreduce.tasks.code import freeing
 
         gc.set_threshold(50_000)  # by default, each batch of tuples or dicts is swept many times
         pyarrow.set_cpu_count(cores)  # the node's other cores have slots of their own
@@ -68,7 +68,7 @@ class Slot:
     def stream(self, assignment: Assignment) -> Iterator[Any]:
         """Run an attempt. Yield each segment's data, which becomes the TaskTracker's object, and
         then the Outcome."""
-        from rayreduce.tasks import freeing
+        from rayreduce.tasks.code import freeing
 
         if not self._process.give_to(assignment.launch.attempt.job):
             die()  # before the attempt begins, so the TaskTracker takes it to another slot
@@ -138,7 +138,7 @@ class Slot:
 
     def forget(self, job: str) -> None:
         """The process is put back now, while no job waits for it."""
-        from rayreduce.tasks import freeing
+        from rayreduce.tasks.code import freeing
 
         self._jobs.pop(job, None)
         if self._process.job == job and not self._process.put_back():

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from rayreduce.tasks import bytecode
-from rayreduce.tasks.ownership import is_users, root_of_name
+from rayreduce.tasks.code import bytecode
+from rayreduce.tasks.code.ownership import is_users, root_of_name
 
 _ABSENT: Any = object()
 _IMMUTABLE_TYPE = 1 << 8

@@ -22,10 +22,10 @@ import psutil
 from rayreduce.runtime.baseline import Baseline, put_streams_back, reseed
 from rayreduce.runtime.slot.patches import Patches, may_patch
 from rayreduce.spec import broadcast
-from rayreduce.tasks import code, freeing, watching
-from rayreduce.tasks.importer import is_users_module
-from rayreduce.tasks.ownership import is_users, root_of_name, runs_users_code
-from rayreduce.tasks.settings import Setting
+from rayreduce.tasks.code import freeing, travel, watching
+from rayreduce.tasks.code.importer import is_users_module
+from rayreduce.tasks.code.ownership import is_users, root_of_name, runs_users_code
+from rayreduce.tasks.code.settings import Setting
 
 _LAST_MOMENT = 0.1  # seconds for a job's threads to end by themselves
 # The search for patches takes 5 ms. A job of fewer CPU seconds is spared it, if its code is plain.
@@ -56,7 +56,7 @@ class SlotProcess:
         self._path_modules: set[str] = set()
         self._streams = {"stdout": sys.stdout, "stderr": sys.stderr}
         self._identity = self._irreversible()
-        code.report_code = self._code.update
+        travel.report_code = self._code.update
         self._hooks = ExitStack()
         self._hooks.enter_context(watching.imports.watched(self._on_import))
         self._hooks.enter_context(watching.threads.watched(self._on_thread))

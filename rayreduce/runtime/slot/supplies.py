@@ -29,7 +29,7 @@ class SlotSupplies:
         return self._snapshots[name]
 
     def _fetch(self, name: str) -> Any:
-        from rayreduce.tasks import freeing  # the trackers import this module, and not the tasks
+        from rayreduce.tasks.code import freeing  # the trackers import this module, not the tasks
 
         if (packed := layout.mapped(self._setup.package, layout.SNAPSHOTS + name)) is not None:
             return packed

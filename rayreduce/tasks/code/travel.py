@@ -21,13 +21,13 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from rayreduce.spec.snapshot import Snapshot
-from rayreduce.tasks import loads, script, settings, watching
-from rayreduce.tasks.forwarding import copy_of_this_thread, forwarded
-from rayreduce.tasks.freeing import note_copy
-from rayreduce.tasks.importer import Importer
-from rayreduce.tasks.ownership import import_root
-from rayreduce.tasks.pickling import Copy, dumps
-from rayreduce.tasks.sources import Source, sources_in
+from rayreduce.tasks.code import loads, script, settings, watching
+from rayreduce.tasks.code.forwarding import copy_of_this_thread, forwarded
+from rayreduce.tasks.code.freeing import note_copy
+from rayreduce.tasks.code.importer import Importer
+from rayreduce.tasks.code.ownership import import_root
+from rayreduce.tasks.code.pickling import Copy, dumps
+from rayreduce.tasks.code.sources import Source, sources_in
 
 report_code: Callable[[list[CodeType]], None] | None = None
 """A slot sets this. Its attempts then have the process to themselves, and report what they ran."""

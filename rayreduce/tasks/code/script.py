@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from rayreduce.sizes import KiB
 from rayreduce.spec import references
 from rayreduce.spec.references import DEFINITION
-from rayreduce.tasks.pickling import Copy, Pickler
+from rayreduce.tasks.code.pickling import Copy, Pickler
 
 MAX_SPARE_BYTES = 256 * KiB
 

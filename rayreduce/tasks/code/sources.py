@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from rayreduce.errors import RayReduceError
 from rayreduce.sizes import KiB, MiB, format_size
-from rayreduce.tasks import bytecode
-from rayreduce.tasks.ownership import import_root
+from rayreduce.tasks.code import bytecode
+from rayreduce.tasks.code.ownership import import_root
 
 MAX_SOURCE_BYTES = 128 * MiB
 MAX_PLAIN_ITEMS = 1000

@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from types import FrameType, ModuleType
 from typing import Any
 
-from rayreduce.tasks import watching
-from rayreduce.tasks.pickling import Copy
+from rayreduce.tasks.code import watching
+from rayreduce.tasks.code.pickling import Copy
 
 _lock = threading.Lock()
 _copies: dict[threading.Thread, Copy] = {}

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rayreduce.errors import RayReduceError
-from rayreduce.tasks import timezone
+from rayreduce.tasks.code import timezone
 
 _LOCALE_CATEGORIES = ("LC_CTYPE", "LC_COLLATE", "LC_TIME", "LC_MONETARY", "LC_NUMERIC")
 

@@ -9,9 +9,9 @@ from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from rayreduce.tasks.ownership import root_of_name
-from rayreduce.tasks.pickling import Copy
-from rayreduce.tasks.sources import Source
+from rayreduce.tasks.code.ownership import root_of_name
+from rayreduce.tasks.code.pickling import Copy
+from rayreduce.tasks.code.sources import Source
 
 Imported = dict[str, tuple[Source, ModuleType]]
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
 
-from rayreduce.tasks import bytecode
-from rayreduce.tasks.importer import Imported, Importer
-from rayreduce.tasks.pickling import Copy
+from rayreduce.tasks.code import bytecode
+from rayreduce.tasks.code.importer import Imported, Importer
+from rayreduce.tasks.code.pickling import Copy
 
 
 @dataclass
@@ -47,7 +47,7 @@ def _code_run(copy: Copy) -> Iterator[set[CodeType]]:
     """The user's functions that this thread calls inside."""
     ran, outer = set(), sys.gettrace()
 
-    def on_call(frame: FrameType, event: str, argument: Any) -> Any:
+    def on_call(frame: FrameType, event: Any, argument: Any) -> Any:
         if frame.f_globals.get("__name__") in copy.modules:
             ran.add(frame.f_code)
         return outer and outer(frame, event, argument)
