@@ -74,7 +74,7 @@ class Supplies(Protocol):
         """An ObjectRef."""
 
     def snapshot(self, name: str) -> Any:
-        """The bytes of a broadcast value, or None if the job was not given it."""
+        """The bytes of one of the task's `snapshots`, or None if the runner lacks them."""
 
 
 class TaskContext:
@@ -95,6 +95,10 @@ class TaskContext:
         self.files: Mapping[str, str] = {}
         """The local path of each of the job's `files`, by name."""
         self.supplies: Supplies | None = None
+        self.snapshots: tuple[str, ...] = ()
+        """The names of the broadcast values that the job's code refers to."""
+        self.outer: TaskContext | None = None
+        """The task whose code is running this one's job, if any."""
         self._split: Any = None
         self._input_file: str | None = None
         self.at_exit = ExitStack()
@@ -230,6 +234,7 @@ class TaskContext:
 
     @contextmanager
     def active(self) -> Iterator[None]:
+        self.outer = _current.get()
         token, outer_call = _current.set(self), _call.set(None)
         _running.append(self)
         try:
@@ -254,6 +259,11 @@ def _running_call() -> CallScope | None:
 
 def _file_of(split: Any) -> str | None:
     return None if split is None else shown(split.source)
+
+
+def in_task() -> bool:
+    """Unlike `running_task`, this is false beside a task on another thread."""
+    return _current.get() is not None
 
 
 def running_task() -> TaskContext | None:

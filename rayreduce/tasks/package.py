@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from rayreduce.context import TaskContext
+from rayreduce.context import TaskContext, in_task
 from rayreduce.errors import RayReduceError
 from rayreduce.formats.streams import open_raw
 from rayreduce.fs.listing import Entry, children, stat
@@ -19,10 +19,10 @@ from rayreduce.sizes import GiB, KiB, format_size
 from rayreduce.spec import broadcast, layout, references
 from rayreduce.spec.program import Program
 from rayreduce.spec.snapshot import Snapshot
-from rayreduce.tasks import freeing, loads
-from rayreduce.tasks.code import Code, capture, restored
+from rayreduce.tasks.code import freeing, loads
+from rayreduce.tasks.code.pickling import Copy
+from rayreduce.tasks.code.travel import Code, capture, restored
 from rayreduce.tasks.files import JobFiles
-from rayreduce.tasks.pickling import Copy
 
 MAX_FILES_BYTES = 2 * GiB
 _SMALL_BYTES = 256 * KiB
@@ -135,8 +135,10 @@ def opened(package: bytes, stage: int, context: TaskContext) -> Iterator[Program
     folder = _folder_of_small(package) if len(package) < _SMALL_BYTES else layout.folder_of(package)
     is_small = len(package) < _SMALL_BYTES and not folder
     code, held = _contents_of_small(package) if is_small else _contents(package)
-    loads.forget_others(broadcast.held().union(held))
-    broadcast.unload_others(held)
+    if not in_task():  # a job that a task runs knows nothing of the driver's broadcasts
+        loads.forget_others(broadcast.held().union(held))
+        broadcast.unload_others(held)
+    context.snapshots = code.snapshots
     with context.active(), restored(code) as program:
         job = program.jobs[stage]
         with closing(JobFiles(folder or "", stage, job.files)) as files:

@@ -1,13 +1,19 @@
 import gc
+import multiprocessing
 import os
 import pickle
+import subprocess
+import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pytest
 from clusters import wait_until
+from helpers import write
 
 import rayreduce as rr
 
@@ -143,3 +149,107 @@ def test_no_task_sees_what_another_did_to_the_files(lines, tmp_path, runner):
     wait_until(lambda: not unpacked.exists())
     with pytest.raises(rr.JobFailed, match=r"changed tables/rates|Permission denied"):
         over_lines(append, files=files).run(lines, tmp_path / "other", runner=runner)
+
+
+def test_what_other_calls_assign_during_a_load_is_not_kept(lines, tmp_path, runner):
+    class Seen:
+        calls, is_loading, is_loaded = 0, False, False
+
+    def load():
+        Seen.is_loading = True
+        while not Seen.calls:
+            time.sleep(0.001)
+        Seen.is_loaded = True
+
+    def count(_, line):
+        if line == "1":
+            while not Seen.is_loading:
+                time.sleep(0.001)
+            Seen.calls += 1
+        yield None, (model.value, Seen.calls, Seen.is_loaded)
+
+    model = rr.broadcast(load=load)
+    job = rr.Job(count, reducers=0, concurrency=2, output_format=rr.RecordOutput())
+    for name in "abc":
+        assert values(job, lines, tmp_path / name, runner)[1] == (None, 1, True)
+
+
+def test_a_load_is_not_credited_with_what_its_caller_did():
+    class Seen:
+        outer = False
+
+    def load():
+        Seen.outer = True
+        return inner.value
+
+    inner, outer = rr.broadcast(load=int), rr.broadcast(load=load)
+    assert rr.Job(lambda *_: [(outer.value, Seen.outer)]).apply([(0, 0)]) == [(0, True)]
+    assert rr.Job(lambda *_: [(inner.value, Seen.outer)]).apply([(0, 0)]) == [(0, False)]
+
+
+def test_threads_that_wait_for_a_load_share_its_failure():
+    tries, waiting = [], []
+
+    def load():
+        tries.append(0)
+        wait_until(lambda: len(waiting) == 4 and all(map(is_reading, waiting)))
+        raise ConnectionError("the hub is down")
+
+    def is_reading(thread):
+        frame = sys._current_frames().get(thread)
+        return thread == threading.get_ident() or not frame or frame.f_code.co_name == "value"
+
+    def read():
+        waiting.append(threading.get_ident())
+        return model.value
+
+    model = rr.broadcast(load=load)
+    with ThreadPoolExecutor(4) as pool:
+        errors = [each.exception() for each in [pool.submit(read) for _ in range(4)]]
+    assert len(tries) == 1 and all("the hub is down" in str(error) for error in errors)
+    with pytest.raises(ConnectionError):
+        _ = model.value
+    assert len(tries) == 2
+
+
+def test_a_forked_process_can_be_the_first_to_read_a_value(tmp_path, runner):
+    shared = rr.broadcast(np.ones(200_000))
+
+    def mapper(_, line):
+        mine, theirs = multiprocessing.Pipe()
+        child = multiprocessing.get_context("fork").Process(
+            target=lambda: theirs.send(float(shared.value.sum()))
+        )
+        child.start()
+        yield None, mine.poll(5) and mine.recv()
+        child.kill()
+        child.join()
+
+    job = rr.Job(mapper, reducers=0, output_format=rr.RecordOutput())
+    assert values(job, write(tmp_path / "one", "0\n"), tmp_path / "out", runner) == [200_000]
+
+
+def test_a_job_inside_a_task_reads_its_broadcasts_and_unloads_none(lines, tmp_path, runner):
+    shared, model = rr.broadcast(5), rr.broadcast(load=lambda: os.urandom(8))
+
+    def mapper(_, line):
+        loaded = model.value
+        ((_, inner),) = rr.Job(lambda *_: [(0, shared.value)]).apply([(0, 0)])
+        yield None, (inner, os.getpid(), loaded)
+
+    got = values(over_lines(mapper, max_attempts=1), lines, tmp_path / "out", runner)
+    assert {each[0] for each in got} == {5}
+    assert len(set(got)) == len({each[1] for each in got})
+
+
+@pytest.mark.long
+def test_a_value_may_hold_a_cached_function_of_the_script(lines, tmp_path):
+    script = """if True:
+        import functools, rayreduce as rr
+        @functools.cache
+        def double(text): return 2 * text
+        shared = rr.broadcast([double])
+        job = rr.Job(lambda _, line: [(shared.value[0](line), 1)], max_attempts=1)
+        assert next(iter(job.run("in", "out", runner="ray").records())) == ("00", "1")
+    """
+    subprocess.run([sys.executable, write(tmp_path / "main.py", script)], cwd=tmp_path, check=True)

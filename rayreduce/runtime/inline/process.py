@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from rayreduce.runtime.baseline import Baseline, reseed
-from rayreduce.tasks import watching
-from rayreduce.tasks.importer import is_users_module
-from rayreduce.tasks.ownership import runs_users_code
+from rayreduce.tasks.code import watching
+from rayreduce.tasks.code.importer import is_users_module
+from rayreduce.tasks.code.ownership import runs_users_code
 
 _OUR_POOLS = ("fetch_", "write_", "merge_")
 _JOB_THREADS = "job-"
@@ -31,7 +31,7 @@ def borrowed() -> Iterator[None]:
         generators.append((numpy_random.set_state, numpy_random.get_state(legacy=False)))
     reseed()  # as in a slot. Otherwise each job would draw the same numbers.
     with ExitStack() as stack:
-        stack.enter_context(watching.loads.watched(baseline.keeping))
+        stack.enter_context(watching.loads.watched(lambda _: baseline.keeping()))
         stack.enter_context(
             watching.imports.watched(
                 lambda name: None if is_users_module(name) else baseline.keeping

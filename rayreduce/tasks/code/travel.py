@@ -10,7 +10,8 @@ import linecache
 import os
 import pickle
 import sys
-from collections.abc import Callable, Collection, Iterator
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,13 +20,14 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from rayreduce.tasks import loads, script, settings, watching
-from rayreduce.tasks.forwarding import copy_of_this_thread, forwarded
-from rayreduce.tasks.freeing import note_copy
-from rayreduce.tasks.importer import Importer
-from rayreduce.tasks.ownership import import_root
-from rayreduce.tasks.pickling import Copy, dumps
-from rayreduce.tasks.sources import Source, sources_in
+from rayreduce.spec.snapshot import Snapshot
+from rayreduce.tasks.code import loads, script, settings, watching
+from rayreduce.tasks.code.forwarding import copy_of_this_thread, forwarded
+from rayreduce.tasks.code.freeing import note_copy
+from rayreduce.tasks.code.importer import Importer
+from rayreduce.tasks.code.ownership import import_root
+from rayreduce.tasks.code.pickling import Copy, dumps
+from rayreduce.tasks.code.sources import Source, sources_in
 
 report_code: Callable[[list[CodeType]], None] | None = None
 """A slot sets this. Its attempts then have the process to themselves, and report what they ran."""
@@ -42,6 +44,8 @@ class Code:
     spares: dict[str, script.Spare] | None = None
     settings: dict[str, Any] | None = None
     references: tuple[str, ...] = ()
+    snapshots: tuple[str, ...] = ()
+    """Those of the references that are broadcast values."""
 
     def parts(self) -> tuple[bytes, bytes]:
         return pickle.dumps(replace(self, pickled=b"")), self.pickled
@@ -53,7 +57,7 @@ class Code:
         return code
 
 
-def capture(subject: object, references: Collection[str], variables: Collection[str]) -> Code:
+def capture(subject: object, references: Mapping[str, Any], variables: Collection[str]) -> Code:
     """Pickling fills `references`. `variables` are those that the job's `runtime_env` sets."""
     pickled, pickler = dumps(subject)
     spares = None
@@ -63,8 +67,10 @@ def capture(subject: object, references: Collection[str], variables: Collection[
         ]
         if spares := script.spares(taken):
             pickler.roots.setdefault(root)
-    sources = sources_in(list(pickler.roots))
-    return Code(pickled, sources, len(pickled), spares, settings.sent(variables), tuple(references))
+    sources = sources_in(list(pickler.roots), None if pickler.unpickles else pickler.words)
+    snapshots = tuple(name for name, each in references.items() if isinstance(each, Snapshot))
+    sent = settings.sent(variables)
+    return Code(pickled, sources, len(pickled), spares, sent, tuple(references), snapshots)
 
 
 @contextmanager
@@ -73,9 +79,13 @@ def restored(code: Code) -> Iterator[Any]:
     copy = Copy()
     importer = Importer(copy, code.sources, loads.kept_modules(code.references))
 
-    def around_load() -> Any:
-        is_ours = has_process or copy_of_this_thread() is copy
-        return loads.recorded(copy, importer) if is_ours else nullcontext()
+    own_thread = threading.current_thread()
+
+    def around_load(name: str) -> Any:
+        if not (has_process or copy_of_this_thread() is copy):
+            return nullcontext()
+        is_alone = threading.current_thread() is own_thread
+        return loads.recorded(name, copy, importer, is_alone=is_alone)
 
     with ExitStack() as stack:
         if has_process := report_code is not None and not _in_attempt:  # a task may run a job
