@@ -178,7 +178,7 @@ def test_kmeans(run):
 def test_embeddings(run, monkeypatch, tmp_path, capfd):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     vectors = pq.read_table(list(run("embeddings", "vectors").glob("part-*")))
-    books = [line for book in (DATA / "books").iterdir() for line in lines_of(book)]
+    books = [line for book in DATA.glob("books/*.txt") for line in lines_of(book)]
     assert sorted(vectors["text"].to_pylist()) == sorted(books)
 
     from examples.embeddings import job

@@ -147,8 +147,8 @@ class TestNeighbours:
 
         tasks = [theirs.remote() for _ in range(5)]
         wait_until(lambda: rr.Client().nodes()[0].cores == 1)
-        (turns / "0").touch()
         wait_until((turns / "began").exists)
+        (turns / "0").touch()
         (turns / "1").touch()
         wait_until(lambda: handle.status().stages[0].maps.done == 2)
         assert handle.status().stages[0].maps.running == 1
@@ -156,6 +156,15 @@ class TestNeighbours:
         ray.get(tasks)
         handle.result()
         wait_until(lambda: rr.Client().nodes()[0].cores == 2)
+
+    def test_attempts_that_hold_every_cpu_can_wait_for_ray_tasks(
+        self, cluster, numbers, output, gate
+    ):
+        job = tally(lambda _: (gate.wait(), ray.get(ray.remote(lambda: 1).remote())))
+        handle = job.submit(numbers, output)
+        wait_until(lambda: not ray.available_resources().get("CPU"))
+        gate.open()
+        assert_right(handle.result(30))
 
     def test_a_placement_group_that_waits_gets_its_share_too(self, cluster, tmp_path):
         job = tally(lambda _: time.sleep(0.2), split_size=8)

@@ -132,8 +132,8 @@ class _Share:
             wanted = math.ceil(used.get(name, 0))
             recent = math.ceil(max(each.get(name, 0) for each in self._used))
             if (share := ours.get(name, 0)) < lease.held:
-                # Others wait, so hold only what is in use. One attempt may run without a lease.
-                recent = wanted if wanted > 1 else math.floor(share)
+                # Others wait. They get their CPUs at once, as an attempt may be waiting for them.
+                recent = math.floor(share) if name == CPU else wanted
             idle = free.get(name, 0) + lease.shrink(recent)
             lease.grow(math.floor(min(min(wanted, share) - lease.held, idle)))
         return ours
