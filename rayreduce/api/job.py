@@ -17,7 +17,7 @@ from rayreduce.api.result import JobResult
 from rayreduce.api.sizing import check_sources, is_large
 from rayreduce.errors import RayReduceError, brief, shown
 from rayreduce.formats.record_file import RecordOutput
-from rayreduce.formats.text import TextInput
+from rayreduce.formats.text.plain import TextInput
 from rayreduce.fs.uris import absolute
 from rayreduce.history.secrets import environment_secrets
 from rayreduce.spec.job import Input, JobSpec, Location

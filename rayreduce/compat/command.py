@@ -21,7 +21,7 @@ from rayreduce.context import context
 from rayreduce.errors import RayReduceError
 from rayreduce.formats.lines import read_lines
 from rayreduce.formats.protocols import InputFormat
-from rayreduce.formats.text import KeyValueInput, TextInput
+from rayreduce.formats.text.plain import KeyValueInput, TextInput
 from rayreduce.records.batch import Batch
 from rayreduce.spec.roles import Transform
 

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from rayreduce.api.job import Job
 from rayreduce.errors import RayReduceError
-from rayreduce.formats.text import TextInput
+from rayreduce.formats.text.plain import TextInput
 from rayreduce.spec.aggregators import Count
 from rayreduce.spec.partitioners import RangePartitioner
 from rayreduce.spec.roles import batch

@@ -8,7 +8,7 @@ from rayreduce.errors import shown
 from rayreduce.formats.handover import HandoverInput
 from rayreduce.formats.protocols import InputFormat, OutputFormat
 from rayreduce.formats.record_file import RecordOutput
-from rayreduce.formats.text import TextOutput
+from rayreduce.formats.text.plain import TextOutput
 from rayreduce.fs.uris import join
 from rayreduce.spec.job import JobSpec, Role
 

@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rayreduce as rr
-from rayreduce.formats import csv_rows, lines
+from rayreduce.formats import lines
+from rayreduce.formats.csv import rows as csv_rows
 
 from .helpers import items, objects, read, table, values, write, write_parts
 

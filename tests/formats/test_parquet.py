@@ -11,7 +11,7 @@ import pytest
 
 import rayreduce as rr
 from rayreduce.context import TaskContext
-from rayreduce.formats.parquet_pages import pages_of
+from rayreduce.formats.parquet.pages import pages_of
 
 from .helpers import items, read, table, values, write, write_parts
 

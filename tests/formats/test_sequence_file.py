@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rayreduce as rr
-from rayreduce.formats import hadoop_codecs, writables
-from rayreduce.formats.sequence_file import read_header
+from rayreduce.formats import hadoop_codecs
+from rayreduce.formats.sequence_file import writables
+from rayreduce.formats.sequence_file.input import read_header
 
 from .helpers import read, write, write_parts
 

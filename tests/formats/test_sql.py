@@ -21,8 +21,8 @@ from sqlalchemy.dialects.postgresql.base import PGDialect
 
 import rayreduce as rr
 from rayreduce.context import TaskContext
-from rayreduce.formats import sql_retries
-from rayreduce.formats.databases import Database
+from rayreduce.formats.sql import retries as sql_retries
+from rayreduce.formats.sql.databases import Database
 
 from .helpers import items, values
 

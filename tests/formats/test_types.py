@@ -17,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rayreduce as rr
-from rayreduce.formats import json_lines
+from rayreduce.formats.json_lines import objects as json_lines
 
 from .helpers import WHOLE, items
 

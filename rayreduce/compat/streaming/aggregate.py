@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats.printing import or_empty, print_column
-from rayreduce.formats.writables import java_float
+from rayreduce.formats.sequence_file.writables import java_float
 from rayreduce.records.batch import Batch
 from rayreduce.spec.roles import Transform
 

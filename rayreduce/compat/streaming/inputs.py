@@ -13,15 +13,15 @@ from rayreduce.compat.framing import InputLines, LineReader, following, occurren
 from rayreduce.compat.streaming.classes import class_named
 from rayreduce.compat.streaming.properties import Properties
 from rayreduce.errors import RayReduceError
-from rayreduce.formats import writables
 from rayreduce.formats.buffers import Offsets, adjacent, concatenate, gather
 from rayreduce.formats.files import FileInputFormat, FileSplit, Pieces, Records, whole_splits
 from rayreduce.formats.finding import list_files
 from rayreduce.formats.lines import Lines
-from rayreduce.formats.n_lines import NLineInput
 from rayreduce.formats.protocols import InputFormat
-from rayreduce.formats.sequence_file import Header, SequenceFileInput
-from rayreduce.formats.text import TextInput
+from rayreduce.formats.sequence_file import writables
+from rayreduce.formats.sequence_file.input import Header, SequenceFileInput
+from rayreduce.formats.text.n_lines import NLineInput
+from rayreduce.formats.text.plain import TextInput
 from rayreduce.fs.listing import glob
 from rayreduce.records.batch import Batch
 from rayreduce.sizes import MiB

@@ -102,7 +102,7 @@ def output_format(
 def _sequence_file(
     properties: Properties, codec: str | None, classes: tuple[str, str]
 ) -> OutputFormat:
-    from rayreduce.formats.sequence_output import SequenceFileOutput
+    from rayreduce.formats.sequence_file.output import SequenceFileOutput
 
     unit = properties.text(f"{_COMPRESS}.type", "RECORD").upper() if codec else "NONE"
     return SequenceFileOutput(

@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from rayreduce.errors import RayReduceError, brief
-from rayreduce.formats import hadoop_codecs, writables
+from rayreduce.formats import hadoop_codecs
 from rayreduce.formats.buffers import Offsets
 from rayreduce.formats.decoding import UTF8, checked_encoding
 from rayreduce.formats.files import (
@@ -28,8 +28,9 @@ from rayreduce.formats.files import (
     too_large,
 )
 from rayreduce.formats.protocols import BadRecord
+from rayreduce.formats.sequence_file import writables
+from rayreduce.formats.sequence_file.writables import Fields, read_vint, read_vints
 from rayreduce.formats.streams import read_exactly
-from rayreduce.formats.writables import Fields, read_vint, read_vints
 from rayreduce.records.batch import Batch
 from rayreduce.sizes import KiB, MiB
 

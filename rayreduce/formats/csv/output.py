@@ -16,12 +16,12 @@ from rayreduce.formats.buffers import (
     rewrite_rows,
     rows_holding,
 )
-from rayreduce.formats.csv_formulas import ESCAPED, escape_formulas, unescape_formulas
-from rayreduce.formats.csv_input import CsvInput, checked_mark
-from rayreduce.formats.csv_parser import parse
-from rayreduce.formats.csv_rows import Dialect
+from rayreduce.formats.csv.formulas import ESCAPED, escape_formulas, unescape_formulas
+from rayreduce.formats.csv.input import CsvInput, checked_mark
+from rayreduce.formats.csv.parser import parse
+from rayreduce.formats.csv.rows import Dialect
 from rayreduce.formats.files import MAX_RECORD_SIZE, Directory
-from rayreduce.formats.json_printing import print_json
+from rayreduce.formats.json_lines.printing import print_json
 from rayreduce.formats.lines import join_lines
 from rayreduce.formats.printing import or_empty, print_each, print_scalars, print_value
 from rayreduce.formats.rows import Column, as_scalars, checked_names, rows_at_a_time

@@ -9,11 +9,11 @@ from typing import Any
 import pyarrow as pa
 
 from rayreduce.errors import RayReduceError
-from rayreduce.formats.databases import Database, MySql, Params, Rows, Survey
 from rayreduce.formats.protocols import BadRecord, InputFormat
 from rayreduce.formats.rows import as_records, first_repeated
 from rayreduce.formats.schemas import to_arrow
-from rayreduce.formats.sql_adbc import Adbc, AdbcSqlite
+from rayreduce.formats.sql.adbc import Adbc, AdbcSqlite
+from rayreduce.formats.sql.databases import Database, MySql, Params, Rows, Survey
 from rayreduce.records.batch import Batch
 from rayreduce.sizes import MiB
 

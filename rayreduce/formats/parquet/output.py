@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from rayreduce.errors import RayReduceError
 from rayreduce.formats.files import Directory
-from rayreduce.formats.parquet import ParquetInput, batches, opened
+from rayreduce.formats.parquet.input import ParquetInput, batches, opened
 from rayreduce.formats.rows import Column, checked_names
 from rayreduce.formats.schemas import (
     SchemaLike,

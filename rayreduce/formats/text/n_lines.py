@@ -12,7 +12,7 @@ from rayreduce.errors import RayReduceError
 from rayreduce.formats.decoding import decode_lines
 from rayreduce.formats.files import FileSplit, Pieces, Records, tick
 from rayreduce.formats.lines import Lines
-from rayreduce.formats.text import TextInput
+from rayreduce.formats.text.plain import TextInput
 from rayreduce.sizes import GiB, format_size
 
 MAX_HELD = GiB

@@ -9,19 +9,20 @@ import pyarrow as pa
 from xxhash import xxh3_128
 
 from rayreduce.errors import RayReduceError, brief
-from rayreduce.formats import hadoop_codecs, writables
+from rayreduce.formats import hadoop_codecs
 from rayreduce.formats.buffers import bytes_column, concatenate, content
 from rayreduce.formats.files import BATCH_BYTES, Directory, FileOutputFormat, tick
 from rayreduce.formats.protocols import RecordWriter
-from rayreduce.formats.sequence_file import (
+from rayreduce.formats.sequence_file import writables
+from rayreduce.formats.sequence_file.input import (
     ESCAPE,
     MAGIC,
     VERSION,
     SequenceFileInput,
     read_header,
 )
+from rayreduce.formats.sequence_file.writables import int32s, sizes_of, vints
 from rayreduce.formats.streams import create_file, move_file, open_raw, scratch_beside
-from rayreduce.formats.writables import int32s, sizes_of, vints
 from rayreduce.records.batch import Batch
 from rayreduce.records.columns import to_python
 from rayreduce.sizes import KiB

@@ -11,7 +11,7 @@ from urllib.parse import quote, unquote, unquote_plus
 import pyarrow as pa
 
 from rayreduce.errors import RayReduceError
-from rayreduce.formats.sql_retries import ServerFull, retried
+from rayreduce.formats.sql.retries import ServerFull, retried
 from rayreduce.formats.streams import task_memory, unweighed_rows
 from rayreduce.records.weights import weight
 

@@ -13,9 +13,9 @@ import pyarrow.compute as pc
 
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats.buffers import Offsets
-from rayreduce.formats.csv_layout import TITLE_MEND, Layout
-from rayreduce.formats.csv_rows import Dialect
-from rayreduce.formats.dates import in_iso, is_ambiguous, is_dated
+from rayreduce.formats.csv.dates import in_iso, is_ambiguous, is_dated
+from rayreduce.formats.csv.layout import TITLE_MEND, Layout
+from rayreduce.formats.csv.rows import Dialect
 from rayreduce.formats.decoding import UTF8, undecodable
 from rayreduce.formats.lines import LF, Lines, join_lines
 from rayreduce.formats.protocols import BadRecord

@@ -9,7 +9,7 @@ from urllib.parse import quote
 import pyarrow as pa
 
 from rayreduce.errors import RayReduceError
-from rayreduce.formats.databases import Database, Params, Rows, Survey, closed_with
+from rayreduce.formats.sql.databases import Database, Params, Rows, Survey, closed_with
 
 # These databases write their own bounds as literals. A value that came back through Arrow would
 # have lost its type: a NUMERIC or an enum would be bound as text.

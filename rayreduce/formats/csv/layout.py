@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 from rayreduce.errors import RayReduceError, brief
-from rayreduce.formats.csv_rows import Dialect
+from rayreduce.formats.csv.rows import Dialect
 from rayreduce.formats.files import too_large
 from rayreduce.formats.rows import Names, first_repeated
 from rayreduce.sizes import KiB

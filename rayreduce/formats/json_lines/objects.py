@@ -20,8 +20,8 @@ from rayreduce.formats.files import (
     FileOutputFormat,
     FileSplit,
 )
-from rayreduce.formats.json_printing import object_pieces, print_json_lines
-from rayreduce.formats.json_tables import TableParser, look_like_objects, parse_slowly
+from rayreduce.formats.json_lines.printing import object_pieces, print_json_lines
+from rayreduce.formats.json_lines.tables import TableParser, look_like_objects, parse_slowly
 from rayreduce.formats.lines import Lines, in_blocks, lines_of_split
 from rayreduce.formats.protocols import BadRecord
 from rayreduce.formats.rows import arrow_columns, as_records, checked_names, pieces_for, rows_of

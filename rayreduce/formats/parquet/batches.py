@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 
-from rayreduce.formats.parquet_pages import Page, pages_of
+from rayreduce.formats.parquet.pages import Page, pages_of
 from rayreduce.formats.streams import task_memory, unweighed_rows
 from rayreduce.records.arrays import leaves
 from rayreduce.records.columns import holds_dictionary, row_sizes

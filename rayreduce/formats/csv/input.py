@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from rayreduce.errors import RayReduceError
 from rayreduce.formats.containers import TEXT
-from rayreduce.formats.csv_formulas import ESCAPED, unescape_table
-from rayreduce.formats.csv_layout import Layout, LayoutOptions, check_same_table
-from rayreduce.formats.csv_parser import Cells, Parser
+from rayreduce.formats.csv.formulas import ESCAPED, unescape_table
+from rayreduce.formats.csv.layout import Layout, LayoutOptions, check_same_table
+from rayreduce.formats.csv.parser import Cells, Parser
 from rayreduce.formats.decoding import UTF8, can_scan, checked_encoding, scannable, undecodable
 from rayreduce.formats.files import FileInputFormat, FileSplit
 from rayreduce.formats.protocols import BadRecord

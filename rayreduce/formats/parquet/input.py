@@ -12,8 +12,8 @@ import pyarrow as pa
 
 from rayreduce.errors import RayReduceError
 from rayreduce.formats.files import BATCH_BYTES, FileInputFormat, FileSplit
-from rayreduce.formats.parquet_batches import MAX_ROWS, Decoder, stored_columns
-from rayreduce.formats.parquet_pages import bytes_of
+from rayreduce.formats.parquet.batches import MAX_ROWS, Decoder, stored_columns
+from rayreduce.formats.parquet.pages import bytes_of
 from rayreduce.formats.protocols import BadRecord
 from rayreduce.formats.rows import Names, as_records, checked_names, first_repeated
 from rayreduce.formats.streams import BUFFER, fetch_budget, open_raw, piece_size
