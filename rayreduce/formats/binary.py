@@ -9,9 +9,9 @@ import pyarrow as pa
 from rayreduce.errors import RayReduceError, brief, shown
 from rayreduce.formats.buffers import adjacent, concatenate, content
 from rayreduce.formats.compression import codec_of
+from rayreduce.formats.directories import Directory
 from rayreduce.formats.files import (
     BATCH_BYTES,
-    Directory,
     FileInputFormat,
     FileOutputFormat,
     FileSplit,

@@ -17,16 +17,17 @@ import pyarrow as pa
 
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats.buffers import Offsets
-from rayreduce.formats.files import Directory, tick
+from rayreduce.formats.ipc import decode_batch, encode_batch
 from rayreduce.formats.protocols import RecordWriter
-from rayreduce.formats.record_file import decode_batch, encode_batch
-from rayreduce.formats.streams import task_memory
+from rayreduce.formats.streams import task_memory, tick
 from rayreduce.fs.uris import is_local, join
 from rayreduce.guard import guarded
 from rayreduce.records.batch import Batch
 from rayreduce.sizes import MiB
 
 MAX_NAME, MAX_PATH = 255, 700  # bytes: what file systems allow, and what S3 leaves us of 1,024
+
+Directory = Callable[[Any, Any], Any]
 
 _BUFFER = 16 * MiB
 

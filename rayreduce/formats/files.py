@@ -9,7 +9,6 @@ from typing import Any, BinaryIO, overload
 
 import pyarrow as pa
 
-from rayreduce.context import running_task
 from rayreduce.errors import RayReduceError
 from rayreduce.formats.compression import EXTENSIONS, codec_named, codec_of
 from rayreduce.formats.containers import (
@@ -21,6 +20,7 @@ from rayreduce.formats.containers import (
     packing_of,
     zip_cut_points,
 )
+from rayreduce.formats.directories import Directory, DirectoryWriter
 from rayreduce.formats.finding import InputFile, list_files
 from rayreduce.formats.protocols import (
     BadRecord,
@@ -52,7 +52,6 @@ MAX_RECORD_SIZE = 256 * MiB
 MAX_NESTING = 200  # pickling a record takes a few of Python's 1,000 stack frames for each level
 
 Records = Iterator[Batch | tuple[Any, Any] | BadRecord]
-Directory = Callable[[Any, Any], Any]
 
 
 @dataclass(frozen=True)
@@ -249,12 +248,6 @@ class FileInputFormat(InputFormat):
         return self._read_each(split, self.read)
 
 
-def tick() -> None:
-    """Tell the running task, if there is one, that work with no records to show goes on."""
-    if task := running_task():
-        task.tick()
-
-
 def too_large(source: str, offset: int, limit: int) -> RayReduceError:
     return RayReduceError(
         f"The record at offset {offset} of {source} is larger than {format_size(limit)}. "
@@ -295,8 +288,6 @@ class FileOutputFormat(OutputFormat):
         name += self._extension + (EXTENSIONS[self.compression] if self.compression else "")
         if self.directory is None:
             return self.open(join(folder, name))
-        from rayreduce.formats.directories import DirectoryWriter
-
         return DirectoryWriter(self.directory, self.open, folder, name)
 
 

@@ -14,21 +14,15 @@ from itertools import pairwise
 from typing import BinaryIO
 
 import numpy as np
-import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
 from rayreduce.errors import RayReduceError
-from rayreduce.formats.files import (
-    BATCH_BYTES,
-    Directory,
-    FileInputFormat,
-    FileOutputFormat,
-    FileSplit,
-)
+from rayreduce.formats.directories import Directory
+from rayreduce.formats.files import BATCH_BYTES, FileInputFormat, FileOutputFormat, FileSplit
+from rayreduce.formats.ipc import decode_batch, encode_batch
 from rayreduce.formats.protocols import RecordWriter
 from rayreduce.formats.streams import create_file, open_raw, read_exactly
 from rayreduce.records.batch import Batch
-from rayreduce.records.columns import storable
 from rayreduce.records.merging import cut_points
 
 MAGIC, VERSION = b"RRRECORD", 1
@@ -36,20 +30,6 @@ MAGIC, VERSION = b"RRRECORD", 1
 _HEADER = struct.Struct("<8sQ")
 _FRAME = struct.Struct("<QQ")
 _COUNT = struct.Struct("<Q")
-
-
-def encode_batch(batch: Batch, codec: str | None = None) -> pa.Buffer:
-    columns = pa.RecordBatch.from_arrays([batch.keys, storable(batch.values)], ["key", "value"])
-    sink = pa.BufferOutputStream()
-    options = pa.ipc.IpcWriteOptions(compression=codec, use_threads=False)
-    with pa.ipc.new_stream(sink, columns.schema, options=options) as stream:
-        stream.write_batch(columns)
-    return sink.getvalue()
-
-
-def decode_batch(payload: bytes) -> Batch:
-    options = pa.ipc.IpcReadOptions(use_threads=False)
-    return Batch(*pa.ipc.open_stream(payload, options=options).read_next_batch().columns)
 
 
 def _damaged(source: str, offset: int) -> RayReduceError:

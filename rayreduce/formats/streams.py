@@ -26,6 +26,12 @@ def task_memory() -> int:
     return max(task.memory, LEAST_MEMORY) if (task := running_task()) else 512 * MiB
 
 
+def tick() -> None:
+    """Tell the running task, if there is one, that work with no records to show goes on."""
+    if task := running_task():
+        task.tick()
+
+
 def unweighed_rows() -> int:
     """How many rows to ask of a library that cannot tell their size beforehand."""
     return task_memory() // _LARGE_ROW

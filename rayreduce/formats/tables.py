@@ -8,11 +8,11 @@ from typing import Protocol
 
 import pyarrow as pa
 
-from rayreduce.formats.files import FileOutputFormat, tick
+from rayreduce.formats.files import FileOutputFormat
 from rayreduce.formats.protocols import RecordWriter
 from rayreduce.formats.rows import Column, Names, tables_of
 from rayreduce.formats.schemas import conform, merge_schemas, padding
-from rayreduce.formats.streams import delete_file, move_file, scratch_beside, task_memory
+from rayreduce.formats.streams import delete_file, move_file, scratch_beside, task_memory, tick
 from rayreduce.fs.stores import store_of
 from rayreduce.records.batch import Batch
 

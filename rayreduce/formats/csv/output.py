@@ -20,7 +20,8 @@ from rayreduce.formats.csv.formulas import ESCAPED, escape_formulas, unescape_fo
 from rayreduce.formats.csv.input import CsvInput, checked_mark
 from rayreduce.formats.csv.parser import parse
 from rayreduce.formats.csv.rows import Dialect
-from rayreduce.formats.files import MAX_RECORD_SIZE, Directory
+from rayreduce.formats.directories import Directory
+from rayreduce.formats.files import MAX_RECORD_SIZE
 from rayreduce.formats.json_lines.printing import print_json
 from rayreduce.formats.lines import join_lines
 from rayreduce.formats.printing import or_empty, print_each, print_scalars, print_value

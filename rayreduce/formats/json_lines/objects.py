@@ -12,10 +12,10 @@ import pyarrow as pa
 from rayreduce.formats.buffers import concatenate, content
 from rayreduce.formats.containers import TEXT
 from rayreduce.formats.decoding import UTF8, can_scan, checked_encoding, scannable
+from rayreduce.formats.directories import Directory
 from rayreduce.formats.files import (
     MAX_NESTING,
     MAX_RECORD_SIZE,
-    Directory,
     FileInputFormat,
     FileOutputFormat,
     FileSplit,

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import pyarrow as pa
 
 from rayreduce.errors import RayReduceError
-from rayreduce.formats.files import Directory
+from rayreduce.formats.directories import Directory
 from rayreduce.formats.parquet.input import ParquetInput, batches, opened
 from rayreduce.formats.rows import Column, checked_names
 from rayreduce.formats.schemas import (

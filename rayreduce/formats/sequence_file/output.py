@@ -11,7 +11,8 @@ from xxhash import xxh3_128
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats import hadoop_codecs
 from rayreduce.formats.buffers import bytes_column, concatenate, content
-from rayreduce.formats.files import BATCH_BYTES, Directory, FileOutputFormat, tick
+from rayreduce.formats.directories import Directory
+from rayreduce.formats.files import BATCH_BYTES, FileOutputFormat
 from rayreduce.formats.protocols import RecordWriter
 from rayreduce.formats.sequence_file import writables
 from rayreduce.formats.sequence_file.input import (
@@ -22,7 +23,7 @@ from rayreduce.formats.sequence_file.input import (
     read_header,
 )
 from rayreduce.formats.sequence_file.writables import int32s, sizes_of, vints
-from rayreduce.formats.streams import create_file, move_file, open_raw, scratch_beside
+from rayreduce.formats.streams import create_file, move_file, open_raw, scratch_beside, tick
 from rayreduce.records.batch import Batch
 from rayreduce.records.columns import to_python
 from rayreduce.sizes import KiB

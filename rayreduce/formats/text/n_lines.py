@@ -10,8 +10,9 @@ import numpy as np
 
 from rayreduce.errors import RayReduceError
 from rayreduce.formats.decoding import decode_lines
-from rayreduce.formats.files import FileSplit, Pieces, Records, tick
+from rayreduce.formats.files import FileSplit, Pieces, Records
 from rayreduce.formats.lines import Lines
+from rayreduce.formats.streams import tick
 from rayreduce.formats.text.plain import TextInput
 from rayreduce.sizes import GiB, format_size
 

@@ -10,13 +10,8 @@ from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats.buffers import concatenate
 from rayreduce.formats.containers import TEXT
 from rayreduce.formats.decoding import UTF8, can_scan, checked_encoding, decode_lines, scannable
-from rayreduce.formats.files import (
-    MAX_RECORD_SIZE,
-    Directory,
-    FileInputFormat,
-    FileOutputFormat,
-    FileSplit,
-)
+from rayreduce.formats.directories import Directory
+from rayreduce.formats.files import MAX_RECORD_SIZE, FileInputFormat, FileOutputFormat, FileSplit
 from rayreduce.formats.lines import (
     Lines,
     find_line_break,
