@@ -6,6 +6,7 @@ fastest formats get more data, so that a job's fixed cost, which `tiny` measures
 
 import csv
 import gzip
+import io
 import shutil
 import sqlite3
 import time
@@ -22,6 +23,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.json
+import pyarrow.orc
 import pyarrow.parquet as pq
 from numpy.random import Generator
 
@@ -32,10 +34,19 @@ from benchmarks.harness.datasets import labels, parts
 from benchmarks.jobs.ours import total, words
 
 ORDERS = 8_000_000
+PAGES = 40_000
 SMALL_FILES = 10_000
 SCHEMA = pa.schema(
     {"id": pa.int64(), "customer": pa.string(), "price": pa.float64(), "note": pa.string()}
 )
+AVRO_SCHEMA = {
+    "type": "record",
+    "name": "Order",
+    "fields": [
+        {"name": name, "type": ["null", kind]}
+        for name, kind in zip(SCHEMA.names, ["long", "string", "double", "string"], strict=True)
+    ],
+}
 WITHIN = [Goal(1 / 1.5, "library")]
 
 
@@ -78,6 +89,8 @@ csv_files = _saved("csv", rr.CsvOutput)
 gzip_files = _saved("gzip", partial(rr.CsvOutput, compression="gzip"))
 json_files = _saved("json", rr.JsonLinesOutput)
 parquet_files = _saved("parquet", rr.ParquetOutput)
+orc_files = _saved("orc", rr.OrcOutput)
+avro_files = _saved("avro", rr.AvroOutput)
 row_files = _saved("rows", rr.RecordOutput)
 pair_files = _saved("pairs", rr.RecordOutput, _pairs)
 fixed_files = _saved("fixed", rr.RecordOutput, _fixed_pairs)
@@ -91,6 +104,24 @@ def orders_database(data: Data, rng: Generator) -> None:
         for _, table in _orders(data, rng):
             rows = zip(*table.to_pydict().values(), strict=True)
             database.executemany("INSERT INTO orders VALUES (?, ?, ?, ?)", rows)
+
+
+@dataset
+def crawl(data: Data, rng: Generator) -> None:
+    """Pages of 3,000 words, each gzipped by itself, as Common Crawl's are."""
+    from warcio import StatusAndHeaders, WARCWriter
+
+    for path, ids in parts(data.folder, data.scaled(PAGES), ".warc.gz"):
+        with path.open("wb") as file:
+            writer = WARCWriter(file)
+            for number, text in zip(ids, datasets.sentences(rng, len(ids), 3000), strict=True):
+                record = writer.create_warc_record(
+                    f"http://example.com/{number}",
+                    "response",
+                    io.BytesIO(text.as_buffer()),
+                    http_headers=StatusAndHeaders("200 OK", [("Server", "any")], "HTTP/1.1"),
+                )
+                writer.write_record(record)
 
 
 @dataset
@@ -196,6 +227,37 @@ def parquet_batches(path):
     return sum(map(len, pq.ParquetFile(path).iter_batches(use_threads=False)))
 
 
+def orc_records(path):
+    batches = pa.orc.ORCFile(path).iter_batches(8192)
+    return _each(row for batch in batches for row in batch.to_pylist())
+
+
+def orc_batches(path):
+    return sum(map(len, pa.orc.ORCFile(path).iter_batches()))
+
+
+def avro_records(path):
+    import fastavro
+
+    with path.open("rb") as file:
+        return _each(fastavro.reader(file))
+
+
+def avro_batches(path):
+    import fastavro
+
+    with path.open("rb") as file:
+        blocks = fastavro.block_reader(file)
+        return sum(len(pa.array(list(block), pa.struct(SCHEMA))) for block in blocks)
+
+
+def warc_records(path):
+    from warcio import ArchiveIterator
+
+    with path.open("rb") as file:
+        return _each(record.content_stream().read() for record in ArchiveIterator(file))
+
+
 def fixed_batches(path):
     count = 0
     with path.open("rb") as file:
@@ -275,6 +337,18 @@ def write_parquet(batches, path):
     pq.write_table(pa.Table.from_batches(_tables(batches)), path)
 
 
+def write_orc(batches, path):
+    pa.orc.write_table(pa.Table.from_batches(_tables(batches)), path, compression="snappy")
+
+
+def write_avro(batches, path):
+    import fastavro
+
+    with path.open("wb") as file:
+        rows = (row for table in _tables(batches) for row in table.to_pylist())
+        fastavro.writer(file, AVRO_SCHEMA, rows, "snappy")
+
+
 def write_fixed(batches, path):
     with path.open("wb") as file:
         for batch in batches:
@@ -345,6 +419,11 @@ ROWS = [
         0.5,
     ),
     reading("parquet", "Parquet as batches", datasets.readings, rr.ParquetInput(), parquet_batches),
+    reading("orc-records", "ORC as records", orc_files, rr.OrcInput(), orc_records, 0.5),
+    reading("orc", "ORC as batches", orc_files, rr.OrcInput(), orc_batches, 4),
+    reading("avro-records", "Avro as records", avro_files, rr.AvroInput(), avro_records, 0.25),
+    reading("avro", "Avro as batches", avro_files, rr.AvroInput(), avro_batches, 0.25),
+    reading("warc-records", "gzipped WARC as records", crawl, rr.WarcInput(), warc_records),
     reading("fixed", "fixed lengths as batches", datasets.records, _FIXED, fixed_batches),
     reading("whole-records", "whole files", datasets.records, rr.WholeFileInput(), whole_records),
     reading("sql-records", "SQLite as records", orders_database, _SQL, sql_records, 0.25),
@@ -355,6 +434,8 @@ ROWS = [
     writing("csv", "CSV", row_files, rr.CsvOutput(), write_csv),
     writing("json", "JSON", row_files, rr.JsonLinesOutput(), write_json),
     writing("parquet", "Parquet", row_files, rr.ParquetOutput(), write_parquet),
+    writing("orc", "ORC", row_files, rr.OrcOutput(), write_orc),
+    writing("avro", "Avro", row_files, rr.AvroOutput(), write_avro, 0.25),
     writing("fixed", "fixed lengths", fixed_files, rr.FixedLengthOutput(100, 10), write_fixed),
     writing("records", "record files", row_files, rr.RecordOutput(), write_arrow, 4),
     writing("sequence", "SequenceFiles", pair_files, rr.SequenceFileOutput()),

@@ -47,6 +47,25 @@ def decompressing(file: BinaryIO, codec: str, location: str) -> BinaryIO:
     return unpacked(partial(_content, file, codec, location), file)
 
 
+def decompressed_up_to(limit: int, data: bytes, codec: str) -> bytes:
+    """The content, or a little more than `limit` bytes of it. Raises ValueError on damage.
+
+    It also takes "brotli" and "raw deflate".
+    """
+    if codec == "brotli":
+        return hadoop_codecs.decompress(codec, data, limit)
+    if codec != "raw deflate":
+        return hadoop_codecs.up_to(limit, _members(io.BytesIO(data), codec))
+    inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+    try:
+        content = inflater.decompress(data, limit + 1)
+    except zlib.error as error:
+        raise ValueError(error) from None
+    if not inflater.eof and len(content) <= limit:
+        raise ValueError("the stream ends early")
+    return content
+
+
 def compressing(file: BinaryIO, codec: str) -> BinaryIO:
     """A stream that compresses into `file`, and closes it."""
     return cast(BinaryIO, _Compressor(file, codec))

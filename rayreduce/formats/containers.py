@@ -33,6 +33,7 @@ _SIGNATURES = {
     "Parquet": rb"PAR1\x15",
     "ORC": rb"ORC.{0,64}\0",  # a word, so it takes a byte that no text has as well
     "Avro": rb"Obj\x01.{1,300}avro\.",
+    "WARC": rb"WARC/[01]\.\d+\r?\n[\w-]+:",
     "record": rb"RRRECORD.\0",
     "SequenceFile": rb"SEQ[\x04-\x06]",
     "Arrow": rb"ARROW1\0",
@@ -50,15 +51,16 @@ _SIGNATURES = {
 _KINDS = list(_SIGNATURES)
 _SIGNATURE = re.compile(b"|".join(b"(%s)" % each for each in _SIGNATURES.values()), re.DOTALL)
 
-_BY_LIBRARY = "Read it with rr.WholeFileInput() and {}, or convert it to Parquet."
 _ADVICE = {
     "Parquet": "a Parquet file. Use rr.ParquetInput().",
     "record": "a record file. Use rr.RecordInput().",
     "SequenceFile": "a SequenceFile. Use rr.SequenceFileInput().",
     "SQLite": "a SQLite database. Use rr.SqlInput(), on sqlite:///PATH.",
-    "ORC": "an ORC file. " + _BY_LIBRARY.format("pyarrow.orc"),
-    "Avro": "an Avro file. " + _BY_LIBRARY.format("fastavro"),
-    "Arrow": "an Arrow IPC file. " + _BY_LIBRARY.format("pyarrow.ipc"),
+    "ORC": "an ORC file. Use rr.OrcInput().",
+    "Avro": "an Avro file. Use rr.AvroInput().",
+    "WARC": 'a WARC file. Use rr.WarcInput(), or rr.TextInput(delimiter="\\n") for its lines.',
+    "Arrow": "an Arrow IPC file. Read it with rr.WholeFileInput() and pyarrow.ipc, or convert it "
+    "to Parquet.",
     "PDF": "a PDF document. Read it with rr.WholeFileInput() and a PDF library.",
     "Office": "a spreadsheet or another office document. Save it as CSV or text, or read it with "
     "rr.WholeFileInput().",
@@ -77,6 +79,8 @@ class Wanted(NamedTuple):
     """Whether an archive stands for its members."""
     seeks: bool = False
     """Whether it jumps about in a file, which should then be on a disk and not a stream."""
+    takes_warc: bool = False
+    """Whether it takes a WARC file for text, as a program that parses one by itself does."""
 
 
 class Content(NamedTuple):
@@ -116,7 +120,7 @@ def packing_of(file: BinaryIO, source: str, wanted: Wanted, name: str | None = N
     if kind in ("tar", "zip"):
         is_meant = kind == "tar" or not is_any or name.lower().endswith(".zip")
         return kind if wanted.unpacks and is_meant else None
-    if is_any or kind == wanted.content:
+    if is_any or kind == wanted.content or (kind == "WARC" and wanted.takes_warc):
         return None
     raise _refusal(source, kind)
 

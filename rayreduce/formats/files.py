@@ -3,8 +3,10 @@
 from bisect import bisect_left, bisect_right
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from io import BufferedReader
+from traceback import walk_tb
 from typing import Any, BinaryIO, overload
 
 import pyarrow as pa
@@ -143,6 +145,7 @@ class FileInputFormat(InputFormat):
     max_record_size = MAX_RECORD_SIZE
 
     _content = ANY_BYTES
+    _takes_warc = False
     _seeks = False
     _ending = b""
     """What ends a record, if anything does."""
@@ -159,7 +162,7 @@ class FileInputFormat(InputFormat):
 
     @property
     def _wanted(self) -> Wanted:
-        return Wanted(self._content, self.unpack, self._seeks)
+        return Wanted(self._content, self.unpack, self._seeks, self._takes_warc)
 
     def _packing(self, whole: FileSplit) -> str | None:
         """The codec, or the kind of archive, that is outermost in a file."""
@@ -253,6 +256,26 @@ def too_large(source: str, offset: int, limit: int) -> RayReduceError:
         f"The record at offset {offset} of {source} is larger than {format_size(limit)}. "
         "Check that the input format suits the file, or raise its max_record_size=."
     )
+
+
+@contextmanager
+def arrow_errors(source: str, format: str) -> Iterator[None]:
+    """Name the file in the errors of one of Arrow's readers."""
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        # Arrow raises a bare OSError for a damaged page too. A store's own deserves a retry.
+        if isinstance(error, MemoryError) or _came_from_store(error):
+            raise
+        raise RayReduceError(
+            f"{source} is cut short, damaged or not {format} ({str(error).strip()}). "
+            "Fetch it again, or choose the input format that suits it."
+        ) from None
+
+
+def _came_from_store(error: BaseException) -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
+    return any(module.startswith("rayreduce.fs.") for module in modules)
 
 
 class FileOutputFormat(OutputFormat):

@@ -64,16 +64,16 @@ def decompress(codec: str, data: bytes, limit: int) -> bytes:
                 raise ValueError("compressed data is cut short")
             return content
         if codec in ("snappy", "lz4"):
-            return _up_to(limit, blocks(codec, io.BytesIO(data)))
+            return up_to(limit, blocks(codec, io.BytesIO(data)))
         stream = pa.CompressedInputStream(
             pa.BufferReader(data), "bz2" if codec == "bzip2" else codec
         )
-        return _up_to(limit, iter(partial(stream.read, min(MiB, 64 * len(data))), b""))
+        return up_to(limit, iter(partial(stream.read, min(MiB, 64 * len(data))), b""))
     except (zlib.error, OSError) as error:
         raise ValueError(str(error)) from None
 
 
-def _up_to(limit: int, pieces: Iterable[bytes]) -> bytes:
+def up_to(limit: int, pieces: Iterable[bytes]) -> bytes:
     content = bytearray()
     for piece in pieces:
         content += piece

@@ -46,6 +46,19 @@ def checked_names(names: Iterable[str] | None, option: str) -> Names:
     return found
 
 
+def check_columns(columns: Names, names: list[str], source: str) -> None:
+    """That a file with these names has each wanted column once. `None` wants them all."""
+    if missing := [name for name in columns or () if name not in names]:
+        raise RayReduceError(
+            f"{source} has no column {missing[0]!r}. Choose columns= from {names}."
+        )
+    name = first_repeated(name for name in names if name in (columns or (name,)))
+    if name is not None:
+        raise RayReduceError(
+            f"{source} has two columns named {name!r}. Choose the others with columns=."
+        )
+
+
 def first_repeated(names: Iterable[str]) -> str | None:
     seen = set()
     for name in names:

@@ -62,6 +62,10 @@ class TableOutputFormat(FileOutputFormat, ABC):
         """The stored schema before any record has widened it."""
         return self.table({name: [] for name in self.columns or ()}).schema
 
+    def file_schema(self, schema: pa.Schema) -> pa.Schema:
+        """What a file that is created with `schema` has, if the format lacks the null type."""
+        return schema
+
     def open(self, location: str) -> RecordWriter:
         return _Writer(self, location)
 
@@ -75,7 +79,7 @@ class TableOutputFormat(FileOutputFormat, ABC):
             tick()
         merged = merge_schemas(distinct.values())
         for part, schema in zip(files, schemas, strict=True):
-            if schema != merged:
+            if schema != merged and self.file_schema(schema) != self.file_schema(merged):
                 self.rewrite([part], part, merged)
 
     def rewrite(self, sources: Sequence[str], target: str, schema: pa.Schema) -> None:

@@ -174,8 +174,8 @@ def test_what_an_archive_cannot_give_is_named(file):
 
 BINARY = {
     "ParquetInput": table_as(pq.write_table),
-    "ORC": table_as(pa.orc.write_table),
-    "Avro": b"Obj\x01\x04\x14avro.codec\x08null",
+    "OrcInput": table_as(pa.orc.write_table),
+    "AvroInput": b"Obj\x01\x04\x14avro.codec\x08null",
     "RecordInput": b"RRRECORD" + struct.pack("<Q", 1),
     "SequenceFileInput": b"SEQ\x06\x19org.apache.hadoop.io.Text",
     "SqlInput": b"SQLite format 3\0",

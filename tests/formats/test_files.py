@@ -36,6 +36,9 @@ READERS = [
     rr.ParquetInput(),
     rr.SequenceFileInput(),
     rr.RecordInput(),
+    rr.AvroInput(),
+    rr.OrcInput(),
+    rr.WarcInput(),
 ]
 
 

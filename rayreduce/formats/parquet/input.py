@@ -4,18 +4,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
-from traceback import walk_tb
 from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
 
 from rayreduce.errors import RayReduceError
-from rayreduce.formats.files import BATCH_BYTES, FileInputFormat, FileSplit
+from rayreduce.formats.files import BATCH_BYTES, FileInputFormat, FileSplit, arrow_errors
 from rayreduce.formats.parquet.batches import MAX_ROWS, Decoder, stored_columns
 from rayreduce.formats.parquet.pages import bytes_of
 from rayreduce.formats.protocols import BadRecord
-from rayreduce.formats.rows import Names, as_records, checked_names, first_repeated
+from rayreduce.formats.rows import Names, as_records, check_columns, checked_names
 from rayreduce.formats.streams import BUFFER, fetch_budget, open_raw, piece_size
 from rayreduce.fs.ranges import RangeFile, pieces
 from rayreduce.records.arrays import leaves, to_numpy
@@ -48,21 +47,8 @@ def _parquet_file(
 @contextmanager
 def opened(file: BinaryIO, source: str) -> Iterator[Any]:
     """A ParquetFile, whose errors name it."""
-    try:
+    with arrow_errors(source, "Parquet"):
         yield _parquet_file(file)
-    except (pa.ArrowException, OSError) as error:
-        # Arrow raises a bare OSError for a damaged page too. A store's own deserves a retry.
-        if isinstance(error, MemoryError) or _came_from_store(error):
-            raise
-        raise RayReduceError(
-            f"{source} is cut short, damaged or not Parquet ({str(error).strip()}). "
-            "Fetch it again, or choose the input format that suits it."
-        ) from None
-
-
-def _came_from_store(error: BaseException) -> bool:
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
-    return any(module.startswith("rayreduce.fs.") for module in modules)
 
 
 def _first_rows(metadata: Any) -> list[int]:
@@ -133,7 +119,7 @@ class ParquetInput(FileInputFormat):
         if not (size := file.seek(0, 2)):
             return
         with opened(file, split.source) as parquet:
-            self._check(parquet.schema_arrow.names, split.source)
+            check_columns(self.columns, parquet.schema_arrow.names, split.source)
             firsts = _first_rows(parquet.metadata)
             groups = [
                 group
@@ -165,17 +151,6 @@ class ParquetInput(FileInputFormat):
         for group in groups:
             is_fine = _needs_nanoseconds(parquet, finer, group, times, source)
             yield finer if is_fine else parquet, [group]
-
-    def _check(self, names: list[str], source: str) -> None:
-        if missing := [name for name in self.columns or () if name not in names]:
-            raise RayReduceError(
-                f"{source} has no column {missing[0]!r}. Choose columns= from {names}."
-            )
-        name = first_repeated(name for name in names if name in (self.columns or (name,)))
-        if name is not None:
-            raise RayReduceError(
-                f"{source} has two columns named {name!r}. Choose the others with columns=."
-            )
 
 
 def _needs_nanoseconds(coarse: Any, fine: Any, group: int, paths: list[str], source: str) -> bool:

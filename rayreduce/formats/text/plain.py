@@ -61,6 +61,7 @@ class TextInput(FileInputFormat):
             None if delimiter is None else _mark(delimiter, "delimiter", self._scanned or UTF8)
         )
         self._ending = (self.delimiter or b"\n") if self.splittable else b""
+        self._takes_warc = encoding is None or delimiter is not None
 
     def lines(self, file: BinaryIO, split: FileSplit) -> Iterator[Lines]:
         if self.encoding and self._scanned:

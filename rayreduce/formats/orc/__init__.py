@@ -1,0 +1,1 @@
+"""ORC files, through Arrow."""

@@ -1,0 +1,91 @@
+"""What an ORC file's footer says and Arrow does not tell: its stripes, counts and calendar.
+
+Arrow has read and checked the footer already, and gives it as a Protocol Buffers message.
+"""
+
+import io
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from rayreduce.formats.varints import read_varint
+
+# The numbers of fields, from ORC's specification
+_FOOTER = 2
+_STRIPES, _STATISTICS, _WRITER, _CALENDAR = 3, 7, 9, 11
+_OFFSET, _LENGTHS, _ROWS = 1, (2, 3, 4), 5
+_VALUES = 1
+_TOTAL_LENGTHS = {4: 3, 8: 1}  # in the statistics of text, and of bytes
+
+_JAVA, _JULIAN_GREGORIAN = 0, 1  # a writer, and a calendar
+_VARINT, _BYTES, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
+
+
+class Stripe(NamedTuple):
+    number: int
+    place: range
+    """Its bytes in the file."""
+    rows: range
+
+
+class _Message:
+    """A field of an unexpected wire type is passed over, as Protocol Buffers does."""
+
+    def __init__(self, message: bytes) -> None:
+        self.numbers = defaultdict[int, int](int)
+        self._parts = defaultdict[int, list[bytes]](list)
+        data = io.BytesIO(message)
+        try:
+            while data.tell() < len(message):
+                field, wire = divmod(read_varint(data), 8)
+                if wire == _VARINT:
+                    self.numbers[field] = read_varint(data)
+                elif wire == _BYTES:
+                    self._parts[field].append(data.read(min(read_varint(data), len(message))))
+                else:
+                    data.read(_FIXED_SIZES.get(wire, 0))
+        except ValueError as error:
+            raise pa.ArrowInvalid(f"in its footer, {error}") from None
+
+    def each(self, field: int) -> list["_Message"]:
+        return list(map(_Message, self._parts[field]))
+
+    def one(self, field: int) -> "_Message":
+        return _Message(b"".join(self._parts[field]))
+
+
+def _footer(orc: Any) -> _Message:
+    return _Message(orc.reader.serialized_file_tail()).one(_FOOTER)
+
+
+def stripes_of(orc: Any) -> list[Stripe]:
+    stripes, row = [], 0
+    for number, fields in enumerate(each.numbers for each in _footer(orc).each(_STRIPES)):
+        start, count = fields[_OFFSET], fields[_ROWS]
+        size = sum(fields[each] for each in _LENGTHS)
+        stripes.append(Stripe(number, range(start, start + size), range(row, row + count)))
+        row += count
+    return stripes
+
+
+def is_julian(orc: Any) -> bool:
+    """Whether its dates before October 1582 are Julian, as Java's are unless the file says no."""
+    footer = _footer(orc).numbers
+    calendar = footer[_CALENDAR]
+    return calendar == _JULIAN_GREGORIAN if calendar else footer[_WRITER] == _JAVA
+
+
+def value_counts(orc: Any) -> list[int]:
+    """How many values are not null in each column: the row first, and each before its children."""
+    return [each.numbers[_VALUES] for each in _footer(orc).each(_STATISTICS)]
+
+
+def decoded_size(orc: Any) -> int:
+    """About how many bytes all its rows take in memory."""
+    size = 0
+    for column in _footer(orc).each(_STATISTICS)[1:]:
+        size += 8 * column.numbers[_VALUES]
+        for kind, total in _TOTAL_LENGTHS.items():
+            size += column.one(kind).numbers[total] // 2  # from zigzag
+    return size

@@ -1,0 +1,126 @@
+"""Reading ORC files, cut at their stripes."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+
+from rayreduce.errors import RayReduceError
+from rayreduce.formats.files import BATCH_BYTES, FileInputFormat, FileSplit, arrow_errors
+from rayreduce.formats.orc.footer import Stripe, decoded_size, is_julian, stripes_of
+from rayreduce.formats.orc.java_times import as_meant, meant_field
+from rayreduce.formats.protocols import BadRecord
+from rayreduce.formats.rows import as_records, check_columns, checked_names
+from rayreduce.formats.streams import BUFFER, fetch_budget, open_raw, piece_size, unweighed_rows
+from rayreduce.fs.ranges import RangeFile, pieces
+from rayreduce.records.batch import Batch
+
+_TRANSACTIONAL = [
+    "operation",
+    "originalTransaction",
+    "bucket",
+    "rowId",
+    "currentTransaction",
+    "row",
+]
+
+
+@contextmanager
+def opened(file: BinaryIO, source: str) -> Iterator[Any]:
+    """An ORCFile, whose errors name it."""
+    import pyarrow.orc
+
+    with arrow_errors(source, "ORC"):
+        try:
+            yield pyarrow.orc.ORCFile(pa.PythonFile(file.raw, "r"))  # type: ignore[attr-defined]
+        except pa.ArrowInvalid as error:
+            if "out of range for nanosecond" not in str(error):
+                raise
+            raise RayReduceError(
+                f"{source} has a time outside the years 1677 to 2262, which Arrow cannot read "
+                "from ORC. Leave its column out with columns=."
+            ) from None
+
+
+class OrcInput(FileInputFormat):
+    """`None` and a dict for each row. Only `columns` are read, if it is given."""
+
+    splittable = True
+    _content = "ORC"
+    _seeks = True
+
+    def __init__(self, columns: Iterable[str] | None = None) -> None:
+        super().__init__()
+        self.columns = checked_names(columns, "columns")
+
+    def _cut_points(self, whole: FileSplit, size: int) -> Sequence[int]:
+        with open_raw(whole.file or whole.source) as file, opened(file, whole.source) as orc:
+            starts = [0, *(stripe.place.start for stripe in stripes_of(orc)[1:])]
+        return sorted({(start + size // 10) // size: start for start in reversed(starts)}.values())
+
+    def column_types(self, whole: FileSplit) -> pa.Schema | None:
+        for file, split in self._opened(whole) if whole.length else ():
+            with opened(file, split.source) as orc:
+                return pa.schema(map(meant_field, orc.schema))
+        return None
+
+    def _fetched(self, split: FileSplit) -> Iterable[range]:
+        size = split.file.size if split.file else split.end
+        if split.is_whole and size <= piece_size():
+            return [range(size)]
+        return [range(max(size - BUFFER, 0), size)]
+
+    def reader(self, split: FileSplit) -> Iterator[Batch | BadRecord]:
+        return as_records(self.batch_reader(split))
+
+    def batch_reader(self, split: FileSplit) -> Iterator[Batch]:
+        return self._read_each(split, self.read)
+
+    def read(self, file: BinaryIO, split: FileSplit) -> Iterator[Batch]:
+        if not file.seek(0, 2):
+            return
+        with opened(file, split.source) as orc:
+            if (names := orc.schema.names) == _TRANSACTIONAL:
+                raise RayReduceError(
+                    f"{split.source} is part of a transactional Hive table, and lists changes and "
+                    "not rows. Have Hive copy the table to a plain one."
+                )
+            check_columns(self.columns, names, split.source)
+            span = range(split.start, split.end)
+            stripes = [e for e in stripes_of(orc) if split.is_whole or e.place.start in span]
+            if isinstance(stream := file.raw, RangeFile):  # type: ignore[attr-defined]
+                _announce(stream, stripes)
+            yield from self._batches(orc, stripes)
+
+    def _batches(self, orc: Any, stripes: list[Stripe]) -> Iterator[Batch]:
+        fields = map(orc.schema.field, self.columns or orc.schema.names)
+        schema = pa.schema(map(meant_field, fields))
+        has_julian_dates = is_julian(orc) and any("date32" in str(each) for each in schema.types)
+        row_size = decoded_size(orc) // max(orc.nrows, 1)
+        # Arrow would take a dot in a name for a step into a struct.
+        wanted = None if "." in "".join(self.columns or ()) else self.columns
+        for stripe in stripes:
+            row = stripe.rows.start
+            for rows in orc.iter_batches(_batch_rows(stripe, row_size), [stripe.number], wanted):
+                rows = rows.select(schema.names) if self.columns else rows
+                rows.validate(full=True)  # ORC has no checksums
+                if has_julian_dates or rows.schema != schema:
+                    rows = as_meant(rows, schema, has_julian_dates)
+                yield Batch.of_table(rows, range(row, row + len(rows)))
+                row += len(rows)
+            if row != stripe.rows.stop:
+                raise pa.ArrowInvalid("a stripe lacks some of its rows")
+
+
+def _batch_rows(stripe: Stripe, row_size: int) -> int:
+    """Only averages are known: the file's rows in memory, and this stripe's as they are stored."""
+    size = max(row_size, len(stripe.place) // max(len(stripe.rows), 1), 1)
+    return max(min(2 * BATCH_BYTES // size, unweighed_rows()), 1)
+
+
+def _announce(stream: RangeFile, stripes: list[Stripe]) -> None:
+    """A stripe is read in many places at once, so one too large for memory waits on the disk."""
+    plan = (p for each in stripes for p in pieces(each.place.start, each.place.stop, piece_size()))
+    is_large = any(len(each.place) > fetch_budget() // 2 for each in stripes)
+    stream.expect(plan, fetch_budget(), spool=is_large)

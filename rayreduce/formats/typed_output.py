@@ -1,0 +1,97 @@
+"""What the outputs share whose files store their columns' types: Parquet, ORC and Avro."""
+
+from abc import abstractmethod
+from collections.abc import Iterable
+
+import pyarrow as pa
+
+from rayreduce.errors import RayReduceError
+from rayreduce.formats.directories import Directory
+from rayreduce.formats.rows import Column, checked_names
+from rayreduce.formats.schemas import (
+    SchemaLike,
+    checked_schema,
+    inheriting_field,
+    plain,
+    stand_in,
+    to_arrow,
+)
+from rayreduce.formats.tables import TableOutputFormat
+
+JAVA_TYPES = {
+    pa.uint8(): pa.int16(),
+    pa.uint16(): pa.int32(),
+    pa.uint32(): pa.int64(),
+    pa.uint64(): pa.decimal128(20),
+    pa.float16(): pa.float32(),
+    pa.date64(): pa.date32(),
+    pa.json_(): pa.string(),
+}
+"""For each type that neither ORC nor Avro has, the nearest that holds its values."""
+
+
+def as_plain(column: pa.Array) -> pa.Array:
+    """`schema=` may name a dictionary or a large type, which only Parquet records."""
+    return column if (kind := plain(column.type)) == column.type else column.cast(kind)
+
+
+class TypedOutputFormat(TableOutputFormat):
+    _name: str
+    _codecs: tuple[str, ...]
+
+    def __init__(
+        self,
+        columns: Iterable[str] | None = None,
+        *,
+        schema: SchemaLike | None = None,
+        compression: str | None = "snappy",
+        directory: Directory | None = None,
+    ) -> None:
+        super().__init__(directory=directory)
+        self.codec = "none" if compression is None else str(compression).lower()
+        if self.codec not in self._codecs:
+            raise RayReduceError(
+                f"{self._name}'s compression must be one of {', '.join(self._codecs)}, "
+                f"not {compression!r}."
+            )
+        known = checked_schema(schema)
+        self.types = dict(zip(known.names, known.types, strict=True)) if known else {}
+        self.columns = checked_names(columns or self.types or columns, "columns")
+        if unknown := [name for name in self.types if name not in (self.columns or ())]:
+            raise RayReduceError(f"schema has {unknown[0]!r}, but columns does not. Add it there.")
+        self.reconciles = not self.columns or len(self.types) < len(self.columns)
+        self._models: dict[str, pa.DataType] = {}
+        self._check()
+
+    def _check(self) -> None:
+        """Refuse now what would fail every task."""
+
+    @abstractmethod
+    def storable(self, column: pa.Array) -> pa.Array:
+        """A column in the nearest type that the format has. Raises ValueError if there is none."""
+
+    def inherit_types(self, types: pa.Schema) -> None:
+        """Learn the types of the input's columns."""
+        self._models = {field.name: plain(field.type) for field in types}
+
+    def stored(self, name: str, column: Column) -> pa.Array:
+        typed = to_arrow(name, column, self.types.get(name), self._models.get(name))
+        try:
+            return self.storable(typed)
+        except ValueError as error:
+            raise RayReduceError(
+                f"{self._name} cannot store the column {name!r}: {error}. Convert it, or use "
+                "RecordOutput."
+            ) from None
+
+    def field(self, name: str, kind: pa.DataType) -> pa.Field:
+        if name in self.types or (model := self._models.get(name)) is None:
+            return pa.field(name, kind)
+        try:
+            model = self.storable(pa.nulls(0, model)).type
+        except ValueError:
+            return pa.field(name, kind)
+        return stand_in(name, model) if kind == pa.null() else inheriting_field(name, kind, model)
+
+    def empty_schema(self) -> pa.Schema:
+        return self.file_schema(self.first_schema())
