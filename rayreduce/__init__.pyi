@@ -10,6 +10,8 @@ from .context import counter as counter
 from .errors import JobCancelled as JobCancelled
 from .errors import JobFailed as JobFailed
 from .errors import RayReduceError as RayReduceError
+from .formats.avro.input import AvroInput as AvroInput
+from .formats.avro.output import AvroOutput as AvroOutput
 from .formats.binary import FixedLengthInput as FixedLengthInput
 from .formats.binary import FixedLengthOutput as FixedLengthOutput
 from .formats.binary import WholeFileInput as WholeFileInput
@@ -20,6 +22,8 @@ from .formats.files import FileOutputFormat as FileOutputFormat
 from .formats.files import FileSplit as FileSplit
 from .formats.json_lines.objects import JsonLinesInput as JsonLinesInput
 from .formats.json_lines.objects import JsonLinesOutput as JsonLinesOutput
+from .formats.orc.input import OrcInput as OrcInput
+from .formats.orc.output import OrcOutput as OrcOutput
 from .formats.parquet.input import ParquetInput as ParquetInput
 from .formats.parquet.output import ParquetOutput as ParquetOutput
 from .formats.protocols import BadRecord as BadRecord
@@ -37,6 +41,7 @@ from .formats.text.n_lines import NLineInput as NLineInput
 from .formats.text.plain import KeyValueInput as KeyValueInput
 from .formats.text.plain import TextInput as TextInput
 from .formats.text.plain import TextOutput as TextOutput
+from .formats.warc.input import WarcInput as WarcInput
 from .records.batch import Batch as Batch
 from .spec.aggregators import Count as Count
 from .spec.aggregators import Max as Max
