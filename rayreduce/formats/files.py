@@ -3,13 +3,14 @@
 from bisect import bisect_left, bisect_right
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from io import BufferedReader
+from traceback import walk_tb
 from typing import Any, BinaryIO, overload
 
 import pyarrow as pa
 
-from rayreduce.context import running_task
 from rayreduce.errors import RayReduceError
 from rayreduce.formats.compression import EXTENSIONS, codec_named, codec_of
 from rayreduce.formats.containers import (
@@ -21,6 +22,7 @@ from rayreduce.formats.containers import (
     packing_of,
     zip_cut_points,
 )
+from rayreduce.formats.directories import Directory, DirectoryWriter
 from rayreduce.formats.finding import InputFile, list_files
 from rayreduce.formats.protocols import (
     BadRecord,
@@ -52,7 +54,6 @@ MAX_RECORD_SIZE = 256 * MiB
 MAX_NESTING = 200  # pickling a record takes a few of Python's 1,000 stack frames for each level
 
 Records = Iterator[Batch | tuple[Any, Any] | BadRecord]
-Directory = Callable[[Any, Any], Any]
 
 
 @dataclass(frozen=True)
@@ -144,6 +145,7 @@ class FileInputFormat(InputFormat):
     max_record_size = MAX_RECORD_SIZE
 
     _content = ANY_BYTES
+    _takes_warc = False
     _seeks = False
     _ending = b""
     """What ends a record, if anything does."""
@@ -160,7 +162,7 @@ class FileInputFormat(InputFormat):
 
     @property
     def _wanted(self) -> Wanted:
-        return Wanted(self._content, self.unpack, self._seeks)
+        return Wanted(self._content, self.unpack, self._seeks, self._takes_warc)
 
     def _packing(self, whole: FileSplit) -> str | None:
         """The codec, or the kind of archive, that is outermost in a file."""
@@ -249,17 +251,31 @@ class FileInputFormat(InputFormat):
         return self._read_each(split, self.read)
 
 
-def tick() -> None:
-    """Tell the running task, if there is one, that work with no records to show goes on."""
-    if task := running_task():
-        task.tick()
-
-
 def too_large(source: str, offset: int, limit: int) -> RayReduceError:
     return RayReduceError(
         f"The record at offset {offset} of {source} is larger than {format_size(limit)}. "
         "Check that the input format suits the file, or raise its max_record_size=."
     )
+
+
+@contextmanager
+def arrow_errors(source: str, format: str) -> Iterator[None]:
+    """Name the file in the errors of one of Arrow's readers."""
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        # Arrow raises a bare OSError for a damaged page too. A store's own deserves a retry.
+        if isinstance(error, MemoryError) or _came_from_store(error):
+            raise
+        raise RayReduceError(
+            f"{source} is cut short, damaged or not {format} ({str(error).strip()}). "
+            "Fetch it again, or choose the input format that suits it."
+        ) from None
+
+
+def _came_from_store(error: BaseException) -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
+    return any(module.startswith("rayreduce.fs.") for module in modules)
 
 
 class FileOutputFormat(OutputFormat):
@@ -295,8 +311,6 @@ class FileOutputFormat(OutputFormat):
         name += self._extension + (EXTENSIONS[self.compression] if self.compression else "")
         if self.directory is None:
             return self.open(join(folder, name))
-        from rayreduce.formats.directories import DirectoryWriter
-
         return DirectoryWriter(self.directory, self.open, folder, name)
 
 

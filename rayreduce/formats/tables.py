@@ -8,11 +8,11 @@ from typing import Protocol
 
 import pyarrow as pa
 
-from rayreduce.formats.files import FileOutputFormat, tick
+from rayreduce.formats.files import FileOutputFormat
 from rayreduce.formats.protocols import RecordWriter
 from rayreduce.formats.rows import Column, Names, tables_of
 from rayreduce.formats.schemas import conform, merge_schemas, padding
-from rayreduce.formats.streams import delete_file, move_file, scratch_beside, task_memory
+from rayreduce.formats.streams import delete_file, move_file, scratch_beside, task_memory, tick
 from rayreduce.fs.stores import store_of
 from rayreduce.records.batch import Batch
 
@@ -62,6 +62,10 @@ class TableOutputFormat(FileOutputFormat, ABC):
         """The stored schema before any record has widened it."""
         return self.table({name: [] for name in self.columns or ()}).schema
 
+    def file_schema(self, schema: pa.Schema) -> pa.Schema:
+        """What a file that is created with `schema` has, if the format lacks the null type."""
+        return schema
+
     def open(self, location: str) -> RecordWriter:
         return _Writer(self, location)
 
@@ -75,7 +79,7 @@ class TableOutputFormat(FileOutputFormat, ABC):
             tick()
         merged = merge_schemas(distinct.values())
         for part, schema in zip(files, schemas, strict=True):
-            if schema != merged:
+            if schema != merged and self.file_schema(schema) != self.file_schema(merged):
                 self.rewrite([part], part, merged)
 
     def rewrite(self, sources: Sequence[str], target: str, schema: pa.Schema) -> None:
