@@ -16,14 +16,12 @@ def by_customer(_, order):
     yield order["customer"], order
 
 
-def reducer(_, rows):
-    # Values arrive in the order of the inputs: the customer, then a stream of orders.
-    customer = {"name": None, "city": None}
-    for row in rows:
-        if "order" in row:
-            yield None, row | {"name": customer["name"], "city": customer["city"]}
-        else:
-            customer = row
+@rr.cogroup
+def reducer(_, customers, orders):
+    # The last input streams, so the large one goes there. An order with no customer is kept.
+    for order in orders:
+        for customer in customers or [{"name": None, "city": None}]:
+            yield None, order | {"name": customer["name"], "city": customer["city"]}
 
 
 job = rr.Job(reducer=reducer, output_format=rr.ParquetOutput())

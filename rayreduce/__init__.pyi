@@ -49,3 +49,4 @@ from .spec.job import Input as Input
 from .spec.partitioners import HashPartitioner as HashPartitioner
 from .spec.partitioners import RangePartitioner as RangePartitioner
 from .spec.roles import batch as batch
+from .spec.roles import cogroup as cogroup

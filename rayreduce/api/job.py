@@ -22,7 +22,7 @@ from rayreduce.fs.uris import absolute
 from rayreduce.history.secrets import environment_secrets
 from rayreduce.spec.job import Input, JobSpec, Location
 from rayreduce.spec.program import Program, Route, Source
-from rayreduce.spec.roles import Transform
+from rayreduce.spec.roles import Transform, is_cogroup
 from rayreduce.spec.work import Submission
 from rayreduce.tasks.commit import check_output
 from rayreduce.tasks.package import pack
@@ -83,14 +83,22 @@ class Runnable(ABC):
             raise RayReduceError("An inline job runs in this process, so it cannot be detached.")
         return self._start_inline(submission, runner, on_this_thread=False)
 
-    def apply(self, pairs: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
-        """Pairs in, pairs out, in this process and over several splits: for unit tests."""
+    def apply(
+        self, pairs: Iterable[tuple[Any, Any]], *more: Iterable[tuple[Any, Any]]
+    ) -> list[tuple[Any, Any]]:
+        """Pairs in, pairs out, in this process and over several splits: for unit tests.
+
+        Each argument is one input.
+        """
         *earlier, last = self.jobs
         jobs = (*earlier, replace(last, output_format=RecordOutput()))
-        source = Source("the pairs", Route(PairsInput(list(pairs)), jobs[0].mapper))
+        sources = tuple(
+            Source("the pairs", Route(PairsInput(list(each)), jobs[0].mapper, number))
+            for number, each in enumerate((pairs, *more))
+        )
         with tempfile.TemporaryDirectory(prefix="rayreduce-") as folder:
             program = Program(
-                _new_id(), jobs, (source,), os.path.join(folder, "output"), rehearsal=True
+                _new_id(), jobs, sources, os.path.join(folder, "output"), rehearsal=True
             )
             submission = replace(self._submission(program), recorded=False)
             handle = self._start_inline(submission, "inline", on_this_thread=True)
@@ -141,6 +149,8 @@ class Runnable(ABC):
             raise RayReduceError(str(error)) from error
 
     def _submission(self, program: Program, detach: bool = False) -> Submission:
+        for number, job in enumerate(self.jobs):
+            job.check_inputs(1 + max(route.input for route in program.stage(number).routes))
         environments = [dict(job.runtime_env) for job in self.jobs if job.runtime_env]
         if any(each != environments[0] for each in environments):
             raise RayReduceError("A pipeline's jobs share their slots: give them one runtime_env.")
@@ -206,9 +216,9 @@ def has_cluster() -> bool:
 
 def _sources(inputs: Inputs, job: Job) -> tuple[Source, ...]:
     """Inputs that share a format and a mapper share one `Route`, and so may share a map."""
-    routes: dict[tuple[int, int], Route] = {}
+    routes: dict[tuple[int, int, int], Route] = {}
     text, sources = TextInput(), []
-    for each in _flatten(Input(inputs)):
+    for number, each in _numbered(inputs, job):
         source, format, mapper = (
             each.source,
             each.format or job.input_format,
@@ -220,7 +230,7 @@ def _sources(inputs: Inputs, job: Job) -> tuple[Source, ...]:
             classes, written_by = source.classes(), source.id
             format, source = format or source.input_format(), source.location()
         format = format or text
-        route = routes.setdefault((id(format), id(mapper)), Route(format, mapper))
+        route = routes.setdefault((id(format), id(mapper), number), Route(format, mapper, number))
         if route.reads_files and not isinstance(source, str | os.PathLike):
             raise RayReduceError(
                 f"An input is a path, a URI, a result, an rr.Input or a list of these, not "
@@ -228,9 +238,17 @@ def _sources(inputs: Inputs, job: Job) -> tuple[Source, ...]:
             )
         location = absolute(source) if route.reads_files else str(source)
         sources.append(Source(location, route, classes, written_by))
-    if not sources:
-        raise RayReduceError("The list of inputs is empty. Name at least one file or folder.")
     return tuple(sources)
+
+
+def _numbered(inputs: Inputs, job: Job) -> Iterator[tuple[int, Input]]:
+    """To a cogroup reducer, each item of the outermost list is one input. To others, all are."""
+    are_apart = is_cogroup(job.reducer) and isinstance(inputs, list | tuple | Iterator)
+    items = list(inputs) if are_apart else [inputs]  # type: ignore[arg-type]
+    for number, item in enumerate(items or [items]):
+        if not (found := list(_flatten(Input(item)))):
+            raise RayReduceError("The list of inputs is empty. Name at least one file or folder.")
+        yield from ((number, each) for each in found)
 
 
 def _flatten(outer: Input) -> Iterator[Input]:

@@ -59,27 +59,35 @@ def key_values(
     A group that spans batches streams, so its values must be read before asking for more keys.
     `watch` sees each iterator over a list of values as reading it begins.
     """
-    ahead = next(batches, None)
 
     def watched(lists: Iterator[list[Any]]) -> Iterator[Iterator[Any]]:
         return filterfalse(watch, map(iter, lists))  # `watch` returns None, so all pass
 
-    def rest_of_group(first: list[Any]) -> Iterator[list[Any]]:
+    for batch, rest in with_rest_of_last_group(batches):
+        begun = int(batch.continues)
+        *keys, last_key = to_python(batch.group_keys(slice(begun, None)))
+        values, starts = to_python(batch.values), batch.starts[begun:].tolist()
+        yield keys, watched(values[start:stop] for start, stop in pairwise(starts))
+        last = chain([values[starts[-1] :]], map(to_python, rest))
+        yield [last_key], iter([chain.from_iterable(watched(last))])
+
+
+def with_rest_of_last_group(
+    batches: Iterator[Groups],
+) -> Iterator[tuple[Groups, Iterator[pa.Array]]]:
+    """Each batch in which a group begins, and the values that its last group has in later ones."""
+    ahead = next(batches, None)
+
+    def rest_of_group() -> Iterator[pa.Array]:
         nonlocal ahead
-        yield first
         while (ahead := next(batches, None)) and ahead.continues:
-            yield to_python(ahead.values[: ahead.sizes[0]])
+            yield ahead.values[: ahead.sizes[0]]
             if len(ahead.starts) > 1:
                 return
 
     while ahead:
-        begun = int(ahead.continues)
-        *keys, last_key = to_python(ahead.group_keys(slice(begun, None)))
-        values, starts = to_python(ahead.values), ahead.starts[begun:].tolist()
-        yield keys, watched(values[start:stop] for start, stop in pairwise(starts))
-        last = rest_of_group(values[starts[-1] :])
-        yield [last_key], iter([chain.from_iterable(watched(last))])
-        for _ in last:  # whatever the reducer left unread
+        yield ahead, (rest := rest_of_group())
+        for _ in rest:  # whatever the reducer left unread
             pass
 
 

@@ -15,7 +15,7 @@ from rayreduce.sizes import MiB, format_size, parse_size
 from rayreduce.spec.aggregators import Aggregator, Count, Mean
 from rayreduce.spec.partitioners import Partitioner, RangePartitioner
 from rayreduce.spec.resources import describe, parse_resources
-from rayreduce.spec.roles import Transform, batching_of, is_async, needs_loop
+from rayreduce.spec.roles import Transform, batching_of, is_async, is_cogroup, needs_loop
 from rayreduce.spec.runtime_env import check_keys
 from rayreduce.spec.work import StageSettings
 
@@ -128,6 +128,13 @@ class JobSpec:
         valid = (type(bad) is int and bad >= 0) or (type(bad) is float and 0 <= bad <= 1)
         _require("max_bad_records", bad, valid, "a count (an int) or a fraction from 0.0 to 1.0")
 
+    def check_inputs(self, count: int) -> None:
+        """Refuse a cogroup reducer that does not take that many inputs."""
+        if is_cogroup(self.reducer):
+            setting = f"With {count} input{'s' * (count > 1)}, the reducer"
+            names = (f"input{number + 1}" for number in range(count))
+            _check_parameters(setting, self.reducer, ", ".join(["key", *names]))
+
     @property
     def memory(self) -> int:
         return int(self.task_memory or DEFAULT_TASK_MEMORY)
@@ -221,6 +228,11 @@ def _check_role(setting: str, role: Role | None, parameters: str) -> None:
     if isinstance(role, Transform):
         return
     batching = batching_of(role)
+    if is_cogroup(role):
+        if batching or setting != "reducer":
+            what = f"batch {setting}" if batching else setting
+            raise RayReduceError(f"rr.cogroup marks a reducer of records, not a {what}.")
+        return  # its parameters are checked against the inputs of each run
     _check_function(setting, role, "batch" if batching else parameters)
     if batching and batching.size and setting != "mapper":
         raise RayReduceError(
@@ -233,19 +245,24 @@ def _check_function(setting: str, function: Any, parameters: str) -> None:
         return
     if setting == "partitioner":  # a class such as `int` is a fine sort key
         _check_instance(setting, function)
-    expected = f"a function of ({parameters})"
-    _require(setting, function, callable(function), expected)
+    _require(setting, function, callable(function), f"a function of ({parameters})")
     if setting not in ("mapper", "reducer") and needs_loop(function):
         raise RayReduceError(
             f"The {setting} is async, which only a mapper or a reducer can be. "
             "Make it a plain function."
         )
+    _check_parameters(setting, function, parameters)
+
+
+def _check_parameters(setting: str, function: Any, parameters: str) -> None:
     try:
         inspect.signature(function, follow_wrapped=False).bind(*parameters.split())
     except ValueError:  # some built-ins do not tell
         pass
     except TypeError as error:
-        raise RayReduceError(f"{setting} must be {expected}, but: {error}.") from None
+        raise RayReduceError(
+            f"{setting} must be a function of ({parameters}), but: {error}."
+        ) from None
 
 
 def _named_files(files: Any) -> dict[str, str]:

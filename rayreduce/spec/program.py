@@ -19,6 +19,8 @@ class Route:
 
     format: InputFormat
     mapper: Role | None
+    input: int = 0
+    """Which of a cogroup reducer's inputs it feeds."""
 
     @property
     def reads_files(self) -> bool:

@@ -77,6 +77,21 @@ def batching_of(role: object) -> Batching | None:
     return next((mark for mark in marks if isinstance(mark, Batching)), None)
 
 
+def cogroup(reducer: _Role, /) -> _Role:
+    """Mark a reducer as `fn(key, first, second, ...)`, with the key's values from each input.
+
+    The last input's are an iterator, which streams. Each of the others' is a list.
+    """
+    if not callable(reducer):
+        raise RayReduceError(f"rr.cogroup marks a function, not {brief(reducer)}.")
+    reducer.rayreduce_cogroup = True  # type: ignore[attr-defined]
+    return reducer
+
+
+def is_cogroup(role: object) -> bool:
+    return any(getattr(each, "rayreduce_cogroup", None) is True for each in _functions_of(role))
+
+
 def is_async(function: object) -> bool:
     return any(
         inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each)

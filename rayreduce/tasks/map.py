@@ -22,7 +22,9 @@ from rayreduce.spec.partitioners import (
     Partitioner,
     RangePartitioner,
 )
+from rayreduce.spec.roles import is_cogroup
 from rayreduce.spec.work import TaskReport
+from rayreduce.tasks.cogroup import tagged
 from rayreduce.tasks.combining import Combining
 from rayreduce.tasks.counting import counted, start_counters
 from rayreduce.tasks.joins import key_families
@@ -64,7 +66,8 @@ def run_map(
         else:
             joining = job.reducer is not None and len(this.routes) > 1
             passes = _REHEARSED_PASSES[context.partition % 3] if program.rehearsal else 1
-            spiller = _Spiller(job, plan, route_number if joining else None, passes, context)
+            tag = route.input if is_cogroup(job.reducer) else None
+            spiller = _Spiller(job, plan, route_number if joining else None, tag, passes, context)
             segments = context.timed("spill", spiller.segments(mapped, compress))
             for number, segment in enumerate(segments):
                 checksum.update(segment.data.checksum.to_bytes(8))
@@ -91,10 +94,12 @@ class _Spiller:
         job: JobSpec,
         plan: Shared,
         route: int | None,
+        tag: int | None,
         passes: int,
         context: TaskContext,
     ) -> None:
         self._job, self._plan, self._route, self._context = job, plan, route, context
+        self._tag = tag
         self._combine = Combining(job, context, passes)
         self._partitioner = partitioner_of(job, plan.bounds)
         self._buffer: list[Batch] = []
@@ -121,6 +126,8 @@ class _Spiller:
         if not self._buffer:
             return
         spill, label = self._drain(), None
+        if self._tag is not None:
+            spill = Batch(spill.keys, tagged(spill.values, self._tag))
         context.counter("task", "spilled_records").add(len(spill))
         self._spilled += spill.nbytes
         count = self._partition_count()

@@ -13,8 +13,9 @@ from rayreduce.records.grouping import Groups
 from rayreduce.records.merging import Sorter
 from rayreduce.shuffle.gathering import Gatherer
 from rayreduce.shuffle.segment import Inputs
-from rayreduce.spec.roles import Transform
+from rayreduce.spec.roles import Transform, is_cogroup
 from rayreduce.spec.work import HeavyKey, TaskReport
+from rayreduce.tasks.cogroup import within_inputs
 from rayreduce.tasks.counting import counted, start_counters
 from rayreduce.tasks.joins import KeyCensus
 from rayreduce.tasks.map import partitioner_of
@@ -41,8 +42,11 @@ def run_reduce(
         reducer = reducer_of(job, this.routes)
         census, tally = KeyCensus(), _Tally(reducer, context)
         gatherer = Gatherer(context, partitioner_of(job, plan.bounds).assign, census.add)
+        sort_keys = sort_keys_of(job)
+        if sort_keys and is_cogroup(job.reducer):
+            sort_keys = within_inputs(sort_keys)
 
-        with Sorter(job.memory, sort_keys_of(job), context.tick) as sorter:
+        with Sorter(job.memory, sort_keys, context.tick) as sorter:
             with context.phase("sort"):
                 gatherer.fill(sorter, inputs, job.memory)
             census.check(this)

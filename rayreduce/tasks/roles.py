@@ -22,7 +22,7 @@ from rayreduce.records.words import Rows
 from rayreduce.spec.aggregators import Aggregator
 from rayreduce.spec.job import JobSpec
 from rayreduce.spec.program import Route
-from rayreduce.spec.roles import Transform, batching_of, is_async, needs_loop
+from rayreduce.spec.roles import Transform, batching_of, is_async, is_cogroup, needs_loop
 from rayreduce.tasks.batches.forms import cut_by_schema
 from rayreduce.tasks.batches.roles import BatchCombiner, BatchMapper, BatchReducer
 from rayreduce.tasks.calls import (
@@ -33,6 +33,7 @@ from rayreduce.tasks.calls import (
     describe_record,
     why_bad,
 )
+from rayreduce.tasks.cogroup import CogroupReducer
 from rayreduce.tasks.concurrency.call import Caller, Convert, SerialCaller
 from rayreduce.tasks.concurrency.caller import ConcurrentCaller
 from rayreduce.tasks.concurrency.records import ConcurrentMapper, ConcurrentReducer
@@ -76,8 +77,11 @@ def reducer_of(job: JobSpec, routes: Sequence[Route]) -> Transform:
         return _Fold(role, lift=job.combiner not in (None, role))
     if batching := batching_of(role):
         return BatchReducer(role, batching, _caller_of(job, role))
+    inputs = 1 + max(each.input for each in routes) if is_cogroup(role) else None
     if _is_concurrent(job, role):
-        return ConcurrentReducer(role, job)
+        return ConcurrentReducer(role, job, inputs)
+    if inputs:
+        return CogroupReducer(role, batch_bytes(job.memory), inputs)
     return RecordReducer(role, "reducer", batch_bytes(job.memory))
 
 

@@ -22,6 +22,7 @@ from rayreduce.tasks.calls import (
     frozen,
     why_bad,
 )
+from rayreduce.tasks.cogroup import cogroups
 from rayreduce.tasks.collector import Collector
 from rayreduce.tasks.concurrency.call import Call
 from rayreduce.tasks.concurrency.caller import ConcurrentCaller
@@ -90,23 +91,32 @@ class ConcurrentMapper(_ConcurrentRecords):
 
 
 class ConcurrentReducer(_ConcurrentRecords):
-    def __init__(self, function: Any, job: JobSpec) -> None:
+    def __init__(self, function: Any, job: JobSpec, inputs: int | None) -> None:
+        """A cogroup reducer has a number of `inputs`."""
         super().__init__(function, "reducer", job)
+        self._inputs = inputs
+
+    def _arguments(self, batches: Any) -> Iterator[tuple[Any, ...]]:
+        if self._inputs:
+            for keys, columns in cogroups(batches, self._inputs, lambda _: None):
+                yield from zip(keys, *columns, strict=False)
+        else:
+            for keys, groups in key_values(batches, lambda _: None):
+                yield from zip(keys, groups, strict=True)
 
     def _calls(self, batches: Any, limit: int) -> Iterator[Call | None]:
         """A group that is too large to hold streams, and those after it wait for its call."""
         # That call then reads the batches, whose counts are the task's and not its own.
         batches = iter(partial(copy_context().run, next, batches, None), None)
-        for keys, groups in key_values(batches, lambda _: None):
-            for key, values in zip(keys, groups, strict=True):
-                held, size = _first_values(values, limit // 2)
-                streams = size >= limit // 2
-                call = Call((), size=size)
-                call.arguments = key, _watched(call, chain(held, values) if streams else held)
-                del held
-                yield call
-                while streams and not call.is_done:
-                    yield None
+        for key, *lists, values in self._arguments(batches):
+            held, size = _first_values(values, limit // 2)
+            streams = size >= limit // 2
+            call = Call((), size=size + sum(map(weigh, chain.from_iterable(lists))))
+            call.arguments = key, *lists, _watched(call, chain(held, values) if streams else held)
+            del held, lists
+            yield call
+            while streams and not call.is_done:
+                yield None
 
     def _describe(self, call: Call) -> str:
         return describe_key(call.arguments[0])
