@@ -3,6 +3,7 @@ from .api.client import Client as Client
 from .api.handle import JobHandle as JobHandle
 from .api.job import Job as Job
 from .api.job import Pipeline as Pipeline
+from .api.memory.pairs import Pairs as Pairs
 from .api.result import JobResult as JobResult
 from .compat.command import Command as Command
 from .context import context as context

@@ -48,6 +48,8 @@ class Session:
     """Whether `connect` made the connection, rather than the user."""
     jobs: dict[str, Callable[[], None]] = field(default_factory=dict)
     """How to cancel each running job that ends with this connection."""
+    on_leaving: list[Callable[[], None]] = field(default_factory=list)
+    """What to clear away once those jobs have ended."""
     environ: dict[str, str] = field(default_factory=lambda: dict(os.environ), repr=False)
     """What the workers of an embedded Ray inherit."""
     _node: object = field(default=None, repr=False)
@@ -140,6 +142,8 @@ def disconnect() -> None:
         if session := current():
             try:
                 _cancel_jobs(session)
+                for clear_away in session.on_leaving:
+                    clear_away()
             finally:
                 if session.ours:
                     sys.modules["ray"].shutdown()

@@ -28,6 +28,7 @@ class JobHandle:
         self._package = (
             layout.only(submission.package, layout.CODE, layout.BARE) if submission else None
         )
+        self._temporary = submission.references.get(job.id) if submission else None
         self._process = os.getpid()
 
     @property
@@ -68,7 +69,7 @@ class JobHandle:
                     except RayReduceError as error:
                         tell(str(error))
                 raise
-        return _result(status, self._package)
+        return self._result(status)
 
     def cancel(self) -> None:
         """Stop the job and wait for its clean-up. One whose last commit has begun succeeds.
@@ -86,10 +87,9 @@ class JobHandle:
 
         status = yield from asyncio.shield(asyncio.wrap_future(self._job.outcome)).__await__()
         stopping.wait_if_dying()
-        return _result(status, self._package)
+        return self._result(status)
 
-
-def _result(status: JobStatus, package: bytes | None) -> JobResult:
-    if status.state == "succeeded":
-        return JobResult(status, package)
-    raise (JobCancelled if status.state == "cancelled" else JobFailed)(status.error)
+    def _result(self, status: JobStatus) -> JobResult:
+        if status.state == "succeeded":
+            return JobResult(status, self._package, self._temporary)
+        raise (JobCancelled if status.state == "cancelled" else JobFailed)(status.error)

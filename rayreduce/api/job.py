@@ -7,28 +7,30 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any, Literal
 
 from rayreduce import session
 from rayreduce.api import starting
 from rayreduce.api.handle import JobHandle
-from rayreduce.api.pairs import PairsInput
+from rayreduce.api.memory.pairs import RehearsedPairs
 from rayreduce.api.result import JobResult
 from rayreduce.api.sizing import check_sources, is_large
+from rayreduce.api.sources import Inputs, find_sources
+from rayreduce.api.temporary import TemporaryOutput
 from rayreduce.errors import RayReduceError, brief, shown
 from rayreduce.formats.record_file import RecordOutput
-from rayreduce.formats.text import TextInput
 from rayreduce.fs.uris import absolute
 from rayreduce.history.secrets import environment_secrets
-from rayreduce.spec.job import Input, JobSpec, Location
+from rayreduce.spec.job import JobSpec, Location
+from rayreduce.spec.partitioners import HashPartitioner, RangePartitioner
 from rayreduce.spec.program import Program, Route, Source
-from rayreduce.spec.roles import Transform, is_cogroup
+from rayreduce.spec.roles import Transform
 from rayreduce.spec.work import Submission
 from rayreduce.tasks.commit import check_output
 from rayreduce.tasks.package import pack
 
 Runner = Literal["auto", "ray", "inline"]
-Inputs = Location | Input | JobResult | Iterable[Location | Input | JobResult]
 
 
 class Runnable(ABC):
@@ -43,7 +45,7 @@ class Runnable(ABC):
     def run(
         self,
         input: Inputs,
-        output: Location,
+        output: Location | None = None,
         overwrite: bool = False,
         runner: Runner = "auto",
         address: str | None = None,
@@ -51,6 +53,8 @@ class Runnable(ABC):
         profile: bool = False,
     ) -> JobResult:
         """Run to the end, or raise `JobFailed`.
+
+        With no `output`, the records keep their types and last as long as the result.
 
         `runner="inline"` runs in this process, one task at a time. `"auto"` does so while each
         stage has one map and one reduce, with no cluster to go to. Otherwise the job runs on the
@@ -64,7 +68,7 @@ class Runnable(ABC):
     def submit(
         self,
         input: Inputs,
-        output: Location,
+        output: Location | None = None,
         overwrite: bool = False,
         runner: Runner = "auto",
         address: str | None = None,
@@ -90,16 +94,29 @@ class Runnable(ABC):
 
         Each argument is one input.
         """
-        *earlier, last = self.jobs
-        jobs = (*earlier, replace(last, output_format=RecordOutput()))
         sources = tuple(
-            Source("the pairs", Route(PairsInput(list(each)), jobs[0].mapper, number))
+            Source("the pairs", Route(RehearsedPairs(each), self.jobs[0].mapper, number))
             for number, each in enumerate((pairs, *more))
         )
+        return self._try_out(self.jobs, sources, rehearsal=True)
+
+    def preview(self, input: Inputs, records: int = 1000) -> list[tuple[Any, Any]]:
+        """The pairs that the first `records` give, in this process. It writes no output.
+
+        Inputs that differ in format or mapper, or that a cogroup keeps apart, each give as many.
+        """
+        if type(records) is bool or not isinstance(records, Integral) or records < 1:
+            raise RayReduceError(f"records must be a number, 1 or more, not {brief(records)}.")
+        found = find_sources(input, self.jobs[0], int(records))
+        jobs = tuple(map(_for_preview, self.jobs))
+        return self._try_out(jobs, found.sources, first_records=int(records))
+
+    def _try_out(
+        self, jobs: tuple["Job", ...], sources: tuple[Source, ...], **options: Any
+    ) -> list[tuple[Any, Any]]:
+        jobs = _keeping_types(jobs)
         with tempfile.TemporaryDirectory(prefix="rayreduce-") as folder:
-            program = Program(
-                _new_id(), jobs, sources, os.path.join(folder, "output"), rehearsal=True
-            )
+            program = Program(_new_id(), jobs, sources, os.path.join(folder, "output"), **options)
             submission = replace(self._submission(program), recorded=False)
             handle = self._start_inline(submission, "inline", on_this_thread=True)
             return list(handle.result().records())
@@ -114,7 +131,7 @@ class Runnable(ABC):
     def _prepare(
         self,
         input: Inputs,
-        output: Location,
+        output: Location | None,
         overwrite: bool,
         runner: Runner,
         address: str | None,
@@ -124,11 +141,22 @@ class Runnable(ABC):
         """The submission and its runner, which is still "auto" if the job may be tiny."""
         if runner not in ("auto", "ray", "inline"):
             raise RayReduceError(f'runner must be "auto", "ray" or "inline", not {runner!r}.')
-        sources = _sources(input, self.jobs[0])
-        program = Program(_new_id(), self.jobs, sources, absolute(output), overwrite)
+        sources, held = find_sources(input, self.jobs[0])
+        if detach and (held or output is None):
+            raise RayReduceError(
+                "A detached job outlives this process, and a result with no output does not. "
+                "Give an output to the job, and to each job whose result it reads."
+            )
+        name, jobs = _new_id(), self.jobs
         if address:
             session.connect(address)  # before any rrfs:// location is looked up
+        if output is None:
+            on_cluster = has_cluster() and (runner != "inline" or session.current())
+            held.append(TemporaryOutput(name, session.connect() if on_cluster else None))
+            jobs, output = _keeping_types(jobs), held[-1].location
+        program = Program(name, jobs, sources, absolute(output), overwrite)
         submission = replace(self._submission(program, detach), profile=profile)
+        submission.references.update({each.job: each for each in held})
         if runner == "inline" and submission.runtime_env:
             raise RayReduceError('A runtime_env needs Ray. Use runner="ray", or leave it out.')
         if runner == "inline" or has_cluster():
@@ -214,50 +242,13 @@ def has_cluster() -> bool:
     return os.environ.get("RAY_ADDRESS", "") not in ("", "local")
 
 
-def _sources(inputs: Inputs, job: Job) -> tuple[Source, ...]:
-    """Inputs that share a format and a mapper share one `Route`, and so may share a map."""
-    routes: dict[tuple[int, int, int], Route] = {}
-    text, sources = TextInput(), []
-    for number, each in _numbered(inputs, job):
-        source, format, mapper = (
-            each.source,
-            each.format or job.input_format,
-            each.mapper or job.mapper,
-        )
-        classes: tuple[type, ...] = ()
-        written_by = None
-        if isinstance(source, JobResult):
-            classes, written_by = source.classes(), source.id
-            format, source = format or source.input_format(), source.location()
-        format = format or text
-        route = routes.setdefault((id(format), id(mapper), number), Route(format, mapper, number))
-        if route.reads_files and not isinstance(source, str | os.PathLike):
-            raise RayReduceError(
-                f"An input is a path, a URI, a result, an rr.Input or a list of these, not "
-                f"{brief(source)}. For pairs in memory, use job.apply(pairs)."
-            )
-        location = absolute(source) if route.reads_files else str(source)
-        sources.append(Source(location, route, classes, written_by))
-    return tuple(sources)
+def _for_preview(job: Job) -> Job:
+    """One reduce is enough, unless a partitioner of the user's counts on more."""
+    is_ours = job.partitioner is None or isinstance(
+        job.partitioner, HashPartitioner | RangePartitioner
+    )
+    return replace(job, reducers=1) if job.reducers != 0 and is_ours else job
 
 
-def _numbered(inputs: Inputs, job: Job) -> Iterator[tuple[int, Input]]:
-    """To a cogroup reducer, each item of the outermost list is one input. To others, all are."""
-    are_apart = is_cogroup(job.reducer) and isinstance(inputs, list | tuple | Iterator)
-    items = list(inputs) if are_apart else [inputs]  # type: ignore[arg-type]
-    for number, item in enumerate(items or [items]):
-        if not (found := list(_flatten(Input(item)))):
-            raise RayReduceError("The list of inputs is empty. Name at least one file or folder.")
-        yield from ((number, each) for each in found)
-
-
-def _flatten(outer: Input) -> Iterator[Input]:
-    source = outer.source
-    if isinstance(source, Input):
-        inner = Input(source.source, source.format or outer.format, source.mapper or outer.mapper)
-        yield from _flatten(inner)
-    elif isinstance(source, list | tuple | Iterator):
-        for each in source:
-            yield from _flatten(replace(outer, source=each))
-    else:
-        yield outer
+def _keeping_types(jobs: tuple[Job, ...]) -> tuple[Job, ...]:
+    return (*jobs[:-1], replace(jobs[-1], output_format=RecordOutput()))

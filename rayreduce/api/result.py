@@ -6,6 +6,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from rayreduce import session
+from rayreduce.api.temporary import TemporaryOutput
 from rayreduce.context import Counters, TaskContext
 from rayreduce.errors import RayReduceError
 from rayreduce.formats.protocols import InputFormat
@@ -13,16 +15,27 @@ from rayreduce.history.diagnosis import Finding, diagnose
 from rayreduce.records.batch import Batch
 from rayreduce.records.tables import to_record_batch
 from rayreduce.scheduler.status import HotLine, JobStatus, KeyLoad, PartitionLoad, StageStatus
+from rayreduce.sizes import MiB
+from rayreduce.tasks.batches.forms import as_table_if_rows, to_format
 from rayreduce.tasks.inputs import find_output
 from rayreduce.tasks.package import bare_program, classes_of, opened
 from rayreduce.tasks.reading import BadRecords, read_splits
+
+_BLOCK = 32 * MiB  # of a Ray Dataset
 
 
 class JobResult:
     """A job's figures, and its output. It can be the input of the next job."""
 
-    def __init__(self, status: JobStatus, package: bytes | None = None) -> None:
+    def __init__(
+        self,
+        status: JobStatus,
+        package: bytes | None = None,
+        temporary: TemporaryOutput | None = None,
+    ) -> None:
         self.status = status
+        self.temporary = temporary
+        """The output, if the job was given none."""
         self._package = package
 
     def __repr__(self) -> str:
@@ -110,7 +123,33 @@ class JobResult:
 
     def to_arrow(self) -> pa.Table:
         """The output in memory: a table's own columns, or else `key` and `value`."""
-        tables = [pa.table(to_record_batch(batch)) for batch in self._batches(columnar=True)]
+        return self._joined(list(self._tables()))
+
+    def to_pandas(self) -> Any:
+        """`to_arrow` as a DataFrame. Integers with nulls keep an Arrow dtype."""
+        return to_format(self.to_arrow(), "pandas")
+
+    def to_ray(self) -> Any:
+        """`to_arrow` as a Ray Dataset, which outlasts the result. It need not fit in memory."""
+        session.connect()  # or else Ray would start itself, open to the network
+        import ray.data
+
+        blocks: list[Any] = []
+        tables, size = [], 0
+        for table in self._tables():
+            tables.append(table)
+            if (size := size + table.nbytes) >= _BLOCK:
+                blocks.append(ray.put(self._joined(tables)))
+                tables, size = [], 0
+        if tables or not blocks:
+            blocks.append(ray.put(self._joined(tables)))
+        return ray.data.from_arrow_refs(blocks)
+
+    def _tables(self) -> Iterator[pa.Table]:
+        for batch in self._batches(columnar=True):
+            yield pa.table(to_record_batch(as_table_if_rows(batch) if self.temporary else batch))
+
+    def _joined(self, tables: list[pa.Table]) -> pa.Table:
         if not tables:
             schema = self._ask_output_format("empty_schema")
             return (schema or pa.schema({"key": pa.null(), "value": pa.null()})).empty_table()

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import click
 
+from rayreduce import session
 from rayreduce.api.job import Pipeline, Runner
 from rayreduce.cli import options
 from rayreduce.cli.loading import load_job
@@ -41,6 +42,12 @@ def _parse_params(_: object, __: object, pairs: tuple[str, ...]) -> dict[str, st
 @options.runner
 @click.option("--detach", is_flag=True, help="Leave the job running on the cluster, and return.")
 @click.option("--profile", is_flag=True, help="Show where your own functions spend their time.")
+@click.option(
+    "--preview",
+    type=click.IntRange(1),
+    metavar="RECORDS",
+    help="Print the pairs that so many records give, and leave OUTPUT alone.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print id, state and counters as one object.")
 def command(
     job: str,
@@ -53,6 +60,7 @@ def command(
     runner: Runner,
     detach: bool,
     profile: bool,
+    preview: int | None,
     as_json: bool,
 ) -> None:
     """Run JOB on files, folders, globs or URIs, and write its parts to the folder OUTPUT.
@@ -60,13 +68,21 @@ def command(
     JOB is file.py (its `job`), file.py:name, or a built-in: wordcount, grep (with --param
     pattern=REGEX), sort, teragen, terasort, teravalidate.
     """
-    handle = None
+    if preview and (detach or as_json):
+        raise click.UsageError("--preview goes with neither --detach nor --json.")
+    handle, stdout = None, sys.stdout
     try:
         with redirect_stdout(sys.stderr):  # what the job prints must not spoil --json
             runnable = load_job(job, params)
             if reducers is not None:
                 *earlier, last = runnable.jobs
                 runnable = Pipeline(*earlier, replace(last, reducers=reducers), name=runnable.title)
+            if preview:
+                if address:
+                    session.connect(address)
+                for key, value in runnable.preview(inputs, preview):
+                    click.echo(f"{key!r}\t{value!r}", stdout)
+                return
             handle = runnable.submit(
                 inputs, output, overwrite, runner, address, detach, profile=profile
             )

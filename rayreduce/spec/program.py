@@ -50,6 +50,7 @@ class Stage:
     sources: tuple[Source, ...]
     output_format: OutputFormat
     is_last: bool
+    first_records: int | None = None
 
     @property
     def routes(self) -> list[Route]:
@@ -69,6 +70,8 @@ class Program:
     overwrite: bool = False
     rehearsal: bool = False
     """Whether this is `job.apply`, which tries to expose a faulty combiner."""
+    first_records: int | None = None
+    """For `job.preview`: how many records to read from each of the first stage's routes."""
 
     def handover(self, stage: int) -> str:
         """The list of the files that a stage before the last has left."""
@@ -76,8 +79,11 @@ class Program:
 
     def stage(self, number: int) -> Stage:
         job, sources = self.jobs[number], self.sources
+        limit = None if number else self.first_records
         if number > 0:
             sources = (Source(self.handover(number - 1), Route(HandoverInput(), job.mapper)),)
         if number < len(self.jobs) - 1:
-            return Stage(job, sources, RecordOutput(), is_last=False)
-        return Stage(job, sources, job.output_format or TextOutput(), is_last=True)
+            return Stage(job, sources, RecordOutput(), is_last=False, first_records=limit)
+        return Stage(
+            job, sources, job.output_format or TextOutput(), is_last=True, first_records=limit
+        )

@@ -52,6 +52,20 @@ def restore(data: Any, code: Sequence[Any]) -> Any:
     return unpickler.load()
 
 
+def dumps(value: object) -> tuple[bytes, list[Any]]:
+    """A pickle that holds its arrays, so that each reader gets a copy, and the code outside it."""
+    pickler = _Pickler(pickled := io.BytesIO(), protocol=5)
+    pickler.code = []
+    pickler.dump(value)
+    return pickled.getvalue(), pickler.code
+
+
+def loads(data: Any, code: Sequence[Any]) -> Any:
+    unpickler = _Unpickler(io.BytesIO(data))
+    unpickler.code = code
+    return unpickler.load()
+
+
 def _joined(parts: list[memoryview]) -> bytes | mmap.mmap:
     if sum(map(len, parts)) <= _LARGEST_IN_MEMORY:
         _write(memory := io.BytesIO(), parts)

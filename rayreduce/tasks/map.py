@@ -30,7 +30,7 @@ from rayreduce.tasks.counting import counted, start_counters
 from rayreduce.tasks.joins import key_families
 from rayreduce.tasks.package import opened
 from rayreduce.tasks.plan import Shared
-from rayreduce.tasks.reading import BadRecords, read_splits
+from rayreduce.tasks.reading import BadRecords, first_records, read_splits
 from rayreduce.tasks.roles import mapper_of, sort_keys_of
 from rayreduce.tasks.writing import AttemptOutput
 
@@ -59,6 +59,8 @@ def run_map(
 
         mapper = mapper_of(job, route, bad)
         records = read_splits(route.format, pieces, mapper.columnar, bad, context)
+        if this.first_records:
+            records = first_records(records, this.first_records)
         mapped = context.timed("mapper", mapper.transform(context.timed("read", records)))
         mapped = counted(mapped, "map_output_records", context)
         if context.reducers == 0:

@@ -82,6 +82,8 @@ def run_plan(package: bytes, stage: int, context: TaskContext) -> StagePlan:
 
 
 def lay_out(stage: Stage, wholes: list[tuple[int, InputSplit]], context: TaskContext) -> Layout:
+    if stage.first_records:
+        return _uncut(stage, wholes)
     formats = [route.format for route in stage.routes]
     threads = [threads_for(formats[number], whole.source) for number, whole in wholes]
     # Many tiny objects are as much work as a few large ones.
@@ -115,6 +117,14 @@ def lay_out(stage: Stage, wholes: list[tuple[int, InputSplit]], context: TaskCon
     if reducers is None:
         reducers = reducers_for(total, _partition_size(stage.job))
     return Layout(maps, reducers)
+
+
+def _uncut(stage: Stage, wholes: list[tuple[int, InputSplit]]) -> Layout:
+    """One map for each route, which stops when it has read enough."""
+    maps: dict[int, Map] = {}
+    for number, whole in wholes:
+        maps.setdefault(number, Map(number, [])).splits.append(whole)
+    return Layout(list(maps.values()), 1 if stage.job.reducers is None else stage.job.reducers)
 
 
 def split_size_for(size: int) -> int:

@@ -104,6 +104,13 @@ def read_splits(
         context.fraction = done / total
 
 
+def first_records(batches: Iterator[Batch], count: int) -> Iterator[Batch]:
+    for batch in batches:
+        yield next(batch.cut([0, count])) if len(batch) > count else batch
+        if (count := count - len(batch)) <= 0:
+            return
+
+
 def _batched(reader: Iterable[Any]) -> Iterator[Batch | BadRecord]:
     for ready, items in groupby(reader, lambda item: isinstance(item, Batch | BadRecord)):
         if ready:

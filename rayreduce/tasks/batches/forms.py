@@ -12,11 +12,11 @@ from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats.rows import first_repeated
 from rayreduce.records.batch import Batch
 from rayreduce.records.columns import arrow_values, holds_objects, is_mixture, is_tuple, to_column
-from rayreduce.records.tables import from_user
+from rayreduce.records.tables import from_user, unpickled
 from rayreduce.tasks.calls import refuse_coroutine
 
 
-def to_format(rows: pa.RecordBatch, format: str) -> Any:
+def to_format(rows: pa.RecordBatch | pa.Table, format: str) -> Any:
     if format == "arrow":
         return rows
     import pandas
@@ -58,10 +58,14 @@ def _as_arrow(result: Any, role: str) -> pa.RecordBatch | pa.Table:
             f"An @rr.batch {role} must return or yield a pyarrow.RecordBatch, a pyarrow.Table or "
             f"a pandas.DataFrame, not {brief(result)}."
         )
+    return from_pandas(result)
+
+
+def from_pandas(frame: Any) -> pa.Table:
     # An index with a name is data, as after `groupby`. One without only numbers the rows.
-    if named := [name for name in result.index.names if name is not None and name not in result]:
-        result = result.reset_index(named)
-    return pa.Table.from_pandas(result, preserve_index=False, nthreads=1)
+    if named := [name for name in frame.index.names if name is not None and name not in frame]:
+        frame = frame.reset_index(named)
+    return pa.Table.from_pandas(frame, preserve_index=False, nthreads=1)
 
 
 def _table_rows(table: pa.RecordBatch | pa.Table, role: str) -> Iterator[Batch]:
@@ -78,6 +82,18 @@ def _table_rows(table: pa.RecordBatch | pa.Table, role: str) -> Iterator[Batch]:
 def holds_table_rows(batch: Batch) -> bool:
     """Whether records from an earlier job are rows that it gave as a table."""
     return _are_rows(batch.values) and not batch.values.null_count and batch.keys.type == pa.null()
+
+
+def as_table_if_rows(batch: Batch) -> Batch:
+    """A batch as a table, if each of its records is `None` and a dict."""
+    if holds_table_rows(batch):
+        batch.is_table = True
+        return batch
+    may_be_dicts = batch.keys.type == pa.null() and holds_objects(batch.values.type)
+    if may_be_dicts and all(isinstance(value, dict) for value in batch.objects()[1]):
+        rows = pa.RecordBatch.from_struct_array(unpickled(batch.values))
+        return Batch.of_table(rows, batch.offsets)
+    return batch
 
 
 def _are_rows(values: pa.Array) -> bool:

@@ -1,0 +1,1 @@
+"""Inputs that are in memory: Arrow tables and streams, Ray Datasets, and pairs."""

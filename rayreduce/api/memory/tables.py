@@ -1,0 +1,184 @@
+"""Arrow tables and streams, DataFrames and Ray Datasets, as inputs."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary
+
+import pyarrow as pa
+
+from rayreduce.api.memory.pieces import Content, MemoryInput, Piece, RowSplit, fetch, spooled
+from rayreduce.errors import RayReduceError
+from rayreduce.formats.protocols import BadRecord
+from rayreduce.formats.rows import as_records, first_repeated
+from rayreduce.records.batch import Batch
+from rayreduce.sizes import MiB
+from rayreduce.tasks.batches.forms import from_pandas
+
+_BATCH = 2 * MiB
+_SMALLEST_PIECE, _LARGEST_PIECE = 4 * MiB, 64 * MiB
+_GROWTH = 64  # a piece has this share of those before it, so that a large table has few
+
+_readers: WeakKeyDictionary[Any, "TableInput"] = WeakKeyDictionary()
+"""A reader gives its rows once. Without this, a second run would take it for empty."""
+
+
+class ArrowStream(Protocol):
+    def __arrow_c_stream__(self, requested_schema: Any = None, /) -> object: ...
+
+
+class RayDataset(Protocol):
+    def iter_internal_ref_bundles(self) -> Any: ...
+
+
+class TableInput(MemoryInput):
+    """`None` and a dict for each row. Each piece is an Arrow stream."""
+
+    def __init__(self, pieces: list[Piece], schema: pa.Schema | None) -> None:
+        super().__init__(pieces)
+        self._schema = schema
+
+    def column_types(self, whole: RowSplit) -> pa.Schema | None:
+        return self._schema
+
+    def reader(self, split: RowSplit) -> Iterator[Batch | BadRecord]:
+        return as_records(self.batch_reader(split))
+
+    def batch_reader(self, split: RowSplit) -> Iterator[Batch]:
+        for content, part, offsets in self._parts(split):
+            table = self._table(content)
+            for rows in table[part].to_batches(max(_BATCH * len(table) // (table.nbytes + 1), 1)):
+                yield Batch.of_table(rows, offsets[: len(rows)])
+                offsets = offsets[len(rows) :]
+
+    def _table(self, content: Any) -> pa.Table:
+        options = pa.ipc.IpcReadOptions(use_threads=False)
+        return pa.ipc.open_stream(pa.py_buffer(fetch(content)), options=options).read_all()
+
+
+class DatasetInput(TableInput):
+    """Each piece is one of a Ray Dataset's blocks, which does not pass through the driver."""
+
+    kind = "dataset"
+
+    def _table(self, content: Any) -> pa.Table:
+        import ray
+        from ray.data.block import BlockAccessor
+
+        table = BlockAccessor.for_block(ray.get(content)).to_arrow()
+        return table.cast(_plain_schema(table.schema))
+
+
+def is_table(data: object) -> bool:
+    return hasattr(type(data), "__arrow_c_stream__") or _is_a(data, "ray.data", "Dataset")
+
+
+def table_input(data: Any, limit: int | None) -> TableInput:
+    """With a `limit`, rows after that many may be left out."""
+    if _is_a(data, "ray.data", "Dataset"):
+        return _of_dataset(data.limit(limit) if limit else data)
+    try:
+        if isinstance(data, pa.Table | pa.RecordBatch):
+            return _of_table(pa.table(data)[:limit])
+        if _is_a(data, "pandas", "DataFrame"):
+            return _of_stream(from_pandas(data.iloc[:limit]).to_reader())
+        if isinstance(data, pa.RecordBatchReader):
+            if data not in _readers:
+                _readers[data] = _of_stream(data)
+            return _readers[data]
+        return _of_stream(pa.RecordBatchReader.from_stream(data), limit)
+    except pa.ArrowException as error:
+        raise RayReduceError(
+            f"The {type(data).__name__} cannot be read as an Arrow table: {error}"
+        ) from error
+
+
+def _is_a(data: object, module: str, name: str) -> bool:
+    return isinstance(data, getattr(sys.modules.get(module), name, ()))
+
+
+def _of_table(table: pa.Table) -> TableInput:
+    """A table cannot change, so a piece is not copied until it is wanted."""
+    schema = _plain_schema(table.schema)
+    pieces = [
+        Piece(Content(partial(_encode, rows, schema)), len(rows), size)
+        for rows, size in _in_pieces(table.to_batches())
+    ]
+    return TableInput(pieces, schema)
+
+
+def _of_stream(stream: pa.RecordBatchReader, limit: int | None = None) -> TableInput:
+    schema = _plain_schema(stream.schema)
+    tables = _in_pieces(_first_rows(stream, limit) if limit else stream)
+    return TableInput(spooled((_encode(rows, schema), len(rows)) for rows, _ in tables), schema)
+
+
+def _of_dataset(dataset: Any) -> TableInput:
+    pieces = [
+        Piece(block, about.num_rows, about.size_bytes)
+        for bundle in dataset.iter_internal_ref_bundles()
+        for block, about in zip(bundle.block_refs, bundle.metadata, strict=True)
+    ]
+    return DatasetInput(pieces, None)
+
+
+def _first_rows(batches: Iterable[pa.RecordBatch], count: int) -> Iterator[pa.RecordBatch]:
+    for rows in batches:
+        yield rows[:count]
+        if (count := count - len(rows)) <= 0:
+            return
+
+
+def _in_pieces(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[pa.Table, int]]:
+    """Each with about its size."""
+    held: list[pa.RecordBatch] = []
+    size = total = 0
+    for rows in filter(len, batches):
+        width = max(rows.nbytes / len(rows), 1)
+        while len(rows):
+            room = min(max(total // _GROWTH, _SMALLEST_PIECE), _LARGEST_PIECE) - size
+            count = int(room / width) + 1
+            held.append(rows[:count])
+            size += round(len(held[-1]) * width)
+            if count <= len(rows):
+                yield pa.Table.from_batches(held), size
+                held, size, total = [], 0, total + size
+            rows = rows[count:]
+    if held:
+        yield pa.Table.from_batches(held), size
+
+
+def _encode(rows: pa.Table, schema: pa.Schema) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, schema) as stream:
+        stream.write_table((rows if rows.schema == schema else rows.cast(schema)).combine_chunks())
+    return sink.getvalue()
+
+
+def _plain_schema(schema: pa.Schema) -> pa.Schema:
+    if (name := first_repeated(schema.names)) is not None:
+        raise RayReduceError(f"The table has two columns named {name!r}. Rename one.")
+    return pa.schema(map(_without_views, schema))
+
+
+def _without_views(field: pa.Field) -> pa.Field:
+    """Polars gives text as views, a slice of which would take all of the column's text along."""
+    kind = field.type
+    inner = [_without_views(kind.field(number)) for number in range(kind.num_fields)]
+    if kind in (pa.string_view(), pa.binary_view()):
+        kind = pa.large_string() if kind == pa.string_view() else pa.large_binary()
+    elif pa.types.is_dictionary(kind):
+        entries = _without_views(pa.field("", kind.value_type)).type
+        kind = pa.dictionary(kind.index_type, entries, kind.ordered)
+    elif pa.types.is_struct(kind):
+        kind = pa.struct(inner)
+    elif pa.types.is_large_list(kind):
+        kind = pa.large_list(*inner)
+    elif pa.types.is_list(kind):
+        kind = pa.list_(*inner)
+    elif pa.types.is_fixed_size_list(kind):
+        kind = pa.list_(*inner, kind.list_size)
+    elif pa.types.is_map(kind):
+        kind = pa.map_(*inner[0].type, kind.keys_sorted)
+    return field.with_type(kind)

@@ -1,0 +1,109 @@
+"""The output of a job that was given none. It lasts while anything refers to it.
+
+Each process has a folder of these: on this machine, or in a cluster's block store. It goes at
+exit. That of a process that was killed goes when another process makes its own.
+"""
+
+import atexit
+import fcntl
+import os
+import shutil
+import sys
+import tempfile
+import threading
+import weakref
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from queue import SimpleQueue
+
+from rayreduce import ray_internals, session
+from rayreduce.errors import RayReduceError
+from rayreduce.fs.listing import children
+from rayreduce.fs.stores import store_of
+from rayreduce.fs.uris import absolute, join
+
+_PREFIX = f"rayreduce-results-{os.uname().nodename}@"  # another machine's locks may not show
+_IN_BLOCK_STORE = "rrfs:///.results"
+
+
+class TemporaryOutput:
+    def __init__(self, job: str, cluster: session.Session | None) -> None:
+        folder = (
+            _cluster_folder(cluster)
+            if cluster
+            else _local_folder(os.getpid(), tempfile.gettempdir())
+        )
+        self.job, self.location = job, join(folder.location, job)
+        weakref.finalize(self, folder.remove, self.location).atexit = False
+
+
+class _LocalFolder:
+    """Its process holds a lock on it."""
+
+    def __init__(self, process: int, parent: str) -> None:
+        self._process = process
+        for other in Path(parent).glob(_PREFIX + "*"):
+            with suppress(OSError):
+                if other.lstat().st_uid == os.getuid():
+                    _remove_if_unlocked(other)
+        while True:
+            self.location = tempfile.mkdtemp(prefix=_PREFIX, dir=parent)
+            with suppress(FileNotFoundError):
+                fcntl.flock(os.open(self.location, os.O_RDONLY), fcntl.LOCK_SH)
+            if os.path.isdir(self.location):  # or another process found it before it was locked
+                break
+        atexit.register(self.remove, self.location)
+
+    def remove(self, location: str) -> None:
+        if os.getpid() == self._process:
+            shutil.rmtree(location, ignore_errors=True)
+
+
+def _remove_if_unlocked(folder: Path) -> None:
+    handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        shutil.rmtree(folder, ignore_errors=True)
+    finally:
+        os.close(handle)
+
+
+class _ClusterFolder:
+    """It is named for this start of the cluster, and for the driver."""
+
+    def __init__(self, cluster: session.Session) -> None:
+        self._cluster = cluster
+        start = os.path.basename(ray_internals.session_folder())
+        for name, entry in children(absolute(_IN_BLOCK_STORE)).items():
+            its_start, _, driver = name.rpartition("-")
+            if its_start != start or ray_internals.has_left(driver):
+                self._remove_now(entry.location)
+        driver = sys.modules["ray"].get_runtime_context().get_job_id()
+        self.location = join(absolute(_IN_BLOCK_STORE), f"{start}-{driver}")
+        self._unwanted: SimpleQueue[str] = SimpleQueue()
+        threading.Thread(target=self._remove_unwanted, name="results", daemon=True).start()
+        cluster.on_leaving.append(lambda: self._remove_now(self.location))
+
+    def remove(self, location: str) -> None:
+        """The garbage collector may call this while its thread holds a lock of the store's."""
+        self._unwanted.put(location)
+
+    def _remove_unwanted(self) -> None:
+        while True:
+            self._remove_now(self._unwanted.get())
+
+    def _remove_now(self, location: str) -> None:
+        if self._cluster.is_open():
+            with suppress(OSError, RayReduceError):  # a later driver will remove it
+                store_of(location).delete_tree(location)
+
+
+@cache
+def _local_folder(process: int, parent: str) -> _LocalFolder:
+    return _LocalFolder(process, parent)
+
+
+@cache
+def _cluster_folder(cluster: session.Session) -> _ClusterFolder:
+    return _ClusterFolder(cluster)
