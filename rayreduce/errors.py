@@ -25,7 +25,14 @@ class RayReduceError(Exception):
 
 
 class JobFailed(RayReduceError):
-    """A job began and did not finish. It left no output."""
+    """A job began and did not finish. It left no output.
+
+    Its `__cause__` is the exception that the job's own code raised, where that can be had.
+    """
+
+    def __init__(self, *args: object, job_id: str | None = None) -> None:
+        super().__init__(*args)
+        self.job_id = job_id
 
 
 class JobCancelled(JobFailed):

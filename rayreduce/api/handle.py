@@ -12,6 +12,8 @@ from rayreduce.errors import JobCancelled, JobFailed, RayReduceError
 from rayreduce.scheduler.status import AttemptId, AttemptRecord, JobStatus
 from rayreduce.spec import layout
 from rayreduce.spec.work import Submission
+from rayreduce.tasks.exceptions import unpickled_exception, users_exception, users_traceback
+from rayreduce.tasks.package import classes_of
 from rayreduce.terminal import tell
 
 _CLEAN_UP_SECONDS = 10  # past which the job is left to end by itself
@@ -92,4 +94,18 @@ class JobHandle:
     def _result(self, status: JobStatus) -> JobResult:
         if status.state == "succeeded":
             return JobResult(status, self._package, self._temporary)
-        raise (JobCancelled if status.state == "cancelled" else JobFailed)(status.error)
+        if status.state == "cancelled":
+            raise JobCancelled(status.error, job_id=self.id)
+        failed = JobFailed(status.error, job_id=self.id)
+        if (cause := self._cause()) is None:
+            raise failed
+        # A post-mortem debugger begins where the traceback ends.
+        raise failed.with_traceback(users_traceback(cause)) from cause
+
+    def _cause(self) -> BaseException | None:
+        exception = getattr(self._job, "exception", None)
+        if isinstance(exception, BaseException):
+            return users_exception(exception)
+        if exception and self._package:
+            return unpickled_exception(exception, classes_of(self._package))
+        return None

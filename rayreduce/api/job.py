@@ -114,7 +114,7 @@ class Runnable(ABC):
     def _try_out(
         self, jobs: tuple["Job", ...], sources: tuple[Source, ...], **options: Any
     ) -> list[tuple[Any, Any]]:
-        jobs = _keeping_types(jobs)
+        jobs = tuple(replace(job, max_attempts=1) for job in _keeping_types(jobs))
         with tempfile.TemporaryDirectory(prefix="rayreduce-") as folder:
             program = Program(_new_id(), jobs, sources, os.path.join(folder, "output"), **options)
             submission = replace(self._submission(program), recorded=False)

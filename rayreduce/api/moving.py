@@ -49,6 +49,12 @@ class MovingJob:
         with suppress(NotTiny):
             self._inline.run()
 
+    @property
+    def exception(self) -> BaseException | bytes | None:
+        return (
+            getattr(self._remote, "exception", None) if self._moved_at else self._inline.exception
+        )
+
     def status(self) -> JobStatus:
         if self.outcome.done():
             return self.outcome.result()

@@ -7,7 +7,10 @@ from rayreduce.scheduler.status import AttemptId, AttemptRecord, JobStatus
 
 
 class Running(Protocol):
-    """A job under any runner."""
+    """A job under any runner.
+
+    One that this process started also has `exception`: what ended it, as it is or pickled.
+    """
 
     id: str
 

@@ -4,7 +4,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -19,7 +19,15 @@ from rayreduce.spec.roles import Transform, batching_of, is_async, is_cogroup, n
 from rayreduce.spec.runtime_env import check_keys
 from rayreduce.spec.work import StageSettings
 
-Role = Callable[..., Any] | Transform
+
+class _WithSetup(Protocol):
+    """Type checkers do not see a decorator on a class, so such an object may take any arguments."""
+
+    def setup(self) -> Any: ...
+    def __call__(self, *arguments: Any, **options: Any) -> Any: ...
+
+
+Role = Callable[[Any, Any], Any] | Transform | _WithSetup
 Location = str | os.PathLike[str]
 
 MAX_REDUCERS = 100_000  # part names have five digits, so that they sort in order

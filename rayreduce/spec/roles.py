@@ -13,7 +13,9 @@ from rayreduce.records.batch import Batch
 from rayreduce.records.grouping import Groups
 from rayreduce.records.words import Rows
 
-_Role = TypeVar("_Role", bound=Callable[..., Any])
+_Result = TypeVar("_Result")
+_Marked = Callable[..., _Result]
+"""A marked function has parameters of its own, which the type of a role must let pass."""
 
 
 class Transform(ABC):
@@ -46,9 +48,11 @@ class Batching(NamedTuple):
 
 
 @overload
-def batch(role: _Role, /) -> _Role: ...
+def batch(role: Callable[..., _Result], /) -> _Marked[_Result]: ...
 @overload
-def batch(*, size: int | None = None, format: str = "arrow") -> Callable[[_Role], _Role]: ...
+def batch(
+    *, size: int | None = None, format: str = "arrow"
+) -> Callable[[Callable[..., _Result]], _Marked[_Result]]: ...
 def batch(role: Any = None, /, *, size: int | None = None, format: str = "arrow") -> Any:
     """Mark a function or a class as taking and giving batches, not records.
 
@@ -77,7 +81,7 @@ def batching_of(role: object) -> Batching | None:
     return next((mark for mark in marks if isinstance(mark, Batching)), None)
 
 
-def cogroup(reducer: _Role, /) -> _Role:
+def cogroup(reducer: Callable[..., _Result], /) -> _Marked[_Result]:
     """Mark a reducer as `fn(key, first, second, ...)`, with the key's values from each input.
 
     The last input's are an iterator, which streams. Each of the others' is a list.

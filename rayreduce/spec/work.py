@@ -110,3 +110,5 @@ class Failure:
     cause: Cause
     message: str
     """For the user: what happened, on which record, and their own traceback."""
+    exception: bytes = field(default=b"", repr=False)
+    """The user's, pickled. Only the job's driver opens it, and it is never stored."""

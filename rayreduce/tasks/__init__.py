@@ -11,9 +11,18 @@ A record's way, by module:
 """
 
 from rayreduce.tasks.commit import run_abort, run_commit
+from rayreduce.tasks.exceptions import pickled_exception
 from rayreduce.tasks.failures import describe_failure
 from rayreduce.tasks.map import run_map
 from rayreduce.tasks.plan import run_plan
 from rayreduce.tasks.reduce import run_reduce
 
-__all__ = ["describe_failure", "run_abort", "run_commit", "run_map", "run_plan", "run_reduce"]
+__all__ = [
+    "describe_failure",
+    "pickled_exception",
+    "run_abort",
+    "run_commit",
+    "run_map",
+    "run_plan",
+    "run_reduce",
+]

@@ -59,14 +59,12 @@ def _message(error: BaseException) -> str:
     return "".join(report.format()).rstrip()
 
 
+def is_ours(file: str) -> bool:
+    return file.startswith(_OUR_CODE) or file.endswith(_PLUMBING)
+
+
 def _users_frames(stack: StackSummary) -> StackSummary:
-    return StackSummary.from_list(
-        [
-            frame
-            for frame in stack
-            if not frame.filename.startswith(_OUR_CODE) and not frame.filename.endswith(_PLUMBING)
-        ]
-    )
+    return StackSummary.from_list([frame for frame in stack if not is_ours(frame.filename)])
 
 
 def _drop_our_frames(report: TracebackException) -> None:

@@ -47,6 +47,8 @@ class RemoteJob:
     ) -> None:
         """With its `submission`, it can clean up after an embedded Ray that has gone."""
         self.id = job
+        self.exception = b""
+        """The user's, pickled, if one ended a job that this process submitted."""
         self._tracker, self._references = tracker, references
         self._submission = submission and replace(
             submission, package=layout.only(submission.package, layout.BARE)
@@ -111,6 +113,9 @@ class RemoteJob:
                 if news.printed:
                     with suppress(OSError, ValueError):  # a closed stderr must not end the job
                         print(printable(news.printed), end="", file=sys.stderr, flush=True)
+            if self._submission and news.final.state == "failed":
+                with suppress(RayReduceError, AttributeError):  # an older tracker keeps none
+                    self.exception = self._tracker.call("exception", self.id)
             self._outcome.set_result(news.final)
         except Exception as error:
             if self._submission and self._has_lost_its_ray():

@@ -33,6 +33,8 @@ class InlineJob:
     def __init__(self, submission: Submission) -> None:
         self.id = submission.id
         self.outcome: Future[JobStatus] = Future()
+        self.exception: BaseException | None = None
+        """The one that ended the job, with its frames, for a debugger."""
         self._package, self._profile = InlinePackage(submission), submission.profile
         self._lock = threading.RLock()
         self._scheduler = Scheduler()
@@ -93,6 +95,8 @@ class InlineJob:
         launch, ctx = self._launches[0]
         attempt = launch.attempt
         ending: events.AttemptEnded
+        if attempt.kind != "abort":
+            self.exception = None  # the job goes on, and may need the memory that its frames hold
         try:
             self._tell(events.AttemptStarted(attempt, NODE))
             with tee(partial(self.record.printed, attempt)):
@@ -105,6 +109,8 @@ class InlineJob:
             ending = events.AttemptStopped(attempt)
         except BaseException as error:
             ending = events.AttemptFailed(attempt, tasks.describe_failure(error), private_memory())
+            if attempt.kind != "abort":
+                self.exception = error
         return self._end(ending)
 
     def _end(self, ending: events.AttemptEnded) -> bool:

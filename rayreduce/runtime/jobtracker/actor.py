@@ -139,6 +139,9 @@ class JobTracker:
     async def logs(self, name: str) -> dict[AttemptId, str]:
         return await (await self._job(name)).logs()
 
+    async def exception(self, name: str) -> bytes:
+        return self._finished[name].exception if name in self._finished else b""
+
     async def jobs(self) -> list[JobStatus]:
         await self._started
         finished = [job.status for job in self._finished.values()]
@@ -335,7 +338,8 @@ class JobTracker:
 
     def _end(self, job: TrackedJob, status: JobStatus) -> None:
         archives = (job.record.archive,) if job.record.archive else ()
-        self._finished[job.id] = FinishedJob(status, archives, job.record.transcript)
+        exception = job.exception_behind(status.error or "")
+        self._finished[job.id] = FinishedJob(status, archives, job.record.transcript, exception)
         loop = asyncio.get_running_loop()
         loop.call_later(_LINGER_SECONDS, self._drop_transcript, job.id)
         self._untrack(job)

@@ -18,6 +18,8 @@ class FinishedJob:
     """Those that may have its history."""
     transcript: Transcript | None = None
     """Until its driver has had the last of it."""
+    exception: bytes = b""
+    """That of the `Failure` that ended it."""
 
     async def attempts(self) -> list[AttemptRecord]:
         history = await self._history()

@@ -23,13 +23,15 @@ from rayreduce.runtime.record import JobRecord
 from rayreduce.runtime.request import JobRequest
 from rayreduce.scheduler import commands
 from rayreduce.scheduler.core import Scheduler
-from rayreduce.scheduler.events import AttemptEnded, AttemptSucceeded
+from rayreduce.scheduler.events import AttemptEnded, AttemptFailed, AttemptSucceeded
 from rayreduce.scheduler.status import AttemptId, AttemptRecord, JobStatus, Kind
 from rayreduce.spec import layout
+from rayreduce.spec.work import Failure
 
 _CHECK_SECONDS = 10  # a node that takes longer to look at a job's paths does so before its tasks
 _FIRST_SLOTS = 32
 _UNUSED_SECONDS = 30
+_FAILURES_KEPT = 32  # others may fail between the one that ends a job and their being stopped
 _HOLDERS_BY_VALUE = 64  # more go to each node through the object store
 
 
@@ -51,6 +53,7 @@ class TrackedJob:
         self._tasktrackers = tasktrackers
         self._held_back: deque[tuple[Link, messages.Instruction] | asyncio.Future[None]] = deque()
         self._references: dict[str, Any] | None = None
+        self._failures: deque[Failure] = deque(maxlen=_FAILURES_KEPT)
         self._versions = count()
         self._inputs: tuple[AttemptId, ...] | None = None
         self._served: dict[Link, messages.Serve] = {}
@@ -162,10 +165,16 @@ class TrackedJob:
             self.news.set()
         elif isinstance(report, AttemptEnded):
             self.footprint.running.pop(report.attempt, None)
+        if isinstance(report, AttemptFailed) and report.failure.exception:
+            self._failures.append(report.failure)
         if isinstance(report, AttemptSucceeded):
             if report.attempt.kind is Kind.MAP:
                 self.footprint.keep(report.attempt, link)
             self.record.reported(report.result)
+
+    def exception_behind(self, error: str) -> bytes:
+        """Of the attempt that the job's error tells of, if it raised one."""
+        return next((e.exception for e in reversed(self._failures) if e.message in error), b"")
 
     def carry_out(self, command: commands.Command) -> None:
         """Any but `Journal` and `Finish`."""

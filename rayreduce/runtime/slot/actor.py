@@ -151,4 +151,6 @@ def is_store_full(error: BaseException) -> bool:
 def _describe(error: BaseException) -> Failure:
     from rayreduce import tasks
 
-    return STORE_FULL if is_store_full(error) else tasks.describe_failure(error)
+    if is_store_full(error):
+        return STORE_FULL
+    return replace(tasks.describe_failure(error), exception=tasks.pickled_exception(error))

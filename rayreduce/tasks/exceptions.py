@@ -1,0 +1,104 @@
+"""The user's exception on its way from an attempt to the driver, as the cause of `JobFailed`.
+
+From a slot it travels as bytes, which the trackers pass on unopened and never store.
+"""
+
+import importlib
+import io
+import pickle
+import site
+import sysconfig
+from collections.abc import Sequence
+from functools import reduce
+from types import FunctionType, TracebackType
+from typing import Any
+
+from rayreduce.errors import LoadFailed
+from rayreduce.guard import unguarded
+from rayreduce.sizes import KiB
+from rayreduce.tasks.failures import is_ours
+
+_MAX_PICKLE = 64 * KiB
+
+
+def users_exception(error: BaseException) -> BaseException | None:
+    """None unless `error` came through code that is not ours."""
+    error = unguarded(error)
+    if isinstance(error, LoadFailed) and error.__cause__:
+        error = error.__cause__
+    return error if _users_steps(error) else None
+
+
+def users_traceback(error: BaseException) -> TracebackType | None:
+    """Without our frames, and ending in the user's own code, where a debugger should begin."""
+    steps = _users_steps(error)
+    own = [n for n, step in enumerate(steps) if not _is_library(step.tb_frame.f_code.co_filename)]
+    traceback = None
+    for step in reversed(steps[: own[-1] + 1] if own else steps):
+        traceback = TracebackType(traceback, step.tb_frame, step.tb_lasti, step.tb_lineno)
+    return traceback
+
+
+def _is_library(file: str) -> bool:
+    folders = sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
+    return file.startswith((*folders, "<frozen ")) or file.endswith((".pyx", ".pxi"))
+
+
+def _users_steps(error: BaseException) -> list[TracebackType]:
+    steps, step = [], error.__traceback__
+    while step:
+        if not is_ours(step.tb_frame.f_code.co_filename):
+            steps.append(step)
+        step = step.tb_next
+    return steps
+
+
+def pickled_exception(error: BaseException) -> bytes:
+    """Empty if it is not the user's, will not pickle, or is large."""
+    if (cause := users_exception(error)) is None:
+        return b""
+    try:
+        _Pickler(file := io.BytesIO()).dump(cause)
+    except Exception:
+        return b""
+    return file.getvalue() if file.tell() <= _MAX_PICKLE else b""
+
+
+def unpickled_exception(pickled: bytes, classes: Sequence[type]) -> BaseException | None:
+    """`classes` are the job's own. None if this process lacks what the exception is made of."""
+    unpickler = _Unpickler(io.BytesIO(pickled))
+    unpickler.classes = {(each.__module__, each.__qualname__): each for each in classes}
+    try:
+        error = unpickler.load()
+    except Exception:
+        return None
+    return error if isinstance(error, BaseException) else None
+
+
+class _Pickler(pickle.Pickler):
+    def persistent_id(self, obj: Any) -> tuple[str, str] | None:
+        """Classes go by name, since a slot has only a copy of the user's."""
+        return (obj.__module__, obj.__qualname__) if isinstance(obj, type) else None
+
+    def reducer_override(self, obj: Any) -> Any:
+        if not isinstance(obj, BaseException) or isinstance(type(obj).__reduce__, FunctionType):
+            return NotImplemented
+        _, arguments, *state = obj.__reduce__()
+        return _rebuilt, (type(obj), arguments), *state
+
+
+def _rebuilt(kind: Any, arguments: tuple[Any, ...]) -> BaseException:
+    """Without its own `__init__`, whose parameters are seldom the exception's `args`."""
+    base = next(each for each in kind.__mro__ if each.__module__ == "builtins")
+    error: BaseException = base.__new__(kind, *arguments)
+    base.__init__(error, *arguments)
+    return error
+
+
+class _Unpickler(pickle.Unpickler):
+    classes: dict[tuple[str, str], type]
+
+    def persistent_load(self, name: tuple[str, str]) -> Any:
+        if name in self.classes:
+            return self.classes[name]
+        return reduce(getattr, name[1].split("."), importlib.import_module(name[0]))
