@@ -19,6 +19,7 @@ from clusters import Cluster, wait_until
 from helpers import gather, words, write, write_lines
 
 import rayreduce as rr
+from rayreduce import session
 from rayreduce.cli import run
 from rayreduce.runtime.inline.package import InlinePackage
 
@@ -84,7 +85,7 @@ def test_a_map_fetches_only_its_own_pieces_and_views_take_no_other_text_along(mo
     table = pa.table({"text": pa.array(["x" * 1000] * 24_000, pa.string_view())})
     job = rr.Job(rr.batch(lambda rows: None), reducers=0, split_size="8MiB")
     job.run(table, runner="inline")
-    assert 24e6 < sum(fetched) < 36e6 and max(fetched) < 5e6
+    assert 24e6 < sum(fetched) < 25e6 and max(fetched) < 5e6
 
 
 def test_odd_tables(tmp_path):
@@ -235,6 +236,22 @@ def test_to_a_ray_dataset_and_back(runner):
     job = rr.Job(lambda _, row: [("sum", row["n"])], rr.Sum())
     assert list(job.run(doubled, runner=runner).records()) == [("sum", 299 * 300)]
     assert job.preview(dataset, 3) == [("sum", 3)]
+
+
+@pytest.mark.long
+def test_the_object_store_lets_go_of_an_input_when_its_job_ends():
+    from ray._private import internal_api
+
+    def stored():
+        state = internal_api.get_state_from_address(session.connect().address)
+        return internal_api.get_memory_info_reply(state).store_stats.object_store_bytes_used
+
+    before, table = stored(), pa.table({"n": np.arange(2_000_000)})
+    job = rr.Job(rr.batch(lambda rows: None), reducers=0)
+    job.run(table, runner="ray")
+    wait_until(lambda: stored() < before + 1e6, 15)
+    job.run(rr.Job(rr.batch(lambda rows: rows), reducers=0).run(table).to_ray(), runner="ray")
+    wait_until(lambda: gc.collect() >= 0 and stored() < before + 1e6, 15)
 
 
 def test_a_preview_reads_only_the_first_records_and_writes_nothing(tmp_path, monkeypatch):

@@ -112,7 +112,13 @@ class MemoryInput(InputFormat):
     def cut(self, whole: RowSplit, size: int) -> list[RowSplit]:
         count = min(max(round(whole.length / size), 1), whole.stop)
         evenly = np.linspace(0, whole.length, count + 1)
-        rows = np.unique(np.interp(evenly, self._first_bytes, self._first_rows).round().astype(int))
+        pieces = np.arange(len(self._first_bytes))
+        nearest = self._first_bytes[
+            np.interp(evenly, self._first_bytes, pieces).round().astype(int)
+        ]
+        # Two maps that share a piece would both fetch it.
+        cuts = np.where(np.abs(nearest - evenly) < size / 2, nearest, evenly)
+        rows = np.unique(np.interp(cuts, self._first_bytes, self._first_rows).round().astype(int))
         sizes = np.diff(np.interp(rows, self._first_rows, self._first_bytes)).astype(int).tolist()
         bounds = zip(pairwise(rows.tolist()), sizes, strict=True)
         return [RowSplit(whole.source, start, stop, length) for (start, stop), length in bounds]

@@ -15,6 +15,7 @@ from rayreduce.formats.rows import as_records, first_repeated
 from rayreduce.records.batch import Batch
 from rayreduce.sizes import MiB
 from rayreduce.tasks.batches.forms import from_pandas
+from rayreduce.tasks.plan import split_size_for
 
 _BATCH = 2 * MiB
 _SMALLEST_PIECE, _LARGEST_PIECE = 4 * MiB, 64 * MiB
@@ -103,7 +104,7 @@ def _of_table(table: pa.Table) -> TableInput:
     schema = _plain_schema(table.schema)
     pieces = [
         Piece(Content(partial(_encode, rows, schema)), len(rows), size)
-        for rows, size in _in_pieces(table.to_batches())
+        for rows, size in _in_pieces(table.to_batches(), split_size_for(table.nbytes))
     ]
     return TableInput(pieces, schema)
 
@@ -130,14 +131,16 @@ def _first_rows(batches: Iterable[pa.RecordBatch], count: int) -> Iterator[pa.Re
             return
 
 
-def _in_pieces(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[pa.Table, int]]:
+def _in_pieces(
+    batches: Iterable[pa.RecordBatch], least: int = _SMALLEST_PIECE
+) -> Iterator[tuple[pa.Table, int]]:
     """Each with about its size."""
     held: list[pa.RecordBatch] = []
     size = total = 0
     for rows in filter(len, batches):
         width = max(rows.nbytes / len(rows), 1)
         while len(rows):
-            room = min(max(total // _GROWTH, _SMALLEST_PIECE), _LARGEST_PIECE) - size
+            room = min(max(total // _GROWTH, least), _LARGEST_PIECE) - size
             count = int(room / width) + 1
             held.append(rows[:count])
             size += round(len(held[-1]) * width)

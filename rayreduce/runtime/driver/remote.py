@@ -13,6 +13,7 @@ from typing import Any
 import ray
 
 from rayreduce.errors import RayReduceError
+from rayreduce.fs.threads import concurrently
 from rayreduce.history.archive import Archive
 from rayreduce.ray_internals import upload_folders
 from rayreduce.runtime.driver.abandoning import abandon
@@ -31,6 +32,7 @@ from rayreduce.terminal import printable
 
 _CANCEL_SECONDS = 10
 _POLL_SECONDS = 0.5
+_PUTS_AT_ONCE = 4  # each is a copy, which one core makes slowly
 
 _storing = threading.Lock()
 
@@ -175,13 +177,13 @@ def submit(
 def _stored(referents: dict[str, Any], session: Session) -> dict[str, Any]:
     """An ObjectRef for each. A broadcast's value goes into the object store once."""
     references = {name: it for name, it in referents.items() if isinstance(it, ray.ObjectRef)}
-    for name, snapshot in referents.items():
-        if isinstance(snapshot, Snapshot):
-            with _storing:
-                if not (snapshot.stored and snapshot.stored[0] is session):
-                    snapshot.stored = session, _put(snapshot)
-            references[name] = snapshot.stored[1]
-    return references
+    snapshots = {name: it for name, it in referents.items() if isinstance(it, Snapshot)}
+    with _storing:
+        new = [it for it in snapshots.values() if not (it.stored and it.stored[0] is session)]
+        stored = concurrently(_put, new, min(len(new), _PUTS_AT_ONCE))
+        for snapshot, reference in zip(new, stored, strict=True):
+            snapshot.stored = session, reference
+        return references | {name: it.stored[1] for name, it in snapshots.items() if it.stored}
 
 
 def _put(snapshot: Snapshot) -> Any:
@@ -189,7 +191,9 @@ def _put(snapshot: Snapshot) -> Any:
         return ray.put(PickleBuffer(snapshot.data))
     except ray.exceptions.RayError as error:
         size = format_size(len(snapshot.data))
-        raise RayReduceError(f"Ray cannot hold a broadcast of {size}. {error}") from None
+        raise RayReduceError(
+            f"Ray cannot hold {size} of a broadcast or an input. {error}"
+        ) from None
     finally:
         snapshot.drop_pages()
 

@@ -18,7 +18,7 @@ from rayreduce.runtime.messages import Assignment, JobSetup, Outcome, Peer
 from rayreduce.runtime.slot.capture import Capture, slot_folder
 from rayreduce.runtime.slot.fetch import Fetcher
 from rayreduce.runtime.slot.heartbeat import Heartbeat, ProgressReporter, kill_children
-from rayreduce.runtime.slot.supplies import supply
+from rayreduce.runtime.slot.supplies import supplied
 from rayreduce.scheduler import events
 from rayreduce.scheduler.status import AttemptId
 from rayreduce.shuffle.segment import Segment
@@ -68,7 +68,6 @@ class Slot:
         launch = replace(assignment.launch, shared=job.shared)
         attempt, ctx = launch.attempt, context_of(launch)
         progress = ProgressReporter(attempt, ctx)
-        supply(progress, self._tasktracker, job.setup)
         fetcher = Fetcher(
             progress, assignment.segments, self._tasktracker, job.peers, launch.reducers
         )
@@ -77,6 +76,7 @@ class Slot:
         self._heartbeat.begin(progress)
         try:
             with ExitStack() as stack:
+                stack.enter_context(supplied(progress, self._tasktracker, job.setup))
                 if job.setup.environment:
                     stack.enter_context(job.setup.environment.entered())
                 options = {"profile": job.setup.profile, "compress": assignment.compress}

@@ -1,5 +1,7 @@
 """Broadcasts and the driver's ObjectRefs, as a slot gets them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -11,8 +13,13 @@ from rayreduce.runtime.slot.heartbeat import ProgressReporter
 from rayreduce.spec import layout
 
 
-def supply(progress: ProgressReporter, tasktracker: Any, setup: JobSetup) -> None:
-    progress.ctx.supplies = _Supplies(progress, tasktracker, setup)
+@contextmanager
+def supplied(progress: ProgressReporter, tasktracker: Any, setup: JobSetup) -> Iterator[None]:
+    progress.ctx.supplies = supplies = _Supplies(progress, tasktracker, setup)
+    try:
+        yield
+    finally:
+        vars(supplies).pop("_references", None)  # it is in a cycle, which may last for many jobs
 
 
 class _Supplies:
