@@ -12,7 +12,12 @@ from rayreduce.errors import JobCancelled, JobFailed, RayReduceError
 from rayreduce.scheduler.status import AttemptId, AttemptRecord, JobStatus
 from rayreduce.spec import layout
 from rayreduce.spec.work import Submission
-from rayreduce.tasks.exceptions import unpickled_exception, users_exception, users_traceback
+from rayreduce.tasks.exceptions import (
+    shows_password,
+    unpickled_exception,
+    users_exception,
+    users_traceback,
+)
 from rayreduce.tasks.package import classes_of
 from rayreduce.terminal import tell
 
@@ -100,7 +105,8 @@ class JobHandle:
         if (cause := self._cause()) is None:
             raise failed
         # A post-mortem debugger begins where the traceback ends.
-        raise failed.with_traceback(users_traceback(cause)) from cause
+        failed.__traceback__ = users_traceback(cause)
+        raise failed from (None if shows_password(cause) else cause)
 
     def _cause(self) -> BaseException | None:
         exception = getattr(self._job, "exception", None)

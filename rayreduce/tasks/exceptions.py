@@ -10,10 +10,11 @@ import site
 import sysconfig
 from collections.abc import Sequence
 from functools import reduce
+from traceback import format_exception
 from types import FunctionType, TracebackType
 from typing import Any
 
-from rayreduce.errors import LoadFailed
+from rayreduce.errors import LoadFailed, shown
 from rayreduce.guard import unguarded
 from rayreduce.sizes import KiB
 from rayreduce.tasks.failures import is_ours
@@ -37,6 +38,12 @@ def users_traceback(error: BaseException) -> TracebackType | None:
     for step in reversed(steps[: own[-1] + 1] if own else steps):
         traceback = TracebackType(traceback, step.tb_frame, step.tb_lasti, step.tb_lineno)
     return traceback
+
+
+def shows_password(error: BaseException) -> bool:
+    """Whether printing it would show a part of a URL that a job's own error leaves out."""
+    printed = "".join(format_exception(error))
+    return shown(printed) != printed
 
 
 def _is_library(file: str) -> bool:
@@ -83,7 +90,7 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if not isinstance(obj, BaseException) or isinstance(type(obj).__reduce__, FunctionType):
             return NotImplemented
-        _, arguments, *state = obj.__reduce__()
+        _, arguments, *state = tuple(obj.__reduce__())
         return _rebuilt, (type(obj), arguments), *state
 
 

@@ -1,7 +1,8 @@
 import random
 import tracemalloc
-from functools import partial
+from functools import partial, reduce
 
+import pyarrow as pa
 import pytest
 from click.testing import CliRunner
 from helpers import total, write, write_lines, write_records
@@ -56,6 +57,13 @@ def test_groups_that_span_batches_and_spills(tmp_path, runner, sort):
     )
     got = sorted(job.run(folders, tmp_path / "out", runner=runner).records())
     assert got == expected(inputs, sorted if sort else list)
+
+
+def test_values_that_nest_too_deep_for_the_shuffle():
+    deep = reduce(lambda inner, _: [inner], range(62), 1)
+    nest = rr.batch(lambda rows: pa.table({"key": rows["key"], "value": [deep]}))
+    inputs = [rr.Input(rr.Pairs([(1, 0)]), mapper=nest), rr.Pairs([(1, "flat")])]
+    assert rr.Job(reducer=sides).preview(inputs) == [(1, [[deep], ["flat"]])]
 
 
 def test_a_reducer_may_leave_values_unread():

@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 import threading
+import traceback
 from pathlib import Path
 
 import pytest
@@ -93,6 +94,16 @@ def test_a_failure_has_its_id_and_the_users_exception_which_is_never_stored(tmp_
     assert "hunter2" not in repr(
         (handle.status(), handle.attempts(), rr.Client().status(handle.id))
     )
+
+
+def test_a_cause_does_not_bring_back_a_password_that_the_message_left_out():
+    def fail(_, url):
+        raise ConnectionError(url)
+
+    pairs = [(0, "https://ada:hunter2@example.invalid")]
+    with pytest.raises(rr.JobFailed) as failed:
+        rr.Job(fail).apply(pairs)
+    assert "hunter2" not in "".join(traceback.format_exception(failed.value))
 
 
 def test_only_the_driver_unpickles_the_exception(tmp_path):

@@ -70,6 +70,7 @@ def test_a_tables_rows_are_its_records_however_often_it_is_used(convert):
     assert result.to_arrow().to_pylist() == ROWS
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("convert", [pa.table, pa.Table.to_reader])
 def test_a_large_table_reaches_a_batch_mapper_whole_and_in_order(convert, runner):
     table = pa.table({"n": np.arange(2_500_000)})
