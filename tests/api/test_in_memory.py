@@ -20,8 +20,9 @@ from helpers import gather, words, write, write_lines
 
 import rayreduce as rr
 from rayreduce import session
+from rayreduce.api.memory import tables
+from rayreduce.api.memory.pieces import fetch
 from rayreduce.cli import run
-from rayreduce.runtime.inline.package import InlinePackage
 
 ROWS = [
     {"n": n, "text": f"a text too long to be inline {n}", "tags": [str(n)], "day": date(2020, 1, 1)}
@@ -79,10 +80,8 @@ def test_a_large_table_reaches_a_batch_mapper_whole_and_in_order(convert, runner
 
 
 def test_a_map_fetches_only_its_own_pieces_and_views_take_no_other_text_along(monkeypatch):
-    fetched, snapshot = [], InlinePackage.snapshot
-    monkeypatch.setattr(
-        InlinePackage, "snapshot", lambda *a: fetched.append(len(data := snapshot(*a))) or data
-    )
+    fetched = []
+    monkeypatch.setattr(tables, "fetch", lambda name: fetched.append(len(d := fetch(name))) or d)
     table = pa.table({"text": pa.array(["x" * 1000] * 24_000, pa.string_view())})
     job = rr.Job(rr.batch(lambda rows: None), reducers=0, split_size="8MiB")
     job.run(table, runner="inline")

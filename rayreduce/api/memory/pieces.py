@@ -48,7 +48,8 @@ class Content(Snapshot):
 def fetch(name: str) -> Any:
     supplies = context().supplies
     assert supplies is not None
-    return supplies.snapshot(name)
+    data = supplies.snapshot(name)
+    return supplies.reference(name).data if data is None else data  # inline, it is the `Content`
 
 
 class Piece(NamedTuple):
