@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rayreduce.context import context
+from rayreduce.context import Supplies, context
 from rayreduce.errors import RayReduceError
 from rayreduce.formats.protocols import InputFormat
 from rayreduce.sizes import MiB
@@ -45,11 +45,15 @@ class Content(Snapshot):
         return str, (self._name,)
 
 
+def supplies() -> Supplies:
+    found = context().supplies
+    assert found is not None
+    return found
+
+
 def fetch(name: str) -> Any:
-    supplies = context().supplies
-    assert supplies is not None
-    data = supplies.snapshot(name)
-    return supplies.reference(name).data if data is None else data  # inline, it is the `Content`
+    data = supplies().snapshot(name)
+    return supplies().reference(name).data if data is None else data  # inline, it is the `Content`
 
 
 class Piece(NamedTuple):

@@ -8,12 +8,21 @@ from weakref import WeakKeyDictionary
 
 import pyarrow as pa
 
-from rayreduce.api.memory.pieces import Content, MemoryInput, Piece, RowSplit, fetch, spooled
+from rayreduce.api.memory.pieces import (
+    Content,
+    MemoryInput,
+    Piece,
+    RowSplit,
+    fetch,
+    spooled,
+    supplies,
+)
 from rayreduce.errors import RayReduceError
 from rayreduce.formats.protocols import BadRecord
 from rayreduce.formats.rows import as_records, first_repeated
 from rayreduce.records.batch import Batch
 from rayreduce.sizes import MiB
+from rayreduce.spec import references
 from rayreduce.tasks.batches.forms import from_pandas
 from rayreduce.tasks.plan import split_size_for
 
@@ -58,6 +67,17 @@ class TableInput(MemoryInput):
         return pa.ipc.open_stream(pa.py_buffer(fetch(content)), options=options).read_all()
 
 
+class _Block:
+    """In a task this is only a name, so that no copy of the job keeps the block in the store."""
+
+    def __init__(self, reference: Any) -> None:
+        self._reference = reference
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        references.collect(name := self._reference.hex(), self._reference)
+        return str, (name,)
+
+
 class DatasetInput(TableInput):
     """Each piece is one of a Ray Dataset's blocks, which does not pass through the driver."""
 
@@ -67,7 +87,7 @@ class DatasetInput(TableInput):
         import ray
         from ray.data.block import BlockAccessor
 
-        table = BlockAccessor.for_block(ray.get(content)).to_arrow()
+        table = BlockAccessor.for_block(ray.get(supplies().reference(content))).to_arrow()
         return table.cast(_plain_schema(table.schema))
 
 
@@ -117,7 +137,7 @@ def _of_stream(stream: pa.RecordBatchReader, limit: int | None = None) -> TableI
 
 def _of_dataset(dataset: Any) -> TableInput:
     pieces = [
-        Piece(block, about.num_rows, about.size_bytes)
+        Piece(_Block(block), about.num_rows, about.size_bytes)
         for bundle in dataset.iter_internal_ref_bundles()
         for block, about in zip(bundle.block_refs, bundle.metadata, strict=True)
     ]
