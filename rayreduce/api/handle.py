@@ -12,6 +12,13 @@ from rayreduce.errors import JobCancelled, JobFailed, RayReduceError
 from rayreduce.scheduler.status import AttemptId, AttemptRecord, JobStatus
 from rayreduce.spec import layout
 from rayreduce.spec.work import Submission
+from rayreduce.tasks.exceptions import (
+    shows_password,
+    unpickled_exception,
+    users_exception,
+    users_traceback,
+)
+from rayreduce.tasks.package import classes_of
 from rayreduce.terminal import tell
 
 _CLEAN_UP_SECONDS = 10  # past which the job is left to end by itself
@@ -28,6 +35,7 @@ class JobHandle:
         self._package = (
             layout.only(submission.package, layout.CODE, layout.BARE) if submission else None
         )
+        self._temporary = submission.references.get(job.id) if submission else None
         self._process = os.getpid()
 
     @property
@@ -68,7 +76,7 @@ class JobHandle:
                     except RayReduceError as error:
                         tell(str(error))
                 raise
-        return _result(status, self._package)
+        return self._result(status)
 
     def cancel(self) -> None:
         """Stop the job and wait for its clean-up. One whose last commit has begun succeeds.
@@ -86,10 +94,24 @@ class JobHandle:
 
         status = yield from asyncio.shield(asyncio.wrap_future(self._job.outcome)).__await__()
         stopping.wait_if_dying()
-        return _result(status, self._package)
+        return self._result(status)
 
+    def _result(self, status: JobStatus) -> JobResult:
+        if status.state == "succeeded":
+            return JobResult(status, self._package, self._temporary)
+        if status.state == "cancelled":
+            raise JobCancelled(status.error, job_id=self.id)
+        failed = JobFailed(status.error, job_id=self.id)
+        if (cause := self._cause()) is None:
+            raise failed
+        # A post-mortem debugger begins where the traceback ends.
+        failed.__traceback__ = users_traceback(cause)
+        raise failed from (None if shows_password(cause) else cause)
 
-def _result(status: JobStatus, package: bytes | None) -> JobResult:
-    if status.state == "succeeded":
-        return JobResult(status, package)
-    raise (JobCancelled if status.state == "cancelled" else JobFailed)(status.error)
+    def _cause(self) -> BaseException | None:
+        exception = getattr(self._job, "exception", None)
+        if isinstance(exception, BaseException):
+            return users_exception(exception)
+        if exception and self._package:
+            return unpickled_exception(exception, classes_of(self._package))
+        return None

@@ -68,7 +68,7 @@ def capture(subject: object, references: Mapping[str, Any], variables: Collectio
         if spares := script.spares(taken):
             pickler.roots.setdefault(root)
     sources = sources_in(list(pickler.roots), None if pickler.unpickles else pickler.words)
-    snapshots = tuple(name for name, each in references.items() if isinstance(each, Snapshot))
+    snapshots = tuple(name for name, each in references.items() if type(each) is Snapshot)
     sent = settings.sent(variables)
     return Code(pickled, sources, len(pickled), spares, sent, tuple(references), snapshots)
 
