@@ -2,17 +2,31 @@
 
 import importlib
 import json
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import ray
+
+
+_LABEL_IS_IN = 1  # of Ray's LabelSelectorOperator
+
+
+class Request(NamedTuple):
+    """A kind of task or actor that has no node yet."""
+
+    resources: dict[str, float]
+    labels: list[tuple[str, bool, list[str]]]
+    """For each label that it selects by: its key, whether it must be among them, and values."""
+
+    def accepts(self, labels: Mapping[str, str]) -> bool:
+        return all((labels.get(key) in values) == is_in for key, is_in, values in self.labels)
 
 
 class Load(NamedTuple):
     free: dict[str, dict[str, float]]
     """By node."""
     draining: set[str]
-    waiting: list[dict[str, float]]
-    """What each kind of task or actor needs that has no node yet, and would take any."""
+    waiting: list[Request]
     groups: dict[str, list[dict[str, float]]]
     """The bundles of each placement group that has no place yet, by its id."""
 
@@ -30,11 +44,7 @@ def load() -> Load:
     return Load(
         {name: dict(node.available_resources) for name, node in nodes.items()},
         {name for name, node in nodes.items() if node.status == messages.DRAINING},
-        [
-            dict(each.request.resources_bundle)
-            for each in state.pending_resource_requests
-            if not any(selector.label_constraints for selector in each.request.label_selectors)
-        ],
+        [_request(each.request) for each in state.pending_resource_requests],
         {
             group.details.partition(":")[0]: [
                 dict(each.resources_bundle) for each in group.requests
@@ -42,6 +52,16 @@ def load() -> Load:
             for group in state.pending_gang_resource_requests
         },
     )
+
+
+def _request(request: Any) -> Request:
+    """Any selectors after the first are only what it would fall back on."""
+    labels = [
+        (each.label_key, each.operator == _LABEL_IS_IN, list(each.label_values))
+        for selector in request.label_selectors[:1]
+        for each in selector.label_constraints
+    ]
+    return Request(dict(request.resources_bundle), labels)
 
 
 def autoscaler() -> Autoscaler:

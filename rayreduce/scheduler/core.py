@@ -19,6 +19,7 @@ from rayreduce.scheduler.events import (
     Event,
     JobBroke,
     JobSubmitted,
+    NeedUnmet,
     NodeDraining,
     NodeJoined,
     NodeLeft,
@@ -106,7 +107,7 @@ class Scheduler:
         return demand
 
     def needs(self, job: str) -> list[Setting]:
-        """Of the job's tasks that have yet to finish."""
+        """Of the job's tasks that have yet to get a place."""
         return self._jobs[job].needs()
 
     def waiting(self, job: str) -> Need | None:
@@ -145,6 +146,9 @@ class Scheduler:
             case JobBroke(job=name):
                 if (named := self._jobs.get(name)) and not named.is_stopping:
                     named.break_down(event.error)
+            case NeedUnmet(job=name):
+                if named := self._jobs.get(name):
+                    _guarded(named, named.refuse, event.error)
             case CancelRequested(job=name):
                 if named := self._jobs.get(name):
                     _guarded(named, named.cancel, event.reason)

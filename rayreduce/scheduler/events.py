@@ -84,6 +84,14 @@ class JobBroke:
 
 
 @dataclass(frozen=True, slots=True)
+class NeedUnmet:
+    """No node has what some of the job's tasks need, and none is coming. The job fails."""
+
+    job: str
+    error: str
+
+
+@dataclass(frozen=True, slots=True)
 class CancelRequested:
     """It loses to a final commit that has begun, and to an earlier failure."""
 
@@ -181,6 +189,7 @@ Event = (
     | NodeUnfit
     | JobSubmitted
     | JobBroke
+    | NeedUnmet
     | CancelRequested
     | OutputMoved
     | AttemptStarted

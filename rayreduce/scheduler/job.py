@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
+from itertools import compress
 from math import inf
 
 from rayreduce.scheduler import verdicts
@@ -99,8 +100,11 @@ class Job:
         if self.is_stopping:
             return []
         needs = needs_of(self._ledger.stages_left)
-        are_maps_done = self.stage and self.open_wave() is not self.stage.maps
-        return needs[1:] if are_maps_done else needs
+        if not (stage := self.stage):
+            return needs
+        maps_wait = stage.maps.queue and self.open_wave() is stage.maps
+        reduces_wait = stage.reduces.queue or not stage.is_reducing
+        return [*compress(needs, (maps_wait, reduces_wait)), *needs[2:]]
 
     def offer(self, node: str) -> None:
         if self.stage:
@@ -405,6 +409,10 @@ class Job:
     def cancel(self, reason: str) -> None:
         if not self.is_stopping and not self._ledger.publishing:
             self._stop("cancelled", reason)
+
+    def refuse(self, error: str) -> None:
+        if not self.is_stopping and not self._ledger.publishing:
+            self._stop("failed", error)
 
     def break_down(self, error: str) -> None:
         """Fail without a look at the stage, whose state is in doubt."""

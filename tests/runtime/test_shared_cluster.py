@@ -166,13 +166,17 @@ class TestNeighbours:
         gate.open()
         assert_right(handle.result(30))
 
-    def test_a_placement_group_that_waits_gets_its_share_too(self, cluster, tmp_path):
+    def test_those_that_wait_in_a_group_or_for_a_label_get_their_share(self, cluster, tmp_path):
         job = tally(lambda _: time.sleep(0.2), split_size=8)
         handle = job.submit(write_numbers(tmp_path / "in", maps=400, lines=1), tmp_path / "out")
         wait_until(lambda: not ray.available_resources().get("CPU"))
         group = ray.util.placement_group([{"CPU": 1}])
         assert group.wait(15) and not handle.done()
         ray.util.remove_placement_group(group)
+        wait_until(lambda: rr.Client().nodes()[0].running == 2)
+        wait_until(lambda: not ray.available_resources().get("CPU"))
+        here = ray.remote(label_selector={"ray.io/node-id": cluster.nodes[0].node_id})(lambda: 1)
+        assert ray.get(here.remote(), timeout=15) and not handle.done()
         handle.cancel()
 
 

@@ -99,3 +99,19 @@ def test_an_ending_costs_no_look_at_every_node_while_tasks_wait_for_gpus(monkeyp
     monkeypatch.setattr(Node, "has_room", lambda *args: looks.append(1) or real(*args))
     d.finish("m0", "other:m0", "m1")
     assert len(looks) < 50
+
+
+def test_only_tasks_that_have_no_place_yet_have_needs_that_can_fail_the_job():
+    d = Driver()
+    d.join("a", 1, GPU=1)
+    d.start(2, 1, map_resources={"GPU": 1}, reduce_resources={"CPU": 1})
+    assert [name for name, _ in d.scheduler.needs("job")] == ["map_resources", "reduce_resources"]
+    d.finish("m0")
+    assert [name for name, _ in d.scheduler.needs("job")] == ["reduce_resources"]
+    d.send(events.NeedUnmet("job", "No node has it."))
+    status = d.drain()
+    assert (status.state, status.error, status.stages[0].maps.done) == (
+        "failed",
+        "No node has it.",
+        1,
+    )

@@ -419,7 +419,7 @@ class JobTracker:
         waiting, nodes = self._scheduler.waiting(job.id), list(self._tasktrackers.nodes.values())
         shortage.note_stall(waiting)
         if error := await shortage.verdict(self._scheduler.needs(job.id), nodes, waiting):
-            self._tell(events.JobBroke(job.id, error))
+            self._tell(events.NeedUnmet(job.id, error))
 
 
 async def _has_blocks_to_move(node: str) -> bool:

@@ -21,6 +21,7 @@ SLOTS_LABEL = "rayreduce/slots"
 Resources = Mapping[str, float]
 
 _SURVEYS_KEPT = 3  # Ray's view of what is free lags, and a job's need has gaps
+_NODE_ID = "ray.io/node-id"
 _DEMAND_EVERY = 2  # seconds; a shorter wait is not worth a node, and new room is used by then
 
 
@@ -40,7 +41,7 @@ class Node:
 
     def could_meet(self, need: Need) -> bool:
         has_others = all(amount <= self.totals.get(name, 0) for name, amount in need.others)
-        return has_others and need.cores <= self.slots and not self.is_draining
+        return has_others and need.cores <= self.slots
 
 
 class Surveyor:
@@ -59,7 +60,8 @@ class Surveyor:
         """
         load, placed, nodes = autoscaler.load(), self._demand.withdraw_placed(), {}
         listed = ray.nodes()
-        waiting = load.waiting + self._bundles_that_wait(load.groups, listed)
+        bundles = self._bundles_that_wait(load.groups, listed)
+        theirs = [request for request in load.waiting if not _is_for_a_slot(request)]
         for node in listed:
             name, cpus = node["NodeID"], node["Resources"].get(CPU, 0)
             label = node["Labels"].get(SLOTS_LABEL, "")
@@ -71,10 +73,11 @@ class Surveyor:
             share = self._shares[name] = self._shares.get(name) or _Share(name, totals)
             free = _sum(load.free.get(name, totals), placed.get(name, {}))
             using = {} if name in load.draining else used.get(name, {})
+            waiting = bundles + [one.resources for one in theirs if one.accepts(node["Labels"])]
             ours = share.follow(using, devices.get(name, {}), free, waiting)
-            theirs = totals.pop(CPU, 0) - ours.pop(CPU, 0)
+            taken = totals.pop(CPU, 0) - ours.pop(CPU, 0)
             address, rack = node["NodeManagerAddress"], rack_of(node["Labels"])
-            cores, is_draining = max(slots - int(theirs), 1), name in load.draining
+            cores, is_draining = max(slots - int(taken), 1), name in load.draining
             nodes[name] = Node(address, rack, slots, cores, store_size, totals, ours, is_draining)
         for name in self._shares.keys() - nodes.keys():
             self._shares.pop(name).give_back()
@@ -154,6 +157,11 @@ class _Share:
                         total = self._totals[name]
                         limits[name] = min(limits.get(name, total), total // 2, total - amount)
         return limits
+
+
+def _is_for_a_slot(request: autoscaler.Request) -> bool:
+    """A slot names its node, and takes no CPU."""
+    return CPU not in request.resources and any(key == _NODE_ID for key, *_ in request.labels)
 
 
 def _sum(*resources: Resources) -> dict[str, float]:

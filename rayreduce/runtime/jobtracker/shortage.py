@@ -15,6 +15,7 @@ _TELL_AFTER = 5  # seconds in which none of the job's tasks could run
 
 def unmet(needs: Iterable[Setting], nodes: Collection[Node]) -> Iterator[tuple[Need, str]]:
     """Each need that none of the nodes could meet, with what to tell the user."""
+    nodes = [node for node in nodes if not node.is_draining]
     for setting, resources in needs:
         need = Need.of(resources)
         if need != ONE_CORE and not any(node.could_meet(need) for node in nodes):

@@ -125,7 +125,7 @@ class TaskTrackers:
             rest = min(2 * rest, _LONGEST_REST)
             self._rests[link.node] = rest, now() + rest
         what = "ended" if link.has_answered else "did not start"
-        self._leave(link.node, f"its TaskTracker {what}. {why[-1000:]}")
+        self._leave(link.node, f"its TaskTracker {what}. {_ends_of(why)}")
 
     def seconds_between_reports(self) -> float:
         paced = len(self.links) / REPORTS_A_SECOND
@@ -167,6 +167,11 @@ class TaskTrackers:
                 return list(held)
         await asyncio.to_thread(_kill, name)
         return []
+
+
+def _ends_of(text: str) -> str:
+    """Ray's own errors begin with their cause, and a traceback ends with it."""
+    return text if len(text) < 1000 else f"{text[:500]} ... {text[-500:]}"
 
 
 def _make(config: TaskTrackerConfig) -> Any:

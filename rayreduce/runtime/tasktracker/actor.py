@@ -52,12 +52,13 @@ class TaskTracker:
     def __init__(self, config: messages.TaskTrackerConfig) -> None:
         prepare_tracker()
         self._config = config
-        self._dispatcher = dispatch.Dispatcher(self._report)
+        self._slots = NodeSlots(self._new_pool, config.cores, config.local)
+        self._dispatcher = dispatch.Dispatcher(
+            self._report, Watchdog(lambda: self._slots).was_short
+        )
         self._mailbox = self._new_mailbox(config.token)
         self._peers = Peers(config.name)
         self._jobs: dict[str, HostedJob] = {}
-        self._slots = NodeSlots(self._new_pool, config.cores, config.local)
-        Watchdog(lambda: self._slots)
         self._merge_turns = asyncio.Semaphore(config.cores // _CORES_FOR_A_MERGE or 1)
         self._busy_since = self._last_close = self._last_sweep = self._next_sweep = now()
         clear_node(config.node)

@@ -54,10 +54,11 @@ class _NotUnpacked(Exception):
 
 
 class Dispatcher:
-    def __init__(self, report: Callable[[Report], None]) -> None:
+    def __init__(self, report: Callable[[Report], None], was_short: Callable[[], bool]) -> None:
+        """`was_short` says whether the node has just been short of memory."""
         self.running: dict[AttemptId, RunningAttempt] = {}
         self.last_ending = -inf
-        self._report = report
+        self._report, self._was_short = report, was_short
 
     def launch(self, job: HostedJob, launch: Launch, compress: bool) -> None:
         running = self.running[launch.attempt] = RunningAttempt(job, launch, job.holders, compress)
@@ -158,7 +159,7 @@ class Dispatcher:
             self._report(Printed(attempt, unread.text))
             if slot.size_when_killed:
                 return events.AttemptFailed(attempt, _GREW, slot.size_when_killed)
-            return _cause_of_death(attempt, error, unread.text)
+            return _cause_of_death(attempt, error, unread.text, self._was_short())
         except _NotUnpacked as error:
             pool.release(slot)
             return events.AttemptFailed(attempt, error.failure)
@@ -240,10 +241,12 @@ def _joined(segments: Sequence[Segment], objects: Sequence[Any]) -> list[Segment
     return [segment._replace(data=data) for segment, data in zip(segments, objects, strict=True)]
 
 
-def _cause_of_death(attempt: AttemptId, error: Exception, printed: str) -> events.AttemptEnded:
-    if isinstance(error, exceptions.OutOfMemoryError) or "low on memory" in str(error):
-        message = "Ray killed its slot because the node was running out of memory."
-        return events.AttemptFailed(attempt, Failure(Cause.MEMORY, message))
+def _cause_of_death(
+    attempt: AttemptId, error: Exception, printed: str, was_short: bool
+) -> events.AttemptEnded:
     if fatal := _FATAL.search(printed):
         return events.SlotDied(attempt, _RAY_FRAME.sub("", fatal[0]).strip()[:4000])
+    if was_short or isinstance(error, exceptions.OutOfMemoryError) or "low on memory" in str(error):
+        message = "Its slot was killed while the node was running out of memory."
+        return events.AttemptFailed(attempt, Failure(Cause.MEMORY, message))
     return events.SlotDied(attempt, "It exited or was killed, as the kernel does for memory.")

@@ -1,5 +1,6 @@
 """Kills the slot that has grown most, just before Ray's memory monitor would kill the newest."""
 
+import math
 import threading
 import time
 from collections import defaultdict
@@ -23,7 +24,12 @@ class Watchdog:
 
     def __init__(self, slots: Callable[[], Iterable[SlotHandle]]) -> None:
         self._slots = slots
+        self._last_short = -math.inf
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+
+    def was_short(self) -> bool:
+        """Whether memory has just been nearly used up. Ray does not always say why it killed."""
+        return time.monotonic() < self._last_short + _FREEING_SECONDS
 
     def _watch(self) -> None:
         time.sleep(_LONGEST_WAIT / 2)  # no slot is up before that
@@ -32,6 +38,8 @@ class Watchdog:
         lead = min(_LEAD * memory.total(), _LONGEST_LEAD)
         while True:
             room = limit - lead - memory.used()
+            if room < lead:
+                self._last_short = time.monotonic()
             if room < 0:
                 with suppress(psutil.Error, RuntimeError):  # a process or a pool has just changed
                     kill_largest(self._slots(), lead)
