@@ -137,9 +137,9 @@ def test_a_module_that_will_not_pickle_is_imported_instead(project, run):
         "my_locked.py",
         """
         import threading
-        LOCK = threading.Lock()
+        LOCKS = [threading.Lock()]
         def mapper(_, line):
-            with LOCK:
+            with LOCKS[0]:
                 yield line, "locked"
     """,
     )
@@ -195,7 +195,7 @@ def test_a_script_with_its_own_classes_and_a_sibling(tmp_path):
 
 def test_a_module_imported_in_a_task_is_as_it_stands_and_is_the_tasks_own(project, run):
     project("my_rates.py", "class Limits: top = 1\nRATE, SEEN = 1, []\ndef rate(): return RATE")
-    project("my_locked.py", "import threading\nLOCK, RATE = threading.Lock(), 1")
+    project("my_locked.py", "import threading\nLOCAL, RATE = threading.local(), 1")
     project("my_deep.py", "RATE = 1")
     project("my_unimported.py", "from my_deep import RATE")
     rates, locked, deep = map(importlib.import_module, ("my_rates", "my_locked", "my_deep"))
@@ -224,7 +224,7 @@ def test_a_flag_does_not_travel_without_the_state_that_it_describes(project, run
         def connect():
             global connected, connection
             if not connected:
-                connected, connection = True, threading.Lock()
+                connected, connection = True, [threading.Lock()]
             return connection
     """,
     )
@@ -233,7 +233,7 @@ def test_a_flag_does_not_travel_without_the_state_that_it_describes(project, run
     def mapper(_, line):
         import my_service
 
-        yield line, my_service.connect().locked()
+        yield line, my_service.connect()[0].locked()
 
     assert run(mapper) == [("line", "False")]
 
@@ -369,3 +369,38 @@ def test_the_names_in_a_package_of_the_first_release_still_resolve():
     names = ["_cached", "_dispatching", "_fill_class", "_new_module", "_same"]
     for module, name in [("code", "Code"), *(("pickling", name) for name in names)]:
         assert callable(pickle.loads(f"crayreduce.tasks.{module}\n{name}\n.".encode()))
+
+
+@pytest.mark.parametrize("kind", ["Lock", "RLock", "Condition", "Semaphore", "BoundedSemaphore"])
+def test_a_module_with_a_lock_travels_as_it_stands(project, run, kind):
+    project(
+        "my_guarded.py",
+        f"""
+        import threading
+        LOCK, TABLE = threading.{kind}(), {{}}
+        class Cache:
+            lock = threading.{kind}()
+        def mapper(_, line):
+            with LOCK, Cache.lock:
+                yield line, TABLE.pop(line)
+    """,
+    )
+    (guarded := importlib.import_module("my_guarded")).TABLE["line"] = "found"
+    assert run(guarded.mapper) == [("line", "found")] and guarded.TABLE
+
+
+def test_a_module_that_travels_as_source_keeps_the_drivers_broadcasts(project, run):
+    project(
+        "my_queued.py",
+        """
+        import queue, rayreduce as rr
+        QUEUE, RATE, BY_NAME = queue.Queue(), rr.broadcast(0), {}
+        def mapper(_, line):
+            yield RATE.value + QUEUE.qsize(), BY_NAME[line].value
+    """,
+    )
+    queued = importlib.import_module("my_queued")
+    for rate in (1, 2):
+        queued.RATE = rr.broadcast(rate)
+        queued.BY_NAME["line"] = rr.broadcast(load=functools.partial(abs, rate))
+        assert run(queued.mapper) == [(str(rate), str(rate))]

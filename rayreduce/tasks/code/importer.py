@@ -71,7 +71,7 @@ class Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                 module = sys.modules[name] = self._kept[name][1]
             else:
                 _bind_submodules(module)
-                self._copy.code.append(source.run(module))
+                self._copy.code.append(source.run(module, self._copy))
             self.from_source[name] = source, module
         if self._is_loaded and name in self._copy.modules:
             self._serve_copy(module)

@@ -33,6 +33,14 @@ from rayreduce.tasks.code.ownership import import_root, root_of_name
 
 _IDENTITY = ("__name__", "__package__", "__path__", "__file__")
 _NOT_COPIED = ("__builtins__", "__loader__", "__spec__")
+_LOCKS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
+    type(threading.Lock()): lambda _: (threading.Lock, ()),
+    type(threading.RLock()): lambda _: (threading.RLock, ()),
+    threading.Condition: lambda each: (threading.Condition, (each._lock,)),
+    threading.Semaphore: lambda each: (threading.Semaphore, (each._value,)),
+    threading.BoundedSemaphore: lambda each: (threading.BoundedSemaphore, (each._initial_value,)),
+}
+"""How to make a new one like it."""
 
 _lock = threading.RLock()  # cloudpickle's choice of modules is global, and so are classes
 _native_classes: WeakSet[type] = WeakSet()
@@ -68,8 +76,14 @@ def dumps(subject: object) -> tuple[bytes, "Pickler"]:
     with _lock:
         try:
             return _dumps(subject, by_value=True)
-        except RayReduceError:  # say, a module that holds a lock: each task can import its own
+        except RayReduceError:  # say, a module that holds a socket: each task can import its own
             return _dumps(subject, by_value=False)
+
+
+def dumps_by_name(subject: object) -> bytes:
+    """For a module that travels as source, and so has its own functions and classes."""
+    with _lock:
+        return _dumps(subject, by_value=False)[0]
 
 
 def _dumps(subject: object, *, by_value: bool) -> tuple[bytes, "Pickler"]:
@@ -104,6 +118,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.unpickles = False
         """Whether the job looks as if it may read a pickle."""
         self.latest = ""
+        self._scanned: set[int] = set()
+        self._locks: set[int] = set()
+        """The ids of those at the top of the user's modules and classes. Any other lock may be
+        part of a queue or a client, whose copy would not work."""
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, CodeType):  # cloudpickle would drop its file name from tracebacks
@@ -116,6 +134,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return getattr, (random, "_inst")
         if isinstance(obj, cached_property):  # it holds a lock
             return cached_property, (obj.func,), {"attrname": vars(obj)["attrname"]}
+        if id(obj) in self._locks:
+            self._note_locks(obj)  # a condition has one inside
+            return _LOCKS[type(obj)](obj)
         if not isinstance(obj, DEFINITION | ModuleType):
             return super().reducer_override(obj)
         self.unpickles |= obj is RecordInput
@@ -136,7 +157,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return False
         # Left to itself, cloudpickle gives a module's copy and its functions two sets of globals.
         self.globals_ref.setdefault(id(vars(module)), _Namespace(module))
+        self._note_locks(module)
         return True
+
+    def _note_locks(self, owner: object) -> None:
+        if id(owner) not in self._scanned:
+            self._scanned.add(id(owner))
+            values = list(getattr(owner, "__dict__", {}).values())
+            self._locks.update(id(value) for value in values if type(value) in _LOCKS)
 
     def _reduce_users(self, obj: Any, module: ModuleType) -> Any:
         copy = getattr(self.globals_ref[id(vars(module))], "module", None)
@@ -146,6 +174,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _whole, (copy,), state
         if copy and vars(module).get(name := getattr(obj, "__name__", "")) is obj:
             self.named.append((copy, name, obj))
+        if isinstance(obj, type):
+            self._note_locks(obj)
         if isinstance(obj, CACHED_FUNCTION):
             return _cached, (obj.__wrapped__, obj.cache_parameters())
         if isinstance(obj, FunctionType) and {"registry", "dispatch"} <= vars(obj).keys():

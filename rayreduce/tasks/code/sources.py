@@ -3,7 +3,7 @@
 import os
 import pickle
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from functools import lru_cache
@@ -13,8 +13,10 @@ from typing import Any, NamedTuple
 
 from rayreduce.errors import RayReduceError
 from rayreduce.sizes import KiB, MiB, format_size
+from rayreduce.spec.broadcast import Broadcast
 from rayreduce.tasks.code import bytecode
 from rayreduce.tasks.code.ownership import import_root
+from rayreduce.tasks.code.pickling import Copy, dumps_by_name
 
 MAX_SOURCE_BYTES = 128 * MiB
 MAX_PLAIN_ITEMS = 1000
@@ -29,8 +31,10 @@ class Source(NamedTuple):
     text: bytes
     values: bytes = b""
     """If the driver has imported it: its plain globals, pickled, and whether it has no others."""
+    broadcasts: bytes = b""
+    """Its globals that are broadcasts, or small collections with some, pickled."""
 
-    def run(self, module: ModuleType) -> CodeType:
+    def run(self, module: ModuleType, copy: Copy) -> CodeType:
         """Import it, and give it the driver's values."""
         exec(code := _compiled(self.path, self.text), namespace := vars(module))
         values, are_all = pickle.loads(self.values) if self.values else ({}, True)
@@ -42,12 +46,17 @@ class Source(NamedTuple):
             is_state = isinstance(value, list | dict | set)
             if are_all or not (is_state or name in bytecode.rebound_globals(code)):
                 namespace[name] = value
+        if self.broadcasts:
+            namespace.update(copy.load(self.broadcasts))
         return code
 
 
-def sources_in(roots: Sequence[Path], words: set[str] | None) -> dict[str, Source]:
+def sources_in(
+    roots: Sequence[Path], words: set[str] | None, whole: Collection[str]
+) -> dict[str, Source]:
     """By module name. A module's globals may hold a password, so it has the driver's only if code
-    with these `words` may import it. None stands for code that may import any."""
+    with these `words` may import it. None stands for code that may import any. The
+    `whole` modules are in the job's pickle."""
     sources, size = {}, 0
     for root in reversed(roots):
         for name, path in _modules(root):
@@ -60,7 +69,10 @@ def sources_in(roots: Sequence[Path], words: set[str] | None) -> dict[str, Sourc
     values = {name: _values(name, source.path) for name, source in sources.items()}
     if words is not None and any(values.values()):
         values = {name: values[name] for name in _reached(sources, words)}
-    return {name: each._replace(values=values.get(name, b"")) for name, each in sources.items()}
+    for name in filter(values.get, values):
+        broadcasts = b"" if name in whole else _broadcasts(sys.modules[name])
+        sources[name] = sources[name]._replace(values=values[name], broadcasts=broadcasts)
+    return sources
 
 
 def _reached(sources: dict[str, Source], words: set[str]) -> set[str]:
@@ -116,7 +128,16 @@ def _values(name: str, path: str) -> bytes:
     return pickle.dumps((values, are_all))
 
 
-def _is_plain(value: object) -> bool:
+def _broadcasts(module: ModuleType) -> bytes:
+    found = {
+        name: value
+        for name, value in vars(module).copy().items()
+        if _is_plain(value, also=Broadcast) and not _is_plain(value)
+    }
+    return dumps_by_name(found) if found else b""
+
+
+def _is_plain(value: object, also: type | None = None) -> bool:
     """Whether it is a number, text, date or path, or a small collection of those."""
     items: list[Any] = [value]
     for item in items:
@@ -127,7 +148,7 @@ def _is_plain(value: object) -> bool:
         elif kind in (str, bytes):
             if len(item) > _MAX_PLAIN_TEXT:
                 return False
-        elif kind not in _SCALARS or getattr(item, "tzinfo", None):
+        elif (kind not in _SCALARS and kind is not also) or getattr(item, "tzinfo", None):
             return False
     return True
 

@@ -67,7 +67,8 @@ def capture(subject: object, references: Mapping[str, Any], variables: Collectio
         ]
         if spares := script.spares(taken):
             pickler.roots.setdefault(root)
-    sources = sources_in(list(pickler.roots), None if pickler.unpickles else pickler.words)
+    words = None if pickler.unpickles else pickler.words
+    sources = sources_in(list(pickler.roots), words, pickler.whole)
     snapshots = tuple(name for name, each in references.items() if isinstance(each, Snapshot))
     sent = settings.sent(variables)
     return Code(pickled, sources, len(pickled), spares, sent, tuple(references), snapshots)
