@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, TypeVar, overload
 
-from rayreduce.context import running_task
+from rayreduce.context import in_task, running_task
 from rayreduce.errors import LoadFailed, RayReduceError, brief
 from rayreduce.spec import references
 from rayreduce.spec.snapshot import Snapshot, restore
@@ -25,9 +25,9 @@ _snapshots: weakref.WeakValueDictionary[str, Snapshot] = weakref.WeakValueDictio
 _loaded: dict[str, Any] = {}
 """What each `load` has given in this process."""
 
-around_load: Callable[[str], AbstractContextManager[object]] = nullcontext
+around_load: Callable[[str], AbstractContextManager[Any]] = lambda _: nullcontext()  # noqa: E731
 """Set while tasks run, so that what a `load` does to its process is kept with its value.
-It is given the broadcast's name."""
+It is given the broadcast's name, and may give a function to run in place of the `load`."""
 
 
 class Broadcast(Generic[T]):
@@ -35,6 +35,10 @@ class Broadcast(Generic[T]):
 
     def __init__(self, name: str, load: Callable[[], T] | None, code: list[Any]) -> None:
         self._name, self._load, self._code = name, load, code
+        self._first: tuple[bytes, dict[str, Any]] | None = None
+        """The `load` as its first job had it, pickled, and what that refers to."""
+        self._for_tasks: Broadcast[T] | None = None
+        """The driver's own value of a `load` is not the one that inline tasks get."""
         self._snapshot: Snapshot | None = None
         self._value: T = _UNSET
         self._failure: Exception | None = None
@@ -42,6 +46,8 @@ class Broadcast(Generic[T]):
 
     @property
     def value(self) -> T:
+        if self._for_tasks and in_task():
+            return self._for_tasks.value
         if self._value is _UNSET:
             earlier = self._failure
             with self._lock:
@@ -85,10 +91,12 @@ class Broadcast(Generic[T]):
         return restore(data, self._code)
 
     def _run(self, load: Callable[[], T]) -> Any:
+        if self._for_tasks:
+            return load()
         if self._name not in _loaded:
             try:
-                with around_load(self._name):
-                    _loaded[self._name] = load()
+                with around_load(self._name) as first:
+                    _loaded[self._name] = (first or load)()
             except Exception as error:
                 if isinstance(error, RayReduceError | MemoryError) or not running_task():
                     raise
@@ -116,6 +124,8 @@ def broadcast(value: Any = _UNSET, *, load: Callable[[], Any] | None = None) -> 
     made: Broadcast[Any] = Broadcast(secrets.token_hex(8), load, snapshot.code if snapshot else [])
     if snapshot:
         made._snapshot = _snapshots[made._name] = snapshot
+    else:
+        made._for_tasks = Broadcast(made._name, load, [])
     _held.add(made._name)
     weakref.finalize(made, _let_go, made._name)
     return made

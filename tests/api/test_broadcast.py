@@ -17,6 +17,8 @@ from helpers import write
 
 import rayreduce as rr
 
+VERSION = None
+
 
 def values(job, source, output, runner):
     return [value for _, value in job.run(source, output, runner=runner).records()]
@@ -253,3 +255,31 @@ def test_a_value_may_hold_a_cached_function_of_the_script(lines, tmp_path):
         assert next(iter(job.run("in", "out", runner="ray").records())) == ("00", "1")
     """
     subprocess.run([sys.executable, write(tmp_path / "main.py", script)], cwd=tmp_path, check=True)
+
+
+def test_a_load_is_as_its_first_job_had_it(lines, tmp_path, runner, monkeypatch):
+    class Model:
+        size = "small"
+
+        def __init__(self):
+            global LOADED
+            self.made = LOADED = VERSION.value, self.size
+
+    def mapper(_, line):
+        if reads:
+            yield None, (model.value.made, LOADED, VERSION.value, Model.size)
+            assert isinstance(model.value, Model)
+
+    model, reads = rr.broadcast(load=Model), False
+    monkeypatch.setitem(globals(), "VERSION", rr.broadcast(1))
+    assert values(over_lines(mapper), lines, tmp_path / "first", runner) == []
+    globals()["VERSION"], Model.size, reads = rr.broadcast(2), "large", True
+    got = values(over_lines(mapper, max_attempts=1), lines, tmp_path / "second", runner)
+    assert got == [((1, "small"), (1, "small"), 2, "large")] * 4
+
+
+def test_the_drivers_value_of_a_load_is_its_own(lines, tmp_path, runner):
+    table = rr.broadcast(load=lambda: {"rate": 1})
+    table.value["rate"] = 2
+    job = over_lines(lambda *_: [(None, table.value["rate"])])
+    assert values(job, lines, tmp_path / "out", runner) == [1] * 4 and table.value == {"rate": 2}

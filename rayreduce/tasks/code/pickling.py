@@ -326,11 +326,14 @@ def _give_back(cls: type) -> None:
         _borrowers[cls] -= 1
         if not _borrowers[cls]:
             del _borrowers[cls]
-            own = _own_states.pop(cls)
-            _remove_others(cls, set(own))
-            for name, value in own.items():
-                if vars(cls).get(name) is not value:
-                    setattr(cls, name, value)
+            put_state_back(cls, _own_states.pop(cls))
+
+
+def put_state_back(cls: type, state: dict[str, Any]) -> None:
+    _remove_others(cls, set(state))
+    for name, value in state.items():
+        if vars(cls).get(name) is not value:
+            setattr(cls, name, value)
 
 
 def _remove_others(cls: type, names: set[str]) -> None:

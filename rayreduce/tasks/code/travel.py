@@ -11,8 +11,8 @@ import os
 import pickle
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.machinery import ModuleSpec
@@ -21,7 +21,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from rayreduce.spec.snapshot import Snapshot
-from rayreduce.tasks.code import loads, script, settings, watching
+from rayreduce.tasks.code import loads, pinning, script, settings, watching
 from rayreduce.tasks.code.forwarding import copy_of_this_thread, forwarded
 from rayreduce.tasks.code.freeing import note_copy
 from rayreduce.tasks.code.importer import Importer
@@ -46,6 +46,8 @@ class Code:
     references: tuple[str, ...] = ()
     snapshots: tuple[str, ...] = ()
     """Those of the references that are broadcast values."""
+    pinned: dict[str, bytes] | None = None
+    """By broadcast, a `load` to run in place of the one in `pickled`."""
 
     def parts(self) -> tuple[bytes, bytes]:
         return pickle.dumps(replace(self, pickled=b"")), self.pickled
@@ -57,7 +59,7 @@ class Code:
         return code
 
 
-def capture(subject: object, references: Mapping[str, Any], variables: Collection[str]) -> Code:
+def capture(subject: object, references: dict[str, Any], variables: Collection[str]) -> Code:
     """Pickling fills `references`. `variables` are those that the job's `runtime_env` sets."""
     pickled, pickler = dumps(subject)
     spares = None
@@ -69,9 +71,10 @@ def capture(subject: object, references: Mapping[str, Any], variables: Collectio
             pickler.roots.setdefault(root)
     words = None if pickler.unpickles else pickler.words
     sources = sources_in(list(pickler.roots), words, pickler.whole)
+    pinned = pinning.changed_loads(references)
     snapshots = tuple(name for name, each in references.items() if isinstance(each, Snapshot))
     sent = settings.sent(variables)
-    return Code(pickled, sources, len(pickled), spares, sent, tuple(references), snapshots)
+    return Code(pickled, sources, len(pickled), spares, sent, tuple(references), snapshots, pinned)
 
 
 @contextmanager
@@ -82,11 +85,22 @@ def restored(code: Code) -> Iterator[Any]:
 
     own_thread = threading.current_thread()
 
-    def around_load(name: str) -> Any:
-        if not (has_process or copy_of_this_thread() is copy):
-            return nullcontext()
+    copies = [copy]  # and those of pinned loads, which may read other broadcasts
+
+    @contextmanager
+    def around_load(name: str) -> Iterator[Any]:
         is_alone = threading.current_thread() is own_thread
-        return loads.recorded(name, copy, importer, is_alone=is_alone)
+        if not (has_process or copy_of_this_thread() in copies):
+            yield None
+        elif pinned := (code.pinned or {}).get(name):
+            with pinning.unpickled(pinned, copy) as (load, its_copy):
+                copies.append(its_copy)
+                with loads.recorded(name, its_copy, importer, is_alone=is_alone):
+                    yield load
+            loads.replay(copy, [name])
+        else:
+            with loads.recorded(name, copy, importer, is_alone=is_alone):
+                yield None
 
     with ExitStack() as stack:
         if has_process := report_code is not None and not _in_attempt:  # a task may run a job

@@ -46,11 +46,10 @@ class _Hook(Generic[Watcher]):
 
 
 @contextmanager
-def _load(name: str) -> Iterator[None]:
+def _load(name: str) -> Iterator[object]:
     with ExitStack() as stack:
-        for watcher in loads.watchers:
-            stack.enter_context(watcher(name))
-        yield
+        given = [stack.enter_context(watcher(name)) for watcher in loads.watchers]
+        yield next((each for each in given if each is not None), None)
 
 
 def _import(name: str, *arguments: Any) -> Any:
@@ -81,4 +80,5 @@ threads = _Hook(threading.Thread, "start", _start)
 
 loads: _Hook[Callable[[str], AbstractContextManager[object]]]
 loads = _Hook(broadcast, "around_load", _load)
-"""A watcher gives a context for each `load`, from the name of its broadcast."""
+"""A watcher gives a context for each `load`, from the name of its broadcast. The context
+may give a function to run instead."""
