@@ -1,12 +1,14 @@
 """Data and models that a driver shares with all its tasks, from one job to the next."""
 
 import gc
+import os
 import secrets
 import threading
 import traceback
 import weakref
 from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextvars import ContextVar
 from typing import Any, Generic, TypeVar, overload
 
 from rayreduce.context import in_task, running_task
@@ -22,12 +24,34 @@ _held: set[str] = set()
 """The names of the broadcasts that this process has made and still holds."""
 _snapshots: weakref.WeakValueDictionary[str, Snapshot] = weakref.WeakValueDictionary()
 """Of those, and of the running jobs. An inline task's copy of a broadcast finds its value here."""
-_loaded: dict[str, Any] = {}
+_loaded: dict[str, tuple[Any, "Load"]] = {}
 """What each `load` has given in this process."""
+running_load: ContextVar[ExitStack | None] = ContextVar("load", default=None)
+"""Inside a `load`: what to close when its value is dropped."""
 
 around_load: Callable[[str], AbstractContextManager[Any]] = lambda _: nullcontext()  # noqa: E731
 """Set while tasks run, so that what a `load` does to its process is kept with its value.
 It is given the broadcast's name, and may give a function to run in place of the `load`."""
+
+
+class Load:
+    """One run of a `load`. It lasts as long as this process keeps the value."""
+
+    def __init__(self) -> None:
+        self.at_end = ExitStack()
+        weakref.finalize(self, _close, self.at_end, os.getpid())
+
+    def run(self, load: Callable[[], T]) -> T:
+        token = running_load.set(self.at_end)
+        try:
+            return load()
+        finally:
+            running_load.reset(token)
+
+
+def _close(stack: ExitStack, owner: int) -> None:
+    if os.getpid() == owner:  # not in a forked child
+        stack.close()
 
 
 class Broadcast(Generic[T]):
@@ -96,14 +120,16 @@ class Broadcast(Generic[T]):
         if self._name not in _loaded:
             try:
                 with around_load(self._name) as first:
-                    _loaded[self._name] = (first or load)()
+                    _loaded[self._name] = (run := Load()).run(first or load), run
             except Exception as error:
                 if isinstance(error, RayReduceError | MemoryError) or not running_task():
                     raise
-                frames = error.__traceback__ and error.__traceback__.tb_next
+                frames = error.__traceback__
+                while frames and frames.tb_frame.f_globals is globals():
+                    frames = frames.tb_next
                 told = "".join(traceback.format_exception(type(error), error, frames))
                 raise LoadFailed(f"A broadcast could not be loaded.\n{told.rstrip()}") from error
-        return _loaded[self._name]
+        return _loaded[self._name][0]
 
 
 @overload

@@ -5,19 +5,24 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack
 
 from rayreduce.errors import RayReduceError
 from rayreduce.spec import layout
+from rayreduce.spec.broadcast import running_load
 
 
 class JobFiles(Mapping[str, str]):
-    """A folder is the attempt's own, made of hard links, so what it adds there stays private."""
+    """A folder is the attempt's own, made of hard links, so what it adds there stays private.
+    A broadcast's `load` has its own too, which lasts as long as its value."""
 
     def __init__(self, unpacked: str, stage: int, names: Collection[str]) -> None:
         self._unpacked, self._names = unpacked, names
         self._shared = os.path.join(unpacked, layout.FILES, str(stage))
-        self._given: dict[str, str] = {}
-        self._private: str | None = None
+        self._given: set[str] = set()
+        self._at_end = ExitStack()
+        self._copies: dict[ExitStack, str] = {}
+        """Of all the files, so that they stay side by side. Each is under what will remove it."""
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
@@ -30,13 +35,16 @@ class JobFiles(Mapping[str, str]):
         if name not in self._names:
             raise KeyError(f"{name!r} is not among the job's files: {list(self._names)}")
         with self._lock:
-            if name not in self._given:
-                self._given[name] = self._path_of(name)
-        return self._given[name]
+            self._given.add(name)
+            if load := running_load.get():
+                return os.path.join(self._copy(load, None), name)
+            if os.path.isdir(shared := os.path.join(self._shared, name)):
+                return os.path.join(self._copy(self._at_end, self._unpacked), name)
+        return shared
 
     def check(self) -> None:
         """Fail if a file that this attempt was given has changed. Its mode does not stop root."""
-        for name in self._given:
+        for name in self._names if self._copies else self._given:
             for path in _files_in(os.path.join(self._shared, name)):
                 if not layout.is_unchanged(path, self._unpacked):
                     raise RayReduceError(
@@ -46,14 +54,22 @@ class JobFiles(Mapping[str, str]):
                     )
 
     def close(self) -> None:
-        if self._private:
-            shutil.rmtree(self._private, ignore_errors=True)
+        self._at_end.close()
 
-    def _path_of(self, name: str) -> str:
-        if not os.path.isdir(shared := os.path.join(self._shared, name)):
-            return shared
-        self._private = self._private or tempfile.mkdtemp(dir=self._unpacked)
-        return shutil.copytree(shared, os.path.join(self._private, name), copy_function=os.link)
+    def _copy(self, owner: ExitStack, parent: str | None) -> str:
+        if owner not in self._copies:
+            folder = tempfile.mkdtemp(prefix="rayreduce-files-", dir=parent)
+            owner.callback(layout.remove, folder)
+            shutil.copytree(self._shared, os.path.join(folder, "files"), copy_function=_link)
+            self._copies[owner] = os.path.join(folder, "files")
+        return self._copies[owner]
+
+
+def _link(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # another file system, or one without links
+        shutil.copy2(source, target)
 
 
 def _files_in(path: str) -> list[str]:

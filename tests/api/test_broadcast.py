@@ -136,7 +136,7 @@ def test_no_task_sees_what_another_did_to_the_files(lines, tmp_path, runner):
 
     def rearrange(_, line):
         folder = Path(rr.context().files["tables"])
-        yield None, (os.listdir(folder), (folder / "rates").read_text(), folder.parent.parent)
+        yield None, (os.listdir(folder), (folder / "rates").read_text(), folder.parents[2])
         (folder / "rates").unlink()
         (folder / "cache").write_text(line)
 
@@ -283,3 +283,31 @@ def test_the_drivers_value_of_a_load_is_its_own(lines, tmp_path, runner):
     table.value["rate"] = 2
     job = over_lines(lambda *_: [(None, table.value["rate"])])
     assert values(job, lines, tmp_path / "out", runner) == [1] * 4 and table.value == {"rate": 2}
+
+
+def test_a_loads_files_last_as_long_as_its_value(lines, tmp_path, runner):
+    files = [write(tmp_path / "model" / "weights", "7").parent, write(tmp_path / "bias", "1")]
+
+    def reader(paths, **settings):
+        def mapper(*_):
+            folder, bias = paths.value
+            yield None, ((folder / "weights").read_text() + bias.read_text(), folder)
+
+        return over_lines(mapper, max_attempts=1, **settings)
+
+    paths = rr.broadcast(load=lambda: list(map(Path, rr.context().files.values())))
+    job = reader(paths, files=files)
+    got = [each for name in "ab" for each in values(job, lines, tmp_path / name, runner)]
+    assert [text for text, _ in got] == ["71"] * 8
+    del job, paths
+    gc.collect()
+    assert runner == "ray" or not got[0][1].exists()
+
+
+def test_a_shipped_folder_is_beside_the_other_files(lines, tmp_path, runner):
+    files = [write(tmp_path / "bin" / "tool", "").parent, write(tmp_path / "config", "c")]
+    job = over_lines(
+        lambda *_: [(None, Path(rr.context().files["bin"], "..", "config").read_text())],
+        files=files,
+    )
+    assert values(job, lines, tmp_path / "out", runner) == ["c"] * 4
