@@ -91,9 +91,11 @@ def test_rows_are_none_and_a_dict(result, row):
     assert rr.Job(role).apply([(0, 0)]) == rr.Job(None, role).apply([(0, 0)]) == [(None, row)]
 
 
-def test_rows_reach_a_reducer_as_one_group():
-    job = rr.Job(rr.batch(lambda _: pa.table({"a": [1]})), gather)
-    assert job.apply([(0, 0), (1, 1)]) == [(None, [{"a": 1}] * 2)]
+@pytest.mark.parametrize("reducer", [gather, rr.Count()])
+def test_rows_without_keys_are_refused_before_a_reducer(reducer):
+    job = rr.Job(rr.batch(lambda _: pa.table({"word": ["a"], "n": [1]})), reducer)
+    with pytest.raises(rr.JobFailed, match=r"key and value, not \['word', 'n'\]"):
+        job.apply([(0, 0)])
 
 
 def test_a_class_and_a_combiner_take_pandas(tmp_path):

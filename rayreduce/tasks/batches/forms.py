@@ -41,7 +41,7 @@ def from_result(result: object, role: str, *, needs_keys: bool = False) -> Itera
             yield from from_user(table, role)
         elif not table.num_rows:
             continue
-        elif role == "combiner" or (needs_keys and "key" in names):
+        elif role == "combiner" or needs_keys:
             raise RayReduceError(
                 f"This @rr.batch {role} must give the two columns key and value, not {names}. "
                 "Put several values in a struct column."
