@@ -5,6 +5,7 @@ import decimal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from functools import partial
 
@@ -422,3 +423,17 @@ def test_on_ray_in_a_pipeline(tmp_path):
     job = rr.Pipeline(first, rr.Job(role("threads", lambda *pair: [pair]), concurrency=4))
     result = job.run(write_lines(tmp_path / "in", range(50)), tmp_path / "out", runner="ray")
     assert dict(result.records()) == {"from setup": "50", "same loop": "2"}
+
+
+@pytest.mark.parametrize("has_own_pool", [False, True])
+def test_work_in_an_executor_belongs_to_its_call(run, files, has_own_pool):
+    async def mapper(_, line):
+        await asyncio.sleep(0.02)  # for the reader to move on
+        with ThreadPoolExecutor(1) as pool:
+            work = asyncio.get_running_loop().run_in_executor(
+                pool if has_own_pool else None, lambda: rr.context().input_file
+            )
+            yield line, await work
+
+    got = [file for _, file in run(files, mapper).records()]
+    assert got == [str(files[0])] * 3 + [str(files[1])] * 2

@@ -14,12 +14,20 @@ Work = Callable[[], Coroutine[Any, Any, None]]
 _SPARE_THREADS = 8
 
 
+class _Loop(asyncio.SelectorEventLoop):
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:
+        """As with `to_thread`, the function belongs to the call that awaits it."""
+        if executor is None or isinstance(executor, ThreadPoolExecutor):
+            func, args = copy_context().run, (func, *args)
+        return super().run_in_executor(executor, func, *args)
+
+
 class EventLoop:
     """On a thread of its own. So calls go on while the task reads or spills, and the task's
     thread may be running another loop, as a notebook's is."""
 
     def __init__(self, concurrency: int) -> None:
-        self._loop = asyncio.new_event_loop()
+        self._loop = _Loop()
         # The default executor has a few threads for each core, which would limit `to_thread`.
         self._loop.set_default_executor(ThreadPoolExecutor(concurrency + _SPARE_THREADS))
         self._closing = self._loop.create_future()
