@@ -97,6 +97,8 @@ class TaskContext:
         self.supplies: Supplies | None = None
         self.snapshots: tuple[str, ...] = ()
         """The names of the broadcast values that the job's code refers to."""
+        self.has_loads = False
+        """Whether it refers to a broadcast that has a `load`."""
         self.outer: TaskContext | None = None
         """The task whose code is running this one's job, if any."""
         self._split: Any = None

@@ -1,6 +1,7 @@
 """Data and models that a driver shares with all its tasks, from one job to the next."""
 
 import gc
+import inspect
 import os
 import secrets
 import threading
@@ -18,6 +19,10 @@ from rayreduce.spec.snapshot import Snapshot, restore
 
 T = TypeVar("T")
 
+_NOT_ASYNC = (
+    "load must be a plain function, since .value is not awaited. It may make an async client if "
+    "an async role reads .value. Await what else the client needs in `async def setup`."
+)
 _UNSET: Any = object()
 _locks: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _held: set[str] = set()
@@ -44,9 +49,13 @@ class Load:
     def run(self, load: Callable[[], T]) -> T:
         token = running_load.set(self.at_end)
         try:
-            return load()
+            value = load()
         finally:
             running_load.reset(token)
+        if inspect.iscoroutine(value):
+            value.close()
+            raise RayReduceError(_NOT_ASYNC)
+        return value
 
 
 def _close(stack: ExitStack, owner: int) -> None:
@@ -146,6 +155,8 @@ def broadcast(value: Any = _UNSET, *, load: Callable[[], Any] | None = None) -> 
         raise RayReduceError("rr.broadcast takes either a value or load=function.")
     if load is not None and not callable(load):
         raise RayReduceError(f"load must be a function without arguments, not {brief(load)}.")
+    if inspect.iscoroutinefunction(load) or inspect.isasyncgenfunction(load):
+        raise RayReduceError(_NOT_ASYNC)
     snapshot = Snapshot(value) if load is None else None
     made: Broadcast[Any] = Broadcast(secrets.token_hex(8), load, snapshot.code if snapshot else [])
     if snapshot:
@@ -172,6 +183,10 @@ def unload_others(names: Collection[str]) -> None:
         for name in unwanted:
             _loaded.pop(name, None)
         gc.collect()  # a model is usually in a cycle, and the next may need its room
+
+
+def unload_all() -> None:
+    _loaded.clear()
 
 
 def _let_go(name: str) -> None:

@@ -138,7 +138,7 @@ def opened(package: bytes, stage: int, context: TaskContext) -> Iterator[Program
     if not in_task():  # a job that a task runs knows nothing of the driver's broadcasts
         loads.forget_others(broadcast.held().union(held))
         broadcast.unload_others(held)
-    context.snapshots = code.snapshots
+    context.snapshots, context.has_loads = code.snapshots, code.has_loads
     with context.active(), restored(code) as program:
         job = program.jobs[stage]
         with closing(JobFiles(folder or "", stage, job.files)) as files:

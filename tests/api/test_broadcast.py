@@ -1,3 +1,4 @@
+import asyncio
 import gc
 import multiprocessing
 import os
@@ -115,6 +116,7 @@ def test_a_failed_load_is_retried_and_is_no_bad_record(lines, tmp_path):
         (lambda: rr.broadcast(), "either a value or load"),
         (lambda: rr.broadcast(1, load=dict), "either a value or load"),
         (lambda: rr.broadcast(load=3), "must be a function"),
+        (lambda: rr.broadcast(load=asyncio.sleep), "plain function"),
         (lambda: rr.broadcast(threading.Lock()), "load=function"),
         (lambda: pickle.loads(pickle.dumps(rr.broadcast(1))).value, "use its .value"),
     ],
@@ -311,3 +313,53 @@ def test_a_shipped_folder_is_beside_the_other_files(lines, tmp_path, runner):
         files=files,
     )
     assert values(job, lines, tmp_path / "out", runner) == ["c"] * 4
+
+
+def test_an_async_client_serves_later_attempts_and_jobs(lines, tmp_path, runner):
+    class Client:
+        def __init__(self):
+            self.requests, self.strays = asyncio.Queue(), []
+            self.server = asyncio.create_task(self.serve())
+
+        async def serve(self):
+            while True:
+                (await self.requests.get()).set_result("answer")
+
+    async def forever():
+        await asyncio.Event().wait()
+
+    async def mapper(_, line):
+        sys.modules[__name__].VERSION = line  # in the attempt's copy
+        client = shared.value
+        assert all(stray.cancelled() for stray in client.strays) and line == VERSION
+        client.strays.append(asyncio.create_task(forever()))
+        client.requests.put_nowait(answer := asyncio.get_running_loop().create_future())
+        yield None, await asyncio.wait_for(answer, 5)
+
+    shared = rr.broadcast(load=Client)
+    for name in "ab":
+        job = over_lines(mapper, max_attempts=1)
+        assert values(job, lines, tmp_path / name, runner) == ["answer"] * 4
+    assert VERSION is None
+
+
+@pytest.mark.long
+def test_a_call_that_blocks_the_shared_loop_does_not_block_its_retry(tmp_path):
+    async def mapper(_, line):
+        assert loop.value is asyncio.get_running_loop()
+        if rr.context().attempt == 0:
+            wait_until((tmp_path / "free").exists)
+        yield None, line
+
+    loop = rr.broadcast(load=asyncio.get_running_loop)
+    job = over_lines(mapper, task_timeout=0.5, max_attempts=2)
+    try:
+        assert values(job, write(tmp_path / "one", "a\n"), tmp_path / "out", "inline") == ["a"]
+    finally:
+        (tmp_path / "free").touch()
+
+
+def test_a_load_that_gives_a_coroutine_is_refused():
+    model = rr.broadcast(load=lambda: asyncio.sleep(0))
+    with pytest.raises(rr.JobFailed, match="plain function"):
+        rr.Job(lambda *_: [(0, model.value)]).apply([(0, 0)])

@@ -14,8 +14,9 @@ from rayreduce.runtime.baseline import Baseline, reseed
 from rayreduce.tasks.code import watching
 from rayreduce.tasks.code.importer import is_users_module
 from rayreduce.tasks.code.ownership import runs_users_code
+from rayreduce.tasks.concurrency.loop import SHARED_LOOP
 
-_OUR_POOLS = ("fetch_", "write_", "merge_")
+_OUR_POOLS = ("fetch_", "write_", "merge_", SHARED_LOOP)
 _JOB_THREADS = "job-"
 
 

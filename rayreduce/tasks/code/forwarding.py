@@ -9,6 +9,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -18,10 +19,14 @@ from rayreduce.tasks.code.pickling import Copy
 _lock = threading.Lock()
 _copies: dict[threading.Thread, Copy] = {}
 _borrowers: Counter[ModuleType] = Counter()
+_open: set[Copy] = set()
+_of_context: ContextVar[Copy | None] = ContextVar("copy", default=None)
+"""For the threads of the shared event loop, which serve many attempts."""
 
 
 def copy_of_this_thread() -> Copy | None:
-    return _copies.get(threading.current_thread())
+    copy = _of_context.get()
+    return copy if copy in _open else _copies.get(threading.current_thread())
 
 
 def _namespace(module: ModuleType) -> dict[str, Any] | None:
@@ -61,8 +66,10 @@ def forwarded(copy: Copy) -> Iterator[None]:
 
     found = (sys.modules.get(name) for name in copy.modules)
     modules = [each for each in found if each and type(each) in (ModuleType, _Forwarding)]
-    thread, outer = threading.current_thread(), copy_of_this_thread()
+    thread = threading.current_thread()
+    outer, token = _copies.get(thread), _of_context.set(copy)
     with _lock:
+        _open.add(copy)
         _copies[thread] = copy
         for module in modules:
             module.__class__ = _Forwarding
@@ -71,7 +78,9 @@ def forwarded(copy: Copy) -> Iterator[None]:
         with watching.threads.watched(inherit):
             yield
     finally:
+        _of_context.reset(token)
         with _lock:
+            _open.remove(copy)
             for each in [each for each, its in _copies.copy().items() if its is copy]:
                 del _copies[each]
             if outer:

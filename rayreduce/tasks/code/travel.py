@@ -20,6 +20,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+from rayreduce.spec.broadcast import Broadcast
 from rayreduce.spec.snapshot import Snapshot
 from rayreduce.tasks.code import loads, pinning, script, settings, watching
 from rayreduce.tasks.code.forwarding import copy_of_this_thread, forwarded
@@ -48,6 +49,7 @@ class Code:
     """Those of the references that are broadcast values."""
     pinned: dict[str, bytes] | None = None
     """By broadcast, a `load` to run in place of the one in `pickled`."""
+    has_loads: bool = False
 
     def parts(self) -> tuple[bytes, bytes]:
         return pickle.dumps(replace(self, pickled=b"")), self.pickled
@@ -73,8 +75,19 @@ def capture(subject: object, references: dict[str, Any], variables: Collection[s
     sources = sources_in(list(pickler.roots), words, pickler.whole)
     pinned = pinning.changed_loads(references)
     snapshots = tuple(name for name, each in references.items() if isinstance(each, Snapshot))
+    has_loads = any(isinstance(each, Broadcast) for each in references.values())
     sent = settings.sent(variables)
-    return Code(pickled, sources, len(pickled), spares, sent, tuple(references), snapshots, pinned)
+    return Code(
+        pickled,
+        sources,
+        len(pickled),
+        spares,
+        sent,
+        tuple(references),
+        snapshots,
+        pinned,
+        has_loads,
+    )
 
 
 @contextmanager

@@ -38,7 +38,11 @@ class ConcurrentCaller:
         self._window = Window(self._concurrency, self.limit, self._start)
         self._variables = copy_context()
         self._threads = Threads()
-        self._loop = EventLoop(self._concurrency) if needs_loop(function) else None
+        self._loop: EventLoop | None = None
+        if needs_loop(function):
+            # A job that a task runs may be holding up the shared loop, as it waits.
+            is_shared = self._task.has_loads and not self._task.outer
+            self._loop = EventLoop(self._concurrency, is_shared=is_shared)
         self._task.at_exit.push(self._stop)
 
     def hook(self, name: str, convert: Convert | None = None) -> Iterator[Any]:

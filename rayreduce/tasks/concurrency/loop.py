@@ -1,61 +1,141 @@
 """Where an async role's calls and hooks run."""
 
 import asyncio
+import os
 import threading
 import time
 from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from contextvars import Context, copy_context
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, suppress
+from contextvars import Context, ContextVar, copy_context
 from typing import Any
+
+from rayreduce.spec import broadcast
+from rayreduce.tasks.code.ownership import is_users
 
 Work = Callable[[], Coroutine[Any, Any, None]]
 
+SHARED_LOOP = "shared-loop"
+"""How the names of its threads begin."""
 _SPARE_THREADS = 8
+_SHARED_THREADS = 10_000  # they start on demand
+_LAST_MOMENT = 1.0  # seconds for an earlier attempt's calls to end
+
+_attempts_tasks: ContextVar[set[asyncio.Task[Any]] | None] = ContextVar("tasks", default=None)
 
 
 class _Loop(asyncio.SelectorEventLoop):
+    """On a thread of its own. So calls go on while the task reads or spills, and the task's
+    thread may be running another loop, as a notebook's is."""
+
+    def __init__(self, name: str, threads: int, context: Context) -> None:
+        super().__init__()
+        # The default executor has a few threads for each core, which would limit `to_thread`.
+        self.set_default_executor(ThreadPoolExecutor(threads, name))
+        self.closing = self.create_future()
+        self.thread = threading.Thread(
+            target=context.run, args=[self._serve], name=name, daemon=True
+        )
+        self.thread.start()
+
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:
         """As with `to_thread`, the function belongs to the call that awaits it."""
         if executor is None or isinstance(executor, ThreadPoolExecutor):
             func, args = copy_context().run, (func, *args)
         return super().run_in_executor(executor, func, *args)
 
+    def _serve(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self):
+            while not self.closing.done():
+                # These stop the loop, but also reach whoever awaits the task that raised them.
+                with suppress(SystemExit, KeyboardInterrupt):
+                    self.run_until_complete(self.closing)
+
+
+class _SharedLoop(_Loop):
+    """The process's own. A client that a `load` made works only on the loop that first used it."""
+
+    def __init__(self) -> None:
+        self.endings: set[Future[None]] = set()
+        """Of the attempts whose calls have been cancelled, and still run."""
+        self._of_loads: dict[ExitStack, set[asyncio.Task[Any]]] = {}
+        super().__init__(SHARED_LOOP, _SHARED_THREADS, Context())
+
+    def create_task(self, coro: Any, **options: Any) -> Any:
+        """A load's task ends with its value, and one of the user's with its attempt. A library's
+        own stays, as it may serve a client."""
+        task = super().create_task(coro, **options)
+        frame = getattr(coro, "cr_frame", None)
+        if load := broadcast.running_load.get():
+            if load not in self._of_loads:
+                self._of_loads[load] = set()
+                load.callback(self.call_soon_threadsafe, self._cancel_those_of, load)
+            _hold(task, self._of_loads[load])
+        elif (tasks := _attempts_tasks.get()) is not None and frame and is_users(frame.f_globals):
+            _hold(task, tasks)
+        return task
+
+    def _cancel_those_of(self, load: ExitStack) -> None:
+        for task in self._of_loads.pop(load):
+            task.cancel()
+
+
+_lock = threading.Lock()
+_shared: list[_SharedLoop] = []
+os.register_at_fork(after_in_child=_shared.clear)
+
+
+def _shared_loop() -> _SharedLoop:
+    """A call that will not end may block it. It is then left, with all that may be tied to it."""
+    with _lock:
+        if _shared and wait(_shared[0].endings.copy(), _LAST_MOMENT).not_done:
+            _shared.clear()
+            broadcast.unload_all()
+        if not _shared:
+            _shared.append(_SharedLoop())
+        return _shared[0]
+
+
+def _hold(task: asyncio.Task[Any], tasks: set[asyncio.Task[Any]]) -> None:
+    tasks.add(task)
+    task.add_done_callback(tasks.discard)
+
 
 class EventLoop:
-    """On a thread of its own. So calls go on while the task reads or spills, and the task's
-    thread may be running another loop, as a notebook's is."""
+    """One attempt's use of a loop."""
 
-    def __init__(self, concurrency: int) -> None:
-        self._loop = _Loop()
-        # The default executor has a few threads for each core, which would limit `to_thread`.
-        self._loop.set_default_executor(ThreadPoolExecutor(concurrency + _SPARE_THREADS))
-        self._closing = self._loop.create_future()
-        self._tasks: set[asyncio.Task[None]] = set()  # the loop's own references are weak
-        self._thread = threading.Thread(
-            target=copy_context().run, args=[self._serve], name="event-loop", daemon=True
-        )
-        self._thread.start()
+    def __init__(self, concurrency: int, *, is_shared: bool) -> None:
+        threads = concurrency + _SPARE_THREADS
+        self._loop = _shared_loop() if is_shared else _Loop("event-loop", threads, copy_context())
+        self._tasks: set[asyncio.Task[Any]] = set()  # the loop's own references are weak
+        self._is_closed = False
 
     def start(self, work: Work, context: Context) -> None:
-        if threading.current_thread() is self._thread:
+        if threading.current_thread() is self._loop.thread:
             self._create_task(work, context)
         else:
             self._loop.call_soon_threadsafe(self._create_task, work, context)
 
     def close(self, deadline: float) -> None:
         """Cancel what still runs, and wait until `deadline` for that to end."""
-        self._loop.call_soon_threadsafe(self._closing.set_result, None)
-        self._thread.join(max(deadline - time.monotonic(), 0))
+        loop, self._is_closed = self._loop, True
+        if not isinstance(loop, _SharedLoop):
+            loop.call_soon_threadsafe(loop.closing.set_result, None)
+            loop.thread.join(max(deadline - time.monotonic(), 0))
+        elif self._tasks:
+            ending = asyncio.run_coroutine_threadsafe(self._cancel(), loop)
+            loop.endings.add(ending)
+            ending.add_done_callback(loop.endings.discard)
+            wait([ending], max(deadline - time.monotonic(), 0))
 
     def _create_task(self, work: Work, context: Context) -> None:
-        task = self._loop.create_task(work(), context=context)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        if not self._is_closed:
+            _hold(self._loop.create_task(self._run(work), context=context), self._tasks)
 
-    def _serve(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop):
-            while not self._closing.done():
-                # These stop the loop, but also reach whoever awaits the task that raised them.
-                with suppress(SystemExit, KeyboardInterrupt):
-                    self._loop.run_until_complete(self._closing)
+    async def _run(self, work: Work) -> None:
+        _attempts_tasks.set(self._tasks)
+        await work()
+
+    async def _cancel(self) -> None:
+        while tasks := [task for task in self._tasks if task.cancel()]:
+            await asyncio.gather(*tasks, return_exceptions=True)
