@@ -16,8 +16,8 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import pyarrow
@@ -46,7 +46,7 @@ class Baseline:
                 self._settings[name].write(self._values[name])
 
     @contextmanager
-    def keeping(self) -> Iterator[None]:
+    def keeping(self, but: Collection[str] = ()) -> Iterator[None]:
         """What changes inside will not be put back."""
         before = self._read()
         try:
@@ -54,8 +54,12 @@ class Baseline:
         finally:
             with self._lock:
                 for name, after in self._read().items():
-                    if after != before[name]:
+                    if after != before[name] and name not in but:
                         self._values[name] = _changed(self._values[name], before[name], after)
+
+    def keeping_load(self) -> AbstractContextManager[None]:
+        """Its variables may hold a password. They are set again for the jobs that refer to it."""
+        return self.keeping(but=("environment", "time zone"))
 
     def _read(self) -> dict[str, Any]:
         return {name: setting.read() for name, setting in self._settings.items()}

@@ -338,6 +338,19 @@ class TestOneSlot:
         assert call(use, runner) == first == (first[0], True, 107)
         call(lambda: model.value.server.stdin.close(), runner)
 
+    def test_a_loads_variables_are_for_its_jobs_and_its_rounding_for_itself(self, call):
+        def load():
+            os.environ["API_KEY"], decimal.getcontext().prec = "secret", 3
+            return decimal.Decimal(1)
+
+        def use():
+            return model.value / 3, os.environ.get("API_KEY")
+
+        model = rr.broadcast(load=load)
+        for _ in range(2):
+            assert call(use) == (decimal.Decimal(1) / 3, "secret")
+            assert call(lambda: os.environ.get("API_KEY")) is None
+
     @pytest.mark.long
     def test_a_thread_that_starts_beside_a_load_is_the_jobs(self, call):
         class Seen:

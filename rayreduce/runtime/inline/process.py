@@ -32,7 +32,7 @@ def borrowed() -> Iterator[None]:
         generators.append((numpy_random.set_state, numpy_random.get_state(legacy=False)))
     reseed()  # as in a slot. Otherwise each job would draw the same numbers.
     with ExitStack() as stack:
-        stack.enter_context(watching.loads.watched(lambda _: baseline.keeping()))
+        stack.enter_context(watching.loads.watched(lambda _: baseline.keeping_load()))
         stack.enter_context(
             watching.imports.watched(
                 lambda name: None if is_users_module(name) else baseline.keeping

@@ -179,7 +179,7 @@ class SlotProcess:
         earlier = {(id(each), name): new for each, name, _, new in self._patches.changes()}
         threads = self._loading[broadcast_name] = {threading.current_thread()}
         try:
-            with self._baseline.keeping():
+            with self._baseline.keeping_load():
                 yield
         finally:
             del self._loading[broadcast_name]

@@ -3,6 +3,7 @@
 They are given its value and do not run it, so they are given this too.
 """
 
+import os
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
 
-from rayreduce.tasks.code import bytecode
+from rayreduce.tasks.code import bytecode, settings
 from rayreduce.tasks.code.importer import Imported, Importer
 from rayreduce.tasks.code.pickling import Copy
 
@@ -20,6 +21,8 @@ class _Effects:
     modules: Imported
     assigned: list[tuple[str | type, str, Any]]
     """Globals and class attributes: the module's name or the class, the name, and the value."""
+    variables: dict[str, str]
+    """Those of the environment that it set. No other job gets them."""
 
 
 _effects: dict[str, _Effects] = {}
@@ -30,7 +33,9 @@ _effects: dict[str, _Effects] = {}
 def recorded(broadcast: str, copy: Copy, importer: Importer, *, is_alone: bool) -> Iterator[None]:
     """Around a `load`. Unless it `is_alone`, other calls may assign names while it runs."""
     before = {key: dict(vars(owner)) for key, owner in _owners(copy).items()}
-    with nullcontext() if is_alone else _code_run(copy) as ran:
+    environment = dict(os.environ)
+    # A thread's settings cannot reach the calls of other threads, so they end with the load.
+    with settings.for_this_thread({}), nullcontext() if is_alone else _code_run(copy) as ran:
         yield
     assigned = [
         (key, name, value)
@@ -39,7 +44,8 @@ def recorded(broadcast: str, copy: Copy, importer: Importer, *, is_alone: bool) 
         if key in before and before[key].get(name, before) is not value and name[:2] != "__"
         if ran is None or any(bytecode.assigns(code, name) for code in ran)
     ]
-    _effects[broadcast] = _Effects(dict(importer.from_source), assigned)
+    variables = dict(os.environ.items() - environment.items())
+    _effects[broadcast] = _Effects(dict(importer.from_source), assigned, variables)
 
 
 @contextmanager
@@ -67,6 +73,7 @@ def kept_modules(broadcasts: Collection[str]) -> Imported:
 def replay(copy: Copy, broadcasts: Collection[str]) -> None:
     owners = _owners(copy)
     for effects in _of(broadcasts):
+        os.environ.update(effects.variables)
         for key, name, value in effects.assigned:
             if key in owners:
                 setattr(owners[key], name, value)
