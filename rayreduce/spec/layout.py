@@ -1,6 +1,6 @@
 """How a job's package is laid out, and unpacked on a node. It opens none of the user's code.
 
-A package is a zip file. Unpacked, it is a read-only folder that the node's attempts share, and a
+A package is a zip file. Unpacked, it is a folder that the node's attempts share, and a
 small zip file that names the folder.
 """
 
@@ -37,7 +37,7 @@ def unpack(package: IO[bytes], folder: str) -> bytes:
         for member in archive.infolist():
             path = archive.extract(member, folder)
             if not member.is_dir():
-                os.chmod(path, member.external_attr >> 16 & 0o555 | 0o400)
+                os.chmod(path, member.external_attr >> 16 & 0o755 | 0o600)
                 os.utime(path, (earlier, earlier))
     return _zipped({_FOLDER: os.fsencode(folder)})
 

@@ -2,10 +2,13 @@
 
 import os
 import shutil
+import sys
 import tempfile
 import threading
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
+from importlib.machinery import EXTENSION_SUFFIXES
+from types import ModuleType
 
 from rayreduce.errors import RayReduceError
 from rayreduce.spec import layout
@@ -43,7 +46,7 @@ class JobFiles(Mapping[str, str]):
         return shared
 
     def check(self) -> None:
-        """Fail if a file that this attempt was given has changed. Its mode does not stop root."""
+        """Fail if a file that this attempt was given has changed."""
         for name in self._names if self._copies else self._given:
             for path in _files_in(os.path.join(self._shared, name)):
                 if not layout.is_unchanged(path, self._unpacked):
@@ -59,10 +62,35 @@ class JobFiles(Mapping[str, str]):
     def _copy(self, owner: ExitStack, parent: str | None) -> str:
         if owner not in self._copies:
             folder = tempfile.mkdtemp(prefix="rayreduce-files-", dir=parent)
-            owner.callback(layout.remove, folder)
+            owner.callback(remove, folder)
             shutil.copytree(self._shared, os.path.join(folder, "files"), copy_function=_link)
             self._copies[owner] = os.path.join(folder, "files")
         return self._copies[owner]
+
+
+def remove(folder: str) -> None:
+    """Also forget what was imported from it, so that the next import finds the next copy."""
+    inside = os.path.join(folder, "")
+    places = {name: _place_of(module) for name, module in sys.modules.copy().items()}
+    imported = {name: place for name, place in places.items() if place.startswith(inside)}
+    compiled = {  # such a package cannot be imported twice
+        name.partition(".")[0]
+        for name, place in imported.items()
+        if place.endswith(tuple(EXTENSION_SUFFIXES))
+    }
+    for name in imported:
+        if name.partition(".")[0] not in compiled:
+            sys.modules.pop(name, None)
+    for entry in [entry for entry in sys.path if str(entry).startswith(inside)]:
+        sys.path.remove(entry)
+    layout.remove(folder)
+
+
+def _place_of(module: object) -> str:
+    if not issubclass(type(module), ModuleType):
+        return ""
+    namespace = object.__getattribute__(module, "__dict__")  # which does not wake a lazy module
+    return str(namespace.get("__file__") or "")
 
 
 def _link(source: str, target: str) -> None:

@@ -3,6 +3,7 @@ import gc
 import multiprocessing
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import threading
@@ -151,7 +152,7 @@ def test_no_task_sees_what_another_did_to_the_files(lines, tmp_path, runner):
     assert [each[:2] for each in got] == [(["rates"], "19")] * 4
     (unpacked,) = {each[2] for each in got}
     wait_until(lambda: not unpacked.exists())
-    with pytest.raises(rr.JobFailed, match=r"changed tables/rates|Permission denied"):
+    with pytest.raises(rr.JobFailed, match="changed tables/rates"):
         over_lines(append, files=files).run(lines, tmp_path / "other", runner=runner)
 
 
@@ -363,3 +364,24 @@ def test_a_load_that_gives_a_coroutine_is_refused():
     model = rr.broadcast(load=lambda: asyncio.sleep(0))
     with pytest.raises(rr.JobFailed, match="plain function"):
         rr.Job(lambda *_: [(0, model.value)]).apply([(0, 0)])
+
+
+def test_each_run_imports_from_its_own_shipped_folder(lines, tmp_path, runner):
+    def mapper(*_):
+        sys.path.insert(0, rr.context().files["plugins"])
+        import shipped_plugin
+
+        yield None, (shipped_plugin.RATE, os.path.exists(shipped_plugin.__file__))
+
+    for rate in (1, 22):
+        folder = write(tmp_path / "plugins" / "shipped_plugin.py", f"RATE = {rate}").parent
+        job = over_lines(mapper, files=[folder])
+        assert values(job, lines, tmp_path / str(rate), runner) == [(rate, True)] * 4
+
+
+def test_a_copy_of_a_shipped_file_is_writable(lines, tmp_path):
+    def mapper(*_):
+        yield shutil.copy(rr.context().files["in"], tmp_path / "copy").name, 1
+
+    rr.Job(mapper, files=[lines]).apply([(0, 0)])
+    assert (tmp_path / "copy").stat().st_mode & 0o200

@@ -6,6 +6,7 @@ from typing import Any
 
 from rayreduce.spec import layout
 from rayreduce.spec.work import Submission
+from rayreduce.tasks import files
 
 
 class InlinePackage:
@@ -29,4 +30,4 @@ class InlinePackage:
 
     def close(self) -> None:
         if self._folder:
-            layout.remove(self._folder)
+            files.remove(self._folder)

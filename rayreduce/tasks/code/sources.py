@@ -94,7 +94,7 @@ def _words(name: str, text: bytes) -> frozenset[str]:
 
 def _modules(folder: Path, package: str = "") -> Iterator[tuple[str, Path]]:
     """The modules in `folder`, in its packages, and in plain folders that were imported from."""
-    for path in sorted(folder.iterdir()):
+    for path in sorted(folder.iterdir()) if folder.is_dir() else ():
         name = package + path.stem
         if name == "rayreduce" or not path.stem.isidentifier() or not os.access(path, os.R_OK):
             continue
