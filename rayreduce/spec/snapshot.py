@@ -8,6 +8,7 @@ import io
 import mmap
 import pickle
 import struct
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from types import ModuleType
@@ -87,6 +88,10 @@ def _code_at(index: int) -> Any:
     """Only a name: `_Unpickler` puts the lookup in its place."""
 
 
+def _masked(data: Any, mask: Any, fill_value: Any, is_hard: bool) -> Any:
+    return np.ma.MaskedArray(data, mask, fill_value=fill_value, hard_mask=is_hard)
+
+
 class _Pickler(pickle.Pickler):
     code: list[Any]
 
@@ -98,7 +103,12 @@ class _Pickler(pickle.Pickler):
         if isinstance(obj, DEFINITION | ModuleType | Broadcast) or is_object_ref(obj):
             self.code.append(obj)
             return _code_at, (len(self.code) - 1,)
-        if type(obj) is np.ndarray and not obj.flags.forc:  # NumPy would put it in the pickle
+        # NumPy would put the data of each of these in the pickle.
+        if type(obj) is getattr(sys.modules.get("numpy.ma"), "MaskedArray", None):
+            return _masked, (obj.data, obj._mask, obj._fill_value, obj.hardmask)
+        if type(obj) is np.ndarray and obj.dtype.kind in "mM":
+            return np.ndarray.view, (obj.view(np.int64), obj.dtype)
+        if type(obj) is np.ndarray and not obj.flags.forc:
             return np.ascontiguousarray(obj).__reduce_ex__(5)
         return NotImplemented
 

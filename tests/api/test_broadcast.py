@@ -385,3 +385,17 @@ def test_a_copy_of_a_shipped_file_is_writable(lines, tmp_path):
 
     rr.Job(mapper, files=[lines]).apply([(0, 0)])
     assert (tmp_path / "copy").stat().st_mode & 0o200
+
+
+def test_dates_and_masked_arrays_are_shared_too():
+    dates = np.array(["2020-01-01", "NaT", "2021-03-04"], "M8[D]")
+    arrays = [
+        dates,
+        dates[::2],
+        dates - dates[0],
+        np.ma.array(dates),
+        np.ma.array([1, 2], mask=[0, 1], fill_value=7),
+    ]
+    for array, shared in zip(arrays, rr.broadcast(arrays).value, strict=True):
+        assert repr(shared) == repr(array) and not shared.flags.writeable
+    assert not shared.mask.flags.writeable
