@@ -144,3 +144,35 @@ def test_on_ray(tmp_path):
     job = rr.Job(mapper, input_format=rr.CsvInput(), output_format=rr.CsvOutput(), reducers=0)
     result = job.run(write(tmp_path / "in.csv", "a\nx\ny\nz\n"), tmp_path / "out", runner="ray")
     assert [row["rows"] for _, row in result.records()] == ["2", "2", "1"]
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.array([[1], [None, 2**60 + 1]]),
+        pa.array([{"x": None}, {"x": 2**60 + 1}]),
+        pa.array([None, {"x": [2**60 + 1, None]}]),
+        pa.array([[("a", 1)], []], pa.map_(pa.string(), pa.int64())),
+    ],
+)
+def test_nested_columns_come_back_from_pandas_as_they_were(tmp_path, column):
+    pq.write_table(pa.table({"c": column}), tmp_path / "in")
+    formats = {"input_format": rr.ParquetInput(), "output_format": rr.ParquetOutput()}
+    job = rr.Job(rr.batch(format="pandas")(lambda frame: frame), reducers=0, **formats)
+    table = job.run(tmp_path / "in", tmp_path / "out").to_arrow()
+    assert table["c"].to_pylist() == column.to_pylist()
+
+
+def test_the_bins_of_cut_are_their_labels():
+    role = rr.batch(format="pandas")(lambda frame: frame.assign(bin=pd.cut(frame.value, [0, 2])))
+    assert [row["bin"] for _, row in rr.Job(role).apply([(0, 1), (0, 5)])] == ["(0, 2]", None]
+
+
+@pytest.mark.parametrize("as_index", [False, True])
+def test_tuples_go_through_pandas(as_index):
+    @rr.batch(format="pandas")
+    def total(frame):
+        return frame.groupby("key", as_index=as_index).sum()
+
+    pairs = [(("a", 1), 1), (("a", 1), 2), (("b", 2), 4)]
+    assert rr.Job(None, total).apply(pairs) == [(("a", 1), 3), (("b", 2), 4)]

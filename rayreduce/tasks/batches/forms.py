@@ -11,9 +11,18 @@ import pyarrow as pa
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats.rows import first_repeated
 from rayreduce.records.batch import Batch
-from rayreduce.records.columns import arrow_values, holds_objects, is_mixture, is_tuple, to_column
-from rayreduce.records.tables import from_user
+from rayreduce.records.columns import (
+    arrow_values,
+    holds_objects,
+    is_mixture,
+    is_tuple,
+    to_column,
+    to_python,
+)
+from rayreduce.records.tables import from_user, unpickled
 from rayreduce.tasks.calls import refuse_coroutine
+
+_PAIR = ["key", "value"]
 
 
 def to_format(rows: pa.RecordBatch, format: str) -> Any:
@@ -21,9 +30,24 @@ def to_format(rows: pa.RecordBatch, format: str) -> Any:
         return rows
     import pandas
 
-    # NumPy has no missing integer, and a float would round a large one.
-    gapped = (c.type for c in rows.columns if c.null_count and pa.types.is_integer(c.type))
-    return rows.to_pandas(types_mapper={kind: pandas.ArrowDtype(kind) for kind in gapped}.get)
+    kept = {c.type: pandas.ArrowDtype(c.type) for c in rows.columns if _needs_arrow(c)}
+    frame = rows.to_pandas(types_mapper=kept.get)
+    for name in _PAIR if rows.schema.names == _PAIR else ():
+        if is_tuple(rows[name].type):
+            frame[name] = pandas.Series(to_python(rows[name]), frame.index, object)
+    return frame
+
+
+def _needs_arrow(column: pa.Array) -> bool:
+    """NumPy has no missing integer, and a float would round a large one. Nor has it a map."""
+    kind = column.type
+    if pa.types.is_map(kind):
+        return True
+    if pa.types.is_struct(kind):
+        return any(map(_needs_arrow, column.flatten()))
+    if hasattr(column, "values") and kind.num_fields:  # any kind of list
+        return _needs_arrow(column.values)
+    return bool(column.null_count and pa.types.is_integer(kind))
 
 
 def from_result(result: object, role: str, *, needs_keys: bool = False) -> Iterator[Batch]:
@@ -37,7 +61,7 @@ def from_result(result: object, role: str, *, needs_keys: bool = False) -> Itera
     for each in result if isinstance(result, Iterator | list | tuple) else [result]:
         table = _as_arrow(each, role)
         names = table.schema.names
-        if sorted(names) == ["key", "value"]:
+        if sorted(names) == _PAIR:
             yield from from_user(table, role)
         elif not table.num_rows:
             continue
@@ -61,7 +85,25 @@ def _as_arrow(result: Any, role: str) -> pa.RecordBatch | pa.Table:
     # An index with a name is data, as after `groupby`. One without only numbers the rows.
     if named := [name for name in result.index.names if name is not None and name not in result]:
         result = result.reset_index(named)
-    return pa.Table.from_pandas(result, preserve_index=False, nthreads=1)
+    return _from_frame(result, pandas)
+
+
+def _from_frame(frame: Any, pandas: Any) -> pa.Table:
+    is_pairs, tuples = sorted(map(str, frame.columns)) == _PAIR, {}
+    frame = frame.copy(deep=False)
+    for place, kind in enumerate(frame.dtypes):
+        if isinstance(getattr(kind, "categories", None), pandas.IntervalIndex):  # from `cut`
+            frame.isetitem(place, frame.iloc[:, place].cat.rename_categories(str))
+        elif is_pairs and kind == np.dtype(object):
+            column = frame.iloc[:, place]
+            has_tuples = type(next((each for each in column if each is not None), None)) is tuple
+            if has_tuples and is_tuple((made := to_column(column.tolist())).type):
+                tuples[place] = unpickled(made)  # Arrow would make lists of them
+                frame.isetitem(place, None)
+    table = pa.Table.from_pandas(frame, preserve_index=False, nthreads=1)
+    for place, column in tuples.items():
+        table = table.set_column(place, table.schema.names[place], column)
+    return table
 
 
 def _table_rows(table: pa.RecordBatch | pa.Table, role: str) -> Iterator[Batch]:
