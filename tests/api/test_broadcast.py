@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import importlib
 import multiprocessing
 import os
 import pickle
@@ -330,7 +331,7 @@ def test_an_async_client_serves_later_attempts_and_jobs(lines, tmp_path, runner)
         await asyncio.Event().wait()
 
     async def mapper(_, line):
-        sys.modules[__name__].VERSION = line  # in the attempt's copy
+        importlib.import_module(__name__).VERSION = line  # in the attempt's copy
         client = shared.value
         assert all(stray.cancelled() for stray in client.strays) and line == VERSION
         client.strays.append(asyncio.create_task(forever()))
