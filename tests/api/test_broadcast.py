@@ -400,3 +400,27 @@ def test_dates_and_masked_arrays_are_shared_too():
     for array, shared in zip(arrays, rr.broadcast(arrays).value, strict=True):
         assert repr(shared) == repr(array) and not shared.flags.writeable
     assert not shared.mask.flags.writeable
+
+
+def test_calls_beside_an_earlier_jobs_load_have_their_own_jobs_classes(lines, tmp_path, runner):
+    class Model:
+        size = "small"
+
+        def __init__(self):
+            (tmp_path / "loading").touch()
+            wait_until((tmp_path / "seen").exists)
+            self.made = Model.size
+
+    def mapper(_, line):
+        if line == "0":
+            yield None, model.value.made
+        elif line == "1":
+            wait_until((tmp_path / "loading").exists)
+            yield None, Model.size
+            (tmp_path / "seen").touch()
+
+    model = rr.broadcast(load=Model)
+    job = rr.Job(mapper, reducers=0, concurrency=2, output_format=rr.RecordOutput())
+    assert job.apply([(0, "neither")]) == []
+    Model.size = "large"
+    assert values(job, lines, tmp_path / "out", runner) == ["small", "large"]

@@ -59,6 +59,8 @@ class Copy:
         self.code: list[CodeType] = []
         self.loans = ExitStack()
         """Until it is closed, the classes have their pickled state."""
+        self.in_use: dict[type, dict[str, Any]] = {}
+        """Classes that another copy is using. Their pickled attributes go here instead."""
 
     def load(self, pickled: Any) -> Any:
         token = _loading.set(self)
@@ -310,6 +312,10 @@ def _fill_class(fill: Callable[[type, Any], None], cls: type, state: Any) -> Non
     """Inline, `cls` is the user's own class. An attempt borrows it, and gives it back as it was.
     In a slot it may be an earlier attempt's, whose instances a broadcast has kept."""
     copy = _loading.get()
+    if cls in copy.in_use:
+        copy.in_use[cls] = state[0]
+        copy.classes.append(cls)
+        return
     with _lock:
         if cls in _native_classes:
             _own_states.setdefault(cls, dict(vars(cls)))
@@ -326,14 +332,11 @@ def _give_back(cls: type) -> None:
         _borrowers[cls] -= 1
         if not _borrowers[cls]:
             del _borrowers[cls]
-            put_state_back(cls, _own_states.pop(cls))
-
-
-def put_state_back(cls: type, state: dict[str, Any]) -> None:
-    _remove_others(cls, set(state))
-    for name, value in state.items():
-        if vars(cls).get(name) is not value:
-            setattr(cls, name, value)
+            own = _own_states.pop(cls)
+            _remove_others(cls, set(own))
+            for name, value in own.items():
+                if vars(cls).get(name) is not value:
+                    setattr(cls, name, value)
 
 
 def _remove_others(cls: type, names: set[str]) -> None:

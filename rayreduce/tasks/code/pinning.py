@@ -11,8 +11,8 @@ from typing import Any
 
 from rayreduce.spec import references
 from rayreduce.spec.broadcast import Broadcast
-from rayreduce.tasks.code.forwarding import forwarded
-from rayreduce.tasks.code.pickling import Copy, dumps, put_state_back
+from rayreduce.tasks.code.forwarding import copy_of_this_thread, forwarded
+from rayreduce.tasks.code.pickling import Copy, dumps
 
 
 def changed_loads(referents: dict[str, Any]) -> dict[str, bytes]:
@@ -35,15 +35,36 @@ def changed_loads(referents: dict[str, Any]) -> dict[str, bytes]:
 
 @contextmanager
 def unpickled(pickled: bytes, attempts: Copy) -> Iterator[tuple[Any, Copy]]:
-    """The `load`, in a copy of its own. It borrows the classes from the attempt's copy."""
+    """The `load`, in a copy of its own. Only its threads see the classes as it had them."""
+    copy = Copy()
+    copy.loans, copy.in_use = attempts.loans, {cls: {} for cls in attempts.classes}
+    load = copy.load(pickled)
+    attempts.code += copy.code
+    for name in copy.whole & attempts.whole:
+        importlib.import_module(name)  # only an imported module can be forwarded
     with ExitStack() as stack:
-        for cls in attempts.classes:
-            stack.callback(put_state_back, cls, dict(vars(cls)))
-        copy = Copy()
-        copy.loans = attempts.loans
-        load = copy.load(pickled)
-        for name in copy.whole & attempts.whole:
-            importlib.import_module(name)  # only an imported module can be forwarded
-        with forwarded(copy):
-            yield load, copy
-        attempts.code += copy.code
+        for cls, attributes in copy.in_use.items():
+            for name, first in attributes.items():
+                own = vars(cls).get(name, first)
+                is_internal = name.startswith(("__", "_abc_")) and not hasattr(first, "__get__")
+                if not (own is first or is_internal or hasattr(own, "__set__")):
+                    setattr(cls, name, both := _Attribute(own, first, copy))
+                    stack.callback(both.remove, cls, name)
+        stack.enter_context(forwarded(copy))
+        yield load, copy
+
+
+class _Attribute:
+    """Of a class: the first job's for the `load`, and this job's for the calls beside it."""
+
+    def __init__(self, own: Any, first: Any, copy: Copy) -> None:
+        self._own, self._first, self._copy = own, first, copy
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        value = self._first if copy_of_this_thread() is self._copy else self._own
+        bind = getattr(type(value), "__get__", None)
+        return bind(value, instance, owner) if bind else value
+
+    def remove(self, cls: type, name: str) -> None:
+        if vars(cls).get(name) is self:
+            setattr(cls, name, self._own)

@@ -38,7 +38,7 @@ class _Loop(asyncio.SelectorEventLoop):
         )
         self.thread.start()
 
-    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
         """As with `to_thread`, the function belongs to the call that awaits it."""
         if executor is None or isinstance(executor, ThreadPoolExecutor):
             func, args = copy_context().run, (func, *args)
