@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import ray
 
-
 _LABEL_IS_IN = 1  # of Ray's LabelSelectorOperator
 
 

@@ -1,33 +1,66 @@
 """Data and models that a driver shares with all its tasks, from one job to the next."""
 
 import gc
+import inspect
+import os
 import secrets
 import threading
 import traceback
 import weakref
 from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextvars import ContextVar
 from typing import Any, Generic, TypeVar, overload
 
-from rayreduce.context import running_task
+from rayreduce.context import in_task, running_task
 from rayreduce.errors import LoadFailed, RayReduceError, brief
 from rayreduce.spec import references
 from rayreduce.spec.snapshot import Snapshot, restore
 
 T = TypeVar("T")
 
+_NOT_ASYNC = (
+    "load must be a plain function, since .value is not awaited. It may make an async client if "
+    "an async role reads .value. Await what else the client needs in `async def setup`."
+)
 _UNSET: Any = object()
 _locks: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _held: set[str] = set()
 """The names of the broadcasts that this process has made and still holds."""
 _snapshots: weakref.WeakValueDictionary[str, Snapshot] = weakref.WeakValueDictionary()
 """Of those, and of the running jobs. An inline task's copy of a broadcast finds its value here."""
-_loaded: dict[str, Any] = {}
+_loaded: dict[str, tuple[Any, "Load"]] = {}
 """What each `load` has given in this process."""
+running_load: ContextVar[ExitStack | None] = ContextVar("load", default=None)
+"""Inside a `load`: what to close when its value is dropped."""
 
-around_load: Callable[[str], AbstractContextManager[object]] = nullcontext
+around_load: Callable[[str], AbstractContextManager[Any]] = lambda _: nullcontext()  # noqa: E731
 """Set while tasks run, so that what a `load` does to its process is kept with its value.
-It is given the broadcast's name."""
+It is given the broadcast's name, and may give a function to run in place of the `load`."""
+
+
+class Load:
+    """One run of a `load`. It lasts as long as this process keeps the value."""
+
+    def __init__(self) -> None:
+        self.at_end = ExitStack()
+        weakref.finalize(self, _close, self.at_end, os.getpid())
+
+    def run(self, load: Callable[[], T]) -> T:
+        token = running_load.set(self.at_end)
+        try:
+            value = load()
+        finally:
+            running_load.reset(token)
+        if inspect.iscoroutine(value):
+            value.close()
+            raise RayReduceError(_NOT_ASYNC)
+        return value
+
+
+def _close(stack: ExitStack, owner: int) -> None:
+    if os.getpid() == owner:  # not in a forked child
+        stack.close()
 
 
 class Broadcast(Generic[T]):
@@ -35,6 +68,10 @@ class Broadcast(Generic[T]):
 
     def __init__(self, name: str, load: Callable[[], T] | None, code: list[Any]) -> None:
         self._name, self._load, self._code = name, load, code
+        self._first: tuple[bytes, dict[str, Any]] | None = None
+        """The `load` as its first job had it, pickled, and what that refers to."""
+        self._for_tasks: Broadcast[T] | None = None
+        """The driver's own value of a `load` is not the one that inline tasks get."""
         self._snapshot: Snapshot | None = None
         self._value: T = _UNSET
         self._failure: Exception | None = None
@@ -42,6 +79,8 @@ class Broadcast(Generic[T]):
 
     @property
     def value(self) -> T:
+        if self._for_tasks and in_task():
+            return self._for_tasks.value
         if self._value is _UNSET:
             earlier = self._failure
             with self._lock:
@@ -85,17 +124,21 @@ class Broadcast(Generic[T]):
         return restore(data, self._code)
 
     def _run(self, load: Callable[[], T]) -> Any:
+        if self._for_tasks:
+            return load()
         if self._name not in _loaded:
             try:
-                with around_load(self._name):
-                    _loaded[self._name] = load()
+                with around_load(self._name) as first:
+                    _loaded[self._name] = (run := Load()).run(first or load), run
             except Exception as error:
                 if isinstance(error, RayReduceError | MemoryError) or not running_task():
                     raise
-                frames = error.__traceback__ and error.__traceback__.tb_next
+                frames = error.__traceback__
+                while frames and frames.tb_frame.f_globals is globals():
+                    frames = frames.tb_next
                 told = "".join(traceback.format_exception(type(error), error, frames))
                 raise LoadFailed(f"A broadcast could not be loaded.\n{told.rstrip()}") from error
-        return _loaded[self._name]
+        return _loaded[self._name][0]
 
 
 @overload
@@ -112,10 +155,14 @@ def broadcast(value: Any = _UNSET, *, load: Callable[[], Any] | None = None) -> 
         raise RayReduceError("rr.broadcast takes either a value or load=function.")
     if load is not None and not callable(load):
         raise RayReduceError(f"load must be a function without arguments, not {brief(load)}.")
+    if inspect.iscoroutinefunction(load) or inspect.isasyncgenfunction(load):
+        raise RayReduceError(_NOT_ASYNC)
     snapshot = Snapshot(value) if load is None else None
     made: Broadcast[Any] = Broadcast(secrets.token_hex(8), load, snapshot.code if snapshot else [])
     if snapshot:
         made._snapshot = _snapshots[made._name] = snapshot
+    else:
+        made._for_tasks = Broadcast(made._name, load, [])
     _held.add(made._name)
     weakref.finalize(made, _let_go, made._name)
     return made
@@ -136,6 +183,10 @@ def unload_others(names: Collection[str]) -> None:
         for name in unwanted:
             _loaded.pop(name, None)
         gc.collect()  # a model is usually in a cycle, and the next may need its room
+
+
+def unload_all() -> None:
+    _loaded.clear()
 
 
 def _let_go(name: str) -> None:

@@ -1,7 +1,10 @@
+import asyncio
 import gc
+import importlib
 import multiprocessing
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import threading
@@ -16,6 +19,8 @@ from clusters import wait_until
 from helpers import write
 
 import rayreduce as rr
+
+VERSION = None
 
 
 def values(job, source, output, runner):
@@ -113,6 +118,7 @@ def test_a_failed_load_is_retried_and_is_no_bad_record(lines, tmp_path):
         (lambda: rr.broadcast(), "either a value or load"),
         (lambda: rr.broadcast(1, load=dict), "either a value or load"),
         (lambda: rr.broadcast(load=3), "must be a function"),
+        (lambda: rr.broadcast(load=asyncio.sleep), "plain function"),
         (lambda: rr.broadcast(threading.Lock()), "load=function"),
         (lambda: pickle.loads(pickle.dumps(rr.broadcast(1))).value, "use its .value"),
     ],
@@ -134,7 +140,7 @@ def test_no_task_sees_what_another_did_to_the_files(lines, tmp_path, runner):
 
     def rearrange(_, line):
         folder = Path(rr.context().files["tables"])
-        yield None, (os.listdir(folder), (folder / "rates").read_text(), folder.parent.parent)
+        yield None, (os.listdir(folder), (folder / "rates").read_text(), folder.parents[2])
         (folder / "rates").unlink()
         (folder / "cache").write_text(line)
 
@@ -147,7 +153,7 @@ def test_no_task_sees_what_another_did_to_the_files(lines, tmp_path, runner):
     assert [each[:2] for each in got] == [(["rates"], "19")] * 4
     (unpacked,) = {each[2] for each in got}
     wait_until(lambda: not unpacked.exists())
-    with pytest.raises(rr.JobFailed, match=r"changed tables/rates|Permission denied"):
+    with pytest.raises(rr.JobFailed, match="changed tables/rates"):
         over_lines(append, files=files).run(lines, tmp_path / "other", runner=runner)
 
 
@@ -253,3 +259,168 @@ def test_a_value_may_hold_a_cached_function_of_the_script(lines, tmp_path):
         assert next(iter(job.run("in", "out", runner="ray").records())) == ("00", "1")
     """
     subprocess.run([sys.executable, write(tmp_path / "main.py", script)], cwd=tmp_path, check=True)
+
+
+def test_a_load_is_as_its_first_job_had_it(lines, tmp_path, runner, monkeypatch):
+    class Model:
+        size = "small"
+
+        def __init__(self):
+            global LOADED
+            self.made = LOADED = VERSION.value, self.size
+
+    def mapper(_, line):
+        if reads:
+            yield None, (model.value.made, LOADED, VERSION.value, Model.size)
+            assert isinstance(model.value, Model)
+
+    model, reads = rr.broadcast(load=Model), False
+    monkeypatch.setitem(globals(), "VERSION", rr.broadcast(1))
+    assert values(over_lines(mapper), lines, tmp_path / "first", runner) == []
+    globals()["VERSION"], Model.size, reads = rr.broadcast(2), "large", True
+    got = values(over_lines(mapper, max_attempts=1), lines, tmp_path / "second", runner)
+    assert got == [((1, "small"), (1, "small"), 2, "large")] * 4
+
+
+def test_the_drivers_value_of_a_load_is_its_own(lines, tmp_path, runner):
+    table = rr.broadcast(load=lambda: {"rate": 1})
+    table.value["rate"] = 2
+    job = over_lines(lambda *_: [(None, table.value["rate"])])
+    assert values(job, lines, tmp_path / "out", runner) == [1] * 4 and table.value == {"rate": 2}
+
+
+def test_a_loads_files_last_as_long_as_its_value(lines, tmp_path, runner):
+    files = [write(tmp_path / "model" / "weights", "7").parent, write(tmp_path / "bias", "1")]
+
+    def reader(paths, **settings):
+        def mapper(*_):
+            folder, bias = paths.value
+            yield None, ((folder / "weights").read_text() + bias.read_text(), folder)
+
+        return over_lines(mapper, max_attempts=1, **settings)
+
+    paths = rr.broadcast(load=lambda: list(map(Path, rr.context().files.values())))
+    job = reader(paths, files=files)
+    got = [each for name in "ab" for each in values(job, lines, tmp_path / name, runner)]
+    assert [text for text, _ in got] == ["71"] * 8
+    del job, paths
+    gc.collect()
+    assert runner == "ray" or not got[0][1].exists()
+
+
+def test_a_shipped_folder_is_beside_the_other_files(lines, tmp_path, runner):
+    files = [write(tmp_path / "bin" / "tool", "").parent, write(tmp_path / "config", "c")]
+    job = over_lines(
+        lambda *_: [(None, Path(rr.context().files["bin"], "..", "config").read_text())],
+        files=files,
+    )
+    assert values(job, lines, tmp_path / "out", runner) == ["c"] * 4
+
+
+def test_an_async_client_serves_later_attempts_and_jobs(lines, tmp_path, runner):
+    class Client:
+        def __init__(self):
+            self.requests, self.strays = asyncio.Queue(), []
+            self.server = asyncio.create_task(self.serve())
+
+        async def serve(self):
+            while True:
+                (await self.requests.get()).set_result("answer")
+
+    async def forever():
+        await asyncio.Event().wait()
+
+    async def mapper(_, line):
+        importlib.import_module(__name__).VERSION = line  # in the attempt's copy
+        client = shared.value
+        assert all(stray.cancelled() for stray in client.strays) and line == VERSION
+        client.strays.append(asyncio.create_task(forever()))
+        client.requests.put_nowait(answer := asyncio.get_running_loop().create_future())
+        yield None, await asyncio.wait_for(answer, 5)
+
+    shared = rr.broadcast(load=Client)
+    for name in "ab":
+        job = over_lines(mapper, max_attempts=1)
+        assert values(job, lines, tmp_path / name, runner) == ["answer"] * 4
+    assert VERSION is None
+
+
+@pytest.mark.long
+def test_a_call_that_blocks_the_shared_loop_does_not_block_its_retry(tmp_path):
+    async def mapper(_, line):
+        assert loop.value is asyncio.get_running_loop()
+        if rr.context().attempt == 0:
+            wait_until((tmp_path / "free").exists)
+        yield None, line
+
+    loop = rr.broadcast(load=asyncio.get_running_loop)
+    job = over_lines(mapper, task_timeout=0.5, max_attempts=2)
+    try:
+        assert values(job, write(tmp_path / "one", "a\n"), tmp_path / "out", "inline") == ["a"]
+    finally:
+        (tmp_path / "free").touch()
+
+
+def test_a_load_that_gives_a_coroutine_is_refused():
+    model = rr.broadcast(load=lambda: asyncio.sleep(0))
+    with pytest.raises(rr.JobFailed, match="plain function"):
+        rr.Job(lambda *_: [(0, model.value)]).apply([(0, 0)])
+
+
+def test_each_run_imports_from_its_own_shipped_folder(lines, tmp_path, runner):
+    def mapper(*_):
+        sys.path.insert(0, rr.context().files["plugins"])
+        import shipped_plugin
+
+        yield None, (shipped_plugin.RATE, os.path.exists(shipped_plugin.__file__))
+
+    for rate in (1, 22):
+        folder = write(tmp_path / "plugins" / "shipped_plugin.py", f"RATE = {rate}").parent
+        job = over_lines(mapper, files=[folder])
+        assert values(job, lines, tmp_path / str(rate), runner) == [(rate, True)] * 4
+
+
+def test_a_copy_of_a_shipped_file_is_writable(lines, tmp_path):
+    def mapper(*_):
+        yield shutil.copy(rr.context().files["in"], tmp_path / "copy").name, 1
+
+    rr.Job(mapper, files=[lines]).apply([(0, 0)])
+    assert (tmp_path / "copy").stat().st_mode & 0o200
+
+
+def test_dates_and_masked_arrays_are_shared_too():
+    dates = np.array(["2020-01-01", "NaT", "2021-03-04"], "M8[D]")
+    arrays = [
+        dates,
+        dates[::2],
+        dates - dates[0],
+        np.ma.array(dates),
+        np.ma.array([1, 2], mask=[0, 1], fill_value=7),
+    ]
+    for array, shared in zip(arrays, rr.broadcast(arrays).value, strict=True):
+        assert repr(shared) == repr(array) and not shared.flags.writeable
+    assert not shared.mask.flags.writeable
+
+
+def test_calls_beside_an_earlier_jobs_load_have_their_own_jobs_classes(lines, tmp_path, runner):
+    class Model:
+        size = "small"
+
+        def __init__(self):
+            (tmp_path / "loading").touch()
+            wait_until((tmp_path / "seen").exists)
+            self.made = Model.size
+
+    def mapper(_, line):
+        if line == "0":
+            yield None, model.value.made
+        elif line == "1":
+            wait_until((tmp_path / "loading").exists)
+            yield None, Model.size
+            (tmp_path / "seen").touch()
+
+    model = rr.broadcast(load=Model)
+    job = rr.Job(mapper, reducers=0, concurrency=2, output_format=rr.RecordOutput())
+    assert job.apply([(0, "neither")]) == []
+    Model.size = "large"
+    assert values(job, lines, tmp_path / "out", runner) == ["small", "large"]

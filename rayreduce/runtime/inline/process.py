@@ -14,8 +14,9 @@ from rayreduce.runtime.baseline import Baseline, reseed
 from rayreduce.tasks.code import watching
 from rayreduce.tasks.code.importer import is_users_module
 from rayreduce.tasks.code.ownership import runs_users_code
+from rayreduce.tasks.concurrency.loop import SHARED_LOOP
 
-_OUR_POOLS = ("fetch_", "write_", "merge_")
+_OUR_POOLS = ("fetch_", "write_", "merge_", SHARED_LOOP)
 _JOB_THREADS = "job-"
 
 
@@ -31,7 +32,7 @@ def borrowed() -> Iterator[None]:
         generators.append((numpy_random.set_state, numpy_random.get_state(legacy=False)))
     reseed()  # as in a slot. Otherwise each job would draw the same numbers.
     with ExitStack() as stack:
-        stack.enter_context(watching.loads.watched(lambda _: baseline.keeping()))
+        stack.enter_context(watching.loads.watched(lambda _: baseline.keeping_load()))
         stack.enter_context(
             watching.imports.watched(
                 lambda name: None if is_users_module(name) else baseline.keeping
