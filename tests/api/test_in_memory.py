@@ -272,3 +272,46 @@ def test_a_preview_takes_as_many_from_each_side_of_a_join(tmp_path):
     left = rr.Input(tmp_path / "in", rr.ParquetInput(), rr.batch(lambda rows: rows))
     job = rr.Job(reducer=rr.cogroup(lambda key, a, b: [(key, [*a, *b])]))
     assert job.preview([left, rr.Pairs(enumerate("abc"))], 2) == [(0, [0, "a"]), (1, [1, "b"])]
+
+
+def counting_reader(read, fail_at=None):
+    def batches():
+        for n in range(5):
+            if n == fail_at:
+                raise OSError("the connection dropped")
+            read.append(n)
+            yield pa.record_batch({"n": [2 * n, 2 * n + 1]})
+
+    return pa.RecordBatchReader.from_batches(pa.schema({"n": pa.int64()}), batches())
+
+
+class BatchIterator:
+    def __init__(self, reader):
+        self.reader = reader
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        return self.reader.read_next_batch()
+
+    def __arrow_c_stream__(self, requested_schema=None):
+        return self.reader.__arrow_c_stream__(requested_schema)
+
+
+@pytest.mark.parametrize("wrap", [lambda reader: reader, BatchIterator])
+def test_a_preview_reads_only_the_start_of_a_stream_and_takes_no_rows_from_a_run(wrap):
+    read, expected = [], [(None, {"n": n}) for n in range(10)]
+    stream = wrap(counting_reader(read))
+    for count in (3, 1, 4):
+        assert COPY.preview(stream, count) == expected[:count] and read == [0, 1]
+    for _ in range(2):
+        assert list(COPY.run(stream).records()) == expected
+
+
+def test_a_stream_that_broke_is_not_taken_for_a_shorter_one():
+    stream = counting_reader([], fail_at=2)
+    with pytest.raises(OSError, match="dropped"):
+        COPY.run(stream)
+    with pytest.raises(rr.RayReduceError, match="Open it again"):
+        COPY.run(stream)

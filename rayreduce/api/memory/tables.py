@@ -1,7 +1,9 @@
 """Arrow tables and streams, DataFrames and Ray Datasets, as inputs."""
 
 import sys
+import threading
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
@@ -30,7 +32,7 @@ _BATCH = 2 * MiB
 _SMALLEST_PIECE, _LARGEST_PIECE = 4 * MiB, 64 * MiB
 _GROWTH = 64  # a piece has this share of those before it, so that a large table has few
 
-_readers: WeakKeyDictionary[Any, "TableInput"] = WeakKeyDictionary()
+_kept: WeakKeyDictionary[Any, "_KeptRows"] = WeakKeyDictionary()
 """A reader gives its rows once. Without this, a second run would take it for empty."""
 
 
@@ -91,6 +93,57 @@ class DatasetInput(TableInput):
         return table.cast(_plain_schema(table.schema))
 
 
+class _KeptRows:
+    """What has been read of a stream that gives its rows once."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._pieces: list[Piece] = []
+        self._exported: pa.RecordBatchReader | None = None
+        self._schema: pa.Schema | None = None
+        self._rows = 0
+        self._ended = self._broken = False
+
+    def read(self, data: Any, limit: int | None) -> TableInput:
+        """Read on, to the end or until there are `limit` rows."""
+        with self._lock:
+            if self._broken:
+                raise RayReduceError(
+                    "An earlier run stopped partway through this stream, and the rows that it "
+                    "had read are gone. Open it again."
+                )
+            if not self._ended:
+                reader = self._reader(data)
+                self._schema = _plain_schema(reader.schema)
+                self._broken = True  # unless all that is read is also kept
+                self._pieces += _spooled(self._batches(reader, limit), self._schema)
+                self._broken = False
+            return TableInput(self._pieces, self._schema)
+
+    def _reader(self, data: Any) -> pa.RecordBatchReader:
+        if isinstance(data, pa.RecordBatchReader):
+            return data  # to hold it would keep it in `_kept` for good
+        if self._exported is None:
+            self._exported = pa.RecordBatchReader.from_stream(data)
+        return self._exported
+
+    def _batches(self, reader: pa.RecordBatchReader, limit: int | None) -> Iterator[pa.RecordBatch]:
+        while limit is None or self._rows < limit:
+            try:
+                rows = reader.read_next_batch()
+            except StopIteration:
+                self._ended, self._exported = True, None
+                return
+            self._rows += len(rows)
+            yield rows
+
+
+def _kept_rows(stream: Any) -> _KeptRows:
+    with suppress(TypeError):  # some extension types allow no weak reference
+        return _kept.setdefault(stream, _KeptRows())
+    return _KeptRows()
+
+
 def is_table(data: object) -> bool:
     return hasattr(type(data), "__arrow_c_stream__") or _is_a(data, "ray.data", "Dataset")
 
@@ -104,10 +157,8 @@ def table_input(data: Any, limit: int | None) -> TableInput:
             return _of_table(pa.table(data)[:limit])
         if _is_a(data, "pandas", "DataFrame"):
             return _of_stream(from_pandas(data.iloc[:limit]).to_reader())
-        if isinstance(data, pa.RecordBatchReader):
-            if data not in _readers:
-                _readers[data] = _of_stream(data)
-            return _readers[data]
+        if isinstance(data, pa.RecordBatchReader | Iterator):
+            return _kept_rows(data).read(data, limit)
         return _of_stream(pa.RecordBatchReader.from_stream(data), limit)
     except pa.ArrowException as error:
         raise RayReduceError(
@@ -131,8 +182,11 @@ def _of_table(table: pa.Table) -> TableInput:
 
 def _of_stream(stream: pa.RecordBatchReader, limit: int | None = None) -> TableInput:
     schema = _plain_schema(stream.schema)
-    tables = _in_pieces(_first_rows(stream, limit) if limit else stream)
-    return TableInput(spooled((_encode(rows, schema), len(rows)) for rows, _ in tables), schema)
+    return TableInput(_spooled(_first_rows(stream, limit) if limit else stream, schema), schema)
+
+
+def _spooled(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> list[Piece]:
+    return spooled((_encode(rows, schema), len(rows)) for rows, _ in _in_pieces(batches))
 
 
 def _of_dataset(dataset: Any) -> TableInput:
