@@ -315,3 +315,13 @@ def test_a_stream_that_broke_is_not_taken_for_a_shorter_one():
         COPY.run(stream)
     with pytest.raises(rr.RayReduceError, match="Open it again"):
         COPY.run(stream)
+
+
+@pytest.mark.parametrize("with_null", [False, True])
+def test_chunks_whose_dictionaries_cannot_be_joined(with_null):
+    texts = [[f"{chunk}-{n}" for n in range(100)] + [None] * with_null for chunk in range(3)]
+    kind = pa.dictionary(pa.int32() if with_null else pa.int8(), pa.string())
+    chunks = [pa.array(each).dictionary_encode("encode").cast(kind) for each in texts]
+    job = rr.Job(lambda _, row: [(0, row["a"])])
+    result = job.run(pa.table({"a": pa.chunked_array(chunks)}))
+    assert [text for _, text in result.records()] == [text for each in texts for text in each]

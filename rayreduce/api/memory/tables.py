@@ -227,9 +227,12 @@ def _in_pieces(
 
 
 def _encode(rows: pa.Table, schema: pa.Schema) -> pa.Buffer:
+    rows = rows if rows.schema == schema else rows.cast(schema)
+    with suppress(pa.ArrowInvalid):  # dictionaries that hold a null, or outgrow their index
+        rows = rows.combine_chunks()
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, schema) as stream:
-        stream.write_table((rows if rows.schema == schema else rows.cast(schema)).combine_chunks())
+        stream.write_table(rows)
     return sink.getvalue()
 
 
