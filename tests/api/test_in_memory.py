@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 from dataclasses import dataclass
-from datetime import date
+from datetime import UTC, date, datetime
 from pathlib import Path
 
 import numpy as np
@@ -325,3 +325,37 @@ def test_chunks_whose_dictionaries_cannot_be_joined(with_null):
     job = rr.Job(lambda _, row: [(0, row["a"])])
     result = job.run(pa.table({"a": pa.chunked_array(chunks)}))
     assert [text for _, text in result.records()] == [text for each in texts for text in each]
+
+
+@pytest.mark.long
+def test_a_dataframes_periods_and_intervals_are_text():
+    import pandas
+
+    months = pandas.PeriodIndex(["2020-01", None], freq="M", name="month")
+    bins = pandas.cut([1, 7], [0, 5])
+    frame = pandas.DataFrame({"bin": bins, "span": bins.astype("interval")}, months)
+    assert [row for _, row in COPY.run(frame).records()] == [
+        {"month": "2020-01", "bin": "(0, 5]", "span": "(0.0, 5.0]"},
+        {"month": None, "bin": None, "span": None},
+    ]
+
+
+@pytest.mark.long
+def test_a_dataframe_that_arrow_would_change_or_cannot_hold_is_refused():
+    import pandas
+
+    noon = datetime(2020, 1, 1, 12)
+    for values in (
+        [noon.date(), noon],
+        [noon, noon.replace(tzinfo=UTC)],
+        [noon, 5],
+        ["a", b"b"],
+        [2**70],
+        ["\udc80"],
+    ):
+        with pytest.raises(rr.RayReduceError, match=r"DataFrame.*rr\.Pairs"):
+            COPY.run(pandas.DataFrame({"c": pandas.Series(values, dtype=object)}))
+    with pytest.raises(rr.RayReduceError, match="Duplicate column"):
+        COPY.run(pandas.DataFrame([[1, 2]], columns=["a", "a"]))
+    gapped = pandas.DataFrame({"c": [noon.date(), None, np.nan]})
+    assert [row["c"] for _, row in COPY.preview(gapped)] == [noon.date(), None, None]

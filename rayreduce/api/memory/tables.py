@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 import pyarrow as pa
 
+from rayreduce.api.memory.frames import frame_as_table
 from rayreduce.api.memory.pieces import (
     Content,
     MemoryInput,
@@ -25,7 +26,6 @@ from rayreduce.formats.rows import as_records, first_repeated
 from rayreduce.records.batch import Batch
 from rayreduce.sizes import MiB
 from rayreduce.spec import references
-from rayreduce.tasks.batches.forms import from_pandas
 from rayreduce.tasks.plan import split_size_for
 
 _BATCH = 2 * MiB
@@ -156,7 +156,7 @@ def table_input(data: Any, limit: int | None) -> TableInput:
         if isinstance(data, pa.Table | pa.RecordBatch):
             return _of_table(pa.table(data)[:limit])
         if _is_a(data, "pandas", "DataFrame"):
-            return _of_stream(from_pandas(data.iloc[:limit]).to_reader())
+            return _of_stream(frame_as_table(data.iloc[:limit]).to_reader())
         if isinstance(data, pa.RecordBatchReader | Iterator):
             return _kept_rows(data).read(data, limit)
         return _of_stream(pa.RecordBatchReader.from_stream(data), limit)

@@ -1,0 +1,62 @@
+"""A pandas DataFrame as an Arrow table whose values still mean the same."""
+
+from datetime import date, datetime
+from typing import Any
+
+import pyarrow as pa
+
+from rayreduce.errors import RayReduceError
+from rayreduce.tasks.batches.forms import from_pandas
+
+_AS_TEXT = ("pandas.period", "pandas.interval")
+
+
+def frame_as_table(frame: Any) -> pa.Table:
+    try:
+        table = from_pandas(frame)
+    except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
+        raise _refusal(str(error)) from error
+    first = table.num_columns - len(frame.columns)  # a named index comes before the columns
+    for (name, values), kind in zip(frame.items(), table.schema.types[first:], strict=True):
+        if values.dtype == object and _may_coerce(kind):
+            found = set(map(_kind_of, values.dropna()))
+            if len(found) > 1:
+                raise _refusal(f"the column {name!r} mixes {' and '.join(sorted(found))}")
+    for number, column in enumerate(table.columns):
+        if _is_pandas_only(column.type):
+            text = pa.chunked_array(map(_as_text, column.chunks), pa.string())
+            table = table.set_column(number, table.column_names[number], text)
+    return table
+
+
+def _refusal(why: str) -> RayReduceError:
+    return RayReduceError(
+        f"The DataFrame cannot be read as an Arrow table: {why}. Give each column one type and a "
+        "name of its own, or pass the rows as rr.Pairs."
+    )
+
+
+def _may_coerce(kind: pa.DataType) -> bool:
+    """Arrow drops a time among dates, encodes text among bytes, and takes a naive time for UTC."""
+    return bool(pa.types.is_date(kind) or pa.types.is_timestamp(kind) or pa.types.is_binary(kind))
+
+
+def _kind_of(value: object) -> str:
+    if isinstance(value, datetime):
+        return "aware datetimes" if value.tzinfo else "naive datetimes"
+    if isinstance(value, bytes | bytearray | memoryview):
+        return "bytes"
+    return "dates" if isinstance(value, date) else type(value).__name__
+
+
+def _is_pandas_only(kind: pa.DataType) -> bool:
+    """Without pandas, the month 2020-01 would read as the number 600."""
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return getattr(kind, "extension_name", None) in _AS_TEXT
+
+
+def _as_text(column: pa.Array) -> pa.Array:
+    if pa.types.is_dictionary(column.type):
+        return _as_text(column.dictionary).take(column.indices)
+    values = column.to_pandas()
+    return pa.array(list(map(str, values)), pa.string(), mask=values.isna().to_numpy())
