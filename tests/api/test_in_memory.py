@@ -359,3 +359,9 @@ def test_a_dataframe_that_arrow_would_change_or_cannot_hold_is_refused():
         COPY.run(pandas.DataFrame([[1, 2]], columns=["a", "a"]))
     gapped = pandas.DataFrame({"c": [noon.date(), None, np.nan]})
     assert [row["c"] for _, row in COPY.preview(gapped)] == [noon.date(), None, None]
+
+
+def test_a_dicts_keys_are_not_taken_for_its_pairs():
+    for take in (rr.Pairs, COPY.apply):
+        with pytest.raises(rr.RayReduceError, match="items"):
+            take({("Oslo", 2020): 3})

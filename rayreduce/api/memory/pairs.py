@@ -1,7 +1,7 @@
 """Python objects as an input: `rr.Pairs`, and what `job.apply` reads."""
 
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from copy import deepcopy
 from itertools import islice, pairwise
 from typing import Any
@@ -31,7 +31,7 @@ class PairsInput(MemoryInput):
     _first_count = 16  # of pairs in a piece. Their size decides that of the next.
 
     def __init__(self, pairs: Iterable[Any]) -> None:
-        if not isinstance(pairs, Iterable):
+        if isinstance(pairs, Mapping) or not isinstance(pairs, Iterable):
             raise self._not_a_pair(pairs)
         self._code: list[list[Any]] = []
         """The classes and functions in each piece, which travel with the job's code."""
