@@ -1,8 +1,9 @@
 """What a finished job gives back."""
 
 import pkgutil
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
@@ -22,6 +23,12 @@ from rayreduce.tasks.package import bare_program, classes_of, opened
 from rayreduce.tasks.reading import BadRecords, read_splits
 
 _BLOCK = 32 * MiB  # of a Ray Dataset
+
+T = TypeVar("T")
+
+
+class _NotAllRows(Exception):
+    """An output has a record other than `None` and a dict, so all of it is read as pairs."""
 
 
 class JobResult:
@@ -123,7 +130,7 @@ class JobResult:
 
     def to_arrow(self) -> pa.Table:
         """The output in memory: a table's own columns, or else `key` and `value`."""
-        return self._joined(list(self._tables()))
+        return self._joined(self._from_tables(list))
 
     def to_pandas(self) -> Any:
         """`to_arrow` as a DataFrame. Integers with nulls keep an Arrow dtype."""
@@ -134,20 +141,33 @@ class JobResult:
         session.connect()  # or else Ray would start itself, open to the network
         import ray.data
 
+        return ray.data.from_arrow_refs(self._from_tables(self._put_in_blocks))
+
+    def _put_in_blocks(self, output: Iterable[pa.Table]) -> list[Any]:
+        import ray
+
         blocks: list[Any] = []
         tables, size = [], 0
-        for table in self._tables():
+        for table in output:
             tables.append(table)
             if (size := size + table.nbytes) >= _BLOCK:
                 blocks.append(ray.put(self._joined(tables)))
                 tables, size = [], 0
         if tables or not blocks:
             blocks.append(ray.put(self._joined(tables)))
-        return ray.data.from_arrow_refs(blocks)
+        return blocks
 
-    def _tables(self) -> Iterator[pa.Table]:
-        for batch in self._batches(columnar=True):
-            yield pa.table(to_record_batch(as_table_if_rows(batch) if self.temporary else batch))
+    def _from_tables(self, take: Callable[[Iterator[pa.Table]], T]) -> T:
+        if self.temporary:
+            with suppress(_NotAllRows):
+                return take(self._as_rows())
+        return take(pa.table(to_record_batch(batch)) for batch in self._batches(columnar=True))
+
+    def _as_rows(self) -> Iterator[pa.Table]:
+        for batch in map(as_table_if_rows, self._batches(columnar=True)):
+            if not batch.is_table:
+                raise _NotAllRows
+            yield pa.table(to_record_batch(batch))
 
     def _joined(self, tables: list[pa.Table]) -> pa.Table:
         if not tables:

@@ -365,3 +365,10 @@ def test_a_dicts_keys_are_not_taken_for_its_pairs():
     for take in (rr.Pairs, COPY.apply):
         with pytest.raises(rr.RayReduceError, match="items"):
             take({("Oslo", 2020): 3})
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_rows_among_other_pairs_are_pairs_however_the_output_is_cut(order):
+    pairs = [(None, {"a": 1}), (2, {"a": 3})][::order]
+    table = COPY.run([rr.Pairs([pair]) for pair in pairs]).to_arrow()
+    assert table.to_pylist() == [{"key": key, "value": value} for key, value in pairs]
