@@ -73,6 +73,11 @@ def _numbered(inputs: Any, job: JobSpec) -> Iterator[tuple[int, Input]]:
     items = list(inputs) if is_cogroup(job.reducer) and _is_list(inputs) else [inputs]
     for number, item in enumerate(items or [items]):
         if not (found := list(_flatten(Input(item)))):
+            if len(items) > 1:
+                raise RayReduceError(
+                    f"Input {number + 1} of the cogroup is an empty list. Name at least one file "
+                    "or folder, or give rr.Pairs([]) for an input with no records."
+                )
             raise RayReduceError("The list of inputs is empty. Name at least one file or folder.")
         yield from ((number, each) for each in found)
 

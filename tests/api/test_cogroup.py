@@ -116,7 +116,7 @@ def test_mistakes_are_refused_before_the_job_starts(tmp_path):
     for job, inputs, message in [
         (two, a, r"With 1 input, .*\(key, input1\).*'right'"),
         (two, [a, a, a], "With 3 inputs"),
-        (two, [a, []], "list of inputs is empty"),
+        (two, [a, []], "is an empty list"),
         (two, [], "list of inputs is empty"),
         (rr.Pipeline(rr.Job(), two), [a, a], "With 1 input"),
     ]:
@@ -128,3 +128,10 @@ def test_mistakes_are_refused_before_the_job_starts(tmp_path):
             rr.Job(**{role: sides})
     with pytest.raises(rr.RayReduceError, match="not a batch reducer"):
         rr.Job(reducer=rr.batch(rr.cogroup(lambda rows: None)))
+
+
+def test_an_input_that_is_an_empty_list_is_named_and_one_without_pairs_is_empty():
+    job = rr.Job(reducer=rr.cogroup(lambda key, a, b: [(key, (a, list(b)))]))
+    with pytest.raises(rr.RayReduceError, match="Input 2 of the cogroup"):
+        job.run([rr.Pairs([(1, 2)]), []])
+    assert list(job.run([rr.Pairs([(1, 2)]), rr.Pairs([])]).records()) == [(1, ([2], []))]
