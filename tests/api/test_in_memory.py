@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 from dataclasses import dataclass
-from datetime import date
+from datetime import UTC, date, datetime
 from pathlib import Path
 
 import numpy as np
@@ -272,3 +272,103 @@ def test_a_preview_takes_as_many_from_each_side_of_a_join(tmp_path):
     left = rr.Input(tmp_path / "in", rr.ParquetInput(), rr.batch(lambda rows: rows))
     job = rr.Job(reducer=rr.cogroup(lambda key, a, b: [(key, [*a, *b])]))
     assert job.preview([left, rr.Pairs(enumerate("abc"))], 2) == [(0, [0, "a"]), (1, [1, "b"])]
+
+
+def counting_reader(read, fail_at=None):
+    def batches():
+        for n in range(5):
+            if n == fail_at:
+                raise OSError("the connection dropped")
+            read.append(n)
+            yield pa.record_batch({"n": [2 * n, 2 * n + 1]})
+
+    return pa.RecordBatchReader.from_batches(pa.schema({"n": pa.int64()}), batches())
+
+
+class BatchIterator:
+    def __init__(self, reader):
+        self.reader = reader
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        return self.reader.read_next_batch()
+
+    def __arrow_c_stream__(self, requested_schema=None):
+        return self.reader.__arrow_c_stream__(requested_schema)
+
+
+@pytest.mark.parametrize("wrap", [lambda reader: reader, BatchIterator])
+def test_a_preview_reads_only_the_start_of_a_stream_and_takes_no_rows_from_a_run(wrap):
+    read, expected = [], [(None, {"n": n}) for n in range(10)]
+    stream = wrap(counting_reader(read))
+    for count in (3, 1, 4):
+        assert COPY.preview(stream, count) == expected[:count] and read == [0, 1]
+    for _ in range(2):
+        assert list(COPY.run(stream).records()) == expected
+
+
+def test_a_stream_that_broke_is_not_taken_for_a_shorter_one():
+    stream = counting_reader([], fail_at=2)
+    with pytest.raises(OSError, match="dropped"):
+        COPY.run(stream)
+    with pytest.raises(rr.RayReduceError, match="Open it again"):
+        COPY.run(stream)
+
+
+@pytest.mark.parametrize("with_null", [False, True])
+def test_chunks_whose_dictionaries_cannot_be_joined(with_null):
+    texts = [[f"{chunk}-{n}" for n in range(100)] + [None] * with_null for chunk in range(3)]
+    kind = pa.dictionary(pa.int32() if with_null else pa.int8(), pa.string())
+    chunks = [pa.array(each).dictionary_encode("encode").cast(kind) for each in texts]
+    job = rr.Job(lambda _, row: [(0, row["a"])])
+    result = job.run(pa.table({"a": pa.chunked_array(chunks)}))
+    assert [text for _, text in result.records()] == [text for each in texts for text in each]
+
+
+@pytest.mark.long
+def test_a_dataframes_periods_and_intervals_are_text():
+    import pandas
+
+    months = pandas.PeriodIndex(["2020-01", None], freq="M", name="month")
+    bins = pandas.cut([1, 7], [0, 5])
+    frame = pandas.DataFrame({"bin": bins, "span": bins.astype("interval")}, months)
+    assert [row for _, row in COPY.run(frame).records()] == [
+        {"month": "2020-01", "bin": "(0, 5]", "span": "(0.0, 5.0]"},
+        {"month": None, "bin": None, "span": None},
+    ]
+
+
+@pytest.mark.long
+def test_a_dataframe_that_arrow_would_change_or_cannot_hold_is_refused():
+    import pandas
+
+    noon = datetime(2020, 1, 1, 12)
+    for values in (
+        [noon.date(), noon],
+        [noon, noon.replace(tzinfo=UTC)],
+        [noon, 5],
+        ["a", b"b"],
+        [2**70],
+        ["\udc80"],
+    ):
+        with pytest.raises(rr.RayReduceError, match=r"DataFrame.*rr\.Pairs"):
+            COPY.run(pandas.DataFrame({"c": pandas.Series(values, dtype=object)}))
+    with pytest.raises(rr.RayReduceError, match="Duplicate column"):
+        COPY.run(pandas.DataFrame([[1, 2]], columns=["a", "a"]))
+    gapped = pandas.DataFrame({"c": [noon.date(), None, np.nan]})
+    assert [row["c"] for _, row in COPY.preview(gapped)] == [noon.date(), None, None]
+
+
+def test_a_dicts_keys_are_not_taken_for_its_pairs():
+    for take in (rr.Pairs, COPY.apply):
+        with pytest.raises(rr.RayReduceError, match="items"):
+            take({("Oslo", 2020): 3})
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_rows_among_other_pairs_are_pairs_however_the_output_is_cut(order):
+    pairs = [(None, {"a": 1}), (2, {"a": 3})][::order]
+    table = COPY.run([rr.Pairs([pair]) for pair in pairs]).to_arrow()
+    assert table.to_pylist() == [{"key": key, "value": value} for key, value in pairs]
