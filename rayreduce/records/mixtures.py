@@ -78,6 +78,15 @@ def with_pickles(column: pa.Array, pickles: dict[int, bytes]) -> pa.Array:
 
 def concat(columns: Sequence[pa.Array]) -> pa.Array:
     """One new column with every value of `columns`, whose types may differ."""
+    try:
+        return _concat(columns)
+    except pa.ArrowInvalid as error:
+        if "dictionar" not in str(error):  # they hold a null, or together outgrow their index
+            raise
+        return pa.concat_arrays(list(map(pickled, columns)))
+
+
+def _concat(columns: Sequence[pa.Array]) -> pa.Array:
     first = columns[0].type
     if all(column.type.equals(first) for column in columns):
         return pa.concat_arrays(columns)

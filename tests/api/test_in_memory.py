@@ -372,3 +372,16 @@ def test_rows_among_other_pairs_are_pairs_however_the_output_is_cut(order):
     pairs = [(None, {"a": 1}), (2, {"a": 3})][::order]
     table = COPY.run([rr.Pairs([pair]) for pair in pairs]).to_arrow()
     assert table.to_pylist() == [{"key": key, "value": value} for key, value in pairs]
+
+
+def test_an_index_that_differs_from_the_column_of_its_name_is_refused():
+    counts = pd.DataFrame({"a": ["x", "x", "y"]}).groupby("a").agg({"a": "count"})
+    with pytest.raises(rr.RayReduceError, match="both named 'a'"):
+        rr.Job().run(counts, runner="inline")
+
+
+def test_rows_whose_categories_cannot_be_joined_pass_through_the_shuffle():
+    names = [[f"{frame}{n}" for n in range(100)] for frame in "ab"]
+    frames = [pd.DataFrame({"name": pd.Categorical(each)}) for each in names]
+    rows = rr.Job(reducers=1).run(frames, runner="inline").records()
+    assert [row["name"] for _, row in rows] == [*names[0], *names[1]]

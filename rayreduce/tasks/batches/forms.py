@@ -89,7 +89,14 @@ def from_pandas(frame: Any) -> pa.Table:
     import pandas
 
     # An index with a name is data, as after `groupby`. One without only numbers the rows.
-    if named := [name for name in frame.index.names if name is not None and name not in frame]:
+    names = [name for name in frame.index.names if name is not None]
+    for name in filter(frame.__contains__, names):
+        if not frame.index.get_level_values(name).equals(pandas.Index(frame[name])):
+            raise RayReduceError(
+                f"The DataFrame's index and one of its columns are both named {name!r}, and their "
+                "values differ. Rename one, or drop the index."
+            )
+    if named := [name for name in names if name not in frame]:
         frame = frame.reset_index(named)
     is_pairs, tuples = sorted(map(str, frame.columns)) == _PAIR, {}
     frame = frame.copy(deep=False)
