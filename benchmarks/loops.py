@@ -35,7 +35,7 @@ def points(data: Data, rng: np.random.Generator) -> None:
 
 @dataset
 def sentences(data: Data, rng: np.random.Generator) -> None:
-    for path, rows in datasets.parts(data.folder, data.scaled(3000)):
+    for path, rows in datasets.parts(data.folder, data.scaled(500)):
         datasets.write_lines(path, datasets.sentences(rng, len(rows), 12))
 
 
@@ -142,7 +142,7 @@ ROWS = [
     ),
     Row(
         "embeddings",
-        "Embed 3,000 sentences with all-MiniLM-L6-v2",
+        "Embed 500 sentences with all-MiniLM-L6-v2",
         sentences,
         {"rayreduce": job("learning.embeddings"), "ray-data": job("learning.ray_data_embeddings")},
         [Goal(1, "ray-data")],

@@ -1,6 +1,8 @@
 """k-means and embeddings. Each engine runs the same NumPy and the same model."""
 
+import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -46,26 +48,29 @@ def save(centres: np.ndarray, output: Path) -> None:
     output.write_text("".join(f"{n}\t{x:.6f}\n" for n, x in enumerate(centres.ravel())))
 
 
-def _loop(mapper_for, source: Path, output: Path) -> None:
-    centres, formats = first_centres(source), {"output_format": rr.RecordOutput()}
+def _loop(mapper_for, inputs, source: Path, output: Path, **settings) -> None:
+    centres = first_centres(source)
     for _ in range(ROUNDS):
-        mapper = mapper_for(rr.broadcast(centres))
-        job = rr.Job(mapper, add, combiner=add, input_format=rr.ParquetInput(), **formats)
-        result = job.run(source, f"{output}-sums", overwrite=True, runner="ray")
-        centres = moved(centres, result.records())
+        job = rr.Job(mapper_for(rr.broadcast(centres)), add, combiner=add, reducers=1, **settings)
+        centres = moved(centres, job.run(inputs, runner="ray").records())
     save(centres, output)
 
 
 def kmeans(source: Path, output: Path) -> None:
+    """The points are read once, as Spark's are. Each map takes a share of the blocks."""
+    files = map(pq.ParquetFile, sorted(source.iterdir()))
+    blocks = rr.broadcast([as_array(batch) for file in files for batch in file.iter_batches()])
+    shares = os.cpu_count()
+    (numbers := Path(f"{output}-shares")).write_text("".join(f"{n}\n" for n in range(shares)))
+
     def mapper_for(centres):
-        @rr.batch
-        def assign(batch):
-            sums = totals(as_array(batch), centres.value)
-            return pa.record_batch({"key": np.arange(len(sums)), "value": sums.tolist()})
+        def assign(_, share):
+            for block in blocks.value[int(share) :: shares]:
+                yield from enumerate(totals(block, centres.value).tolist())
 
         return assign
 
-    _loop(mapper_for, source, output)
+    _loop(mapper_for, numbers, source, output, input_format=rr.NLineInput(1))
 
 
 def kmeans_by_point(source: Path, output: Path) -> None:
@@ -75,7 +80,7 @@ def kmeans_by_point(source: Path, output: Path) -> None:
 
         return assign
 
-    _loop(mapper_for, source, output)
+    _loop(mapper_for, source, source, output, input_format=rr.ParquetInput())
 
 
 def _spark_loop(cached, assign, source: Path, output: Path) -> None:
@@ -121,7 +126,7 @@ def embeddings(source: Path, output: Path) -> None:
     from examples import embeddings as example
 
     example.embedder = rr.broadcast(load=example.Embedder)
-    example.job.run(source, output, runner="ray")
+    replace(example.job, split_size="4KiB").run(source, output, runner="ray")
 
 
 def ray_data_embeddings(source: Path, output: Path) -> None:
@@ -134,7 +139,7 @@ def ray_data_embeddings(source: Path, output: Path) -> None:
         def __call__(self, lines):
             return lines.append_column("vector", super().__call__(lines["text"].to_pylist()))
 
-    lines = ray.data.read_text(str(source), override_num_blocks=8 * CORES).materialize()
+    lines = ray.data.read_text(str(source), override_num_blocks=4 * CORES).materialize()
     actors = ray.data.ActorPoolStrategy(size=CORES)
     vectors = lines.map_batches(Embed, batch_size=32, batch_format="pyarrow", compute=actors)
-    vectors.write_parquet(str(output), ray_remote_args={"num_cpus": 0})
+    vectors.materialize().write_parquet(str(output))  # the actors hold every CPU until then
