@@ -49,6 +49,7 @@ CASES = {  # each makes some 300 MB from one input record
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("memory", [32, 64])  # with the larger, the maps sort
 def test_memory_is_bounded(case, memory, tmp_path):

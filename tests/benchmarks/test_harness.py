@@ -156,6 +156,7 @@ def test_names_are_unique_across_suites():
     assert len(names) == len(set(names))
 
 
+@pytest.mark.long
 def test_rayreduce_agrees_with_duckdb_and_polars_and_the_chart_is_drawn(tmp_path):
     assert benchmark(tmp_path, "--scale", "0.001", "--only", "rayreduce") == 0
     assert benchmark(tmp_path, "--scale", "0.001", "--only", "duckdb,polars") == 0

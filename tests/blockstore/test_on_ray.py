@@ -40,6 +40,7 @@ def driver(cluster, code, **environment):
     return subprocess.Popen(command, env=cluster.environ | environment, **pipes)
 
 
+@pytest.mark.long
 class TestOneCluster:
     @pytest.fixture(scope="class")
     @staticmethod
@@ -165,6 +166,7 @@ def test_nodes_pass_over_the_backups_in_their_home(tmp_path):
     assert list(map(tree, backups)) == before
 
 
+@pytest.mark.long
 def test_files_outlast_the_head_and_a_restart_and_a_new_node_takes_its_share(tmp_path):
     with Cluster(tmp_path / "first", nodes=3) as cluster:
         _, second, third = cluster.nodes

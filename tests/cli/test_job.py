@@ -75,6 +75,7 @@ def test_with_no_jobs():
         assert "There is no job 'nope'" in job(name, "nope", code=1).stderr
 
 
+@pytest.mark.long
 def test_a_local_job_is_seen_and_killed_from_another_process(start_driver, tmp_path, runner):
     driver = start_driver(runner)
     (listed,) = wait_until(lambda: [j for j in told("list") if j["stages"][0]["maps"]["running"]])
@@ -89,6 +90,7 @@ def test_a_local_job_is_seen_and_killed_from_another_process(start_driver, tmp_p
     ]
 
 
+@pytest.mark.long
 def test_a_job_whose_driver_is_killed_has_failed(start_driver, runner):
     start_driver(runner).kill()
     assert "the process that ran it was killed" in job("status", "--follow", code=1).stdout

@@ -79,6 +79,7 @@ def test_with_a_schema_no_part_is_read(s3, source):
     assert verbs(s3)["COPY"] == verbs(s3)["COPY PART"] == 0
 
 
+@pytest.mark.long
 def test_a_side_file_from_another_client_may_be_of_any_size(server, source, monkeypatch):
     monkeypatch.setattr(uploads, "_COPIED_PART", 5 * MiB)
     host, data = server.host, bytes(range(256)) * 50_000
@@ -119,6 +120,7 @@ def test_a_server_that_lacks_a_call_is_refused_before_any_task(s3, source, tmp_p
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.long
 def test_a_writer_waits_for_a_slow_link(s3, source, tmp_path):
     """While no part gets through, the mapper can be only so far ahead."""
     stuck, link, made = threading.Semaphore(0), threading.Event(), tmp_path / "made"
@@ -170,6 +172,7 @@ def test_a_failed_attempts_upload_is_not_completed(server, source):
     assert len(list(result.records())) == 1 and server.open_uploads() == []
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "late",
     [

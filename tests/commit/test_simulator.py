@@ -86,6 +86,7 @@ def faults(store, protocol=Protocol):
             yield str(error)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("store", [Disk, pytest.param(Gcs, marks=pytest.mark.long)])
 def test_a_manifest_alone_is_found_wanting(store):
     assert any("_SUCCESS stands beside" in fault for fault in faults(store, ManifestAlone))
@@ -106,6 +107,7 @@ def test_so_is_a_lock_that_does_not_stop_its_last_holder(store, monkeypatch):
     assert any("_SUCCESS stands beside" in fault for fault in faults(store))
 
 
+@pytest.mark.long
 def test_so_is_a_reader_that_does_not_heed_the_record(monkeypatch):
     monkeypatch.setattr(finding._Survey, "check_whole", lambda *_: None)
     assert any("the reader got" in fault for fault in faults(Disk))

@@ -505,6 +505,7 @@ def test_a_wrong_query_fails_at_once(url):
         values(rr.SqlInput(query), url)
 
 
+@pytest.mark.long
 @on_sqlite
 def test_a_locked_sqlite_file_is_waited_for(url):
     script = (

@@ -268,6 +268,7 @@ def test_duckdb_and_pandas_find_the_parts(tables):
     assert sum(pd.read_json(part, lines=True).n.sum() for part in tables.glob("*/*.jsonl")) == 15
 
 
+@pytest.mark.long
 def test_ray_data_finds_them(tables):
     script = f"""
 import rayreduce.session, ray.data as data

@@ -15,6 +15,7 @@ def test_a_node_never_asks_amazon_for_the_bucket_of_another_server(monkeypatch):
     assert reaching.obstacle(location) is None and asked == [location]
 
 
+@pytest.mark.long
 def test_a_store_that_is_down_is_an_obstacle_and_a_wrong_name_is_not(s3, monkeypatch):
     assert reaching.obstacle(f"{s3.root}/missing") is None
     assert reaching.obstacle("s3://no-such-bucket/logs") is None

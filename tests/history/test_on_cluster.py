@@ -8,6 +8,7 @@ import urllib.request
 from contextlib import contextmanager, suppress
 from unittest.mock import patch
 
+import pytest
 import ray
 from clusters import Cluster, wait_until
 from helpers import contents
@@ -21,6 +22,7 @@ from rayreduce import local_ray, session
 from rayreduce.runtime.driver.tracker import Tracker
 
 
+@pytest.mark.long
 def test_the_heads_history_is_read_from_elsewhere_and_outlives_the_tracker(home, tmp_path):
     def leaky(_):
         print("using", os.environ["NODE_PASSWORD"])
@@ -59,6 +61,7 @@ def start_with_agent(closed_start=local_ray.closed_start):
         yield
 
 
+@pytest.mark.long
 def test_prometheus_can_scrape_the_metrics(tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

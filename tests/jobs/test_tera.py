@@ -20,6 +20,7 @@ def generate(rows, output, split_size=None):
     return records_in(output)
 
 
+@pytest.mark.long
 def test_a_million_rows_have_the_checksum_that_hadoop_prints(tmp_path):
     result = teragen().run("1000000", tmp_path / "rows", runner="inline")
     records = records_in(tmp_path / "rows")
@@ -40,6 +41,7 @@ def test_teragen_refuses_what_is_not_a_row_count(tmp_path, count):
     assert not list(tmp_path.rglob("part-*"))
 
 
+@pytest.mark.long
 def test_generate_sort_and_validate_from_the_command_line(tmp_path):
     def run(*arguments):
         command = [sys.executable, "-m", "rayreduce", "run", *arguments, "--json"]
