@@ -1,3 +1,4 @@
+import pytest
 from servers import free_port
 
 from rayreduce.fs import reaching
