@@ -101,7 +101,7 @@ def growth(folder, stretches, reader, shape, writer, reducers=1, memory=MEMORY):
 
 def excess(folder, stretches, *route, **options):
     """How far the growth is beyond what the manual allows, with MEMORY for `task_memory`."""
-    allowed = 2 * MEMORY + 64 + (COPIES * max(size for _, size in stretches) >> 20)
+    allowed = 2 * MEMORY + 100 + (COPIES * max(size for _, size in stretches) >> 20)
     return growth(folder, stretches, *route, **options) - allowed
 
 

@@ -23,7 +23,9 @@ pytestmark = pytest.mark.long
 
 @pytest.fixture(scope="class")
 def cluster(tmp_path_factory):
-    with Cluster(tmp_path_factory.mktemp("cluster"), nodes=1, cpus=2) as cluster:
+    with Cluster(
+        tmp_path_factory.mktemp("cluster"), nodes=1, cpus=2, labels={"team": "a"}
+    ) as cluster:
         Tracker.of(session.current()).start(Policy(node_patience=6))
         yield cluster
 
@@ -175,7 +177,7 @@ class TestNeighbours:
         ray.util.remove_placement_group(group)
         wait_until(lambda: rr.Client().nodes()[0].running == 2)
         wait_until(lambda: not ray.available_resources().get("CPU"))
-        here = ray.remote(label_selector={"ray.io/node-id": cluster.nodes[0].node_id})(lambda: 1)
+        here = ray.remote(label_selector={"team": "a"})(lambda: 1)
         assert ray.get(here.remote(), timeout=15) and not handle.done()
         handle.cancel()
 
