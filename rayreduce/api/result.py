@@ -17,10 +17,11 @@ from rayreduce.records.batch import Batch
 from rayreduce.records.tables import to_record_batch
 from rayreduce.scheduler.status import HotLine, JobStatus, KeyLoad, PartitionLoad, StageStatus
 from rayreduce.sizes import MiB
+from rayreduce.tasks.bad_records import BadRecords
 from rayreduce.tasks.batches.forms import as_table_if_rows, to_format
 from rayreduce.tasks.inputs import find_output
 from rayreduce.tasks.package import bare_program, classes_of, opened
-from rayreduce.tasks.reading import BadRecords, read_splits
+from rayreduce.tasks.reading import read_splits
 
 _BLOCK = 32 * MiB  # of a Ray Dataset
 

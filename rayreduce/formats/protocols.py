@@ -37,6 +37,8 @@ class BadRecord:
     offset: int
     reason: str
     """The cause and the mend. The engine adds the file and the offset."""
+    record: Any = None
+    """All that there is of it, such as a line's bytes, for `result.outputs["bad_records"]`."""
 
 
 class NextFile(Batch):

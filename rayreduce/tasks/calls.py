@@ -13,13 +13,14 @@ from rayreduce.context import context
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats.protocols import BadRecord
 from rayreduce.formats.rows import with_objects
-from rayreduce.guard import guarded, unguarded
+from rayreduce.guard import guarded
 from rayreduce.records.batch import Batch
 from rayreduce.records.grouping import key_values
 from rayreduce.records.keys import UnsupportedKey, checked_key, encode
 from rayreduce.spec.roles import Transform
+from rayreduce.tasks.bad_records import BadRecords
 from rayreduce.tasks.collector import Collector, snapshot
-from rayreduce.tasks.reading import BadRecords, position
+from rayreduce.tasks.describing import describe_key, describe_record, why_bad
 
 Function = Callable[[Any, Any], Any]
 Check = Callable[[Any], None]
@@ -158,27 +159,13 @@ def chunks_of(batches: Iterator[Batch], bad: BadRecords) -> Iterator[Chunk]:
     """A map's records as Python objects."""
     for item in (item for batch in batches for item in with_objects(batch, _objects)):
         if isinstance(item, BadRecord):
-            bad.skip(item.offset, item.reason)
+            bad.skip(item.offset, item.reason, item.record)
         else:
             yield Chunk(*item.objects(), item.offsets)
 
 
 def _objects(batch: Batch) -> tuple[Sequence[Any], Sequence[Any]]:
     return batch.objects()
-
-
-def describe_record(offset: int | None, key: Any, value: Any) -> str:
-    record = value if key is None or key == offset else (key, value)
-    return f"{position(context().input_file, offset)}, the record {brief(record)}"
-
-
-def describe_key(key: Any) -> str:
-    return f"the key {brief(key)}"
-
-
-def why_bad(error: BaseException, record: Any) -> str:
-    error = unguarded(error)
-    return f"{type(error).__name__}: {error}, on the record {brief(record)}"
 
 
 class RecordMapper(RecordFunction):
@@ -213,7 +200,7 @@ class RecordMapper(RecordFunction):
                 if not self._bad.excuses(error) or self._chunk is None:
                     raise
                 reason = why_bad(error, value)
-            self._bad.skip(self._chunk.offset(self._index(self._chunk)), reason)
+            self._bad.skip(self._chunk.offset(self._index(self._chunk)), reason, value)
             return None
 
         return super()._pairs(all_or_nothing if self._bad.allowed else function, keys, values)

@@ -24,13 +24,14 @@ from rayreduce.spec.partitioners import (
 )
 from rayreduce.spec.roles import is_cogroup
 from rayreduce.spec.work import TaskReport
+from rayreduce.tasks.bad_records import BadRecords
 from rayreduce.tasks.cogroup import tagged
 from rayreduce.tasks.combining import Combining
 from rayreduce.tasks.counting import counted, start_counters
 from rayreduce.tasks.joins import key_families
 from rayreduce.tasks.package import opened
 from rayreduce.tasks.plan import Shared
-from rayreduce.tasks.reading import BadRecords, first_records, read_splits
+from rayreduce.tasks.reading import first_records, read_splits
 from rayreduce.tasks.roles import mapper_of, sort_keys_of
 from rayreduce.tasks.writing import AttemptOutput
 

@@ -10,49 +10,11 @@ from rayreduce.formats.protocols import BadRecord, InputFormat, InputSplit, Next
 from rayreduce.records.batch import Batch
 from rayreduce.records.weights import bounded, weight
 from rayreduce.sizes import KiB
+from rayreduce.tasks.bad_records import BadRecords
 from rayreduce.tasks.collector import is_plain
-from rayreduce.tasks.failures import blames_record
 
-_SAMPLES = 10
 _GATHERED_BYTES = 256 * KiB
 _OBJECT_BYTES = 32
-
-
-def position(source: str | None, offset: int | None) -> str:
-    return f"{source}" if offset is None else f"{source}, offset {offset}"
-
-
-class BadRecords:
-    """Counts the records that a map skips, as far as `max_bad_records` allows.
-
-    A fraction, and the count over all maps, are for the scheduler to judge.
-    """
-
-    def __init__(self, limit: int | float, context: TaskContext) -> None:
-        self._limit, self._context = limit, context
-        self.allowed = bool(limit)
-        self.count = 0
-        self.samples: list[str] = []
-
-    def excuses(self, error: Exception) -> bool:
-        """Whether a record on which the mapper raised `error` may be skipped."""
-        return self.allowed and blames_record(error)
-
-    def skip(self, offset: int | None, reason: str) -> None:
-        told = f"{position(self._context.input_file, offset)}: {reason}"
-        if not self.allowed:
-            raise RayReduceError(
-                f"Bad record in {told}\nTo skip such records, set max_bad_records."
-            )
-        self.count += 1
-        self._context.tick()
-        if len(self.samples) < _SAMPLES:
-            self.samples.append(told[:2000].encode(errors="backslashreplace").decode())
-        if isinstance(self._limit, int) and self.count > self._limit:
-            raise RayReduceError(
-                f"There are more bad records than max_bad_records={self._limit} allows. "
-                "Mend them, or raise the limit. The first:\n  " + "\n  ".join(self.samples)
-            )
 
 
 def read_split(
@@ -72,7 +34,7 @@ def read_split(
             context.tick()
             if isinstance(item, BadRecord):
                 records.add(1)
-                bad.skip(item.offset, item.reason)
+                bad.skip(item.offset, item.reason, item.record)
             elif isinstance(item, NextFile):
                 context.enter(item.split)
             elif item:

@@ -23,6 +23,7 @@ from rayreduce.spec.aggregators import Aggregator
 from rayreduce.spec.job import JobSpec
 from rayreduce.spec.program import Route
 from rayreduce.spec.roles import Transform, batching_of, is_async, is_cogroup, needs_loop
+from rayreduce.tasks.bad_records import BadRecords
 from rayreduce.tasks.batches.forms import cut_by_schema
 from rayreduce.tasks.batches.roles import BatchCombiner, BatchMapper, BatchReducer
 from rayreduce.tasks.calls import (
@@ -30,14 +31,12 @@ from rayreduce.tasks.calls import (
     RecordCombiner,
     RecordMapper,
     RecordReducer,
-    describe_record,
-    why_bad,
 )
 from rayreduce.tasks.cogroup import CogroupReducer
 from rayreduce.tasks.concurrency.call import Caller, Convert, SerialCaller
 from rayreduce.tasks.concurrency.caller import ConcurrentCaller
 from rayreduce.tasks.concurrency.records import ConcurrentMapper, ConcurrentReducer
-from rayreduce.tasks.reading import BadRecords
+from rayreduce.tasks.describing import describe_record, why_bad
 
 
 def mapper_of(job: JobSpec, route: Route, bad: BadRecords) -> Transform:
@@ -175,7 +174,7 @@ class _IdentityMapper(Transform):
                     where = describe_record(records.offset(row), records.keys[row], value)
                     error.add_note(f"It is in {where}.")
                     raise
-                self._bad.skip(records.offset(row), why_bad(error, value))
+                self._bad.skip(records.offset(row), why_bad(error, value), value)
             else:
                 yield row
 

@@ -17,8 +17,9 @@ from rayreduce.records.mixtures import concat
 from rayreduce.records.weights import LEAST_MEMORY
 from rayreduce.sizes import KiB, MiB
 from rayreduce.spec.program import Route, Stage
+from rayreduce.tasks.bad_records import BadRecords
 from rayreduce.tasks.inputs import threads_for
-from rayreduce.tasks.reading import BadRecords, read_split
+from rayreduce.tasks.reading import read_split
 from rayreduce.tasks.roles import mapper_of
 
 _PLACES_PER_REDUCER, _MAX_PLACES = 16, 4096  # sorted input is balanced only by spreading these

@@ -1,13 +1,11 @@
 """A mapper, a reducer and a combiner that take batches."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Any
 
 from rayreduce.context import context
 from rayreduce.errors import brief
 from rayreduce.formats.record_file import RecordInput
-from rayreduce.guard import unguarded
 from rayreduce.records.batch import Batch
 from rayreduce.records.columns import NoPythonValue, arrow_values, to_python
 from rayreduce.records.grouping import whole_groups, with_first_keys
@@ -19,11 +17,12 @@ from rayreduce.spec.aggregators import Aggregator
 from rayreduce.spec.job import JobSpec
 from rayreduce.spec.program import Route
 from rayreduce.spec.roles import Batching, Transform
+from rayreduce.tasks.bad_records import BadRecords
 from rayreduce.tasks.batches.forms import from_result, holds_table_rows, to_format
 from rayreduce.tasks.batches.sizing import Piece, in_batches, joined_rows
-from rayreduce.tasks.calls import changed_key, why_bad
+from rayreduce.tasks.calls import changed_key
 from rayreduce.tasks.concurrency.call import Call, Caller, Convert
-from rayreduce.tasks.reading import BadRecords, position
+from rayreduce.tasks.describing import position, why_bad
 
 MakeCaller = Callable[[Any, Convert], Caller]
 
@@ -88,7 +87,8 @@ class BatchMapper(Transform):
                     error.add_note(f"The mapper was on {count:,} records from {where}.")
                     raise
                 if count == 1:
-                    self._bad.skip(pieces[0].offset, _why_bad(error, pieces[0]))
+                    record = _as_record(pieces[0])
+                    self._bad.skip(pieces[0].offset, why_bad(error, record), record)
                     return
         call.error = None  # its traceback holds the batch's intermediate results
         for half in in_batches(iter(pieces), (count + 1) // 2):
@@ -96,10 +96,15 @@ class BatchMapper(Transform):
             yield from self._map(caller, again, caller.one(again))
 
 
-def _why_bad(error: Exception, record: Piece) -> str:
-    with suppress(NoPythonValue):
-        return why_bad(error, arrow_values(record.rows.to_struct_array())[0])
-    return f"{type(unguarded(error)).__name__}: {unguarded(error)}"
+def _as_record(piece: Piece) -> Any:
+    """A piece of one row, as a dict. A field that Python has no value for stays Arrow's."""
+    record = {}
+    for name, column in zip(piece.rows.column_names, piece.rows.columns, strict=True):
+        try:
+            record[name] = arrow_values(column)[0]
+        except NoPythonValue:
+            record[name] = column
+    return record
 
 
 class BatchReducer(Transform):

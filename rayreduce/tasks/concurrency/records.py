@@ -13,21 +13,19 @@ from rayreduce.records.grouping import key_values
 from rayreduce.records.merging import batch_bytes
 from rayreduce.spec.job import JobSpec
 from rayreduce.spec.roles import Transform
+from rayreduce.tasks.bad_records import BadRecords
 from rayreduce.tasks.calls import (
     Check,
     checked_result,
     chunks_of,
-    describe_key,
-    describe_record,
     frozen,
-    why_bad,
 )
 from rayreduce.tasks.cogroup import cogroups
 from rayreduce.tasks.collector import Collector
 from rayreduce.tasks.concurrency.call import Call
 from rayreduce.tasks.concurrency.caller import ConcurrentCaller
 from rayreduce.tasks.concurrency.weighing import weigh
-from rayreduce.tasks.reading import BadRecords
+from rayreduce.tasks.describing import describe_key, describe_record, why_bad
 
 
 class _ConcurrentRecords(Transform):
@@ -86,7 +84,7 @@ class ConcurrentMapper(_ConcurrentRecords):
     def _skip(self, call: Call, error: BaseException) -> bool:
         if not (isinstance(error, Exception) and self._bad.excuses(error)):
             return False
-        self._bad.skip(call.about, why_bad(error, call.arguments[1]))
+        self._bad.skip(call.about, why_bad(error, call.arguments[1]), call.arguments[1])
         return True
 
 

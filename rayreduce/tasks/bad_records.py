@@ -1,0 +1,43 @@
+"""The records that a map skips."""
+
+from typing import Any
+
+from rayreduce.context import TaskContext
+from rayreduce.errors import RayReduceError
+from rayreduce.tasks.describing import position
+from rayreduce.tasks.failures import blames_record
+
+_SAMPLES = 10
+
+
+class BadRecords:
+    """Counts the records that a map skips, as far as `max_bad_records` allows.
+
+    A fraction, and the count over all maps, are for the scheduler to judge.
+    """
+
+    def __init__(self, limit: int | float, context: TaskContext) -> None:
+        self._limit, self._context = limit, context
+        self.allowed = bool(limit)
+        self.count = 0
+        self.samples: list[str] = []
+
+    def excuses(self, error: Exception) -> bool:
+        """Whether a record on which the mapper raised `error` may be skipped."""
+        return self.allowed and blames_record(error)
+
+    def skip(self, offset: int | None, reason: str, record: Any) -> None:
+        told = f"{position(self._context.input_file, offset)}: {reason}"
+        if not self.allowed:
+            raise RayReduceError(
+                f"Bad record in {told}\nTo skip such records, set max_bad_records."
+            )
+        self.count += 1
+        self._context.tick()
+        if len(self.samples) < _SAMPLES:
+            self.samples.append(told[:2000].encode(errors="backslashreplace").decode())
+        if isinstance(self._limit, int) and self.count > self._limit:
+            raise RayReduceError(
+                f"There are more bad records than max_bad_records={self._limit} allows. "
+                "Mend them, or raise the limit. The first:\n  " + "\n  ".join(self.samples)
+            )
