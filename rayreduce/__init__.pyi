@@ -4,6 +4,7 @@ from .api.handle import JobHandle as JobHandle
 from .api.job import Job as Job
 from .api.job import Pipeline as Pipeline
 from .api.memory.pairs import Pairs as Pairs
+from .api.records import NamedOutput as NamedOutput
 from .api.result import JobResult as JobResult
 from .compat.command import Command as Command
 from .context import context as context
@@ -56,3 +57,4 @@ from .spec.partitioners import HashPartitioner as HashPartitioner
 from .spec.partitioners import RangePartitioner as RangePartitioner
 from .spec.roles import batch as batch
 from .spec.roles import cogroup as cogroup
+from .tasks.named import output as output

@@ -3,7 +3,7 @@
 import numbers
 import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -41,6 +41,8 @@ class CallScope:
         self.split = split
         self.steps = 0
         """Its signs of life."""
+        self.writes: deque[Any] | None = None
+        """To named outputs. They wait here for the call's turn."""
         self._counts: dict[Counter, int | float] | None = {}
 
     def enter(self) -> None:
@@ -106,6 +108,8 @@ class TaskContext:
         self.at_exit = ExitStack()
         """Closed when the attempt ends, however it does."""
         self.make_folder: Callable[[], str] | None = None
+        self.outputs: Any = None
+        """The `NamedOutputs` of a map or a reduce."""
         self.status = ""
         self.statuses = 0
         """How often the status was set by code that belongs to no one call."""
@@ -126,7 +130,7 @@ class TaskContext:
     @property
     def split(self) -> Any:
         """The InputSplit that the current record came from."""
-        call = _running_call()
+        call = running_call()
         return self._split if call is None else call.split
 
     @property
@@ -151,7 +155,7 @@ class TaskContext:
     def set_status(self, status: str = "") -> None:
         """Say what the task is doing, which also restarts its `task_timeout`."""
         self.status = str(status)[:1000]
-        if call := _running_call():
+        if call := running_call():
             call.steps += 1
         else:
             self.statuses += 1
@@ -228,6 +232,9 @@ class TaskContext:
         finally:
             self._enter_phase(outer)
 
+    def is_in(self, phase: str) -> bool:
+        return self._phase == phase
+
     def _enter_phase(self, name: str) -> str:
         now, left = time.perf_counter(), self._phase
         self.seconds[left] += now - self._phase_began
@@ -254,7 +261,7 @@ _call: ContextVar[CallScope | None] = ContextVar("call", default=None)
 _counting = threading.Lock()
 
 
-def _running_call() -> CallScope | None:
+def running_call() -> CallScope | None:
     call = _call.get()
     return None if call is None or call.is_settled else call
 

@@ -39,6 +39,10 @@ class JobCancelled(JobFailed):
     """A job was stopped on request."""
 
 
+class OutputMisused(RayReduceError):
+    """A named output was not used as the job has it. It is no record's fault."""
+
+
 class LoadFailed(Exception):
     """A broadcast's `load` raised. It is no record's fault, and another attempt may do better."""
 

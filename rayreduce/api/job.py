@@ -19,16 +19,18 @@ from rayreduce.api.sizing import check_sources, is_large
 from rayreduce.api.sources import Inputs, find_sources
 from rayreduce.api.temporary import TemporaryOutput
 from rayreduce.errors import RayReduceError, brief, shown
+from rayreduce.formats.protocols import OutputFormat
 from rayreduce.formats.record_file import RecordOutput
 from rayreduce.fs.uris import absolute_output, is_local
 from rayreduce.history.secrets import environment_secrets
 from rayreduce.spec.job import JobSpec, Location
 from rayreduce.spec.partitioners import HashPartitioner, RangePartitioner
-from rayreduce.spec.program import Program, Route, Source
+from rayreduce.spec.program import Overwrite, Program, Route, Source
 from rayreduce.spec.roles import Transform
 from rayreduce.spec.work import Submission
 from rayreduce.tasks.commit import check_output
 from rayreduce.tasks.package import pack
+from rayreduce.tasks.resume.digest import Digester
 
 Runner = Literal["auto", "ray", "inline"]
 
@@ -46,21 +48,26 @@ class Runnable(ABC):
         self,
         input: Inputs,
         output: Location | None = None,
-        overwrite: bool = False,
+        overwrite: Overwrite = False,
         runner: Runner = "auto",
         address: str | None = None,
         *,
         profile: bool = False,
+        resume: bool = False,
     ) -> JobResult:
         """Run to the end, or raise `JobFailed`.
 
         With no `output`, the records keep their types and last as long as the result.
+        `overwrite="partitions"` replaces only the partitions of a table that the job writes.
+        `resume` goes on from what an earlier run on this output had finished.
 
         `runner="inline"` runs in this process, one task at a time. `"auto"` does so while each
         stage has one map and one reduce, with no cluster to go to. Otherwise the job runs on the
         Ray at `address` or RAY_ADDRESS, or else on one that starts here and stays up.
         """
-        submission, runner = self._prepare(input, output, overwrite, runner, address, profile)
+        submission, runner = self._prepare(
+            input, output, overwrite, resume, runner, address, profile
+        )
         if runner == "ray":
             return starting.on_ray(submission, address, detach=False).result()
         return self._start_inline(submission, runner, on_this_thread=True).result()
@@ -69,17 +76,18 @@ class Runnable(ABC):
         self,
         input: Inputs,
         output: Location | None = None,
-        overwrite: bool = False,
+        overwrite: Overwrite = False,
         runner: Runner = "auto",
         address: str | None = None,
         detach: bool = False,
         *,
         profile: bool = False,
+        resume: bool = False,
     ) -> JobHandle:
         """Start, as `run` does, and return at once. A detached job outlives this process."""
         runner = "ray" if detach and runner == "auto" else runner
         submission, runner = self._prepare(
-            input, output, overwrite, runner, address, profile, detach
+            input, output, overwrite, resume, runner, address, profile, detach
         )
         if runner == "ray":
             return starting.on_ray(submission, address, detach)
@@ -132,7 +140,8 @@ class Runnable(ABC):
         self,
         input: Inputs,
         output: Location | None,
-        overwrite: bool,
+        overwrite: Overwrite,
+        resume: bool,
         runner: Runner,
         address: str | None,
         profile: bool,
@@ -141,6 +150,7 @@ class Runnable(ABC):
         """The submission and its runner, which is still "auto" if the job may be tiny."""
         if runner not in ("auto", "ray", "inline"):
             raise RayReduceError(f'runner must be "auto", "ray" or "inline", not {runner!r}.')
+        self._check_output(output, overwrite, resume)
         sources, held = find_sources(input, self.jobs[0])
         if detach and (held or output is None):
             raise RayReduceError(
@@ -150,12 +160,13 @@ class Runnable(ABC):
         name, jobs = _new_id(), self.jobs
         if address:
             session.connect(address)  # before any rrfs:// location is looked up
+        resumable = output is not None
         if output is None:
             on_cluster = has_cluster() and (runner != "inline" or session.current())
             held.append(TemporaryOutput(name, session.connect() if on_cluster else None))
             jobs, output = _keeping_types(jobs), held[-1].location
-        program = Program(name, jobs, sources, absolute_output(output), overwrite)
-        submission = replace(self._submission(program, detach), profile=profile)
+        program = Program(name, jobs, sources, absolute_output(output), overwrite, bool(resume))
+        submission = replace(self._submission(program, detach, resumable), profile=profile)
         submission.references.update({each.job: each for each in held})
         if runner == "inline" and submission.runtime_env:
             raise RayReduceError('A runtime_env needs Ray. Use runner="ray", or leave it out.')
@@ -176,7 +187,26 @@ class Runnable(ABC):
         except (ConnectionError, PermissionError) as error:
             raise RayReduceError(str(error)) from error
 
-    def _submission(self, program: Program, detach: bool = False) -> Submission:
+    def _check_output(self, output: Location | None, overwrite: Overwrite, resume: bool) -> None:
+        if isinstance(overwrite, str) and overwrite != "partitions":
+            raise RayReduceError(
+                f'overwrite must be True, False or "partitions", not {overwrite!r}.'
+            )
+        if output is None and (resume or overwrite == "partitions"):
+            raise RayReduceError(
+                f"{'resume' if resume else 'overwrite'} needs an output. Name one."
+            )
+        if overwrite == "partitions" and not getattr(
+            self.jobs[-1].output_format, "partition_by", ()
+        ):
+            raise RayReduceError(
+                'overwrite="partitions" needs an output format that has partition_by=, such as '
+                'rr.ParquetOutput(partition_by=["day"]).'
+            )
+
+    def _submission(
+        self, program: Program, detach: bool = False, resumable: bool = False
+    ) -> Submission:
         for number, job in enumerate(self.jobs):
             job.check_inputs(1 + max(route.input for route in program.stage(number).routes))
         environments = [dict(job.runtime_env) for job in self.jobs if job.runtime_env]
@@ -184,7 +214,7 @@ class Runnable(ABC):
             raise RayReduceError("A pipeline's jobs share their slots: give them one runtime_env.")
         roles: list[object] = [source.route.mapper for source in program.sources]
         roles += (role for job in self.jobs for role in (job.mapper, job.combiner, job.reducer))
-        package, references = pack(program, detached=detach)
+        package, references = pack(program, detached=detach, resumable=resumable)
         files = [source.location for source in program.sources if source.route.reads_files]
         return Submission(
             id=program.id,
@@ -216,6 +246,7 @@ class Pipeline(Runnable):
         if not jobs or not all(isinstance(job, Runnable) for job in jobs):
             raise RayReduceError(f"A Pipeline takes one or more jobs, not {brief(jobs)}.")
         self._jobs, self._name = tuple(job for each in jobs for job in each.jobs), name
+        _check_shared_outputs(self._jobs)
 
     @property
     def jobs(self) -> tuple[Job, ...]:
@@ -224,6 +255,19 @@ class Pipeline(Runnable):
     @property
     def title(self) -> str:
         return self._name or " | ".join(job.title for job in self._jobs)
+
+
+def _check_shared_outputs(jobs: Iterable[Job]) -> None:
+    """Stages that use one name write to one output."""
+    first: dict[str, tuple[str, OutputFormat]] = {}
+    for name, format in (named for job in jobs for named in (job.outputs or {}).items()):
+        known, other = first.setdefault(name.lower(), (name, format))
+        is_alike = other is format or Digester().digest(other) == Digester().digest(format)
+        if known != name or not is_alike:
+            raise RayReduceError(
+                f"Two stages have an output called {name}, and they differ. Give both the same "
+                "name and format, or each a name of its own."
+            )
 
 
 def _command_secrets(roles: Iterable[object]) -> Iterator[str]:

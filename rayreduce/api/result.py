@@ -1,50 +1,30 @@
 """What a finished job gives back."""
 
 import pkgutil
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from functools import cached_property, partial
 
-import pyarrow as pa
-
-from rayreduce import session
-from rayreduce.api.temporary import TemporaryOutput
+from rayreduce.api.records import NamedOutput, Records
+from rayreduce.commit.record import NAMED
 from rayreduce.context import Counters, TaskContext
 from rayreduce.errors import RayReduceError
-from rayreduce.formats.protocols import InputFormat
+from rayreduce.fs.uris import join
 from rayreduce.history.diagnosis import Finding, diagnose
-from rayreduce.records.batch import Batch
-from rayreduce.records.tables import to_record_batch
-from rayreduce.scheduler.status import HotLine, JobStatus, KeyLoad, PartitionLoad, StageStatus
-from rayreduce.sizes import MiB
-from rayreduce.tasks.bad_records import BadRecords
-from rayreduce.tasks.batches.forms import as_table_if_rows, to_format
-from rayreduce.tasks.inputs import find_output
-from rayreduce.tasks.package import bare_program, classes_of, opened
-from rayreduce.tasks.reading import read_splits
-
-_BLOCK = 32 * MiB  # of a Ray Dataset
-
-T = TypeVar("T")
+from rayreduce.scheduler.status import HotLine, KeyLoad, PartitionLoad, StageStatus
+from rayreduce.tasks.package import opened
 
 
-class _NotAllRows(Exception):
-    """An output has a record other than `None` and a dict, so all of it is read as pairs."""
+class _Outputs(dict[str, NamedOutput]):
+    def __missing__(self, name: str) -> NamedOutput:
+        raise _NoSuchOutput(f"The job has no output called {name!r}. It has: {', '.join(self)}.")
 
 
-class JobResult:
+class _NoSuchOutput(RayReduceError, KeyError):
+    __str__ = RayReduceError.__str__
+
+
+class JobResult(Records):
     """A job's figures, and its output. It can be the input of the next job."""
-
-    def __init__(
-        self,
-        status: JobStatus,
-        package: bytes | None = None,
-        temporary: TemporaryOutput | None = None,
-    ) -> None:
-        self.status = status
-        self.temporary = temporary
-        """The output, if the job was given none."""
-        self._package = package
 
     def __repr__(self) -> str:
         return f"<JobResult {self.id}: {self.status.name} wrote {self.output}>"
@@ -54,16 +34,8 @@ class JobResult:
         return str(pkgutil.resolve_name("rayreduce.web.pages:notebook_summary")(self.status))
 
     @property
-    def id(self) -> str:
-        return self.status.id
-
-    @property
     def state(self) -> str:
         return self.status.state
-
-    @property
-    def output(self) -> str:
-        return self.status.output
 
     @property
     def counters(self) -> Counters:
@@ -98,90 +70,15 @@ class JobResult:
         """The slowest lines of the job's own code, if it was run with `profile=True`."""
         return self.status.profile
 
-    def location(self) -> str:
-        """The output, with the password and the options that `output` does not show."""
-        return bare_program(self._package).output if self._package else self.output
-
-    def input_format(self) -> InputFormat:
-        """The format that reads the output back."""
-        format: InputFormat | None = self._ask_output_format("input_format")
-        if format is None:
-            raise RayReduceError(
-                f"It is not known how to read {self.output} back. Name a format with "
-                "rr.Input(path, format=...), or give the output format an input_format() method."
-            )
-        return format
-
-    def _ask_output_format(self, method: str) -> Any:
-        """What an optional method of the last stage's output format returns, or else None."""
+    @cached_property
+    def outputs(self) -> Mapping[str, NamedOutput]:
+        """The named outputs, and "bad_records": every skipped record, with its place and reason."""
         if not self._package:
-            return None
-        last = len(self.stages) - 1
-        with opened(self._package, last, TaskContext()) as program:
-            return getattr(program.stage(last).output_format, method, lambda: None)()
-
-    def classes(self) -> tuple[type, ...]:
-        """The job's own classes, which the next job needs in order to unpickle their instances."""
-        return classes_of(self._package) if self._package else ()
-
-    def records(self) -> Iterator[tuple[Any, Any]]:
-        """The output's pairs, part by part, as its format reads them: strings for text."""
-        for batch in self._batches(columnar=False):
-            yield from batch
-
-    def to_arrow(self) -> pa.Table:
-        """The output in memory: a table's own columns, or else `key` and `value`."""
-        return self._joined(self._from_tables(list))
-
-    def to_pandas(self) -> Any:
-        """`to_arrow` as a DataFrame. Integers with nulls keep an Arrow dtype."""
-        return to_format(self.to_arrow(), "pandas")
-
-    def to_ray(self) -> Any:
-        """`to_arrow` as a Ray Dataset, which outlasts the result. It need not fit in memory."""
-        session.connect()  # or else Ray would start itself, open to the network
-        import ray.data
-
-        return ray.data.from_arrow_refs(self._from_tables(self._put_in_blocks))
-
-    def _put_in_blocks(self, output: Iterable[pa.Table]) -> list[Any]:
-        import ray
-
-        blocks: list[Any] = []
-        tables, size = [], 0
-        for table in output:
-            tables.append(table)
-            if (size := size + table.nbytes) >= _BLOCK:
-                blocks.append(ray.put(self._joined(tables)))
-                tables, size = [], 0
-        if tables or not blocks:
-            blocks.append(ray.put(self._joined(tables)))
-        return blocks
-
-    def _from_tables(self, take: Callable[[Iterator[pa.Table]], T]) -> T:
-        if self.temporary:
-            with suppress(_NotAllRows):
-                return take(self._as_rows())
-        return take(pa.table(to_record_batch(batch)) for batch in self._batches(columnar=True))
-
-    def _as_rows(self) -> Iterator[pa.Table]:
-        for batch in map(as_table_if_rows, self._batches(columnar=True)):
-            if not batch.is_table:
-                raise _NotAllRows
-            yield pa.table(to_record_batch(batch))
-
-    def _joined(self, tables: list[pa.Table]) -> pa.Table:
-        if not tables:
-            schema = self._ask_output_format("empty_schema")
-            return (schema or pa.schema({"key": pa.null(), "value": pa.null()})).empty_table()
-        try:
-            return pa.concat_tables(tables, promote_options="permissive")
-        except pa.ArrowException as error:
             raise RayReduceError(
-                f"The output's types do not fit one table ({error}). Use records() instead."
-            ) from None
-
-    def _batches(self, *, columnar: bool) -> Iterator[Batch]:
-        format, context = self.input_format(), TaskContext()
-        splits = find_output(format, self.location(), self.id)
-        return read_splits(format, splits, columnar, BadRecords(0, context), context)
+                f"Only the process that ran job {self.id} knows its named outputs' formats. Read "
+                f"them from {join(self.output, NAMED)}."
+            )
+        with opened(self._package, len(self.stages) - 1, TaskContext()) as program:
+            names = list(program.named_outputs)
+        named = partial(NamedOutput, self.status, self._package, self.temporary)
+        return _Outputs({name: named(name) for name in names})

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from rayreduce.api.memory.pairs import Pairs
 from rayreduce.api.memory.pieces import MemoryInput
 from rayreduce.api.memory.tables import ArrowStream, RayDataset, is_table, table_input
-from rayreduce.api.result import JobResult
+from rayreduce.api.records import Records
 from rayreduce.api.temporary import TemporaryOutput
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats.text.plain import TextInput
@@ -17,7 +17,7 @@ from rayreduce.spec.job import Input, JobSpec, Location
 from rayreduce.spec.program import Route, Source
 from rayreduce.spec.roles import is_cogroup
 
-Inputs = Location | Input | JobResult | Pairs | ArrowStream | RayDataset | Iterable["Inputs"]
+Inputs = Location | Input | Records | Pairs | ArrowStream | RayDataset | Iterable["Inputs"]
 
 
 class Found(NamedTuple):
@@ -38,12 +38,13 @@ def find_sources(inputs: Inputs, job: JobSpec, limit: int | None = None) -> Foun
         source, format = each.source, each.format or job.input_format
         mapper = each.mapper or job.mapper
         classes: tuple[type, ...] = ()
-        written_by = None
-        if isinstance(source, JobResult):
+        written_by = named = None
+        if isinstance(source, Records):
             if source.temporary:
                 temporary.append(source.temporary)
+            if source.temporary or source.named:  # the job's format is not meant for these
                 format = each.format
-            classes, written_by = source.classes(), source.id
+            classes, written_by, named = source.classes(), source.id, source.named
             format, source = format or source.input_format(), source.location()
         elif isinstance(source, Pairs) or is_table(source):
             format = _in_memory(each, limit)
@@ -56,7 +57,7 @@ def find_sources(inputs: Inputs, job: JobSpec, limit: int | None = None) -> Foun
                 f"{brief(source)}. For pairs in memory, use rr.Pairs(pairs) or job.apply(pairs)."
             )
         location = absolute(source) if route.reads_files else str(source)
-        sources.append(Source(location, route, classes, written_by))
+        sources.append(Source(location, route, classes, written_by, named))
     return Found(tuple(sources), temporary)
 
 

@@ -18,10 +18,16 @@ if TYPE_CHECKING:
 @click.argument("script", type=click.Path(exists=True, dir_okay=False))
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 @options.overwrite
+@options.resume
 @options.address
 @options.runner
 def command(
-    script: str, arguments: tuple[str, ...], overwrite: bool, address: str | None, runner: "Runner"
+    script: str,
+    arguments: tuple[str, ...],
+    overwrite: bool,
+    resume: bool,
+    address: str | None,
+    runner: "Runner",
 ) -> None:
     """Run an mrjob SCRIPT: write this in place of `python`.
 
@@ -33,7 +39,7 @@ def command(
     from rayreduce.compat.mrjob.script import run_script
 
     def execute(pipeline: "Pipeline", inputs: list[str], output: str) -> "JobResult":
-        handle = pipeline.submit(inputs, output, overwrite, runner, address)
+        handle = pipeline.submit(inputs, output, overwrite, runner, address, resume=resume)
         is_quiet = not logging.getLogger("mrjob").isEnabledFor(logging.INFO)
         return handle.result() if is_quiet else follow(handle)
 

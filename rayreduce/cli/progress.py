@@ -123,6 +123,7 @@ def summary(status: JobStatus) -> str:
     state = "has been running for" if status.state == "running" else f"{status.state} in"
     took = wording.duration(wording.elapsed(status))
     lines = [f"Job {status.id} ({status.name}) {state} {took}: {status.output}"]
+    lines += _resumed(status)
     counters = wording.counters(status)
     width = max((len(name) for names in counters.values() for name in names), default=0)
     for group, named in counters.items():
@@ -140,6 +141,16 @@ def summary(status: JobStatus) -> str:
     for fact, advice in diagnose(status):
         lines += [fact, textwrap.fill(advice, 80, initial_indent="  ", subsequent_indent="  ")]
     return printable("\n".join(lines))
+
+
+def _resumed(status: JobStatus) -> Iterator[str]:
+    for number, stage in enumerate(status.stages, 1):
+        if stage.is_kept:
+            yield f"Kept stage {number} ({stage.name}) from the earlier run."
+        elif stage.kept_parts:
+            whose = f"stage {number}'s" if len(status.stages) > 1 else "the"
+            total = stage.reduces.total or stage.maps.total
+            yield f"Kept {stage.kept_parts:,} of {whose} {total:,} parts from the earlier run."
 
 
 def _profile(status: JobStatus) -> Iterator[str]:

@@ -15,6 +15,7 @@ from rayreduce.cli.loading import load_job
 from rayreduce.cli.progress import follow, summary
 from rayreduce.errors import RayReduceError
 from rayreduce.scheduler.status import JobStatus
+from rayreduce.spec.program import Overwrite
 
 
 def _parse_params(_: object, __: object, pairs: tuple[str, ...]) -> dict[str, str]:
@@ -38,6 +39,12 @@ def _parse_params(_: object, __: object, pairs: tuple[str, ...]) -> dict[str, st
     help="An argument for a JOB that is a function.",
 )
 @options.overwrite
+@click.option(
+    "--overwrite-partitions",
+    is_flag=True,
+    help="Replace the partitions of a table that the job writes, and keep the others.",
+)
+@options.resume
 @options.address
 @options.runner
 @click.option("--detach", is_flag=True, help="Leave the job running on the cluster, and return.")
@@ -56,6 +63,8 @@ def command(
     reducers: int | None,
     params: dict[str, str],
     overwrite: bool,
+    overwrite_partitions: bool,
+    resume: bool,
     address: str | None,
     runner: Runner,
     detach: bool,
@@ -70,6 +79,9 @@ def command(
     """
     if preview and (detach or as_json):
         raise click.UsageError("--preview goes with neither --detach nor --json.")
+    if overwrite and overwrite_partitions:
+        raise click.UsageError("--overwrite replaces all partitions. Give one or the other.")
+    replacing: Overwrite = "partitions" if overwrite_partitions else overwrite
     handle, stdout = None, sys.stdout
     try:
         with redirect_stdout(sys.stderr):  # what the job prints must not spoil --json
@@ -84,7 +96,7 @@ def command(
                     click.echo(f"{key!r}\t{value!r}", stdout)
                 return
             handle = runnable.submit(
-                inputs, output, overwrite, runner, address, detach, profile=profile
+                inputs, output, replacing, runner, address, detach, profile=profile, resume=resume
             )
             status = handle.status() if detach else follow(handle).status
     except (RayReduceError, KeyboardInterrupt) as error:

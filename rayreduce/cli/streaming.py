@@ -45,6 +45,7 @@ Usage: rayreduce streaming -input PATH... -output FOLDER [FLAGS]
   --address ADDRESS        The Ray cluster to join. Default: RAY_ADDRESS, or this machine.
   --runner auto|ray|inline
   --overwrite              Replace an earlier job's output.
+  --resume                 Go on from what a failed run on this output had finished.
 """
 
 
@@ -106,6 +107,7 @@ def _run(translation: "Translation", arguments: Arguments) -> None:
             runner,
             address,
             detach,
+            resume="resume" in arguments,
         )
     except RayReduceError as error:
         _fail(error, _BAD_PATH)

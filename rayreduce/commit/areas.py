@@ -8,7 +8,7 @@ was given up for dead, and was only slow.
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import BinaryIO, NamedTuple
 
@@ -21,6 +21,11 @@ from rayreduce.fs.uris import address_of, join, name_of
 CLAIM = "claim"
 """A file that an area has while it is open. One that was deleted and made again lacks it."""
 
+PARTS = "attempt-"
+"""Begins the name of a draft that holds parts."""
+
+_HIDDEN = "~"  # ends the name of a file that waits for a resume
+
 Tick = Callable[[], None]
 
 
@@ -32,13 +37,15 @@ class Staged(NamedTuple):
     """Where it was written, relative to its area."""
     upload: str = ""
     """On S3, the open upload that holds it."""
+    area: str = ""
+    """That of an earlier run, if a resume has taken the file over."""
 
 
 class AreaGone(RayReduceError):
     def __init__(self, what: str) -> None:
         super().__init__(
             f"{what} has gone, and the job's work with it: it was deleted, or another job has "
-            "committed to the same output. Give each job an output of its own."
+            "committed to the same output or resumed this one. Give each job an output of its own."
         )
         self.what = what
 
@@ -61,6 +68,25 @@ class Area:
         self.output, self.name, self.store = output, name, store_of(output)
         self.folder = join(output, TEMPORARY, name)
 
+    def location_of(self, file: Staged) -> str:
+        return join(self.output, TEMPORARY, file.area or self.name, file.source)
+
+    def find(self, files: Iterable[Staged]) -> dict[str, Entry]:
+        """By source, all that is in the areas that hold these files."""
+        folders = {join(self.output, TEMPORARY, file.area or self.name) for file in files}
+        return {name: entry for each in folders for name, entry in self.store.files(each).items()}
+
+    def read(self, name: str) -> bytes | None:
+        """One of the area's own small files, if it is there."""
+        with suppress(FileNotFoundError, FileChanged):
+            if file := self.store.file(join(self.folder, name)):
+                return self.store.read(file)
+        return None
+
+    def note(self, name: str, data: bytes) -> None:
+        """Give the area a small file of its own, in one step."""
+        self.write(join(TEMPORARY, self.name, name), data)
+
     def is_open(self) -> bool:
         return self.store.file(join(self.folder, CLAIM)) is not None
 
@@ -75,6 +101,28 @@ class Area:
         """`placed` are known to need no cleaning up."""
         self.close()
         self.store.delete_tree(self.folder)
+
+    def keep_only(self, files: Collection[Staged]) -> None:
+        """Delete the drafts that hold none of these files."""
+        wanted = {file.source.partition("/")[0] for file in files}
+        drafts = (e for name, e in self.store.listing(self.folder, False) if name not in wanted)
+        list(self.store.each(self.store.delete_tree, [e.location for e in drafts if e.is_folder]))
+
+    def hide(self, files: Iterable[Staged], tick: Tick) -> None:
+        """Not every reader skips _temporary, but none that asks for `**/*.parquet` gets these."""
+        self._rename(files, "", _HIDDEN, tick)
+
+    def reveal(self, files: Iterable[Staged], tick: Tick) -> None:
+        self._rename(files, _HIDDEN, "", tick)
+
+    def _rename(self, files: Iterable[Staged], old: str, new: str, tick: Tick) -> None:
+        def rename(location: str) -> None:
+            with suppress(FileNotFoundError, FileExistsError):
+                self.store.move(location + old, location + new)
+
+        if self.store.has_folders:  # or else it would be a copy
+            for _ in self.store.each(rename, map(self.location_of, files)):
+                tick()
 
     def try_out(self) -> None:
         """Ask the store for whatever a commit needs that `write` and `discard` do not."""
@@ -118,18 +166,19 @@ class Area:
 
     def verify(self, files: Sequence[Staged], tick: Tick) -> None:
         """Fail unless each file is here, at its size."""
-        found = self.store.files(self.folder) if files else {}
-        for file in files:
-            self._verify(file, found[file.source].size if file.source in found else None)
+        for file, size in zip(files, self.sizes(files, tick), strict=True):
+            if size is None:
+                raise AreaGone(self.location_of(file))
+            if size != file.size:
+                raise RayReduceError(
+                    f"{self.location_of(file)} has {size:,} bytes, but its task wrote "
+                    f"{file.size:,}. Something else has changed it, or a task left it open."
+                )
 
-    def _verify(self, file: Staged, size: int | None) -> None:
-        if size is None:
-            raise AreaGone(join(self.folder, file.source))
-        if size != file.size:
-            raise RayReduceError(
-                f"{join(self.folder, file.source)} has {size:,} bytes, but its task wrote "
-                f"{file.size:,}. Something else has changed it, or a task left it open."
-            )
+    def sizes(self, files: Sequence[Staged], tick: Tick) -> list[int | None]:
+        """What each file holds now. None if it has gone."""
+        found = self.find(files)
+        return [found[file.source].size if file.source in found else None for file in files]
 
     def restage(self, file: Staged, now: Entry) -> Staged:
         """Take in a change to a file's content."""
@@ -146,7 +195,7 @@ class Area:
         return False
 
     def _move_out(self, file: Staged) -> bool:
-        source, target = join(self.folder, file.source), join(self.output, file.name)
+        source, target = self.location_of(file), join(self.output, file.name)
         for _ in range(10):
             try:
                 self.store.move(source, target)

@@ -46,7 +46,9 @@ def read_manifest(file: Entry, output: str, job: str) -> Manifest:
             record = Record.decode(stored["record"], file.location)
             new = [Staged(*each) for each in stored["new"]]
             manifest = Manifest(record, new, stored["dropped"], stored["replaced"], stored["areas"])
-        paths = (path for each in manifest.new for path in (each.name, each.source))
+        paths = (
+            path for each in manifest.new for path in (each.name, each.source, each.area or job)
+        )
         if any(".." in p.split("/") or not p for p in (*paths, *manifest.dropped, *manifest.areas)):
             raise ValueError
     except (ValueError, KeyError, TypeError):

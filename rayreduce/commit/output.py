@@ -19,7 +19,17 @@ from typing import TypeVar
 from rayreduce.commit.areas import CLAIM, Area, AreaGone, Staged, Tick, area_of
 from rayreduce.commit.lock import Lock, unfit
 from rayreduce.commit.manifest import Manifest, read_manifest
-from rayreduce.commit.record import MANIFEST, OURS, RECORD, SUCCESS, TEMPORARY, Record, read_record
+from rayreduce.commit.partitions import SEEN, Table, beaten, seen_by
+from rayreduce.commit.record import (
+    MANIFEST,
+    OURS,
+    RECORD,
+    SUCCESS,
+    TEMPORARY,
+    Record,
+    areas_among,
+    read_record,
+)
 from rayreduce.commit.replacing import check_names, replaceable
 from rayreduce.errors import JobCancelled, RayReduceError
 from rayreduce.fs.stores.base import Entry, FileChanged
@@ -35,9 +45,13 @@ _Result = TypeVar("_Result")
 class Output:
     """An output folder, as one attempt of one job sees it."""
 
-    def __init__(self, location: str, job: str, tick: Tick = lambda: None) -> None:
+    def __init__(
+        self, location: str, job: str, tick: Tick = lambda: None, partition_by: Sequence[str] = ()
+    ) -> None:
+        """With `partition_by`, the job replaces only the partitions that it writes."""
         self.area = area_of(location, job)
         self._location, self._job, self._store, self._tick = location, job, self.area.store, tick
+        self._partition_by = partition_by
         self._lock = Lock(location, job, tick)
         self._owes_marker = False
 
@@ -45,20 +59,32 @@ class Output:
         """Refuse an output that the job may not write, once any commit to it is finished."""
         with self._refusing():
             if self._exists():
-                self._locked(lambda *_: replaceable(self._location, self._listing(), overwrite))
+                self._locked(lambda *_: self._old(self._listing(), overwrite))
 
-    def begin(self, overwrite: bool) -> None:
-        """Check, and open the job's area. That tries every operation that the commit will need."""
+    def begin(self, overwrite: bool) -> list[str]:
+        """Check, and open the job's area. That tries every operation that the commit will need.
 
-        def begin(lock: Area, _: object) -> None:
-            replaceable(self._location, self._listing(), overwrite)
+        Return the areas of other runs.
+        """
+
+        def begin(lock: Area, temporary: dict[str, Entry]) -> list[str]:
+            _, table = self._old(self._listing(), overwrite)
             lock.try_out()
+            if table:
+                lock.write(join(TEMPORARY, self._job, SEEN), table.jobs())
             for name in (_MADE_OUTPUT, CLAIM) if is_new else (CLAIM,):
                 lock.write(join(TEMPORARY, self._job, name), b"")
+            return [name for name in areas_among(temporary) if name != self._job]
 
         with self._refusing():
             is_new = not self._exists() and self._store.has_folders
-            self._locked(begin)
+            return self._locked(begin)
+
+    def _old(
+        self, found: dict[str, Entry], overwrite: bool
+    ) -> tuple[dict[str, Entry], Table | None]:
+        old = replaceable(self._location, found, overwrite)
+        return old, Table(self._location, self._partition_by, old) if self._partition_by else None
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:
@@ -73,21 +99,33 @@ class Output:
     def is_past_commit_point(self) -> bool:
         return self._job + MANIFEST in self._lock.revoke_earlier() or self._holds_ours()
 
-    def commit(self, record: Record, files: Sequence[Staged], overwrite: bool) -> None:
-        """Publish `files`, which have been verified. If they are published already, do nothing."""
+    def commit(
+        self, record: Record, files: Sequence[Staged], overwrite: bool, resumed: Sequence[str] = ()
+    ) -> None:
+        """Publish `files`, which have been verified. If they are published already, do nothing.
+
+        `resumed` are the areas of the runs that this one has gone on from.
+        """
 
         def commit(lock: Area, temporary: dict[str, Entry]) -> bool:
             if self._holds_ours():
                 return True
             self.area.check()
             found = self._listing()
-            old = replaceable(self._location, found, overwrite)
+            old, table = self._old(found, overwrite)
             check_names([file.name for file in files], found)
+            whole, areas = record, areas_among(temporary)
+            if table:
+                parts = (file for file in files if file.name in record.parts)
+                whole = table.after(record, seen_by(self.area, parts))
+                areas = sorted({self._job, *resumed, *beaten(record, found)})
+                staying = whole.files.keys() - record.files.keys()
+                old = {name: entry for name, entry in old.items() if name not in staying}
             # Deleting a key may hide an upload to it that began earlier, so on S3 none is deleted.
             kept = set() if self._store.has_folders else old.keys() & {RECORD, *record.files}
-            areas = [name for name in temporary if OURS.fullmatch(name) and "." not in name]
+            kept |= old.keys() & {RECORD} if table else set()  # it vouches for those that stay
             manifest = Manifest(
-                record,
+                whole,
                 files,
                 dropped=sorted(old.keys() - kept),
                 replaced={name: old[name].version for name in kept},
@@ -105,8 +143,11 @@ class Output:
         if not self._locked(lambda *_: self._holds_ours()):
             raise AreaGone(self.area.folder)
 
-    def abort(self) -> bool:
-        """Remove what the job wrote. If it has passed its commit point, publish that instead."""
+    def abort(self, keeps: Callable[[], bool] = lambda: False) -> bool:
+        """Remove what the job wrote, unless it `keeps` some of it.
+
+        If it has passed its commit point, publish that instead, and return True.
+        """
         try:
             if not self._exists():
                 return False
@@ -117,7 +158,7 @@ class Output:
             self.area.close()  # first, so that no earlier attempt can still commit
         if self.is_past_commit_point() and self._locked(lambda *_: self._holds_ours()):
             return True
-        if self._store.stat(join(self.area.folder, "")):
+        if self._store.stat(join(self.area.folder, "")) and not keeps():
             self.area.discard()
         self._store.delete_if_empty(join(self._location, TEMPORARY))
         if is_new:
@@ -201,7 +242,7 @@ class Output:
     ) -> None:
         lock.check()  # or else what was seen of the output may have been another's work in progress
         for name in areas:
-            area_of(self._location, name).discard(placed if name == job else ())
+            area_of(self._location, name).discard(placed)
             self._progress()
         self._store.delete(join(self._location, TEMPORARY, job + MANIFEST))
 
@@ -218,14 +259,18 @@ class Output:
     def _is_marked(self) -> bool:
         return self._store.file(join(self._location, SUCCESS)) is not None
 
-    def _recorded_job(self) -> str | None:
+    def _record(self) -> Record | None:
         with suppress(FileNotFoundError, FileChanged):
             if file := self._store.file(join(self._location, RECORD)):
-                return read_record(file).job
+                return read_record(file)
         return None
 
+    def _recorded_job(self) -> str | None:
+        return record.job if (record := self._record()) else None
+
     def _holds_ours(self) -> bool:
-        return self._recorded_job() == self._job and self._is_marked()
+        commits = record.commits if (record := self._record()) else ()
+        return any(each.job == self._job for each in commits) and self._is_marked()
 
     def _progress(self) -> None:
         with suppress(JobCancelled):  # a sign of life, yes; stopping halfway, no

@@ -1,14 +1,15 @@
 """The record of a job's files, which stays beside them.
 
-It is JSON: the `version`, the `job`, the size of each of its `parts` and `side_files` by relative
-path, and the output format's `notes` for whoever reads them.
+It is JSON: the `version`, and the fields of `Record`. Files are given by relative path and size.
 """
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, lru_cache
+
+import msgspec
 
 from rayreduce.errors import RayReduceError
 from rayreduce.fs.stores import Entry, store_of
@@ -17,6 +18,7 @@ SUCCESS = "_SUCCESS"
 TEMPORARY = "_temporary"
 MANIFEST = ".manifest"
 RECORD = ".rayreduce/_files"  # in a folder, so that no tool's `OUTPUT/*` takes it for data
+NAMED = "_outputs"  # has a folder for each named output
 VERSION = 1
 
 OURS = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}(\.manifest|\.lock-\w+)?")
@@ -28,11 +30,41 @@ class Record:
     job: str
     parts: Mapping[str, int]
     side_files: Mapping[str, int] = field(default_factory=dict)
+    """With those of the named outputs."""
     notes: tuple[str, ...] = ()
+    """From the output format, for whoever reads the parts."""
+    outputs: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The notes of each named output."""
+    earlier: tuple["Record", ...] = ()
+    """In a table whose partitions were replaced: what is left of each earlier commit."""
+    replaced_by: str = ""
+    """Of one of those: a job that has replaced some of its files."""
+
+    @property
+    def commits(self) -> tuple["Record", ...]:
+        return (*self.earlier, self)
+
+    @property
+    def own_files(self) -> dict[str, int]:
+        return {**self.parts, **self.side_files}
 
     @cached_property
     def files(self) -> dict[str, int]:
-        return {**self.parts, **self.side_files}
+        return {name: size for each in self.commits for name, size in each.own_files.items()}
+
+    def parts_of(self, output: str) -> list[str]:
+        """The files of a named output."""
+        return [name for name in self.side_files if name.startswith(named_folder(output))]
+
+    @cached_property
+    def notes_by_part(self) -> dict[str, tuple[str, ...]]:
+        """For all the files that hold records: those of named outputs and earlier commits too."""
+        notes = {}
+        for each in self.commits:
+            notes.update(dict.fromkeys(each.parts, each.notes))
+            for output, its_notes in each.outputs.items():
+                notes.update(dict.fromkeys(each.parts_of(output), its_notes))
+        return notes
 
     def encode(self) -> bytes:
         return json.dumps({"version": VERSION, **asdict(self)}, indent=0).encode()
@@ -43,13 +75,21 @@ class Record:
             stored = json.loads(data)
             if stored["version"] > VERSION:
                 raise RayReduceError(f"A newer rayreduce wrote {location}. Upgrade this one.")
-            parts, side_files = dict(stored["parts"]), dict(stored["side_files"])
-            return Record(stored["job"], parts, side_files, tuple(stored["notes"]))
-        except (ValueError, KeyError, TypeError):
+            return msgspec.convert(stored, Record)
+        except (ValueError, KeyError, TypeError, msgspec.ValidationError):
             raise RayReduceError(
                 f"{location}, the record of a job's files, is damaged. Delete it, and the folder "
                 "is taken as it stands."
             ) from None
+
+
+def areas_among(names: Iterable[str]) -> list[str]:
+    """The jobs' own, of what _temporary holds."""
+    return [name for name in names if OURS.fullmatch(name) and "." not in name]
+
+
+def named_folder(output: str) -> str:
+    return f"{NAMED}/{output}/"
 
 
 @lru_cache(8)

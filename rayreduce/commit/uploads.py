@@ -6,7 +6,7 @@ can abort them all. Listing a bucket's uploads would need a right that no prefix
 
 import hashlib
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import BinaryIO, cast
@@ -59,18 +59,29 @@ class UploadArea(Area):
         return self._uploads.setdefault(file.upload, upload)
 
     def discard(self, placed: Collection[Staged] = ()) -> None:
+        self.close()
+        found = self.store.keys(self.folder)
+        self._abort_others(found, placed)
+        self.store.delete_all([each.location for each in found])
+
+    def keep_only(self, files: Collection[Staged]) -> None:
+        aborted = self._abort_others(self.store.keys(self.folder), files)
+        self.store.delete_all([note.location for note in aborted])
+        super().keep_only([*files, Staged("", 0, _NOTES)])
+
+    def _abort_others(self, found: Iterable[Entry], files: Collection[Staged]) -> list[Entry]:
+        """Abort the uploads that are not of these files, and return their notes."""
+
         def abort(note: Entry) -> None:
             with suppress(FileChanged):  # somebody else has seen to it
                 name, token = json.loads(self.store.read(note))
                 Upload(self.store, join(self.output, name), token).abort()
 
-        self.close()
-        found = self.store.keys(self.folder)
-        done = {self._note_of(file.upload) for file in placed}
+        spared = {self._note_of(file.upload) for file in files}
         folder = join(self.folder, _NOTES, "")
         notes = (each for each in found if each.location.startswith(folder) and each.size)
-        list(self.store.each(abort, (note for note in notes if note.location not in done)))
-        self.store.delete_all([each.location for each in found])
+        list(self.store.each(abort, others := [n for n in notes if n.location not in spared]))
+        return others
 
     def try_out(self) -> None:
         with suppress(FileNotFoundError):  # the area has been discarded, as `write` will find
@@ -88,17 +99,23 @@ class UploadArea(Area):
         except FileNotFoundError:
             raise AreaGone(self.folder) from None
 
-    def verify(self, files: Sequence[Staged], tick: Tick) -> None:
-        def verify(file: Staged) -> None:
+    def sizes(self, files: Sequence[Staged], tick: Tick) -> list[int | None]:
+        def size_of(file: Staged) -> int | None:
+            if not file.upload:
+                return objects[file]
             try:
                 (upload := self._upload_of(file)).load()
             except FileNotFoundError:
-                raise AreaGone(join(self.folder, file.source)) from None
-            self._verify(file, upload.size)
+                return None
+            return upload.size
 
-        super().verify([file for file in files if not file.upload], tick)
-        for _ in self.store.each(verify, (file for file in files if file.upload)):
+        plain = [file for file in files if not file.upload]
+        objects = dict(zip(plain, super().sizes(plain, tick), strict=True))
+        sizes = []
+        for size in self.store.each(size_of, files):
+            sizes.append(size)
             tick()
+        return sizes
 
     def restage(self, file: Staged, now: Entry) -> Staged:
         upload = self.copy(now, join(self.output, file.name))

@@ -5,7 +5,16 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from rayreduce.commit.record import MANIFEST, OURS, RECORD, SUCCESS, TEMPORARY, Record, read_record
+from rayreduce.commit.record import (
+    MANIFEST,
+    NAMED,
+    OURS,
+    RECORD,
+    SUCCESS,
+    TEMPORARY,
+    Record,
+    read_record,
+)
 from rayreduce.errors import RayReduceError
 from rayreduce.formats.logged_tables import LOGS, log_of, table_refusal
 from rayreduce.fs.listing import Glob, children, is_hidden, would_match
@@ -166,8 +175,12 @@ class _Survey:
             entry = self.files.get(location)
             if entry and entry.size != size:
                 raise _not_whole(folder, f"{name} has {entry.size:,} bytes, not {size:,}")
-            if size and not entry and name in record.parts and self._lacks(location):
+            is_wanted = name in record.notes_by_part and not self._hides(location)
+            if size and not entry and is_wanted and self._lacks(location):
                 raise _not_whole(folder, f"{name} is missing")
+
+    def _hides(self, location: str) -> bool:
+        return f"/{NAMED}/" in location and not self._meets(location.rpartition("/")[0])
 
     def _lacks(self, location: str) -> bool:
         if location in self._seen:
@@ -182,8 +195,8 @@ class _Survey:
         notes, unwanted = {}, set()
         for folder, record in records.items():
             for name in self._recorded(folder, record):
-                if name in record.parts:
-                    notes[f"{folder}/{name}"] = record.notes
+                if name in record.notes_by_part:
+                    notes[f"{folder}/{name}"] = record.notes_by_part[name]
                 elif not side_files and f"{folder}/{name}" not in self._named:
                     unwanted.add(f"{folder}/{name}")
         return [

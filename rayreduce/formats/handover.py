@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import msgpack
 
-from rayreduce.commit.areas import AreaGone, Staged
+from rayreduce.commit.areas import AreaGone, Staged, area_of
 from rayreduce.formats.files import FileSplit, whole_splits
 from rayreduce.formats.finding import InputFile
 from rayreduce.formats.record_file import RecordInput
@@ -17,26 +17,37 @@ class Handover(NamedTuple):
 
     parts: Sequence[Staged]
     side_files: Sequence[Staged]
+    status: bytes = b""
+    """The stage's figures, which a resume gives back to the scheduler."""
+
+    @staticmethod
+    def name(stage: int) -> str:
+        return f"stage-{stage}"
 
     def encode(self) -> bytes:
         return bytes(msgpack.packb(self))
+
+    @staticmethod
+    def decode(data: bytes) -> "Handover":
+        parts, side_files, *status = msgpack.unpackb(data)
+        return Handover([Staged(*f) for f in parts], [Staged(*f) for f in side_files], *status)
 
     @staticmethod
     def read(location: str) -> "Handover":
         store = store_of(location)
         if (file := store.file(location)) is None:
             raise AreaGone(location)
-        lists = msgpack.unpackb(store.read(file))
-        return Handover(*([Staged(*each) for each in files] for files in lists))
+        return Handover.decode(store.read(file))
 
 
 class HandoverInput(RecordInput):
     """Its source is a `Handover`."""
 
     def find(self, source: str) -> Sequence[FileSplit]:
-        area, parts = source.rpartition("/")[0], Handover.read(source).parts
-        found = store_of(area).files(area)
+        output, _, job, _ = source.rsplit("/", 3)
+        area, parts = area_of(output, job), Handover.read(source).parts
+        found = area.find(parts)
         for part in parts:
             if part.source not in found or found[part.source].size != part.size:
-                raise AreaGone(f"{area}/{part.source}")
+                raise AreaGone(area.location_of(part))
         return whole_splits([InputFile(found[part.source]) for part in parts])

@@ -58,6 +58,8 @@ class RecordReader(Protocol):
 class InputFormat(Protocol):
     packs: bool = True
     """Whether one map may read several small splits."""
+    has_versions: bool = True
+    """Whether equal splits hold the same records, so that a resume need not read them again."""
 
     def find(self, source: str) -> Sequence[InputSplit]:
         """Everything that `source` names, in order and uncut: one split per file, say."""

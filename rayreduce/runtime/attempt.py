@@ -12,9 +12,9 @@ from rayreduce.runtime.profiling import profiled
 from rayreduce.scheduler.commands import Launch
 from rayreduce.scheduler.status import Kind
 from rayreduce.shuffle.segment import Inputs, Segment
-from rayreduce.spec.work import StagePlan, TaskReport
+from rayreduce.spec.work import KeptPart, StagePlan, TaskReport
 
-Result = StagePlan | TaskReport | bool | None
+Result = StagePlan | TaskReport | bool | str | None
 T = TypeVar("T", StagePlan, TaskReport)
 
 
@@ -41,14 +41,21 @@ def _task(
             return _checked(tasks.run_plan(package, stage, ctx))
         case Kind.MAP:
             work = tasks.run_map(package, stage, shared, launch.splits, compress, ctx)
-            return _checked((yield from work))
+            return _kept(launch, package, _checked((yield from work)))
         case Kind.REDUCE:
-            return _checked(tasks.run_reduce(package, stage, shared, launch.reducers, inputs, ctx))
+            report = tasks.run_reduce(package, stage, shared, launch.reducers, inputs, ctx)
+            return _kept(launch, package, _checked(report))
         case Kind.COMMIT:
-            tasks.run_commit(package, stage, launch.files, ctx)
+            tasks.run_commit(package, stage, launch.files, launch.status, ctx)
             return None
         case Kind.ABORT:
             return tasks.run_abort(package, ctx)
+
+
+def _kept(launch: Launch, package: bytes, report: TaskReport) -> TaskReport:
+    part = KeptPart(launch.attempt.task, launch.checksum, report)
+    tasks.keep_part(package, launch.attempt.stage, launch.shared, launch.reducers, part)
+    return report
 
 
 def _checked(result: T) -> T:

@@ -27,6 +27,10 @@ class Launch:
     """For a commit: what the winning attempts wrote, in task order, maps before reduces."""
     resources: dict[str, float] = field(default_factory=dict, hash=False)
     """What it needs, as the job's settings give it. Empty means one CPU."""
+    checksum: int = 0
+    """For a reduce: of all the map output."""
+    status: bytes = field(default=b"", repr=False)
+    """For a commit that is not the last: the stage's, to be kept for a resume."""
 
 
 @dataclass(frozen=True, slots=True)

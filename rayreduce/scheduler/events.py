@@ -136,9 +136,9 @@ class AttemptSucceeded:
     """From here the runtime holds a map's segments, under this id, until their `Release`."""
 
     attempt: AttemptId
-    result: StagePlan | TaskReport | bool | None = None
+    result: StagePlan | TaskReport | bool | str | None = None
     """A plan's StagePlan, a map's or reduce's TaskReport, or True from an abort that found the
-    job past its commit point and published the output."""
+    job past its commit point and published the output. An abort's text says what it has kept."""
     peak_memory: int = 0
 
 

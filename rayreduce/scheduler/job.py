@@ -166,14 +166,16 @@ class Job:
     def _launch(self, wave: Wave, task: Task, node: Node, *, speculative: bool = False) -> None:
         name = self.attempts.open(self._ledger.index, wave, task, node, speculative=speculative).id
         launch = partial(Launch, name, node.id, resources=self._resources_for(task.kind))
-        if self.stage is None:
-            files = self._ledger.checkpoint.committing if task.kind is Kind.COMMIT else None
-            command = launch(files=files or ())
+        if task.kind is Kind.COMMIT:
+            files = self._ledger.checkpoint.committing
+            command = launch(files=files or (), status=self._ledger.status_to_keep())
+        elif self.stage is None:
+            command = launch()
         elif task.kind is Kind.MAP:
             command = launch(self.stage.shared, task.input.splits)
         else:
-            inputs, reducers = self.stage.inputs(), len(wave.tasks)
-            command = launch(self.stage.shared, inputs=inputs, reducers=reducers)
+            launch = partial(launch, inputs=self.stage.inputs(), checksum=self.stage.checksum())
+            command = launch(self.stage.shared, reducers=len(wave.tasks))
         self._world.commands.append(command)
 
     def _resources_for(self, kind: Kind) -> dict[str, float]:
@@ -224,6 +226,8 @@ class Job:
             self._ledger.committed(self._world.now)
             self._go_on()
         else:
+            if isinstance(result, str):
+                self._ledger.add_to_error(result)
             self._finish()
 
     def _task_done(self, stage: Stage, wave: Wave, attempt: Attempt, report: TaskReport) -> None:
@@ -440,11 +444,19 @@ class Job:
         self._release_stage()
 
     def _begin_stage(self, plan: StagePlan) -> None:
-        self.stage = Stage(plan, self._ledger.settings, self._nodes, self._policy)
+        if plan.finished:
+            self._ledger.resumed(plan.finished, self._world.now)
+            self._go_on()
+            return
+        self.stage = stage = Stage(plan, self._ledger.settings, self._nodes, self._policy)
         self._chore = None
         self._ledger.planned(plan)
         self._world.commands.append(Journal(self._ledger.checkpoint))
-        self._commit_if_complete(self.stage)
+        maps, settings = stage.maps, self._ledger.settings
+        if error := verdicts.after_map(maps.totals, settings, all_done=maps.all_done):  # kept ones
+            self._fail(error)
+        else:
+            self._commit_if_complete(stage)
 
     def _commit_if_complete(self, stage: Stage) -> None:
         if stage.complete:

@@ -1,7 +1,9 @@
 """Where a job stands: the checkpoint that it journals, and the status that it shows."""
 
+import json
 from dataclasses import replace
 
+from rayreduce.scheduler.plain import from_plain, to_plain
 from rayreduce.scheduler.stage import Stage
 from rayreduce.scheduler.status import Checkpoint, JobState, JobStatus, Kind, StageStatus
 from rayreduce.scheduler.totals import add_counters
@@ -71,6 +73,17 @@ class Ledger:
         self._enter(replace(self._current(None), phase="done", end_time=now))
         self._stage_began = now
 
+    def status_to_keep(self) -> bytes:
+        """Of the stage that is at its commit. A resume never has the last one finished."""
+        return b"" if self.publishing else json.dumps(to_plain(self._current(None))).encode()
+
+    def resumed(self, kept: bytes, now: float) -> None:
+        """The current stage is done, as an earlier run left it."""
+        status = replace(from_plain(StageStatus, json.loads(kept)), name=self.settings.name)
+        status = replace(status, map_seconds={}, reduce_seconds={}, is_kept=True, kept_parts=0)
+        self._enter(replace(status, phase="done", start_time=self._stage_began, end_time=now))
+        self._stage_began = now
+
     def stopped(self, stage: Stage | None, outcome: JobState, error: str, now: float) -> None:
         if outcome == "failed" and len(self._submission.stages) > 1:
             error = f"In stage {self.index + 1} ({self.settings.name}): {error}"
@@ -80,8 +93,10 @@ class Ledger:
         self._enter(status, outcome=outcome, error=error)
 
     def abort_failed(self, why: str) -> None:
-        error = f"{self.checkpoint.error}\n\nThe job's temporary files may remain. {why}"
-        self.checkpoint = replace(self.checkpoint, error=error)
+        self.add_to_error(f"The job's temporary files may remain. {why}")
+
+    def add_to_error(self, text: str) -> None:
+        self.checkpoint = replace(self.checkpoint, error=f"{self.checkpoint.error}\n\n{text}")
 
     def status(self, stage: Stage | None) -> JobStatus:
         job, at = self._submission, self.checkpoint

@@ -1,6 +1,9 @@
 """One stage's maps and reduces: what may run, whose output stands, and what a loss undoes."""
 
+from array import array
 from collections.abc import Iterable
+
+from xxhash import xxh3_64_intdigest
 
 from rayreduce.scheduler.cluster import Node, NodeChooser
 from rayreduce.scheduler.commands import Homes
@@ -12,7 +15,7 @@ from rayreduce.scheduler.status import AttemptId, Ending, Kind, Locality, Progre
 from rayreduce.scheduler.task import Attempt, Task
 from rayreduce.scheduler.totals import Totals, nest
 from rayreduce.shuffle.partitions import Span, fitted
-from rayreduce.spec.work import StagePlan, StageSettings, TaskReport
+from rayreduce.spec.work import KeptPart, StagePlan, StageSettings, TaskReport
 
 
 class Wave:
@@ -22,6 +25,8 @@ class Wave:
         self.tasks, self.queue = tasks, queue
         self.running: dict[AttemptId, Attempt] = {}
         self.done = 0
+        self.kept: set[int] = set()
+        """The tasks that are done because a resume has their parts. They have no winner."""
         self.need = queue.nodes.need
         self.cores_each = self.need.cores
         """Raised when memory runs out, so that fewer of them share a node."""
@@ -39,7 +44,14 @@ class Wave:
         self.done += 1
         self.pace.note(attempt, now)
 
+    def keep(self, parts: Iterable[KeptPart]) -> None:
+        for part in parts:
+            self.totals.put(part.task, part.report, data_local=False)
+            self.kept.add(part.task)
+        self.done = len(self.kept)
+
     def reopen(self, task: Task) -> None:
+        self.kept.discard(task.index)
         task.winner = None
         self.done -= 1
         self.queue.add(task)
@@ -76,9 +88,14 @@ class Stage:
         """Whether all maps have been done once, which settles the number of reduces."""
         self._homes: Homes | None = None
         self._inputs: tuple[AttemptId, ...] | None = None
+        self._checksum: int | None = None
+        self._kept = plan.kept
+        if not reduces:
+            self.maps.keep(plan.kept)
         # Large splits go first, lest one of them be all that is left at the end.
         for task in sorted(maps, key=lambda task: -task.input.size.bit_length()):
-            self.maps.queue.add(task)
+            if task.index not in self.maps.kept:
+                self.maps.queue.add(task)
         self.begin_reducing()
 
     @property
@@ -113,9 +130,19 @@ class Stage:
             count = fitted(count, size, self._partition_size)
         if count != len(reduces.tasks):
             reduces.tasks, self._homes = [Task(Kind.REDUCE, index) for index in range(count)], None
+        reduces.keep(part for part in self._kept if part.inputs == self.checksum())
         for task in reduces.tasks:
             task.hosts = self.homes.of(Span(task.index, task.index + 1, count))
-            reduces.queue.add(task)
+            if task.index not in reduces.kept:
+                reduces.queue.add(task)
+
+    def checksum(self) -> int:
+        """Of the output of all the maps, which are done, and of how many reduces share it."""
+        if self._checksum is None:
+            results = self.maps.totals.results
+            figures = [len(self.reduces.tasks), *(results[n].checksum for n in sorted(results))]
+            self._checksum = xxh3_64_intdigest(array("Q", figures))
+        return self._checksum
 
     def inputs(self) -> tuple[AttemptId, ...]:
         if self._inputs is None:
@@ -165,7 +192,7 @@ class Stage:
             if task.winner:
                 task.winner.ending = Ending.ROLLED_BACK
             self.reduces.reopen(task)
-        self.reduces.totals = Totals()
+        self.reduces.totals, self._checksum = Totals(), None
 
     def status(self, name: str, start_time: float | None) -> StageStatus:
         maps, reduces, complete = self.maps, self.reduces, self.complete
@@ -183,6 +210,7 @@ class Stage:
             bad_records=maps.totals.bad_records(),
             map_seconds=dict(maps.totals.seconds),
             reduce_seconds=dict(reduces.totals.seconds),
+            kept_parts=len(maps.kept) + len(reduces.kept),
         )
 
 

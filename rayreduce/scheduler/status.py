@@ -143,6 +143,10 @@ class StageStatus:
     map_seconds: dict[str, float] = field(default_factory=dict)
     """Time by phase, summed over the maps."""
     reduce_seconds: dict[str, float] = field(default_factory=dict)
+    is_kept: bool = False
+    """Whether a resume took the whole stage from an earlier run."""
+    kept_parts: int = 0
+    """Or else, how many of its parts."""
 
     @property
     def heavy_partitions(self) -> tuple[PartitionLoad, ...]:

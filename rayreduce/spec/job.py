@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Protocol
@@ -34,6 +35,9 @@ MAX_REDUCERS = 100_000  # part names have five digits, so that they sort in orde
 DEFAULT_TASK_MEMORY = 512 * MiB
 DEFAULT_CONCURRENCY = 32  # of an async role
 MAX_CONCURRENCY = 100_000
+MAX_OUTPUTS = 100
+BAD_RECORDS = "bad_records"
+_OUTPUT_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}")
 _ROLES = ("mapper", "combiner", "reducer")
 _RESOURCES = ("map_resources", "reduce_resources")
 
@@ -60,6 +64,7 @@ class JobSpec:
     partitioner: Partitioner | Callable[[Any, int], int] | None = None
     input_format: InputFormat | None = None
     output_format: OutputFormat | None = None
+    outputs: Mapping[str, OutputFormat] | None = None
     reducers: int | None = None
     sort_values: bool | Callable[[Any], Any] | None = False
     split_size: int | str | None = None
@@ -83,6 +88,8 @@ class JobSpec:
         self._check_numbers()
         _check_format("input_format", self.input_format, ("find", "reader"), "rr.TextInput()")
         _check_format("output_format", self.output_format, ("writer",), "rr.TextOutput()")
+        if self.outputs is not None:
+            object.__setattr__(self, "outputs", _checked_outputs(self.outputs))
         _require("name", self.name, isinstance(self.name, str | None), "text")
         is_mapping = isinstance(self.runtime_env, Mapping | None)
         _require("runtime_env", self.runtime_env, is_mapping, "a dict, as Ray takes it")
@@ -173,7 +180,7 @@ class JobSpec:
             speculative=bool(self.speculative),
             task_memory=self.memory,
             combines=self.combiner is not None or isinstance(self.reducer, Aggregator),
-            own_roles=tuple(role for role in _ROLES if _is_users(getattr(self, role))),
+            own_roles=tuple(role for role in _ROLES if is_users(getattr(self, role))),
             shown=self._shown(),
             samples=isinstance(self.partitioner, RangePartitioner),
             **{needs: getattr(self, needs) or {} for needs in _RESOURCES},
@@ -193,7 +200,7 @@ class JobSpec:
         for name in _RESOURCES:
             if needs := getattr(self, name):
                 shown[name] = describe(needs)
-        for name in ("files", "runtime_env"):
+        for name in ("outputs", "files", "runtime_env"):
             if named := getattr(self, name):
                 shown[name] = ", ".join(map(str, named))
         return shown
@@ -205,7 +212,7 @@ def _name_of(setting: object) -> str:
     return str(getattr(setting, "__name__", type(setting).__name__))
 
 
-def _is_users(role: object) -> bool:
+def is_users(role: object) -> bool:
     return role is not None and not str(getattr(role, "__module__", "")).startswith("rayreduce.")
 
 
@@ -224,6 +231,20 @@ def _check_format(setting: str, format: object, methods: Iterable[str], example:
     _check_instance(setting, format)
     valid = format is None or all(hasattr(format, method) for method in methods)
     _require(setting, format, valid, f"a format, such as {example}")
+
+
+def _checked_outputs(outputs: Mapping[str, OutputFormat]) -> dict[str, OutputFormat]:
+    valid = isinstance(outputs, Mapping) and len(outputs) <= MAX_OUTPUTS
+    _require("outputs", outputs, valid, f"a dict of up to {MAX_OUTPUTS} formats, by name")
+    taken = {BAD_RECORDS}
+    for name, format in outputs.items():
+        valid = isinstance(name, str) and _OUTPUT_NAME.fullmatch(name) is not None
+        _require("An output's name", name, valid, "a word of letters, digits, _ and -")
+        if name.lower() in taken:
+            raise RayReduceError(f"The job already has an output called {name.lower()}.")
+        taken.add(name.lower())
+        _check_format(f"The output {name}", format or (), ("writer",), "rr.JsonLinesOutput()")
+    return dict(outputs)
 
 
 def _check_mapper(mapper: Role | None) -> None:

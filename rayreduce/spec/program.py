@@ -2,15 +2,19 @@
 
 import re
 from dataclasses import dataclass
+from typing import Literal
 
 from rayreduce.commit.record import TEMPORARY
 from rayreduce.errors import shown
-from rayreduce.formats.handover import HandoverInput
+from rayreduce.formats.handover import Handover, HandoverInput
 from rayreduce.formats.protocols import InputFormat, OutputFormat
 from rayreduce.formats.record_file import RecordOutput
+from rayreduce.formats.rejects import RejectsOutput
 from rayreduce.formats.text.plain import TextOutput
 from rayreduce.fs.uris import join
-from rayreduce.spec.job import JobSpec, Role
+from rayreduce.spec.job import BAD_RECORDS, JobSpec, Role
+
+Overwrite = bool | Literal["partitions"]
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class Source:
     """Those of the job that wrote it, whose instances its records may hold."""
     written_by: str | None = None
     """The id of that job, if it is a result: no other job's files will do."""
+    named: str | None = None
+    """If it is one of that job's named outputs."""
 
     @property
     def title(self) -> str:
@@ -67,15 +73,28 @@ class Program:
     jobs: tuple[JobSpec, ...]
     sources: tuple[Source, ...]
     output: str
-    overwrite: bool = False
+    overwrite: Overwrite = False
+    resume: bool = False
     rehearsal: bool = False
     """Whether this is `job.apply`, which tries to expose a faulty combiner."""
     first_records: int | None = None
     """For `job.preview`: how many records to read from each of the first stage's routes."""
 
+    @property
+    def replaced_partitions(self) -> tuple[str, ...]:
+        """The table's partition columns, if the run replaces only the partitions that it writes."""
+        columns = getattr(self.jobs[-1].output_format, "partition_by", ())
+        return tuple(columns) if self.overwrite == "partitions" else ()
+
+    @property
+    def named_outputs(self) -> dict[str, OutputFormat]:
+        """Those of all the stages."""
+        named = {name: format for job in self.jobs for name, format in (job.outputs or {}).items()}
+        return {**named, BAD_RECORDS: RejectsOutput()}
+
     def handover(self, stage: int) -> str:
         """The list of the files that a stage before the last has left."""
-        return join(self.output, TEMPORARY, self.id, f"stage-{stage}")
+        return join(self.output, TEMPORARY, self.id, Handover.name(stage))
 
     def stage(self, number: int) -> Stage:
         job, sources = self.jobs[number], self.sources

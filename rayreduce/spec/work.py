@@ -74,6 +74,10 @@ class StagePlan:
     """What every map and reduce needs from planning, such as the sampled key ranges."""
     partition_size: int = 0
     """If it is set, `reducers` is a guess, which gives way to what suits the map output."""
+    kept: tuple["KeptPart", ...] = field(default=(), repr=False)
+    """The parts that a resume has taken over from an earlier run."""
+    finished: bytes = field(default=b"", repr=False)
+    """If it has taken over the whole stage: the `status` that was given to that stage's commit."""
 
 
 class HeavyKey(NamedTuple):
@@ -95,6 +99,14 @@ class TaskReport:
     heavy_keys: tuple[HeavyKey, ...] = ()
     bad_records: tuple[str, ...] = ()
     """A sample of the skipped records, each with its file, offset and reason."""
+
+
+@dataclass(frozen=True)
+class KeptPart:
+    task: int
+    inputs: int
+    """Of a reduce: the checksum of all the map output. It stands only if the maps give the same."""
+    report: TaskReport
 
 
 class Cause(StrEnum):

@@ -8,18 +8,19 @@ A record's way, by module:
     commit    the winning attempts' files -> the output folder
 
 `roles` and `calls` adapt each kind of user code to one shape, and `package` carries it here,
-with the help of `code`.
+with the help of `code`. `resume` keeps what has finished, for a later run.
 """
 
 from rayreduce.tasks.commit import run_abort, run_commit
 from rayreduce.tasks.exceptions import pickled_exception
 from rayreduce.tasks.failures import describe_failure
 from rayreduce.tasks.map import run_map
-from rayreduce.tasks.plan import run_plan
+from rayreduce.tasks.plan import keep_part, run_plan
 from rayreduce.tasks.reduce import run_reduce
 
 __all__ = [
     "describe_failure",
+    "keep_part",
     "pickled_exception",
     "run_abort",
     "run_commit",

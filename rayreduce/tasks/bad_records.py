@@ -3,11 +3,18 @@
 from typing import Any
 
 from rayreduce.context import TaskContext
-from rayreduce.errors import RayReduceError
+from rayreduce.errors import RayReduceError, brief
+from rayreduce.spec.job import BAD_RECORDS
+from rayreduce.tasks.collector import snapshot
 from rayreduce.tasks.describing import position
 from rayreduce.tasks.failures import blames_record
 
 _SAMPLES = 10
+
+
+def as_read(record: Any) -> Any:
+    """A mapper may well change a row's fields before it fails on one."""
+    return record.copy() if type(record) is dict or type(record) is list else record
 
 
 class BadRecords:
@@ -26,7 +33,7 @@ class BadRecords:
         """Whether a record on which the mapper raised `error` may be skipped."""
         return self.allowed and blames_record(error)
 
-    def skip(self, offset: int | None, reason: str, record: Any) -> None:
+    def skip(self, offset: int | None, reason: str, record: Any, key: Any = None) -> None:
         told = f"{position(self._context.input_file, offset)}: {reason}"
         if not self.allowed:
             raise RayReduceError(
@@ -34,6 +41,7 @@ class BadRecords:
             )
         self.count += 1
         self._context.tick()
+        self._keep(offset, reason, record, key)
         if len(self.samples) < _SAMPLES:
             self.samples.append(told[:2000].encode(errors="backslashreplace").decode())
         if isinstance(self._limit, int) and self.count > self._limit:
@@ -41,3 +49,17 @@ class BadRecords:
                 f"There are more bad records than max_bad_records={self._limit} allows. "
                 "Mend them, or raise the limit. The first:\n  " + "\n  ".join(self.samples)
             )
+
+    def _keep(self, offset: int | None, reason: str, record: Any, key: Any) -> None:
+        reject = {
+            "file": self._context.input_file,
+            "offset": None if offset is None else int(offset),
+            "reason": reason,
+            "key": None if type(key) is int and key == offset else key,
+            "record": record,
+        }
+        try:
+            kept = snapshot(reject)
+        except RayReduceError:  # a format of the user's own may give what will not pickle
+            kept = snapshot({**reject, "key": brief(key), "record": brief(record)})
+        self._context.outputs.add(BAD_RECORDS, (None, kept))

@@ -18,7 +18,7 @@ from rayreduce.records.batch import Batch
 from rayreduce.records.grouping import key_values
 from rayreduce.records.keys import UnsupportedKey, checked_key, encode
 from rayreduce.spec.roles import Transform
-from rayreduce.tasks.bad_records import BadRecords
+from rayreduce.tasks.bad_records import BadRecords, as_read
 from rayreduce.tasks.collector import Collector, snapshot
 from rayreduce.tasks.describing import describe_key, describe_record, why_bad
 
@@ -188,7 +188,7 @@ class RecordMapper(RecordFunction):
     def _pairs(self, function: Function, keys: Iterator[Any], values: Any) -> Iterator[Any]:
         def all_or_nothing(key: Any, value: Any) -> list[Any] | None:
             held: list[Any] = []
-            self._held = held
+            self._held, record = held, as_read(value)
             try:
                 # As `frozen`, whose generator would slow this path by a fifth.
                 for each_key, each_value in checked_result("mapper", key, function(key, value)):
@@ -199,11 +199,20 @@ class RecordMapper(RecordFunction):
             except Exception as error:
                 if not self._bad.excuses(error) or self._chunk is None:
                     raise
-                reason = why_bad(error, value)
-            self._bad.skip(self._chunk.offset(self._index(self._chunk)), reason, value)
+                reason = why_bad(error, record)
+            self._bad.skip(self._chunk.offset(self._index(self._chunk)), reason, record, key)
             return None
 
-        return super()._pairs(all_or_nothing if self._bad.allowed else function, keys, values)
+        def with_named_outputs(key: Any, value: Any) -> list[Any] | None:
+            outputs.hold()
+            outputs.release(keep=(pairs := all_or_nothing(key, value)) is not None)
+            return pairs
+
+        if not self._bad.allowed:
+            return super()._pairs(function, keys, values)
+        outputs = context().outputs
+        skipping = with_named_outputs if len(outputs.formats) > 1 else all_or_nothing
+        return super()._pairs(skipping, keys, values)
 
 
 class RecordReducer(RecordFunction):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Container, Sequence
+from contextlib import ExitStack
 
 import msgpack
 
@@ -9,22 +10,30 @@ from rayreduce.commit.areas import Area, AreaGone, Staged, Tick, area_of
 from rayreduce.commit.output import Output
 from rayreduce.commit.record import Record
 from rayreduce.context import TaskContext
-from rayreduce.errors import RayReduceError, shown
+from rayreduce.errors import JobCancelled, RayReduceError, shown
 from rayreduce.formats.handover import Handover
 from rayreduce.formats.protocols import OutputFormat, reconciles
 from rayreduce.fs.listing import children, glob, is_hidden, stat
-from rayreduce.fs.uris import is_local, join
+from rayreduce.fs.uris import is_local, join, name_of
 from rayreduce.spec.program import Program
 from rayreduce.tasks.package import bare_program, opened
-from rayreduce.tasks.writing import parts_and_side_files
+from rayreduce.tasks.resume.fingerprints import Fingerprint
+from rayreduce.tasks.resume.kept import REFUSED, read_run
+from rayreduce.tasks.resume.leaving import keep_work
+from rayreduce.tasks.writing import output_of, parts_and_side_files
 
 _VERIFIED = "verified"  # in the job's area: each part's version, from before any was reconciled
+_STAGES_KEPT = 8  # before the one that runs, whose records a resume may want
 
 
 def check_output(program: Program) -> None:
     """Refuse an output that the job may not write. First finish any commit that was cut short."""
     _check_apart(program)
-    Output(program.output, program.id).check(program.overwrite)
+    _output_of(program, lambda: None).check(bool(program.overwrite))
+
+
+def _output_of(program: Program, tick: Tick) -> Output:
+    return Output(program.output, program.id, tick, program.replaced_partitions)
 
 
 def _check_apart(program: Program) -> None:
@@ -51,63 +60,99 @@ def _refuse_overlap(source: str, output: str) -> None:
         )
 
 
-def begin_stage(program: Program, stage: int, context: TaskContext) -> None:
+def begin_stage(
+    program: Program, stage: int, stages: Sequence[Fingerprint], context: TaskContext
+) -> list[str]:
+    """For the first, return the areas of the output's other runs."""
     if stage == 0:
         _check_apart(program)
-        Output(program.output, program.id, context.tick).begin(program.overwrite)
-    elif stage > 1:
-        area, spent = (
-            area_of(program.output, program.id),
-            Handover.read(program.handover(stage - 2)),
-        )
-        area.store.delete_all([join(area.folder, part.source) for part in spent.parts])
+        return _output_of(program, context.tick).begin(bool(program.overwrite))
+    # A resume reads a stage's records again only if the next stage alone has changed.
+    rounds = [(each.settings, each.code) for each in stages[:stage]]
+    spent = [stage - 1 - _STAGES_KEPT]
+    if not stages or rounds[-1] in rounds[:-1]:
+        spent.append(stage - 2)
+    area = area_of(program.output, program.id)
+    for number in (number for number in spent if number >= 0):
+        parts = Handover.read(program.handover(number)).parts
+        area.store.delete_all([area.location_of(part) for part in parts])
+    return []
 
 
-def run_commit(package: bytes, stage: int, files: Sequence[str], context: TaskContext) -> None:
+def run_commit(
+    package: bytes, stage: int, files: Sequence[str], status: bytes, context: TaskContext
+) -> None:
     """Publish the winning attempts' `files`. Running it again finishes it, or does nothing."""
     with opened(package, stage, context) as program:
-        this, output = program.stage(stage), Output(program.output, program.id, context.tick)
+        output = _output_of(program, context.tick)
         area = output.area
-        parts, side_files = parts_and_side_files(program, stage, files)
-        if not this.is_last:
+        parts, side_files = parts_and_side_files(files, stage, len(program.jobs))
+        if not program.stage(stage).is_last:
             area.verify([*parts, *side_files], context.tick)
-            name = program.handover(stage).removeprefix(join(program.output, ""))
-            area.write(name, Handover(parts, side_files).encode())
+            area.note(Handover.name(stage), Handover(parts, side_files, status).encode())
         elif output.is_past_commit_point():
             output.finish()
         else:
             for earlier in range(stage):
                 side_files += Handover.read(program.handover(earlier)).side_files
             area.check()
-            area.verify(side_files, context.tick)
-            parts = _verified(area, parts, this.output_format, context.tick)
-            record = Record(
-                program.id,
-                parts={file.name: file.size for file in parts},
-                side_files={file.name: file.size for file in side_files},
-                notes=tuple(getattr(this.output_format, "record_notes", ())),
-            )
-            output.commit(record, [*parts, *side_files], program.overwrite)
+            try:
+                _publish(program, output, parts, side_files, context.tick)
+            except RayReduceError as error:
+                if not isinstance(error, JobCancelled | AreaGone):
+                    area.note(REFUSED, b"")
+                raise
 
 
-def _verified(area: Area, parts: list[Staged], format: OutputFormat, tick: Tick) -> list[Staged]:
+def _publish(
+    program: Program, output: Output, parts: list[Staged], others: list[Staged], tick: Tick
+) -> None:
+    area, format = output.area, program.stage(len(program.jobs) - 1).output_format
+    side_files = [file for file in others if not output_of(file)]
+    area.verify(side_files, tick)
+    parts, notes = _verified(area, parts, format, _VERIFIED, tick), {}
+    for name, its_format in program.named_outputs.items():
+        if files := [file for file in others if output_of(file) == name]:
+            files.sort(key=lambda file: name_of(file.name))
+            side_files += _verified(area, files, its_format, f"{_VERIFIED}-{name}", tick)
+            notes[name] = _notes_of(its_format)
+    record = Record(
+        program.id,
+        parts={file.name: file.size for file in parts},
+        side_files={file.name: file.size for file in side_files},
+        notes=_notes_of(format),
+        outputs=notes,
+    )
+    run = read_run(area) if program.resume else None
+    resumed = run.resumed if run else ()
+    output.commit(record, [*parts, *side_files], bool(program.overwrite), resumed)
+
+
+def _notes_of(format: OutputFormat) -> tuple[str, ...]:
+    return tuple(getattr(format, "record_notes", ()))
+
+
+def _verified(
+    area: Area, parts: list[Staged], format: OutputFormat, mark: str, tick: Tick
+) -> list[Staged]:
     """The parts, found at the sizes that their tasks wrote, and then made to agree."""
     if not reconciles(format):
         area.verify(parts, tick)
         return parts
-    store, found = area.store, area.store.files(area.folder)
-    if _VERIFIED in found:  # by an earlier try, which may have changed some since
-        versions = msgpack.unpackb(store.read(found[_VERIFIED]))
+    found = area.find(parts)
+    if marked := area.read(mark):  # by an earlier try, which may have changed some since
+        versions = msgpack.unpackb(marked)
         area.verify([part for part in parts if part.upload], tick)
     else:
         area.verify(parts, tick)
         versions = {p.source: found[p.source].version for p in parts if p.source in found}
-        name = join(area.folder, _VERIFIED).removeprefix(join(area.output, ""))
-        area.write(name, msgpack.packb(versions))
+        area.note(mark, msgpack.packb(versions))
     _check_present(area, parts, found)
-    with area.draft("", None):
-        format.reconcile([join(area.folder, part.source) for part in parts])
-    found = store.files(area.folder)
+    with ExitStack() as drafts:
+        for name in {part.area or area.name for part in parts}:
+            drafts.enter_context(area_of(area.output, name).draft("", None))
+        format.reconcile([area.location_of(part) for part in parts])
+    found = area.find(parts)
     _check_present(area, parts, found)
 
     def current(part: Staged) -> Staged:
@@ -115,16 +160,25 @@ def _verified(area: Area, parts: list[Staged], format: OutputFormat, tick: Tick)
         tick()
         return part if now.version == versions[part.source] else area.restage(part, now)
 
-    return list(store.each(current, parts))
+    return list(area.store.each(current, parts))
 
 
 def _check_present(area: Area, parts: list[Staged], found: Container[str]) -> None:
     for part in parts:
         if part.source not in found:
-            raise AreaGone(join(area.folder, part.source))
+            raise AreaGone(area.location_of(part))
 
 
-def run_abort(package: bytes, context: TaskContext) -> bool:
-    """Remove what a job wrote. If it had passed its commit point, publish it and return True."""
-    program = bare_program(package)
-    return Output(program.output, program.id, context.tick).abort()
+def run_abort(package: bytes, context: TaskContext) -> bool | str:
+    """Remove what a job wrote, but for what a resume could use, and say what that is.
+
+    If the job had passed its commit point, publish its output and return True.
+    """
+    program, kept = bare_program(package), ""
+    output = Output(program.output, program.id, context.tick)
+
+    def keeps() -> bool:
+        nonlocal kept
+        return bool(kept := keep_work(output.area, context.tick))
+
+    return output.abort(keeps) or kept or False

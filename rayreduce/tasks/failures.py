@@ -4,7 +4,14 @@ import errno
 import os
 from traceback import StackSummary, TracebackException
 
-from rayreduce.errors import NO_SPACE, JobCancelled, LoadFailed, RayReduceError, shown
+from rayreduce.errors import (
+    NO_SPACE,
+    JobCancelled,
+    LoadFailed,
+    OutputMisused,
+    RayReduceError,
+    shown,
+)
 from rayreduce.guard import unguarded
 from rayreduce.spec.work import Cause, Failure
 
@@ -21,6 +28,8 @@ class CallTimedOut(Exception):
 def blames_record(error: BaseException, causes: int = 10) -> bool:
     """False for a fault of the code, the installation or the machine, which any record may meet."""
     if isinstance(error, ImportError | LoadFailed | MemoryError | JobCancelled | CallTimedOut):
+        return False
+    if isinstance(error, OutputMisused):
         return False
     if type(error) is NameError or (isinstance(error, OSError) and error.errno in _EXHAUSTED):
         return False

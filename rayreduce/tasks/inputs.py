@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from rayreduce.commit.areas import area_of
-from rayreduce.commit.record import RECORD, SUCCESS, TEMPORARY, read_record
+from rayreduce.commit.record import NAMED, RECORD, SUCCESS, TEMPORARY, read_record
 from rayreduce.context import TaskContext
 from rayreduce.errors import RayReduceError
 from rayreduce.formats.files import FileInputFormat, FileSplit
@@ -48,28 +48,37 @@ def find_all(stage: Stage, context: TaskContext) -> list[tuple[int, InputSplit]]
 def _find(source: Source) -> Sequence[InputSplit]:
     format, location = source.route.format, source.location
     if source.written_by:
-        return find_output(format, location, source.written_by)
+        return find_output(format, location, source.written_by, source.named)
     found = format.find(location)
     if not found and isinstance(format, FileInputFormat) and not isinstance(format, HandoverInput):
         _check_meant_to_be_empty(location)
     return found
 
 
-def find_output(format: InputFormat, output: str, job: str) -> Sequence[InputSplit]:
-    """The parts that one job wrote. The record is read last, so that it vouches for the listing."""
-    found = format.find(output)
-    store = store_of(output)
+def find_output(
+    format: InputFormat, output: str, job: str, named: str | None = None
+) -> Sequence[InputSplit]:
+    """The parts that one job wrote, to its output or to a `named` one in it.
+
+    The record is read last, so that it vouches for the listing.
+    """
+    store, folder = store_of(output), join(output, NAMED, named) if named else output
+    found = format.find(folder) if not named or store.stat(join(folder, "")) else []
     file, marker = store.each(store.file, [join(output, RECORD), join(output, SUCCESS)])
     if not (marker or found):
         raise RayReduceError(f"The output of job {job} is gone from {output}. Run that job again.")
     if file is None:  # its owner has removed the record, and so taken the folder as it stands
         return found
-    if (record := read_record(file)).job != job:
+    record = read_record(file)
+    own = next((each for each in record.commits if each.job == job), None)
+    if own is None or own.replaced_by:
         raise RayReduceError(
-            f"The output of job {job} is gone: job {record.job} has replaced it in {output}. "
-            "Use that job's result, or give each job an output of its own."
+            f"The output of job {job} is gone: job {own.replaced_by if own else record.job} has "
+            f"replaced it in {output}. Use that job's result, or give each job its own output."
         )
-    parts = {join(output, name) for name in record.parts}
+    parts = {join(output, name) for name in (own.parts_of(named) if named else own.parts)}
+    if named and parts and not found:
+        raise RayReduceError(f"{folder} has been deleted. Run job {job} again.")
     return [each for each in found if not isinstance(each, FileSplit) or each.source in parts]
 
 

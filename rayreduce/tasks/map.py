@@ -45,7 +45,7 @@ def run_map(
     """Yield the segments of each spill or, in a map-only job, write a part."""
     with (
         opened(package, stage, context) as program,
-        AttemptOutput(program, stage, context) as output,
+        AttemptOutput(program, stage, "m", context) as output,
     ):
         this = program.stage(stage)
         job = this.job

@@ -1,6 +1,7 @@
 """A run's program, code and files as one string of bytes, which only a task opens."""
 
 import io
+import json
 import os
 import pickle
 import shutil
@@ -23,6 +24,7 @@ from rayreduce.tasks.code import freeing, loads
 from rayreduce.tasks.code.pickling import Copy
 from rayreduce.tasks.code.travel import Code, capture, restored
 from rayreduce.tasks.files import JobFiles
+from rayreduce.tasks.resume.fingerprints import Fingerprint, fingerprint
 
 MAX_FILES_BYTES = 2 * GiB
 _SMALL_BYTES = 256 * KiB
@@ -34,13 +36,14 @@ class Packed(NamedTuple):
     """What the code refers to and the package lacks, by name."""
 
 
-def pack(program: Program, *, detached: bool = False) -> Packed:
+def pack(program: Program, *, detached: bool = False, resumable: bool = False) -> Packed:
     """A detached job outlives its driver, so its package holds its broadcasts too."""
     freeing.before_job()
+    by_stage = [dict(_expand(job.files)) for job in program.jobs]
     files = {
         f"{layout.FILES}{stage}/{name}": entry
-        for stage, job in enumerate(program.jobs)
-        for name, entry in _expand(job.files)
+        for stage, its_files in enumerate(by_stage)
+        for name, entry in its_files.items()
     }
     variables = [name for job in program.jobs for name in _variables(job.runtime_env)]
     with references.collected() as referents:
@@ -57,6 +60,12 @@ def pack(program: Program, *, detached: bool = False) -> Packed:
         with archive.open(layout.CODE, "w", force_zip64=True) as member:
             member.writelines(code.parts())
         archive.writestr(layout.BARE, pickle.dumps(Program(program.id, (), (), program.output)))
+        if resumable:
+            stages = [
+                fingerprint(program, stage, its_files, code.sources, referents.values())
+                for stage, its_files in enumerate(by_stage)
+            ]
+            archive.writestr(layout.FINGERPRINTS, json.dumps(stages))
         if names := broadcast.held():
             archive.writestr(layout.HELD, " ".join(names))
         for name, entry in files.items():
@@ -104,6 +113,12 @@ def bare_program(package: bytes) -> Program:
     """Only the run's id and output, which can be had even when its code will not load."""
     program: Program = pickle.loads(layout.read(package, layout.BARE))
     return program
+
+
+def fingerprints_of(package: bytes) -> tuple[Fingerprint, ...]:
+    """Empty if the run keeps nothing for a resume."""
+    stored = bytes(layout.read(package, layout.FINGERPRINTS))
+    return tuple(Fingerprint(*each) for each in json.loads(stored or b"[]"))
 
 
 def classes_of(package: bytes) -> tuple[type, ...]:

@@ -5,6 +5,7 @@ that a job writes the same bytes wherever it runs.
 """
 
 import pickle
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from math import ceil
@@ -12,20 +13,27 @@ from typing import NamedTuple
 
 import cloudpickle
 import pyarrow as pa
+from xxhash import xxh3_64_intdigest as _checksum
 
+from rayreduce.commit.areas import area_of
 from rayreduce.context import TaskContext
 from rayreduce.errors import RayReduceError, shown
+from rayreduce.formats.handover import Handover
 from rayreduce.formats.protocols import InputSplit, OutputFormat
 from rayreduce.fs.threads import concurrently
 from rayreduce.shuffle.partitions import WORKSTATION, reducers_for
 from rayreduce.sizes import KiB, MiB
 from rayreduce.spec.job import JobSpec
 from rayreduce.spec.partitioners import HashPartitioner, RangePartitioner
-from rayreduce.spec.program import Stage
-from rayreduce.spec.work import MapPlan, StagePlan
+from rayreduce.spec.program import Program, Stage
+from rayreduce.spec.work import KeptPart, MapPlan, StagePlan
 from rayreduce.tasks.commit import begin_stage
 from rayreduce.tasks.inputs import find_all, inherited_types, threads_for
-from rayreduce.tasks.package import opened
+from rayreduce.tasks.package import bare_program, fingerprints_of, opened
+from rayreduce.tasks.resume.digest import Digester
+from rayreduce.tasks.resume.fingerprints import digest_of_input
+from rayreduce.tasks.resume.kept import Receipt, Run, read_run, write_receipt
+from rayreduce.tasks.resume.takeover import begin_run
 from rayreduce.tasks.sampling import sample_keys
 from rayreduce.tasks.writing import AttemptOutput
 
@@ -56,6 +64,8 @@ class Shared(NamedTuple):
     bounds: pa.Array | None
     column_types: pa.Schema | None
     """Of the job's input, if it has any and the output format can use them."""
+    keeps_parts: bool = False
+    """Whether each finished part gets a receipt, for a resume."""
 
     def informed(self, format: OutputFormat) -> OutputFormat:
         if self.column_types is not None:
@@ -65,20 +75,47 @@ class Shared(NamedTuple):
 
 def run_plan(package: bytes, stage: int, context: TaskContext) -> StagePlan:
     with opened(package, stage, context) as program:
-        begin_stage(program, stage, context)
+        stages, area = fingerprints_of(package), area_of(program.output, program.id)
+        others = begin_stage(program, stage, stages, context)
+        run = read_run(area) if program.resume and stage else None
+        if run and stage < run.kept_stages:
+            return _finished(program, stage)
         this = program.stage(stage)
         wholes = find_all(this, context)
         maps, reducers = lay_out(this, wholes, context)
+        types = inherited_types(program, stage, wholes)
+        keeps_parts = bool(stages) and (reducers or len(maps)) > 1
+        keeps_parts |= bool(stages) and len(maps) > 1 and this.job.reducers is None
+        if stages and stage == 0 and (keeps_parts or others or not this.is_last):
+            sources = Digester().digest([source.title for source in this.sources])
+            run = Run(stages, sources, digest_of_input(this, wholes), time.time_ns())
+            run = begin_run(program, run, others, context.tick)
+            if run.kept_stages:
+                return _finished(program, stage)
         bounds = None
         if isinstance(this.job.partitioner, RangePartitioner) and reducers > 1:
             context.reducers = reducers
-            with AttemptOutput(program, stage, context):  # for side files, which are not kept
+            with AttemptOutput(program, stage, "m", context):  # whose files are not kept
                 bounds = RangePartitioner.fit(sample_keys(this, wholes, context), reducers).bounds
-        types = inherited_types(program, stage, wholes)
         is_hashed = type(this.job.partitioner or HashPartitioner()) is HashPartitioner
         size = _partition_size(this.job) if this.job.reducers is None and is_hashed else 0
-        shared = pickle.dumps(Shared(len(maps), reducers, size, bounds, types))
-        return StagePlan(tuple(map(_plan_of, maps)), reducers, shared, size)
+        shared = pickle.dumps(Shared(len(maps), reducers, size, bounds, types, keeps_parts))
+        receipts = run.kept_parts if run and stage == run.kept_stages else ()
+        kept = tuple(each.part for each in receipts if each.plan == _checksum(shared))
+        return StagePlan(tuple(map(_plan_of, maps)), reducers, shared, size, kept)
+
+
+def _finished(program: Program, stage: int) -> StagePlan:
+    return StagePlan((), 0, finished=Handover.read(program.handover(stage)).status)
+
+
+def keep_part(package: bytes, stage: int, shared: bytes, reducers: int, part: KeptPart) -> None:
+    """After a map, which has no `reducers`, or a reduce: leave a receipt, if it wrote a part."""
+    plan: Shared = pickle.loads(shared)
+    if plan.keeps_parts and (reducers or not plan.reducers):
+        program = bare_program(package)
+        receipt = Receipt(_checksum(shared), reducers or plan.maps, part)
+        write_receipt(area_of(program.output, program.id), stage, receipt)
 
 
 def lay_out(stage: Stage, wholes: list[tuple[int, InputSplit]], context: TaskContext) -> Layout:

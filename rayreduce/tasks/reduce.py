@@ -32,7 +32,7 @@ def run_reduce(
 ) -> TaskReport:
     with (
         opened(package, stage, context) as program,
-        AttemptOutput(program, stage, context) as output,
+        AttemptOutput(program, stage, "r", context) as output,
     ):
         this = program.stage(stage)
         job = this.job

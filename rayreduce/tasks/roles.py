@@ -174,7 +174,7 @@ class _IdentityMapper(Transform):
                     where = describe_record(records.offset(row), records.keys[row], value)
                     error.add_note(f"It is in {where}.")
                     raise
-                self._bad.skip(records.offset(row), why_bad(error, value), value)
+                self._bad.skip(records.offset(row), why_bad(error, value), value, records.keys[row])
             else:
                 yield row
 

@@ -1,43 +1,62 @@
-"""An attempt's output: a part and any side files, in folders that no other attempt knows."""
+"""An attempt's output: a part, named outputs and side files, in folders that no other knows."""
 
 import secrets
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from tempfile import TemporaryDirectory
+from typing import Any
 from urllib.parse import quote, unquote
 
-from rayreduce.commit.areas import Draft, Staged, area_of
+from rayreduce.commit.areas import PARTS, Draft, Staged, area_of
+from rayreduce.commit.record import named_folder
 from rayreduce.context import TaskContext
-from rayreduce.formats.protocols import OutputFormat, reconciles
+from rayreduce.formats.protocols import OutputFormat, RecordWriter, reconciles
+from rayreduce.formats.rejects import RejectsOutput
 from rayreduce.formats.streams import copy_files
 from rayreduce.fs.uris import address_of
 from rayreduce.records.batch import Batch
 from rayreduce.records.weights import bounded
+from rayreduce.spec.job import BAD_RECORDS
 from rayreduce.spec.program import Program
+from rayreduce.tasks.named import NamedOutputs
 
-_PARTS, _SIDE_FILES = "attempt-", "side-"
+_SIDE_FILES, _NAMED = "side-", "named-"
 
 
-def _side_prefix(program: Program, stage: int) -> str:
+def _side_prefix(stage: int, stages: int) -> str:
     """Two stages may well use the same names, so all but the last have a folder."""
-    return "" if stage == len(program.jobs) - 1 else f"_stage-{stage + 1}/"
+    return "" if stage == stages - 1 else f"_stage-{stage + 1}/"
+
+
+def as_reported(file: Staged) -> str:
+    """How a file stands in a task's report: `size[:upload[:area]]/folder/name`."""
+    figures = f"{file.size}:{quote(file.upload, safe='')}:{file.area}".rstrip(":")
+    return f"{figures}/{file.source}"
+
+
+def from_report(text: str, side_prefix: str = "") -> Staged:
+    figures, folder, name = text.split("/", 2)
+    size, upload, area, *_ = (*figures.split(":"), "", "")
+    file = Staged(name, int(size), f"{folder}/{name}", unquote(upload), area)
+    if output := output_of(file):
+        return file._replace(name=named_folder(output) + name)
+    return file._replace(name=side_prefix + name) if folder.startswith(_SIDE_FILES) else file
+
+
+def output_of(file: Staged) -> str | None:
+    """The named output that a file is part of."""
+    folder = file.source.partition("/")[0]
+    return folder.removeprefix(_NAMED).rpartition("-")[0] if folder.startswith(_NAMED) else None
 
 
 def parts_and_side_files(
-    program: Program, stage: int, reported: Iterable[str]
+    reported: Iterable[str], stage: int, stages: int
 ) -> tuple[list[Staged], list[Staged]]:
-    """From what `AttemptOutput.files` gave: for each file, `size[:upload]/folder/name`."""
-    parts, side_files = [], []
-    for text in reported:
-        figures, folder, name = text.split("/", 2)
-        size, _, upload = figures.partition(":")
-        file = Staged(name, int(size), f"{folder}/{name}", unquote(upload))
-        if folder.startswith(_SIDE_FILES):
-            side_files.append(file._replace(name=_side_prefix(program, stage) + name))
-        else:
-            parts.append(file)
-    return parts, side_files
+    """The files of named outputs count as side files."""
+    files = [from_report(text, _side_prefix(stage, stages)) for text in reported]
+    parts = [file for file in files if file.source.startswith(PARTS)]
+    return parts, [file for file in files if not file.source.startswith(PARTS)]
 
 
 def _opens_its_own_files(format: OutputFormat) -> bool:
@@ -46,15 +65,25 @@ def _opens_its_own_files(format: OutputFormat) -> bool:
 
 
 class AttemptOutput(ExitStack):
-    def __init__(self, program: Program, stage: int, context: TaskContext) -> None:
+    def __init__(self, program: Program, stage: int, kind: str, context: TaskContext) -> None:
+        """`kind` tells a map's files from a reduce's, in a named output."""
         super().__init__()
         self._program, self._stage, self._context = program, stage, context
         self._drafts: dict[str, Draft] = {}
         self._opening = threading.Lock()
         self._local_folders: dict[str, str] = {}
         """By the folder that each stands for."""
-        side_prefix = _side_prefix(program, stage)
+        side_prefix = _side_prefix(stage, len(program.jobs))
         context.make_folder = lambda: self._for_users(self._folder(_SIDE_FILES, side_prefix))
+        formats = {**(program.jobs[stage].outputs or {}), BAD_RECORDS: RejectsOutput()}
+        context.outputs = self._named = NamedOutputs(formats, self._open_named, context)
+        self._kind = kind
+
+    def __exit__(self, *details: Any) -> Any:
+        with suppress(Exception):  # only after a failure are any left open
+            self._named.close()
+        self._context.outputs = None
+        return super().__exit__(*details)
 
     def _folder(self, kind: str, prefix: str | None, is_read_back: bool = False) -> str:
         with self._opening:
@@ -74,24 +103,35 @@ class AttemptOutput(ExitStack):
                 self._local_folders[folder] = self.enter_context(made)
             return self._local_folders[folder]
 
+    def _writer(
+        self, format: OutputFormat, kind: str, prefix: str | None, name: str
+    ) -> RecordWriter:
+        folder = self._folder(kind, prefix, reconciles(format))
+        if _opens_its_own_files(format):
+            folder = self._for_users(folder)
+        return format.writer(folder, name)
+
+    def _open_named(self, output: str) -> RecordWriter:
+        """All stages share its folder, and so do runs that replace partitions."""
+        program = self._program
+        stage = f"{self._stage + 1:03}-" if len(program.jobs) > 1 else ""
+        run = f"{program.id}-" if program.overwrite == "partitions" else ""
+        name = f"part-{run}{stage}{self._kind}-{self._context.partition:05}"
+        format = self._named.formats[output]
+        return self._writer(format, f"{_NAMED}{output}-", named_folder(output), name)
+
     def write_part(self, format: OutputFormat, batches: Iterator[Batch]) -> None:
         context, is_last = self._context, self._stage == len(self._program.jobs) - 1
-        with context.phase("write"):
-            folder = self._folder(_PARTS, "" if is_last else None, reconciles(format))
-            if _opens_its_own_files(format):
-                folder = self._for_users(folder)
-            with closing(format.writer(folder, f"part-{context.partition:05}")) as writer:
-                for batch in batches:
-                    for piece in bounded(batch, context.memory):
-                        writer.write(piece.unmixed())
-                        context.tick()
+        prefix, name = "" if is_last else None, f"part-{context.partition:05}"
+        with context.phase("write"), closing(self._writer(format, PARTS, prefix, name)) as writer:
+            for batch in batches:
+                for piece in bounded(batch, context.memory):
+                    writer.write(piece.unmixed())
+                    context.tick()
 
     def files(self) -> tuple[str, ...]:
         with self._context.phase("write"):
+            self._named.finish()
             for folder, local_folder in self._local_folders.items():
                 copy_files(local_folder, folder)
-            return tuple(
-                f"{file.size}{file.upload and ':'}{quote(file.upload, safe='')}/{file.source}"
-                for draft in self._drafts.values()
-                for file in draft.files()
-            )
+            return tuple(as_reported(f) for draft in self._drafts.values() for f in draft.files())

@@ -6,7 +6,17 @@ from collections.abc import Sequence
 
 from rayreduce.errors import RayReduceError
 
-_SWITCHES = {"background", "debug", "h", "help", "info", "lazyOutput", "overwrite", "verbose"}
+_SWITCHES = {
+    "background",
+    "debug",
+    "h",
+    "help",
+    "info",
+    "lazyOutput",
+    "overwrite",
+    "resume",
+    "verbose",
+}
 _LISTS = {"cacheArchive", "cacheFile", "file", "input"}  # these take every word up to the next flag
 _SINGLES = {
     *("D", "archives", "conf", "files", "fs", "jt", "libjars", "tokenCacheFile"),

@@ -109,6 +109,10 @@ class Store(ABC):
         """The same files, with whatever more `open` needs to know of their versions."""
         return files
 
+    def known_version(self, file: Entry) -> str:
+        """Empty if the store cannot tell when the file changes."""
+        return file.version
+
     def can_cut(self, file: Entry) -> bool:
         """Whether several readers can each read a part of the file."""
         return True

@@ -66,6 +66,9 @@ class HttpStore(Store):
     def listing(self, folder: str, recursive: bool) -> Iterable[tuple[str, Entry]]:
         raise _no_listing(folder)
 
+    def known_version(self, file: Entry) -> str:
+        return file.version.removeprefix(_WHOLE)
+
     def can_cut(self, file: Entry) -> bool:
         return not file.version.startswith(_WHOLE)
 

@@ -18,8 +18,10 @@ def abandon(submission: Submission, state: JobState, error: str) -> JobStatus:
     """Remove what the job had staged, and put its end in the history."""
     job = submission
     try:
-        if tasks.run_abort(job.package, TaskContext()):
+        if (outcome := tasks.run_abort(job.package, TaskContext())) is True:
             error += " The job had reached its commit, so its output is complete all the same."
+        elif outcome:
+            error += f"\n\n{outcome}"
     except Exception as problem:
         error += f"\n\nThe job's temporary files may remain. {problem}"
     archive, summary, now = Archive.here(), None, time.time()

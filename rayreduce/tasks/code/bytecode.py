@@ -44,6 +44,12 @@ def rebound_globals(code: CodeType) -> frozenset[str]:
 
 
 @lru_cache(4096)
+def globals_read(code: CodeType) -> frozenset[str]:
+    steps = (step for each in nested(code) for step in dis.get_instructions(each))
+    return frozenset(step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+
+
+@lru_cache(4096)
 def words(code: CodeType) -> frozenset[str]:
     """Those in the names and the text that it uses."""
     texts = (text for each in nested(code) for text in (*each.co_names, *_strings(each)))

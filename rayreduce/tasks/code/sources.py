@@ -68,14 +68,14 @@ def sources_in(
                 )
     values = {name: _values(name, source.path) for name, source in sources.items()}
     if words is not None and any(values.values()):
-        values = {name: values[name] for name in _reached(sources, words)}
+        values = {name: values[name] for name in modules_reached(sources, words)}
     for name in filter(values.get, values):
         broadcasts = b"" if name in whole else _broadcasts(sys.modules[name])
         sources[name] = sources[name]._replace(values=values[name], broadcasts=broadcasts)
     return sources
 
 
-def _reached(sources: dict[str, Source], words: set[str]) -> set[str]:
+def modules_reached(sources: dict[str, Source], words: set[str]) -> set[str]:
     """The modules that the words name, those that these name in turn, and their packages."""
     reached: set[str] = set()
     while not bytecode.imports_by_name(words):

@@ -64,11 +64,17 @@ class SerialCaller:
     def one(self, call: Call) -> Iterator[Any]:
         task = context()
         counting = task.counting_on_success() if call.may_repeat else nullcontext()
+        writing = task.outputs.on_success() if call.may_skip else nullcontext()
         try:
-            with task.back_in(call.split), counting:
+            with task.back_in(call.split), counting, writing:
                 result = guarded(self._function)(*call.arguments)
                 output = self._convert(result, call.arguments)
-                yield from list(output) if call.may_skip else output
+                if not call.may_skip:
+                    yield from output
+                    return
+                output = list(output)
+            with task.back_in(call.split):
+                yield from output
         except (Exception, SystemExit) as error:
             call.error = error
             raise

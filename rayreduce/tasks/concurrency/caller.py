@@ -95,6 +95,8 @@ class ConcurrentCaller:
             output, is_over = self._window.take(entry, _POLL)
             if is_over:
                 break
+            if call.writes and not call.may_skip:
+                task.outputs.take_from(call)
             yield from output
             before, signs = signs, (call.steps, task.statuses)
             if output or signs != before:
@@ -110,6 +112,8 @@ class ConcurrentCaller:
         task.tick()
         call.settle(keep=not (call.error and call.may_repeat))
         if not (call.error and call.may_skip):
+            if call.writes:
+                task.outputs.take_from(call)
             yield from output
         if call.error:
             raise call.error

@@ -13,7 +13,7 @@ from rayreduce.records.grouping import key_values
 from rayreduce.records.merging import batch_bytes
 from rayreduce.spec.job import JobSpec
 from rayreduce.spec.roles import Transform
-from rayreduce.tasks.bad_records import BadRecords
+from rayreduce.tasks.bad_records import BadRecords, as_read
 from rayreduce.tasks.calls import (
     Check,
     checked_result,
@@ -76,15 +76,17 @@ class ConcurrentMapper(_ConcurrentRecords):
     def _calls(self, batches: Iterator[Batch], limit: int) -> Iterator[Call]:
         for chunk in chunks_of(batches, self._bad):
             for index, record in enumerate(zip(chunk.keys, chunk.values, strict=True)):
-                yield Call(record, chunk.offset(index), weigh(record), may_skip=self._bad.allowed)
+                about = chunk.offset(index), as_read(record[1]) if self._bad.allowed else record[1]
+                yield Call(record, about, weigh(record), may_skip=self._bad.allowed)
 
     def _describe(self, call: Call) -> str:
-        return describe_record(call.about, *call.arguments)
+        return describe_record(call.about[0], call.arguments[0], call.about[1])
 
     def _skip(self, call: Call, error: BaseException) -> bool:
         if not (isinstance(error, Exception) and self._bad.excuses(error)):
             return False
-        self._bad.skip(call.about, why_bad(error, call.arguments[1]), call.arguments[1])
+        offset, value = call.about
+        self._bad.skip(offset, why_bad(error, value), value, call.arguments[0])
         return True
 
 

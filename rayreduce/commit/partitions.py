@@ -1,0 +1,122 @@
+"""A commit that replaces some partitions of a table, and keeps the others.
+
+A part's folder is its partition. A run's named outputs and side files stay for as long as any of
+its parts does. Runs may overlap, but of two that write one partition, the first to commit wins.
+"""
+
+import json
+import time
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from urllib.parse import unquote
+
+from rayreduce.commit.areas import PARTS, Area, Staged, area_of
+from rayreduce.commit.record import RECORD, SUCCESS, TEMPORARY, Record, areas_among, read_record
+from rayreduce.errors import RayReduceError
+from rayreduce.fs.listing import is_hidden
+from rayreduce.fs.stores import Entry
+from rayreduce.fs.uris import join, name_of
+
+SEEN = "seen"
+"""In the area of such a run: the jobs whose files were in the table when it began."""
+
+_ABANDONED = 30 * 24 * 3600  # seconds after which a run that has not committed is taken for dead
+_UNKNOWN = ""  # the job that wrote a table which has no record
+
+Partition = tuple[str, ...]
+
+
+def _partition_of(name: str) -> Partition:
+    """Tools differ in what they escape."""
+    return tuple(map(unquote, name.split("/")[:-1]))
+
+
+class Table:
+    def __init__(self, output: str, columns: Sequence[str], files: Mapping[str, Entry]) -> None:
+        """`files` are what the output holds, all of which jobs wrote."""
+        self._output, self._files = output, files
+        if RECORD in files:
+            self._commits = read_record(files[RECORD]).commits
+        else:
+            sizes = {name: entry.size for name, entry in files.items() if name != SUCCESS}
+            checksums = {n: size for n, size in sizes.items() if is_hidden(name_of(n))}
+            parts = {name: size for name, size in sizes.items() if name not in checksums}
+            self._commits = (Record(_UNKNOWN, parts, checksums),)
+        self._parts = [name for each in self._commits for name in each.parts if name in files]
+        self._check(list(columns))
+
+    def _check(self, columns: list[str]) -> None:
+        if self._parts and SUCCESS not in self._files:
+            raise self._refusal(f"it has no {SUCCESS}, so it may not be whole")
+        for folder in dict.fromkeys(name.rpartition("/")[0] for name in self._parts):
+            found = [unquote(step.partition("=")[0]) for step in folder.split("/") if step]
+            if found != columns:
+                how = f"partitioned by {found}" if found else "not partitioned"
+                raise self._refusal(f"it is {how}, and this job has partition_by={columns}")
+
+    def _refusal(self, why: str) -> RayReduceError:
+        return RayReduceError(
+            f"Cannot replace partitions of {self._output}: {why}. Name a new folder, or replace "
+            "the whole table with overwrite=True."
+        )
+
+    def jobs(self) -> bytes:
+        """For `SEEN`."""
+        return json.dumps([each.job for each in self._commits]).encode()
+
+    def after(self, record: Record, seen: Collection[str]) -> Record:
+        """The record of the table, once it has these new files."""
+        partitions, names = set(map(_partition_of, record.parts)), record.own_files
+
+        def staying(files: Mapping[str, int]) -> dict[str, int]:
+            there = ((name, size) for name, size in files.items() if name in self._files)
+            return {n: s for n, s in there if n not in names and _partition_of(n) not in partitions}
+
+        earlier = []
+        for commit in self._commits:
+            left = replace(
+                commit,
+                parts=staying(commit.parts),
+                side_files=staying(commit.side_files),
+                earlier=(),
+            )
+            if going := (commit.own_files.keys() & self._files.keys()) - left.own_files.keys():
+                if commit.job not in seen:
+                    raise RayReduceError(
+                        f"While this job ran, job {commit.job} wrote {min(going)} in "
+                        f"{self._output}, which this one would replace. Run it again if it should."
+                    )
+                left = replace(left, replaced_by=record.job)
+            if left.parts or (left.side_files and not commit.parts):
+                earlier.append(left)
+        kinds = {_kind_of(name) for each in (*earlier, record) for name in each.parts}
+        if len(kinds) > 1:
+            raise self._refusal(f"it would hold both {' and '.join(sorted(kinds))} files")
+        return replace(record, earlier=tuple(earlier))
+
+
+def _kind_of(name: str) -> str:
+    kinds = {"parquet": "Parquet", "orc": "ORC", "avro": "Avro"}
+    found = (kinds[each] for each in name_of(name).split(".") if each in kinds)
+    return next(found, "CSV" if ".csv" in name_of(name) else "JSON")
+
+
+def seen_by(area: Area, parts: Iterable[Staged]) -> set[str]:
+    """The jobs that came before every run that wrote one of these parts."""
+    areas = [area, *(area_of(area.output, name) for name in {p.area for p in parts} if name)]
+    seen = [set(json.loads(each.read(SEEN) or b"[]")) for each in areas]
+    area.check()
+    return set.intersection(*seen)
+
+
+def beaten(record: Record, found: Collection[str]) -> Iterator[str]:
+    """Of all that is `found` in the output, the areas of the runs that cannot follow this one."""
+    partitions = set(map(_partition_of, record.parts))
+    oldest = time.strftime("%Y%m%d", time.gmtime(time.time() - _ABANDONED))
+    for name in found:
+        first, area, *rest = (*name.split("/", 3), "")
+        if first == TEMPORARY and areas_among([area]):
+            is_draft = len(rest) == 3 and rest[0].startswith(PARTS)
+            is_rival = is_draft and _partition_of(rest[1]) in partitions
+            if is_rival or area < oldest or join(TEMPORARY, area, SEEN) not in found:
+                yield area

@@ -1,0 +1,173 @@
+"""A digest of objects and code that is the same in every process, until they change.
+
+The user's functions count by what they do, not by where they stand in a file, and so do the
+globals and helpers that they use. Installed ones count by name. In doubt, two digests differ.
+"""
+
+import argparse
+import secrets
+import sys
+from collections.abc import Iterable
+from functools import cached_property
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import cloudpickle
+import xxhash
+
+from rayreduce.spec.broadcast import Broadcast
+from rayreduce.spec.references import CACHED_FUNCTION, is_object_ref
+from rayreduce.spec.snapshot import Snapshot, restore
+from rayreduce.tasks.code import bytecode
+from rayreduce.tasks.code.ownership import import_root, is_users
+
+_PLAIN = frozenset({str, bytes, int, float, bool, type(None), tuple, list, dict})
+_SORTABLE = ({str}, {int}, {bytes})
+_REFLECTION = {"getattr", "vars", "__dict__", "globals", "eval", "attrgetter", "methodcaller"}
+_NOT_OF_A_CLASS = {"__dict__", "__weakref__", "__doc__", "__firstlineno__", "__slotnames__"}
+_NOT_OF_A_CLASS |= {"_abc_impl", "__dataclass_fields__", "__dataclass_params__", "__annotations__"}
+
+_of_snapshots: WeakKeyDictionary[Snapshot, str] = WeakKeyDictionary()
+
+
+class _Hash:
+    def __init__(self) -> None:
+        self.state = xxhash.xxh3_128()
+        self.write = self.state.update
+
+
+class Digester(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, *, with_data: bool = True) -> None:
+        """Without `with_data`, all inputs in memory are taken for the same."""
+        self._hash = _Hash()
+        super().__init__(self._hash, protocol=5)
+        self.words: set[str] = set()
+        """The names and the text in the user's code."""
+        self.imports: set[str] = set()
+        self._with_data = with_data
+        self._numbers: dict[int, int] = {}
+        self._met: list[Any] = []
+        """The user's functions, classes and modules. Each stands for its place here."""
+
+    def digest(self, subject: object) -> str:
+        try:
+            self.dump(subject)
+            self._describe_all()
+        except Exception:  # what will not pickle cannot be known to be the same
+            return secrets.token_hex(16)
+        return self._hash.state.hexdigest()
+
+    def _describe_all(self) -> None:
+        """A module counts only by the attributes that the code names."""
+        described = 0
+        done: set[tuple[int, str]] = set()
+        while True:
+            while described < len(self._met):
+                self.dump(self._description(self._met[described]))
+                described += 1
+            is_all_used = not _REFLECTION.isdisjoint(self.words)
+            attributes = {
+                (number, name): value
+                for number, each in enumerate(self._met)
+                if isinstance(each, ModuleType | argparse.Namespace)
+                for name, value in sorted(vars(each).items())
+                if (number, name) not in done
+                and (name in self.words or (is_all_used and not name.startswith("__")))
+            }
+            if not attributes:
+                return
+            done.update(attributes)
+            self.dump(attributes)
+
+    def persistent_id(self, obj: Any) -> Any:
+        """What counts in place of an object, or None if it counts as it pickles."""
+        if (kind := type(obj)) in _PLAIN:
+            return None
+        if kind is set or kind is frozenset:
+            return kind.__name__, self._in_order(obj)
+        if kind is CodeType:
+            return _instructions(obj)
+        if kind is CACHED_FUNCTION or kind is cached_property:
+            return "cached", obj.func if kind is cached_property else obj.__wrapped__
+        if issubclass(kind, FunctionType | type | ModuleType | argparse.Namespace):
+            return self._definition(obj)
+        if kind is Broadcast:
+            return "broadcast", obj._load, obj._code, obj._snapshot and of_snapshot(obj._snapshot)
+        if issubclass(kind, Snapshot):
+            return "data", self._with_data and xxhash.xxh3_128_hexdigest(obj.data)
+        if is_object_ref(obj):
+            return "object", obj.hex()
+        return ("lock",) if kind.__module__ in ("_thread", "threading") else None
+
+    def _in_order(self, items: Iterable[Any]) -> list[Any]:
+        if set(map(type, items)) in _SORTABLE:
+            return sorted(items)
+        return sorted(items, key=lambda item: Digester().digest(item))
+
+    def _definition(self, obj: Any) -> Any:
+        if id(obj) not in self._numbers:
+            if name := _installed_name(obj):
+                return ("installed", *name)
+            self._numbers[id(obj)] = len(self._met)
+            self._met.append(obj)
+        return ("own", self._numbers[id(obj)])
+
+    def _description(self, obj: Any) -> Any:
+        if isinstance(obj, type):
+            own = {name: value for name, value in vars(obj).items() if name not in _NOT_OF_A_CLASS}
+            return obj.__name__, obj.__bases__, own
+        if not isinstance(obj, FunctionType):
+            return None
+        cells = [cell.cell_contents for cell in obj.__closure__ or () if _is_filled(cell)]
+        used = {}
+        if is_users(obj.__globals__):
+            self.words |= bytecode.words(obj.__code__)
+            self.imports |= bytecode.imports(obj.__code__)
+            names = bytecode.globals_read(obj.__code__)
+            if not names.isdisjoint({"globals", "eval"}):
+                names = frozenset(name for name in obj.__globals__ if not name.startswith("_"))
+            used = {n: obj.__globals__[n] for n in sorted(names) if n in obj.__globals__}
+        return obj.__code__, obj.__defaults__, obj.__kwdefaults__, cells, used, vars(obj)
+
+
+def _installed_name(obj: Any) -> tuple[str, str] | None:
+    """Its module and its name there, unless it is the user's or was made as the program ran."""
+    if isinstance(obj, ModuleType):
+        return None if import_root(obj) else (obj.__name__, "")
+    if isinstance(obj, argparse.Namespace) or not (module := sys.modules.get(obj.__module__)):
+        return None
+    if import_root(module) or "<" in obj.__qualname__:
+        return None
+    is_made = isinstance(obj, type) and obj.__module__ in ("types", "abc")
+    return (
+        None
+        if is_made and not hasattr(module, obj.__name__)
+        else (module.__name__, obj.__qualname__)
+    )
+
+
+def _is_filled(cell: Any) -> bool:
+    try:
+        _ = cell.cell_contents
+    except ValueError:
+        return False
+    return True
+
+
+def _instructions(code: CodeType) -> tuple[Any, ...]:
+    """All that makes it run as it does. Its file and its line numbers do not."""
+    shape = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
+    names = code.co_names, code.co_varnames, code.co_freevars
+    return shape, names, code.co_code, code.co_consts, code.co_exceptiontable
+
+
+def of_snapshot(snapshot: Snapshot) -> str:
+    """A small one counts by its value, since the order of a set in its pickle is chance."""
+    if snapshot not in _of_snapshots:
+        if isinstance(snapshot.data, bytes):
+            digest = Digester().digest(restore(snapshot.data, snapshot.code))
+        else:
+            digest = xxhash.xxh3_128_hexdigest(snapshot.data)
+        _of_snapshots[snapshot] = digest
+    return _of_snapshots[snapshot]

@@ -1,0 +1,103 @@
+"""What must be the same for a resume to use an earlier run's work."""
+
+import secrets
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from rayreduce.formats.files import FileSplit
+from rayreduce.formats.protocols import InputSplit
+from rayreduce.fs.stores import Entry, store_of
+from rayreduce.spec.job import is_users
+from rayreduce.spec.program import Program, Stage
+from rayreduce.spec.snapshot import Snapshot
+from rayreduce.tasks.code import bytecode
+from rayreduce.tasks.code.sources import Source, modules_reached
+from rayreduce.tasks.resume.digest import Digester, of_snapshot
+
+
+class Fingerprint(NamedTuple):
+    """Of a stage."""
+
+    name: str
+    """The job's `name`, or else those of its own functions."""
+    settings: str
+    """All that its finished parts depend on, apart from its input."""
+    code: str
+    """What else it depends on once it has finished. The last stage never has."""
+
+
+def fingerprint(
+    program: Program,
+    number: int,
+    files: Mapping[str, Entry],
+    sources: dict[str, Source],
+    references: Iterable[Any],
+) -> Fingerprint:
+    """`files` are the stage's own. `sources` and `references` are those of the whole program."""
+    stage = program.stage(number)
+    job = stage.job
+    roles = [*(route.mapper for route in stage.routes), job.combiner, job.reducer]
+    names = dict.fromkeys(_name_of(role) for role in roles if role is not None)
+    settings = (
+        [None if is_users(role) else role for role in roles],
+        [(route.format, route.input) for route in stage.routes],
+        (stage.output_format, job.outputs, program.overwrite == "partitions"),
+        (job.partitioner, job.sort_values, job.reducers, job.split_size),
+        [(name, entry.size, entry.version) for name, entry in files.items() if not entry.is_folder],
+    )
+    digest = Digester(with_data=not rests_on_map_output(stage)).digest(settings)
+    code = ""
+    if not stage.is_last or program.overwrite == "partitions":
+        limits = job.task_memory, job.max_bad_records, job.runtime_env
+        code = _digest_of_code((roles, limits), sources)
+    if stage.is_last:  # its code is not looked into, and may use any broadcast
+        shared = sorted(of_snapshot(each) for each in references if type(each) is Snapshot)
+        digest = Digester().digest((digest, shared))
+    return Fingerprint(job.name or " and ".join(names) or "identity", digest, code)
+
+
+def rests_on_map_output(stage: Stage) -> bool:
+    """Whether only reduces' parts can be kept. The maps run again, and vouch for the input."""
+    return stage.is_last and stage.job.reducers != 0
+
+
+def _name_of(role: Any) -> str:
+    role = getattr(role, "func", role)  # of a partial
+    return str(getattr(role, "__name__", type(role).__name__))
+
+
+def _digest_of_code(subject: object, sources: dict[str, Source]) -> str:
+    """A module that is imported only when a task runs counts by its text."""
+    digest = (digester := Digester()).digest(subject)
+    words = set(bytecode.words_in(" ".join(digester.imports)))
+    is_relative = any(name.startswith(".") for name in digester.imports)
+    if is_relative or bytecode.imports_by_name(digester.words) or not words.isdisjoint(sources):
+        words |= digester.words
+    reached = sorted(modules_reached(sources, words))
+    return Digester().digest((digest, [sources[name][1:3] for name in reached]))
+
+
+def digest_of_input(stage: Stage, wholes: Iterable[tuple[int, InputSplit]]) -> str:
+    if rests_on_map_output(stage):
+        return ""
+    if not all(getattr(route.format, "has_versions", True) for route in stage.routes):
+        return secrets.token_hex(16)
+    reads_files = [route.reads_files for route in stage.routes]
+    versions = [(route, _version_of(whole, reads_files[route])) for route, whole in wholes]
+    return Digester().digest(versions)
+
+
+def _version_of(whole: InputSplit, reads_files: bool) -> Any:
+    file = getattr(whole, "file", None) if isinstance(whole, FileSplit) else None
+    if file is None and reads_files:
+        with suppress(OSError):
+            file = store_of(whole.source).file(whole.source)
+    version = file and (
+        file.size,
+        store_of(file.location).known_version(file) or secrets.token_hex(),
+    )
+    if type(whole) is FileSplit:
+        return whole.source, whole.start, whole.length, whole.block_size, whole.notes, version
+    return replace(whole, hosts=()) if isinstance(whole, FileSplit) else whole, version

@@ -1,0 +1,46 @@
+"""How a run ends that did not commit: it keeps what a resume could use, and nothing else."""
+
+from collections import Counter
+
+from rayreduce.commit.areas import Area, Tick, area_of
+from rayreduce.commit.record import TEMPORARY, areas_among
+from rayreduce.errors import shown
+from rayreduce.fs.uris import join
+from rayreduce.tasks.resume.kept import Work, read_run, read_work
+
+
+def keep_work(area: Area, tick: Tick) -> str:
+    """Say what is kept. If nothing is, the area can go."""
+    if (run := read_run(area)) is None:
+        return ""
+    if heir := _resumed_by(area):
+        return f"Job {heir} has resumed this one."
+    work = read_work(area, run)
+    if not (work.stages or work.receipts):
+        for name in run.resumed:
+            area_of(area.output, name).discard()
+        return ""
+    area.keep_only(work.all_files(run))
+    area.hide(work.published(run), tick)
+    return (
+        f"A resume would save {_amount(work)}: run the job again with resume=True (--resume). "
+        f"That work is kept in {shown(join(area.output, TEMPORARY))} until the next run there."
+    )
+
+
+def _resumed_by(area: Area) -> str | None:
+    listing = area.store.listing(join(area.output, TEMPORARY), False)
+    for name in areas_among(name for name, _ in listing if name != area.name):
+        if (run := read_run(area_of(area.output, name))) and area.name in run.resumed:
+            return name
+    return None
+
+
+def _amount(work: Work) -> str:
+    amounts = []
+    if stages := len(work.stages):
+        amounts.append(f"{stages:,} finished stage{'s' * (stages > 1)}")
+    alike = Counter((each.parts, each.plan, each.part.inputs) for each in work.receipts)
+    for (parts, *_), done in alike.most_common(1):
+        amounts.append(f"{done:,} of {'the next one' if stages else 'the job'}'s {parts:,} parts")
+    return " and ".join(amounts)

@@ -1,0 +1,113 @@
+"""How a run begins: it takes over an earlier run's work if it resumes, and removes the rest.
+
+No file moves. The new run notes in its own area which files it has taken, and closes the old
+area, so that a run which was only taken for dead can no longer commit.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import takewhile
+
+from rayreduce.commit.areas import Area, Staged, Tick, area_of
+from rayreduce.errors import RayReduceError
+from rayreduce.formats.handover import Handover
+from rayreduce.fs.uris import join
+from rayreduce.spec.program import Program
+from rayreduce.tasks.resume.kept import RUN, Run, Work, encode, read_run, read_work
+from rayreduce.tasks.writing import as_reported, from_report
+
+
+def begin_run(program: Program, run: Run, others: Sequence[str], tick: Tick) -> Run:
+    """`others` are the output's other areas. Return `run`, with what it has taken over."""
+    area = area_of(program.output, program.id)
+    if program.resume and (mine := read_run(area)) and mine.resumed:  # by an earlier attempt
+        if mine.input != run.input:
+            raise RayReduceError("The input changed as the job began. Resume it again.")
+        return mine
+    areas = [area_of(program.output, name) for name in others]
+    runs = {each.name: found for each in areas if (found := read_run(each))}
+    still_open = {each.name for each in areas if each.name in runs and each.is_open()}
+    taken = {name for each in runs.values() for name in each.resumed}
+    earlier = [
+        name
+        for name in runs.keys() - taken
+        if program.overwrite != "partitions" or _is_rerun(run, runs[name], name in still_open)
+    ]
+    if program.resume and earlier:
+        latest = max(earlier, key=lambda name: runs[name].began)
+        run = _take_over(area, run, area_of(program.output, latest), runs[latest], tick)
+    area.note(RUN, encode(run))
+    for name in earlier:
+        is_alive = name in still_open and name not in run.resumed  # for all that can be known
+        if is_alive:
+            area.store.delete(join(area_of(program.output, name).folder, RUN))
+        for spent in () if is_alive else {name, *runs[name].resumed}.difference(run.resumed):
+            area_of(program.output, spent).discard()
+            tick()
+    return run
+
+
+def _is_rerun(run: Run, earlier: Run, may_be_alive: bool) -> bool:
+    """Among runs that replace partitions, most have nothing to do with each other."""
+    return run.sources == earlier.sources and (not may_be_alive or run.stages == earlier.stages)
+
+
+def _take_over(area: Area, run: Run, old: Area, earlier: Run, tick: Tick) -> Run:
+    work = read_work(old, earlier)
+    if not (work.stages or work.receipts):
+        return run
+    pairs = list(zip(run.stages, earlier.stages, strict=False))
+    if not any(new.name == was.name for new, was in pairs):
+        names = " | ".join(stage.name for stage in earlier.stages)
+        raise RayReduceError(
+            f"{area.output} holds the unfinished work of another job, {names} ({old.name}). "
+            "Resume that job, or run this one without resume, which removes that work."
+        )
+    if run.input != earlier.input:
+        return run
+    same = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs[: len(run.stages) - 1])))
+    finished = len(work.stages)
+    has_parts = same >= finished < len(pairs) and pairs[finished][0][:2] == pairs[finished][1][:2]
+    work = _from_area(old.name, Work(work.stages[:same], work.receipts if has_parts else []))
+    old.reveal(work.published(run), tick)
+    work = _intact(area, work, run, tick)
+    if not (work.stages or work.receipts):
+        return run
+    old.close()
+    for number, stage in enumerate(work.stages):
+        area.note(Handover.name(number), stage.encode())
+    resumed = tuple(sorted({old.name, *(file.area for file in work.all_files(run))}))
+    return replace(
+        run, resumed=resumed, kept_stages=len(work.stages), kept_parts=tuple(work.receipts)
+    )
+
+
+def _from_area(name: str, work: Work) -> Work:
+    """The same, with each file saying where it is."""
+
+    def placed(files: Iterable[Staged]) -> list[Staged]:
+        return [file._replace(area=file.area or name) for file in files]
+
+    stages = [Handover(placed(s.parts), placed(s.side_files), s.status) for s in work.stages]
+    receipts = []
+    for receipt in work.receipts:
+        files = tuple(map(as_reported, placed(map(from_report, receipt.part.report.files))))
+        report = replace(receipt.part.report, files=files, seconds={})
+        receipts.append(replace(receipt, part=replace(receipt.part, report=report)))
+    return Work(stages, receipts)
+
+
+def _intact(area: Area, work: Work, run: Run, tick: Tick) -> Work:
+    """As much as still has its files. Of the stages' own parts, only the last one's are needed."""
+    files = work.all_files(run)
+    sizes = area.sizes(files, tick)
+    is_sound = {
+        file for file, size in zip(files, sizes, strict=True) if size == file.size
+    }.issuperset
+    stages = list(takewhile(lambda stage: is_sound(stage.side_files), work.stages))
+    while stages and not is_sound(stages[-1].parts):
+        stages.pop()
+    if len(stages) < len(work.stages):
+        return Work(stages, [])
+    of_receipts = zip(work.receipts, list(work.files(run))[len(stages) :], strict=True)
+    return Work(stages, [each for each, (read, other) in of_receipts if is_sound(read + other)])
