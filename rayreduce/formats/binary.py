@@ -83,6 +83,7 @@ class FixedLengthInput(FileInputFormat):
                     position,
                     f"The file ends {extra} bytes into a record of {size}. "
                     "It is cut short, or FixedLengthInput was given the wrong size.",
+                    data[-extra:],
                 )
             if whole < count:
                 return

@@ -56,6 +56,14 @@ def undecodable(encoding: str, error: UnicodeError) -> str:
     )
 
 
+def text_or_bytes(data: bytes, encoding: str = UTF8) -> str | bytes:
+    """A bad record as it stands in its file: text if it decodes, with nothing replaced."""
+    try:
+        return data.decode(encoding)
+    except UnicodeError:
+        return data
+
+
 def decode_lines(lines: Lines, encoding: str | None, errors: str) -> Iterator[Batch | BadRecord]:
     """Batches of each line's offset and its text, or its bytes if there is no encoding."""
     if encoding is None or _is_plain(lines, encoding):
@@ -74,7 +82,7 @@ def decode_lines(lines: Lines, encoding: str | None, errors: str) -> Iterator[Ba
             if texts:
                 yield Batch.of(starts, texts, starts)
                 starts, texts = [], []
-            yield BadRecord(offset, undecodable(encoding, error))
+            yield BadRecord(offset, undecodable(encoding, error), line)
     if texts:
         yield Batch.of(starts, texts, starts)
 

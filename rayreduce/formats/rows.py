@@ -5,6 +5,7 @@ columns `key` and `value`. With `names`, the key's fields take the first and the
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain, repeat
 from typing import Any, TypeAlias
 
@@ -90,12 +91,30 @@ def with_objects(
         converted = Batch.of(*convert(batch), batch.offsets)
     except NoPythonValue as error:
         if len(batch) == 1:
-            yield BadRecord(0 if batch.offsets is None else int(batch.offsets[0]), str(error))
+            offset = 0 if batch.offsets is None else int(batch.offsets[0])
+            key, value = _nearest_value(batch.keys), _nearest_value(batch.values, batch.is_table)
+            yield BadRecord(offset, str(error), value if batch.is_table else (key, value))
             return
         for half in np.array_split(np.arange(len(batch)), 2):
             yield from with_objects(batch.take(half), convert)
     else:
         yield converted
+
+
+def _nearest_value(cell: pa.Array, is_row: bool = False) -> Any:
+    """A column's only value, with Arrow's text for whatever in it Python cannot hold."""
+    if not is_row:
+        with suppress(NoPythonValue):
+            return to_python(cell)[0]
+    if pa.types.is_struct(cell.type):
+        return dict(zip(cell.type.names, map(_nearest_value, cell.flatten()), strict=True))
+    if pa.types.is_nested(cell.type):
+        items = cell[0].values
+        return [_nearest_value(items[n : n + 1]) for n in range(len(items))]
+    try:
+        return cell.cast(pa.string())[0].as_py()
+    except pa.ArrowException:  # as for an unknown time zone
+        return cell[0].value
 
 
 def rows_at_a_time(width: int) -> int:

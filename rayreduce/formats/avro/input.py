@@ -120,7 +120,8 @@ class _Table:
             column = pa.array(rows, self._storage).view(self._kind)
         except pa.ArrowInvalid as error:
             if len(rows) == 1:
-                yield BadRecord(records.offsets[0], f"A value does not fit its type: {error}.")
+                reason = f"A value does not fit its type: {error}."
+                yield BadRecord(records.offsets[0], reason, values[0])
                 return
             for half in records.cut([0, len(rows) // 2]):
                 yield from self.of(half)

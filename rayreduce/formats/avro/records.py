@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from rayreduce.formats.avro.blocks import SYNC_SIZE, Block, damaged
 from rayreduce.formats.avro.schemas import LOGICAL, Schema, rewritten
+from rayreduce.formats.decoding import UTF8, text_or_bytes
 from rayreduce.formats.extras import library
 from rayreduce.formats.protocols import BadRecord
 from rayreduce.records.batch import Batch
@@ -114,13 +115,23 @@ class Decoder:
                     break
         except Exception as error:  # fastavro raises whatever its decoding runs into
             opened.bytes_.seek(start)
-            self._skip(opened.bytes_, offset)
-            return rows, BadRecord(offset, f"A value of the Avro record cannot be read: {error}.")
+            reason = f"A value of the Avro record cannot be read: {error}."
+            return rows, BadRecord(offset, reason, self._as_stored(opened.bytes_, offset))
         return rows, None
 
-    def _skip(self, data: io.BytesIO, offset: int) -> None:
-        """Pass a record without judging its values. If even that fails, the file is damaged."""
+    def _as_stored(self, data: io.BytesIO, offset: int) -> Any:
+        """Read a record without judging its values. If even that fails, the file is damaged."""
         try:
-            self._avro.schemaless_reader(data, self._bare, handle_unicode_errors="replace")
+            read = self._avro.schemaless_reader
+            return _with_bytes(read(data, self._bare, handle_unicode_errors="surrogateescape"))
         except Exception as error:
             raise damaged(self._source, offset, error) from None
+
+
+def _with_bytes(value: Any) -> Any:
+    """With bytes in the place of each string that was not UTF-8."""
+    if isinstance(value, dict):
+        return {_with_bytes(name): _with_bytes(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_bytes, value))
+    return text_or_bytes(value.encode(UTF8, "surrogateescape")) if isinstance(value, str) else value

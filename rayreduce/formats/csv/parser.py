@@ -16,7 +16,7 @@ from rayreduce.formats.buffers import Offsets
 from rayreduce.formats.csv.dates import in_iso, is_ambiguous, is_dated
 from rayreduce.formats.csv.layout import TITLE_MEND, Layout
 from rayreduce.formats.csv.rows import Dialect
-from rayreduce.formats.decoding import UTF8, undecodable
+from rayreduce.formats.decoding import UTF8, text_or_bytes, undecodable
 from rayreduce.formats.lines import LF, Lines, join_lines
 from rayreduce.formats.protocols import BadRecord
 from rayreduce.records.batch import Batch
@@ -123,12 +123,16 @@ class Parser:
         for row in runaway[filled].nonzero()[0].tolist():
             yield from self._isolate(lines[start:row])
             start = row + 1
-            yield BadRecord(
-                int(lines.offsets[row]),
+            yield self._bad(
+                lines[row:start],
                 "A cell opens with a quote that its line does not close, and swallows the lines "
                 "after it. Mend the row, or pass quote=None if quotes are ordinary text here.",
             )
         yield from self._isolate(lines[start:])
+
+    def _bad(self, row: Lines, reason: str) -> BadRecord:
+        record = text_or_bytes(row.span(), self._cells.encoding)
+        return BadRecord(int(row.offsets[0]), reason, record)
 
     def _may_have_blank(self, rows: pa.RecordBatch) -> bool:
         """Whether some row has no cell with more than spaces in it."""
@@ -166,7 +170,7 @@ class Parser:
             rows = self._parse(data)
         except (pa.ArrowInvalid, UnicodeError) as error:
             if len(lines) == 1:
-                yield BadRecord(int(lines.offsets[0]), self._explain(data[:-1], error))
+                yield self._bad(lines, self._explain(data[:-1], error))
                 return
         else:
             yield Batch.of_table(rows, lines.offsets)

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from rayreduce.formats.buffers import concatenate, content
 from rayreduce.formats.containers import TEXT
-from rayreduce.formats.decoding import UTF8, can_scan, checked_encoding, scannable
+from rayreduce.formats.decoding import UTF8, can_scan, checked_encoding, scannable, text_or_bytes
 from rayreduce.formats.directories import Directory
 from rayreduce.formats.files import (
     MAX_NESTING,
@@ -124,7 +124,7 @@ def _harmless(lines: Lines) -> Iterator[Lines | BadRecord]:
         yield lines[start:row]
         start = row + 1
         reason = f"The line nests more than {MAX_NESTING} levels deep. Flatten it."
-        yield BadRecord(int(lines.offsets[row]), reason)
+        yield BadRecord(int(lines.offsets[row]), reason, text_or_bytes(lines[row:start].span()))
     yield lines[start:]
 
 

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats.buffers import is_utf8
 from rayreduce.formats.casting import cast
-from rayreduce.formats.decoding import UTF8, undecodable
+from rayreduce.formats.decoding import UTF8, text_or_bytes, undecodable
 from rayreduce.formats.lines import Lines
 from rayreduce.formats.protocols import BadRecord
 from rayreduce.formats.rows import MAX_COLUMNS
@@ -48,13 +48,14 @@ def _parse_line(line: bytes, offset: int, errors: str) -> dict[str, Any] | BadRe
             return row
         problem = "is JSON, but not an object"
     except UnicodeError as error:
-        return BadRecord(offset, undecodable(UTF8, error))
+        return BadRecord(offset, undecodable(UTF8, error), line)
     except ValueError as error:
         problem = f"is not JSON ({error})".replace("line 1 column", "column")
     return BadRecord(
         offset,
         f"The line {brief(text)} {problem}. Each line must hold one whole object; "
         "for a file that is one document, use WholeFileInput.",
+        text_or_bytes(line),
     )
 
 
@@ -148,6 +149,7 @@ class TableParser:
                         item.offsets[0],
                         f"The object {brief(objects[0])} does not fit a table's columns: {error}. "
                         "Pass a schema= that it fits, or use no schema and a mapper of records.",
+                        text_or_bytes(lines.span()),
                     )
             items.append(item)
         if _width(self._schema) > MAX_COLUMNS:

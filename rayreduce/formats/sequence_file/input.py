@@ -19,7 +19,7 @@ import pyarrow as pa
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats import hadoop_codecs
 from rayreduce.formats.buffers import Offsets
-from rayreduce.formats.decoding import UTF8, checked_encoding
+from rayreduce.formats.decoding import UTF8, checked_encoding, text_or_bytes
 from rayreduce.formats.files import (
     BATCH_BYTES,
     MAX_RECORD_SIZE,
@@ -177,6 +177,7 @@ class SequenceFileInput(FileInputFormat):
                     offset,
                     f"A Text is not UTF-8 ({error.reason}). Give SequenceFileInput "
                     'errors="replace", or as_text=True for its bytes.',
+                    tuple(text_or_bytes(v) if t else v for t, v in zip(texts, pair, strict=True)),
                 )
             else:
                 yield Batch.of([key], [value], [offset])

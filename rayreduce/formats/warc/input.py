@@ -81,7 +81,7 @@ class WarcInput(FileInputFormat):
                     check_digest(headers, block)
                 rows.append(parser.row(headers, block))
             except Unreadable as error:
-                bad = BadRecord(frame.offset, str(error))
+                bad = BadRecord(frame.offset, str(error), frame.head + block)
             else:
                 offsets.append(frame.offset)
                 size += len(frame.head) + max(len(block), len(rows[-1]["content"]))
