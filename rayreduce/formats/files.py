@@ -24,6 +24,7 @@ from rayreduce.formats.containers import (
 )
 from rayreduce.formats.directories import Directory, DirectoryWriter
 from rayreduce.formats.finding import InputFile, list_files
+from rayreduce.formats.partitions.folders import FolderColumn
 from rayreduce.formats.protocols import (
     BadRecord,
     InputFormat,
@@ -75,6 +76,8 @@ class FileSplit:
     """Whether it is a piece of a zip file, and so owns the members that start in it."""
     opened: RangeFile | None = field(default=None, repr=False, compare=False)
     """The file, if its first bytes are on their way already."""
+    folder_columns: tuple[FolderColumn, ...] = ()
+    """What the file's folders add to each of its rows, if it is part of a partitioned table."""
 
     @property
     def end(self) -> int:
@@ -236,8 +239,8 @@ class FileInputFormat(InputFormat):
                 return
             span = range(split.start, split.end) if split.is_archive else None
             for found in contents(Content(file, split.source, split.length), self._wanted, span):
-                member = FileSplit(found.name, 0, found.size, is_whole=True, notes=split.notes)
-                yield found.file, split if found.name == split.source else member
+                is_member = found.name != split.source
+                yield found.file, _member(found, split) if is_member else split
 
     def _read_each(
         self, split: FileSplit, read: Callable[[BinaryIO, FileSplit], Iterable[Any]]
@@ -249,6 +252,11 @@ class FileInputFormat(InputFormat):
 
     def reader(self, split: FileSplit) -> Records:
         return self._read_each(split, self.read)
+
+
+def _member(found: Content, archive: FileSplit) -> FileSplit:
+    whole = FileSplit(found.name, 0, found.size, is_whole=True)
+    return replace(whole, notes=archive.notes, folder_columns=archive.folder_columns)
 
 
 def too_large(source: str, offset: int, limit: int) -> RayReduceError:
@@ -307,8 +315,11 @@ class FileOutputFormat(OutputFormat):
         """The writer of one file. Replace it where a file has a header, a footer or state."""
         return _PlainWriter(self, create_file(location, self.compression))
 
+    def file_name(self, name: str) -> str:
+        return name + self._extension + (EXTENSIONS[self.compression] if self.compression else "")
+
     def writer(self, folder: str, name: str) -> RecordWriter:
-        name += self._extension + (EXTENSIONS[self.compression] if self.compression else "")
+        name = self.file_name(name)
         if self.directory is None:
             return self.open(join(folder, name))
         return DirectoryWriter(self.directory, self.open, folder, name)

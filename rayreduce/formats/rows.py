@@ -127,18 +127,24 @@ def pieces_for(batch: Batch, names: Names) -> Iterator[Batch]:
     return batch.cut(range(0, max(len(batch), 1), rows_at_a_time(len(names or ()))))
 
 
-def tables_of(batch: Batch, names: Names) -> Iterator[dict[str, Column]]:
+def tables_of(
+    batch: Batch, names: Names, check: Callable[[Sequence[Row]], None] | None = None
+) -> Iterator[dict[str, Column]]:
     """A batch as named columns, each in Arrow if it was so already.
 
     Each row of a table has a cell for every field of the others. So where one record has many
-    fields and its neighbours have few, they come in separate tables.
+    fields and its neighbours have few, they come in separate tables. `check` sees the rows
+    that are Python objects, while a missing field can still be told from None.
     """
     for piece in pieces_for(batch, names):
         if (arrow := arrow_columns(piece, names)) is not None:
             columns = {name: to_python(c) if c.type == PICKLED else c for name, c in arrow.items()}
             yield from _with_few_inner_cells(columns)
         else:
-            for columns in _transposed(rows_of(piece, names), names):
+            rows = rows_of(piece, names)
+            if check:
+                check(rows)
+            for columns in _transposed(rows, names):
                 yield from _with_few_inner_cells(columns)
 
 

@@ -1,6 +1,6 @@
 """Outputs with one schema over all their parts, though records show it only bit by bit."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import chain
@@ -8,9 +8,10 @@ from typing import Protocol
 
 import pyarrow as pa
 
-from rayreduce.formats.files import FileOutputFormat
+from rayreduce.formats.partitions.output import PartitionedOutputFormat, Separated
+from rayreduce.formats.partitions.types import partition_types, with_partition_types
 from rayreduce.formats.protocols import RecordWriter
-from rayreduce.formats.rows import Column, Names, tables_of
+from rayreduce.formats.rows import Column, tables_of
 from rayreduce.formats.schemas import conform, merge_schemas, padding
 from rayreduce.formats.streams import delete_file, move_file, scratch_beside, task_memory, tick
 from rayreduce.fs.stores import store_of
@@ -23,10 +24,9 @@ class TableFile(Protocol):
     def close(self) -> None: ...
 
 
-class TableOutputFormat(FileOutputFormat, ABC):
+class TableOutputFormat(PartitionedOutputFormat):
     """A file's schema comes before its rows, so a file is rewritten if its schema must widen."""
 
-    columns: Names = None
     buffer_size = 0
     """How many bytes of rows to gather for each write, if the task's memory allows."""
     reconciles = True
@@ -60,7 +60,7 @@ class TableOutputFormat(FileOutputFormat, ABC):
 
     def first_schema(self) -> pa.Schema:
         """The stored schema before any record has widened it."""
-        return self.table({name: [] for name in self.columns or ()}).schema
+        return self.table({name: [] for name in self.file_columns or ()}).schema
 
     def file_schema(self, schema: pa.Schema) -> pa.Schema:
         """What a file that is created with `schema` has, if the format lacks the null type."""
@@ -68,6 +68,19 @@ class TableOutputFormat(FileOutputFormat, ABC):
 
     def open(self, location: str) -> RecordWriter:
         return _Writer(self, location)
+
+    def separate(self, batch: Batch) -> Iterator[Separated]:
+        for columns in tables_of(batch, self.columns, self.check_rows):
+            self.check_columns(columns)
+            chosen = {name: columns.pop(name) for name in self.partition_by}
+            yield chosen, self.table(columns)
+
+    def write_partition(
+        self, location: str, types: pa.Schema, rows: Iterator[pa.RecordBatch]
+    ) -> None:
+        with closing(_Writer(self, location, None, types)) as writer:
+            for some in rows:
+                writer.add(some)
 
     def reconcile(self, files: Sequence[str]) -> None:
         if not files or not self.reconciles:
@@ -78,14 +91,18 @@ class TableOutputFormat(FileOutputFormat, ABC):
             schemas.append(distinct.setdefault(schema.serialize().to_pybytes(), schema))
             tick()
         merged = merge_schemas(distinct.values())
+        types = merge_schemas(map(partition_types, distinct.values()))
         for part, schema in zip(files, schemas, strict=True):
-            if schema != merged and self.file_schema(schema) != self.file_schema(merged):
-                self.rewrite([part], part, merged)
+            differs = schema != merged and self.file_schema(schema) != self.file_schema(merged)
+            if differs or _is_narrower(partition_types(schema), types):
+                self.rewrite([part], part, merged, types)
 
-    def rewrite(self, sources: Sequence[str], target: str, schema: pa.Schema) -> None:
+    def rewrite(
+        self, sources: Sequence[str], target: str, schema: pa.Schema, types: pa.Schema | None
+    ) -> None:
         """Replace `target`, in one step, by the rows of `sources` in a wider schema."""
         scratch = scratch_beside(target)
-        with closing(_Writer(self, scratch, schema)) as writer:
+        with closing(_Writer(self, scratch, schema, types)) as writer:
             for source in sources:
                 for rows in self.rows_in(source):
                     writer.add(rows)
@@ -93,13 +110,23 @@ class TableOutputFormat(FileOutputFormat, ABC):
         move_file(scratch, target)
 
 
+def _is_narrower(types: pa.Schema, merged: pa.Schema) -> bool:
+    """Of partition columns. A reader never asks a file for the type of one that is null in it."""
+    return any(field.type not in (pa.null(), merged.field(field.name).type) for field in types)
+
+
 class _Writer:
     """Starts a new file whenever the schema widens, and joins the files when it closes."""
 
     def __init__(
-        self, format: TableOutputFormat, location: str, schema: pa.Schema | None = None
+        self,
+        format: TableOutputFormat,
+        location: str,
+        schema: pa.Schema | None = None,
+        types: pa.Schema | None = None,
     ) -> None:
-        self._format, self._location = format, location
+        """`types` are those of the partition columns."""
+        self._format, self._location, self._types = format, location, types
         self._schema = format.first_schema() if schema is None else schema
         self._buffer: list[pa.RecordBatch] = []
         self._buffered, self._room = 0, task_memory() // 4
@@ -126,7 +153,8 @@ class _Writer:
         buffer, self._buffer, self._buffered = self._buffer, [], 0
         if self._file is None:
             self._files.append(scratch_beside(self._location) if self._files else self._location)
-            self._file = self._format.create(self._files[-1], self._schema)
+            schema = with_partition_types(self._schema, self._types)
+            self._file = self._format.create(self._files[-1], schema)
         batches: list[pa.RecordBatch] = []
         added = 0
         for rows, size in chain.from_iterable(map(self._padded, filter(len, buffer))):
@@ -153,6 +181,6 @@ class _Writer:
             if self._file:
                 self._file.close()
         if len(self._files) > 1:
-            self._format.rewrite(self._files, self._location, self._schema)
+            self._format.rewrite(self._files, self._location, self._schema, self._types)
             for scratch in self._files[1:]:
                 delete_file(scratch)

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from rayreduce.errors import RayReduceError
 from rayreduce.formats.directories import Directory
-from rayreduce.formats.rows import Column, checked_names
+from rayreduce.formats.rows import Column
 from rayreduce.formats.schemas import (
     SchemaLike,
     checked_schema,
@@ -46,17 +46,18 @@ class TypedOutputFormat(TableOutputFormat):
         schema: SchemaLike | None = None,
         compression: str | None = "snappy",
         directory: Directory | None = None,
+        partition_by: Iterable[str] | None = None,
     ) -> None:
-        super().__init__(directory=directory)
+        known = checked_schema(schema)
+        self.types = dict(zip(known.names, known.types, strict=True)) if known else {}
+        names = columns or self.types or columns
+        super().__init__(names, directory=directory, partition_by=partition_by)
         self.codec = "none" if compression is None else str(compression).lower()
         if self.codec not in self._codecs:
             raise RayReduceError(
                 f"{self._name}'s compression must be one of {', '.join(self._codecs)}, "
                 f"not {compression!r}."
             )
-        known = checked_schema(schema)
-        self.types = dict(zip(known.names, known.types, strict=True)) if known else {}
-        self.columns = checked_names(columns or self.types or columns, "columns")
         if unknown := [name for name in self.types if name not in (self.columns or ())]:
             raise RayReduceError(f"schema has {unknown[0]!r}, but columns does not. Add it there.")
         self.reconciles = not self.columns or len(self.types) < len(self.columns)
@@ -84,6 +85,9 @@ class TypedOutputFormat(TableOutputFormat):
                 "RecordOutput."
             ) from None
 
+    def partition_column(self, name: str, column: Column) -> pa.Array:
+        return as_plain(to_arrow(name, column, self.types.get(name), self._models.get(name)))
+
     def field(self, name: str, kind: pa.DataType) -> pa.Field:
         if name in self.types or (model := self._models.get(name)) is None:
             return pa.field(name, kind)
@@ -94,4 +98,5 @@ class TypedOutputFormat(TableOutputFormat):
         return stand_in(name, model) if kind == pa.null() else inheriting_field(name, kind, model)
 
     def empty_schema(self) -> pa.Schema:
-        return self.file_schema(self.first_schema())
+        chosen = [(name, self.partition_column(name, []).type) for name in self.partition_by]
+        return pa.schema([*self.file_schema(self.first_schema()), *chosen])

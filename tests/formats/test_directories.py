@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import rayreduce as rr
-from rayreduce.formats import directories
+from rayreduce.formats import spool
 
 from .helpers import columnar, read, write
 
@@ -19,7 +19,7 @@ def written(folder):
 
 
 def test_many_folders_get_one_part_each_in_order_with_few_files_open(tmp_path, monkeypatch):
-    monkeypatch.setattr(directories, "_BUFFER", 4000)
+    monkeypatch.setattr(spool, "_BUFFER", 4000)
     process, open_files = psutil.Process(), []
 
     class Watched(rr.TextOutput):

@@ -10,14 +10,16 @@ from rayreduce.errors import RayReduceError
 from rayreduce.formats.avro.blocks import Header, read_blocks, read_header
 from rayreduce.formats.avro.records import Decoder, as_python, as_storage, fastavro
 from rayreduce.formats.avro.schemas import NoArrowType, arrow_type, is_record, rewritten
-from rayreduce.formats.files import MAX_RECORD_SIZE, FileInputFormat, FileSplit
+from rayreduce.formats.files import MAX_RECORD_SIZE, FileSplit
 from rayreduce.formats.nested import with_leaves
+from rayreduce.formats.partitions.input import PartitionedInputFormat, Partitioning
 from rayreduce.formats.protocols import BadRecord
-from rayreduce.formats.rows import check_columns, checked_names
+from rayreduce.formats.rows import check_columns
 from rayreduce.records.batch import Batch
+from rayreduce.sizes import parse_size
 
 
-class AvroInput(FileInputFormat):
+class AvroInput(PartitionedInputFormat):
     """`None` and each record, usually a dict. It has only `columns`, if that is given."""
 
     splittable = True
@@ -27,34 +29,35 @@ class AvroInput(FileInputFormat):
         self,
         columns: Iterable[str] | None = None,
         *,
+        partitioning: Partitioning = True,
         max_record_size: int | str = MAX_RECORD_SIZE,
     ) -> None:
-        super().__init__(max_record_size=max_record_size)
-        self.columns = checked_names(columns, "columns")
+        super().__init__(columns, partitioning=partitioning)
+        self.max_record_size = parse_size(max_record_size, "max_record_size")
         fastavro()
 
-    def column_types(self, whole: FileSplit) -> pa.Schema | None:
+    def file_types(self, whole: FileSplit) -> pa.Schema | None:
         for file, split in self._opened(whole):
             if header := read_header(file, split.source):
-                fields, named = self._fields(header, split.source)
+                fields, named = self._fields(header, split)
                 types = {}
                 for name, schema in fields.items():
                     with suppress(NoArrowType):
                         types[name] = arrow_type(schema, named)
-                return pa.schema(types)
+                return pa.schema(types, header.metadata)
         return None
 
-    def _fields(self, header: Header, source: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _fields(self, header: Header, split: FileSplit) -> tuple[dict[str, Any], dict[str, Any]]:
         """The schema of each column that is wanted, and of each named type."""
         named: dict[str, Any] = {}
-        with _judging_schema(source):
+        with _judging_schema(split.source):
             schema = fastavro().parse_schema(rewritten(header.schema, _simplest), named)
         if not is_record(schema):
-            check_columns(self.columns, [], source)
+            check_columns(self.columns, [], split.source)
             return {"value": schema}, named
         fields = {each["name"]: each["type"] for each in schema["fields"]}
-        check_columns(self.columns, [each["name"] for each in schema["fields"]], source)
-        return {name: fields[name] for name in self.columns or fields}, named
+        columns = self.columns_in(split, [each["name"] for each in schema["fields"]])
+        return {name: fields[name] for name in columns or fields}, named
 
     def _decoded(
         self, file: BinaryIO, header: Header, split: FileSplit, form: Any
@@ -66,7 +69,7 @@ class AvroInput(FileInputFormat):
     def read(self, file: BinaryIO, split: FileSplit) -> Iterator[Batch | BadRecord]:
         if (header := read_header(file, split.source)) is None:
             return
-        names, _ = self._fields(header, split.source)
+        names, _ = self._fields(header, split)
         for item in self._decoded(file, header, split, as_python):
             if self.columns and isinstance(item, Batch):
                 keys, rows = item.objects()
@@ -79,7 +82,7 @@ class AvroInput(FileInputFormat):
     def tables(self, file: BinaryIO, split: FileSplit) -> Iterator[Batch | BadRecord]:
         if (header := read_header(file, split.source)) is None:
             return
-        (fields, named), types = self._fields(header, split.source), {}
+        (fields, named), types = self._fields(header, split), {}
         for name, schema in fields.items():
             try:
                 types[name] = arrow_type(schema, named)

@@ -67,7 +67,7 @@ class AvroOutput(TypedOutputFormat):
                 yield pa.RecordBatch.from_arrays(batch.values.flatten(), schema=schema)
 
     def input_format(self) -> AvroInput:
-        return AvroInput()
+        return AvroInput(partitioning=bool(self.partition_by))
 
 
 def _nearest(leaf: pa.Array) -> pa.Array:
@@ -93,6 +93,7 @@ class _File:
     def __init__(self, location: str, schema: pa.Schema, codec: str) -> None:
         self._schema, self._codec = avro_schema(schema), codec
         self._metadata = {_ARROW_SCHEMA: b64encode(schema.serialize()).decode()}
+        self._metadata |= {k.decode(): v.decode() for k, v in (schema.metadata or {}).items()}
         self._file = create_file(location)
         self._writer: Any = None
 

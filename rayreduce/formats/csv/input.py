@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import BinaryIO
 
@@ -12,14 +12,15 @@ from rayreduce.errors import RayReduceError
 from rayreduce.formats.containers import TEXT
 from rayreduce.formats.csv.formulas import ESCAPED, unescape_table
 from rayreduce.formats.csv.layout import Layout, LayoutOptions, check_same_table
-from rayreduce.formats.csv.parser import Cells, Parser
+from rayreduce.formats.csv.parser import Cells, Parser, loosely
 from rayreduce.formats.decoding import UTF8, can_scan, checked_encoding, scannable, undecodable
-from rayreduce.formats.files import FileInputFormat, FileSplit
+from rayreduce.formats.files import FileSplit
+from rayreduce.formats.partitions.input import PartitionedInputFormat, Partitioning
 from rayreduce.formats.protocols import BadRecord
 from rayreduce.formats.rows import as_records, checked_names
 from rayreduce.formats.schemas import SchemaLike, checked_schema
 from rayreduce.records.batch import Batch
-from rayreduce.sizes import MiB
+from rayreduce.sizes import MiB, parse_size
 
 # Less than other formats allow: a split of a file without quotes looks back this far for one.
 MAX_ROW_SIZE = 16 * MiB
@@ -39,7 +40,7 @@ class _Following(FileSplit):
     """Whether one folder or glob has found both."""
 
 
-class CsvInput(FileInputFormat):
+class CsvInput(PartitionedInputFormat):
     """`None` and a dict for each row. A field is `str`, unless `schema` gives its column a type.
 
     `delimiter` is whichever of comma, semicolon and tab the header uses, unless it is given.
@@ -48,6 +49,8 @@ class CsvInput(FileInputFormat):
     """
 
     _content = TEXT
+    _guesses = ()  # a folder's value is text, like any other cell
+    schema: pa.Schema
     unescapes = False
     """Whether every file has its formulas escaped, whatever the record of its job says."""
 
@@ -65,9 +68,11 @@ class CsvInput(FileInputFormat):
         day_first: bool | None = None,
         encoding: str = UTF8,
         errors: str = "strict",
+        partitioning: Partitioning = True,
         max_record_size: int | str = MAX_ROW_SIZE,
     ) -> None:
-        super().__init__(max_record_size=max_record_size)
+        super().__init__(partitioning=partitioning)
+        self.max_record_size = parse_size(max_record_size, "max_record_size")
         self.schema = checked_schema(schema) or pa.schema([])
         for field in self.schema:
             if pa.types.is_nested(field.type):
@@ -100,11 +105,9 @@ class CsvInput(FileInputFormat):
             errors,
         )
 
-    def column_types(self, whole: FileSplit) -> pa.Schema:
-        return self.schema
-
     def compare_inputs(self, inputs: list[list[FileSplit]]) -> list[list[FileSplit]]:
         """Have each file's header checked against the first file's, in case it is no header."""
+        inputs = super().compare_inputs(inputs)
         wholes = [whole for found in inputs for whole in found if whole.length]
         if len(wholes) < 2 or not self.layout.header:
             return inputs
@@ -138,7 +141,7 @@ class CsvInput(FileInputFormat):
             first = first or (split.source, layout)  # for the other members of an archive
             must_agree = is_beside and not self.layout.names
             check_same_table(first[0], first[1], split.source, layout, must_agree)
-            parser = Parser(self._cells, layout, split.source)
+            parser = Parser(self._cells_in(split, layout), layout, split.source)
             for offset, data in self._blocks(file, split, layout, head):
                 for item in parser.block(data, offset):
                     if (self.unescapes or ESCAPED in split.notes) and isinstance(item, Batch):
@@ -146,6 +149,15 @@ class CsvInput(FileInputFormat):
                     yield item
 
         return self._read_each(split, read)
+
+    def _cells_in(self, split: FileSplit, layout: Layout) -> Cells:
+        """`schema` may also name columns that only the file's folders have."""
+        if not split.folder_columns:
+            return self._cells
+        header = set(map(loosely, layout.names))
+        elsewhere = {e.name for e in split.folder_columns if loosely(e.name) not in header}
+        schema = pa.schema(field for field in self.schema if field.name not in elsewhere)
+        return replace(self._cells, schema=schema)
 
     def _blocks(
         self, file: BinaryIO, split: FileSplit, layout: Layout, head: bytes

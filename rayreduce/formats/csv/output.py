@@ -25,7 +25,7 @@ from rayreduce.formats.files import MAX_RECORD_SIZE
 from rayreduce.formats.json_lines.printing import print_json
 from rayreduce.formats.lines import join_lines
 from rayreduce.formats.printing import or_empty, print_each, print_scalars, print_value
-from rayreduce.formats.rows import Column, as_scalars, checked_names, rows_at_a_time
+from rayreduce.formats.rows import Column, as_scalars, rows_at_a_time
 from rayreduce.formats.streams import create_file, open_file
 from rayreduce.formats.tables import TableFile, TableOutputFormat
 from rayreduce.records.columns import byte_ranges, to_python
@@ -54,12 +54,14 @@ class CsvOutput(TableOutputFormat):
         escape_formulas: bool = True,
         compression: str | None = None,
         directory: Directory | None = None,
+        partition_by: Iterable[str] | None = None,
     ) -> None:
-        super().__init__(compression=compression, directory=directory)
-        self.columns = checked_names(columns, "columns")
+        super().__init__(
+            columns, compression=compression, directory=directory, partition_by=partition_by
+        )
         self.dialect = Dialect(checked_mark(delimiter, "delimiter"), b'"')
         self.header, self.escape_formulas = bool(header), bool(escape_formulas)
-        self.record_notes = (ESCAPED,) if escape_formulas else ()
+        self.record_notes += (ESCAPED,) if escape_formulas else ()
         self.reconciles = not self.columns
         if delimiter in "\"'":
             raise RayReduceError("The delimiter cannot be a quote. Choose another.")
@@ -84,7 +86,8 @@ class CsvOutput(TableOutputFormat):
         return file
 
     def empty_schema(self) -> pa.Schema:
-        return pa.schema([(name, pa.string()) for name in self.columns or ()])
+        names = [*(self.file_columns or ()), *self.partition_by]
+        return pa.schema([(name, pa.string()) for name in names])
 
     def schema_of(self, location: str) -> pa.Schema:
         with open_file(location) as file:
@@ -115,8 +118,9 @@ class CsvOutput(TableOutputFormat):
         format = CsvInput(
             delimiter=self.dialect.delimiter.decode(),
             header=self.header,
-            names=self.columns,
+            names=self.file_columns,
             skip_rows=0,
+            partitioning=bool(self.partition_by),
         )
         format.unescapes = self.escape_formulas
         return format

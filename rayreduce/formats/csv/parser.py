@@ -131,8 +131,8 @@ class Parser:
         yield from self._isolate(lines[start:])
 
     def _bad(self, row: Lines, reason: str) -> BadRecord:
-        record = text_or_bytes(row.span(), self._cells.encoding)
-        return BadRecord(int(row.offsets[0]), reason, record)
+        data = row.span().rstrip(b"\r\n")  # an open quote swallows the file's last line ends
+        return BadRecord(int(row.offsets[0]), reason, text_or_bytes(data, self._cells.encoding))
 
     def _may_have_blank(self, rows: pa.RecordBatch) -> bool:
         """Whether some row has no cell with more than spaces in it."""
@@ -208,12 +208,15 @@ def _mend(cell: str, kind: pa.DataType) -> str:
     return "Change schema=, or list it in nulls= if it means no value."
 
 
+def loosely(name: str) -> str:
+    return name.strip().casefold()
+
+
 def _as_named_in(schema: pa.Schema, header: tuple[str, ...], source: str) -> list[str]:
     """The header's names, as `schema` spells those that differ only in case or outer spaces."""
     names, wanted = list(header), set(schema.names)
     for name in [name for name in schema.names if name not in header]:
-        plain = name.strip().casefold()
-        alike = [n for n in names if n not in wanted and n.strip().casefold() == plain]
+        alike = [n for n in names if n not in wanted and loosely(n) == loosely(name)]
         if len(alike) != 1:
             raise RayReduceError(
                 f"schema names the column {name!r}, but {source} has {brief(list(header))}. "

@@ -2,4 +2,4 @@
 
 from rayreduce.formats.moved import classes_in
 
-__getattr__ = classes_in("json_lines.objects")
+__getattr__ = classes_in("json_lines.objects", "json_lines.output")

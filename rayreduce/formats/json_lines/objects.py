@@ -1,7 +1,7 @@
 """Files with a JSON object on each line."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, BinaryIO
@@ -9,25 +9,23 @@ from typing import Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 
-from rayreduce.formats.buffers import concatenate, content
 from rayreduce.formats.containers import TEXT
 from rayreduce.formats.decoding import UTF8, can_scan, checked_encoding, scannable, text_or_bytes
-from rayreduce.formats.directories import Directory
 from rayreduce.formats.files import (
     MAX_NESTING,
     MAX_RECORD_SIZE,
-    FileInputFormat,
-    FileOutputFormat,
     FileSplit,
 )
-from rayreduce.formats.json_lines.printing import object_pieces, print_json_lines
+from rayreduce.formats.json_lines.partitions import tagged_type
 from rayreduce.formats.json_lines.tables import TableParser, look_like_objects, parse_slowly
 from rayreduce.formats.lines import Lines, in_blocks, lines_of_split
+from rayreduce.formats.partitions.input import PartitionedInputFormat, Partitioning
+from rayreduce.formats.partitions.types import JSON_GUESSES
 from rayreduce.formats.protocols import BadRecord
-from rayreduce.formats.rows import arrow_columns, as_records, checked_names, pieces_for, rows_of
+from rayreduce.formats.rows import as_records
 from rayreduce.formats.schemas import SchemaLike, checked_schema
 from rayreduce.records.batch import Batch
-from rayreduce.sizes import KiB
+from rayreduce.sizes import KiB, parse_size
 
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
 _SAMPLE = 64 * KiB
@@ -37,13 +35,15 @@ _BLOCK = 1024 * KiB
 _OBJECTS = 2048  # in a batch: few enough to die young, before the garbage collector visits them
 
 
-class JsonLinesInput(FileInputFormat):
+class JsonLinesInput(PartitionedInputFormat):
     """`None` and a dict for each line. Blank lines are skipped.
 
     With `schema`, only its fields are read, as its types.
     """
 
     _content = TEXT
+    _guesses = JSON_GUESSES
+    _fills_nulls = True
 
     def __init__(
         self,
@@ -51,16 +51,19 @@ class JsonLinesInput(FileInputFormat):
         *,
         encoding: str = UTF8,
         errors: str = "strict",
+        partitioning: Partitioning = True,
         max_record_size: int | str = MAX_RECORD_SIZE,
     ) -> None:
-        super().__init__(max_record_size=max_record_size)
+        super().__init__(partitioning=partitioning)
+        self.max_record_size = parse_size(max_record_size, "max_record_size")
         self.schema = checked_schema(schema)
+        self.columns = tuple(self.schema.names) if self.schema else None
         self.encoding, self.errors = checked_encoding(encoding, errors), errors
         self.splittable = self.encoding == UTF8
         self._ending = b"\n" if can_scan(self.encoding, "") else b""
 
-    def column_types(self, whole: FileSplit) -> pa.Schema | None:
-        return self.schema
+    def recorded_type(self, name: str, parts: Sequence[FileSplit]) -> pa.DataType | None:
+        return tagged_type(name, parts)
 
     def _cut_points(self, whole: FileSplit, size: int) -> Sequence[int]:
         return super()._cut_points(whole, size // _BLOCK * _BLOCK or size)
@@ -165,33 +168,3 @@ def _too_deep(lines: Lines) -> Iterator[int]:
 def _brackets(data: bytes, brace: bytes) -> Any:
     """Where the brace is, or the square bracket that faces the same way: they differ by one bit."""
     return np.frombuffer(data, np.uint8) | 0x20 == brace[0]
-
-
-class JsonLinesOutput(FileOutputFormat):
-    """An object for each record, in UTF-8."""
-
-    _extension = ".jsonl"
-
-    def __init__(
-        self,
-        columns: Iterable[str] | None = None,
-        *,
-        compression: str | None = None,
-        directory: Directory | None = None,
-    ) -> None:
-        super().__init__(compression=compression, directory=directory)
-        self.columns = checked_names(columns, "columns")
-
-    def write(self, file: BinaryIO, batch: Batch) -> None:
-        for some in pieces_for(batch, self.columns):
-            if (columns := arrow_columns(some, self.columns)) is None:
-                file.write(print_json_lines(rows_of(some, self.columns)))
-            else:
-                *pieces, last = object_pieces(columns)
-                file.write(content(concatenate([*pieces, last + b"\n"])).data)
-
-    def empty_schema(self) -> pa.Schema:
-        return pa.schema([(name, pa.null()) for name in self.columns or ()])
-
-    def input_format(self) -> JsonLinesInput:
-        return JsonLinesInput()

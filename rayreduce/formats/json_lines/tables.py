@@ -163,7 +163,7 @@ class TableParser:
         if self._fixed:
             objects = [{name: row.get(name) for name in self._schema.names} for row in objects]
         column = inferred_column(objects)
-        rows = pa.RecordBatch.from_struct_array(column if self._fixed else _unsigned(column))
+        rows = pa.RecordBatch.from_struct_array(column if self._fixed else as_unsigned(column))
         types = dict(zip(self._schema.names, self._schema.types, strict=True))
         for name, column in zip(rows.schema.names, rows.columns, strict=True):
             known = types.get(name, column.type)
@@ -179,7 +179,7 @@ class TableParser:
         return rows
 
 
-def _unsigned(column: pa.Array) -> pa.Array:
+def as_unsigned(column: pa.Array) -> pa.Array:
     """Integers past int64 as uint64. As decimals, they and their neighbours would print as text."""
 
     def retyped(kind: pa.DataType) -> pa.DataType:

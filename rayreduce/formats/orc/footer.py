@@ -76,6 +76,11 @@ def is_julian(orc: Any) -> bool:
     return calendar == _JULIAN_GREGORIAN if calendar else footer[_WRITER] == _JAVA
 
 
+def attributes(orc: Any) -> dict[bytes, bytes] | None:
+    """Those of its first column. They stand for a schema's metadata, which Arrow does not write."""
+    return next((field.metadata for field in orc.schema), None)
+
+
 def value_counts(orc: Any) -> list[int]:
     """How many values are not null in each column: the row first, and each before its children."""
     return [each.numbers[_VALUES] for each in _footer(orc).each(_STATISTICS)]

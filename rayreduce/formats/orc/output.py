@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from rayreduce.formats.files import FileSplit
 from rayreduce.formats.nested import with_leaves
-from rayreduce.formats.orc.footer import value_counts
+from rayreduce.formats.orc.footer import attributes, value_counts
 from rayreduce.formats.orc.input import OrcInput, opened
 from rayreduce.formats.schemas import stand_in
 from rayreduce.formats.streams import create_file, open_raw, task_memory
@@ -44,17 +44,20 @@ class OrcOutput(TypedOutputFormat):
         return pa.schema((f.name, _without_null_type(pa.nulls(0, f.type)).type) for f in schema)
 
     def create(self, location: str, schema: pa.Schema) -> TableFile:
-        return _File(location, self.file_schema(schema), self.codec)
+        stored = self.file_schema(schema)
+        if schema.metadata:
+            stored = stored.set(0, stored.field(0).with_metadata(schema.metadata))
+        return _File(location, stored, self.codec)
 
     def schema_of(self, location: str) -> pa.Schema:
         with open_raw(location) as file, opened(file, location) as orc:
-            stored, counts = orc.schema, deque(value_counts(orc)[1:])
+            stored, counts, metadata = orc.schema, deque(value_counts(orc)[1:]), attributes(orc)
         fields = []
         for field in stored:
             has_values, kind = counts[0] > 0, _seen(field.type, counts)
             is_known = has_values or kind == pa.null()
             fields.append(pa.field(field.name, kind) if is_known else stand_in(field.name, kind))
-        return pa.schema(fields)
+        return pa.schema(fields, metadata)
 
     def rows_in(self, location: str) -> Iterator[pa.RecordBatch]:
         with open_raw(location) as file:
@@ -63,7 +66,7 @@ class OrcOutput(TypedOutputFormat):
                 yield pa.record_batch(columns, batch.values.type.names)
 
     def input_format(self) -> OrcInput:
-        return OrcInput()
+        return OrcInput(partitioning=bool(self.partition_by))
 
 
 def _nearest(leaf: pa.Array) -> pa.Array:

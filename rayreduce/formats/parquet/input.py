@@ -10,11 +10,12 @@ import numpy as np
 import pyarrow as pa
 
 from rayreduce.errors import RayReduceError
-from rayreduce.formats.files import BATCH_BYTES, FileInputFormat, FileSplit, arrow_errors
+from rayreduce.formats.files import BATCH_BYTES, FileSplit, arrow_errors
 from rayreduce.formats.parquet.batches import MAX_ROWS, Decoder, stored_columns
 from rayreduce.formats.parquet.pages import bytes_of
+from rayreduce.formats.partitions.input import PartitionedInputFormat
 from rayreduce.formats.protocols import BadRecord
-from rayreduce.formats.rows import Names, as_records, check_columns, checked_names
+from rayreduce.formats.rows import Names, as_records
 from rayreduce.formats.streams import BUFFER, fetch_budget, open_raw, piece_size
 from rayreduce.fs.ranges import RangeFile, pieces
 from rayreduce.records.arrays import leaves, to_numpy
@@ -72,23 +73,19 @@ def batches(
     return decoder.batches(groups, size)
 
 
-class ParquetInput(FileInputFormat):
+class ParquetInput(PartitionedInputFormat):
     """`None` and a dict for each row. Only `columns` are read, if it is given."""
 
     splittable = True
     _content = "Parquet"
     _seeks = True
 
-    def __init__(self, columns: Iterable[str] | None = None) -> None:
-        super().__init__()
-        self.columns = checked_names(columns, "columns")
-
     def _cut_points(self, whole: FileSplit, size: int) -> Sequence[int]:
         with open_raw(whole.file or whole.source) as file, opened(file, whole.source) as parquet:
             places = _places(_first_rows(parquet.metadata), whole.length)
         return sorted({(place + size // 10) // size: place for place in reversed(places)}.values())
 
-    def column_types(self, whole: FileSplit) -> pa.Schema | None:
+    def file_types(self, whole: FileSplit) -> pa.Schema | None:
         for file, split in self._opened(whole) if whole.length else ():
             with opened(file, split.source) as parquet:
                 return parquet.schema_arrow
@@ -119,7 +116,8 @@ class ParquetInput(FileInputFormat):
         if not (size := file.seek(0, 2)):
             return
         with opened(file, split.source) as parquet:
-            check_columns(self.columns, parquet.schema_arrow.names, split.source)
+            schema = parquet.schema_arrow
+            columns = self.columns_in(split, schema.names, schema.types)
             firsts = _first_rows(parquet.metadata)
             groups = [
                 group
@@ -127,22 +125,21 @@ class ParquetInput(FileInputFormat):
                 if split.is_whole or split.start <= place < split.end
             ]
             if isinstance(stream := file.raw, RangeFile):  # type: ignore[attr-defined]
-                stored = stored_columns(parquet, self.columns)
+                stored = stored_columns(parquet, columns)
                 is_large = _announce(stream, parquet.metadata, groups, stored)
                 parquet = _parquet_file(file, parquet.metadata, in_pages=is_large)
             row = firsts[groups[0]] if groups else 0
-            columns = self.columns and list(self.columns)
-            for reader, some in self._readers(file, parquet, groups, split.source):
-                for rows in batches(file, reader, some, self.columns, per_column):
-                    rows = rows.select(columns) if columns else rows
+            for reader, some in self._readers(file, parquet, groups, columns, split.source):
+                for rows in batches(file, reader, some, columns, per_column):
+                    rows = rows.select(list(columns)) if columns else rows
                     yield Batch.of_table(rows, range(row, row + len(rows)))
                     row += len(rows)
 
     def _readers(
-        self, file: BinaryIO, parquet: Any, groups: list[int], source: str
+        self, file: BinaryIO, parquet: Any, groups: list[int], columns: Names, source: str
     ) -> Iterator[tuple[Any, list[int]]]:
         """Each with its row groups. No one of Arrow's units has INT96's range and its digits."""
-        stored = map(parquet.schema.column, stored_columns(parquet, self.columns))
+        stored = map(parquet.schema.column, stored_columns(parquet, columns))
         times = [column.path for column in stored if column.physical_type == "INT96"]
         if not times or b"org.apache.spark.version" in (parquet.metadata.metadata or {}):
             yield parquet, groups

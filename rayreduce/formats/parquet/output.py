@@ -34,7 +34,7 @@ class ParquetOutput(TypedOutputFormat):
             yield from batches(file, parquet, range(parquet.num_row_groups))
 
     def input_format(self) -> ParquetInput:
-        return ParquetInput()
+        return ParquetInput(partitioning=bool(self.partition_by))
 
 
 def _storable(column: pa.Array) -> pa.Array:
