@@ -16,7 +16,7 @@ from rayreduce.formats.buffers import Offsets
 from rayreduce.formats.csv.dates import in_iso, is_ambiguous, is_dated
 from rayreduce.formats.csv.layout import TITLE_MEND, Layout
 from rayreduce.formats.csv.rows import Dialect
-from rayreduce.formats.decoding import UTF8, undecodable
+from rayreduce.formats.decoding import UTF8, text_or_bytes, undecodable
 from rayreduce.formats.lines import LF, Lines, join_lines
 from rayreduce.formats.protocols import BadRecord
 from rayreduce.records.batch import Batch
@@ -123,12 +123,16 @@ class Parser:
         for row in runaway[filled].nonzero()[0].tolist():
             yield from self._isolate(lines[start:row])
             start = row + 1
-            yield BadRecord(
-                int(lines.offsets[row]),
+            yield self._bad(
+                lines[row:start],
                 "A cell opens with a quote that its line does not close, and swallows the lines "
                 "after it. Mend the row, or pass quote=None if quotes are ordinary text here.",
             )
         yield from self._isolate(lines[start:])
+
+    def _bad(self, row: Lines, reason: str) -> BadRecord:
+        data = row.span().rstrip(b"\r\n")  # an open quote swallows the file's last line ends
+        return BadRecord(int(row.offsets[0]), reason, text_or_bytes(data, self._cells.encoding))
 
     def _may_have_blank(self, rows: pa.RecordBatch) -> bool:
         """Whether some row has no cell with more than spaces in it."""
@@ -166,7 +170,7 @@ class Parser:
             rows = self._parse(data)
         except (pa.ArrowInvalid, UnicodeError) as error:
             if len(lines) == 1:
-                yield BadRecord(int(lines.offsets[0]), self._explain(data[:-1], error))
+                yield self._bad(lines, self._explain(data[:-1], error))
                 return
         else:
             yield Batch.of_table(rows, lines.offsets)
@@ -204,12 +208,15 @@ def _mend(cell: str, kind: pa.DataType) -> str:
     return "Change schema=, or list it in nulls= if it means no value."
 
 
+def loosely(name: str) -> str:
+    return name.strip().casefold()
+
+
 def _as_named_in(schema: pa.Schema, header: tuple[str, ...], source: str) -> list[str]:
     """The header's names, as `schema` spells those that differ only in case or outer spaces."""
     names, wanted = list(header), set(schema.names)
     for name in [name for name in schema.names if name not in header]:
-        plain = name.strip().casefold()
-        alike = [n for n in names if n not in wanted and n.strip().casefold() == plain]
+        alike = [n for n in names if n not in wanted and loosely(n) == loosely(name)]
         if len(alike) != 1:
             raise RayReduceError(
                 f"schema names the column {name!r}, but {source} has {brief(list(header))}. "
