@@ -23,7 +23,7 @@ from .formats.files import FileInputFormat as FileInputFormat
 from .formats.files import FileOutputFormat as FileOutputFormat
 from .formats.files import FileSplit as FileSplit
 from .formats.json_lines.objects import JsonLinesInput as JsonLinesInput
-from .formats.json_lines.objects import JsonLinesOutput as JsonLinesOutput
+from .formats.json_lines.output import JsonLinesOutput as JsonLinesOutput
 from .formats.orc.input import OrcInput as OrcInput
 from .formats.orc.output import OrcOutput as OrcOutput
 from .formats.parquet.input import ParquetInput as ParquetInput

@@ -29,6 +29,7 @@ from rayreduce.scheduler.policy import Policy
 MAPS, REDUCERS, LINES = 9, 18, 9000
 TARGETS = ("slot", "node", "store", "tracker", "tasktracker", "merge")
 FAULTS = (*(f"{how}-{target}" for how in ("kill", "stop") for target in TARGETS), "damage-segment")
+FAULTS += ("cancel-job",)  # which is then resumed
 SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}
 POLICY = Policy(
     node_wait=0.2, rack_wait=0, straggler_age=1, give_way_wait=1, kill_wait=2, tracker_wait=6
@@ -144,10 +145,14 @@ class Chaos:
             if fault.endswith("node") and any("node" in earlier for earlier in struck):
                 continue  # with two of three nodes gone, the block store rightly refuses writes
             struck.append(f"{fault}@{moment}")
+            if fault == "cancel-job":
+                handle = self.resumed(handle, self.job(name), source, output)
             thaws += self.strike(fault, rng)
         try:
             right = self.answer(name, handle.result(timeout=120)) == self.expected[name]
             ended = dict(Counter(str(attempt.ending) for attempt in handle.attempts()))
+            if kept := handle.status().stages[0].kept_parts:
+                ended["kept"] = kept
             self.seen.update(ended.keys())
         except (rr.RayReduceError, TimeoutError) as error:
             right, ended = False, repr(error)
@@ -160,6 +165,14 @@ class Chaos:
             rr.fs.rm(output, recursive=True) if on_blocks else shutil.rmtree(output)
         return right, f"{name} on {'rrfs' if on_blocks else 'files'}, {struck}: {ended}"
 
+    def resumed(self, handle, job, source, output):
+        with suppress(rr.RayReduceError):  # a frozen JobTracker gets the request when it thaws
+            handle.cancel()
+        wait_until(handle.done, 120)
+        if handle.status().state == "succeeded":
+            return handle
+        return job.submit(source, output, resume=True)
+
     def merge_eagerly(self, fault):
         """One TaskTracker meets the fault, if there is any, in its next merge."""
         node = self.cluster.nodes[1].node_id
@@ -169,7 +182,7 @@ class Chaos:
     def strike(self, fault, rng):
         """Return the timers that will thaw what it froze."""
         how, target = fault.split("-")
-        if target == "merge":  # it strikes by itself
+        if target in ("merge", "job"):  # these are struck elsewhere
             return []
         if target == "segment":
             with suppress(ray.exceptions.RayError, ValueError):

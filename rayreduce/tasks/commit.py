@@ -136,6 +136,8 @@ def _verified(
     area: Area, parts: list[Staged], format: OutputFormat, mark: str, tick: Tick
 ) -> list[Staged]:
     """The parts, found at the sizes that their tasks wrote, and then made to agree."""
+    if hasattr(format, "check_parts"):
+        format.check_parts([area.location_of(part) for part in parts])
     if not reconciles(format):
         area.verify(parts, tick)
         return parts

@@ -7,11 +7,12 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 
 from rayreduce.errors import RayReduceError
-from rayreduce.formats.files import BATCH_BYTES, FileInputFormat, FileSplit, arrow_errors
-from rayreduce.formats.orc.footer import Stripe, decoded_size, is_julian, stripes_of
+from rayreduce.formats.files import BATCH_BYTES, FileSplit, arrow_errors
+from rayreduce.formats.orc.footer import Stripe, attributes, decoded_size, is_julian, stripes_of
 from rayreduce.formats.orc.java_times import as_meant, meant_field
+from rayreduce.formats.partitions.input import PartitionedInputFormat
 from rayreduce.formats.protocols import BadRecord
-from rayreduce.formats.rows import as_records, check_columns, checked_names
+from rayreduce.formats.rows import Names, as_records
 from rayreduce.formats.streams import BUFFER, fetch_budget, open_raw, piece_size, unweighed_rows
 from rayreduce.fs.ranges import RangeFile, pieces
 from rayreduce.records.batch import Batch
@@ -43,26 +44,22 @@ def opened(file: BinaryIO, source: str) -> Iterator[Any]:
             ) from None
 
 
-class OrcInput(FileInputFormat):
+class OrcInput(PartitionedInputFormat):
     """`None` and a dict for each row. Only `columns` are read, if it is given."""
 
     splittable = True
     _content = "ORC"
     _seeks = True
 
-    def __init__(self, columns: Iterable[str] | None = None) -> None:
-        super().__init__()
-        self.columns = checked_names(columns, "columns")
-
     def _cut_points(self, whole: FileSplit, size: int) -> Sequence[int]:
         with open_raw(whole.file or whole.source) as file, opened(file, whole.source) as orc:
             starts = [0, *(stripe.place.start for stripe in stripes_of(orc)[1:])]
         return sorted({(start + size // 10) // size: start for start in reversed(starts)}.values())
 
-    def column_types(self, whole: FileSplit) -> pa.Schema | None:
+    def file_types(self, whole: FileSplit) -> pa.Schema | None:
         for file, split in self._opened(whole) if whole.length else ():
             with opened(file, split.source) as orc:
-                return pa.schema(map(meant_field, orc.schema))
+                return pa.schema(map(meant_field, orc.schema), attributes(orc))
         return None
 
     def _fetched(self, split: FileSplit) -> Iterable[range]:
@@ -86,24 +83,24 @@ class OrcInput(FileInputFormat):
                     f"{split.source} is part of a transactional Hive table, and lists changes and "
                     "not rows. Have Hive copy the table to a plain one."
                 )
-            check_columns(self.columns, names, split.source)
+            columns = self.columns_in(split, names, orc.schema.types)
             span = range(split.start, split.end)
             stripes = [e for e in stripes_of(orc) if split.is_whole or e.place.start in span]
             if isinstance(stream := file.raw, RangeFile):  # type: ignore[attr-defined]
                 _announce(stream, stripes)
-            yield from self._batches(orc, stripes)
+            yield from self._batches(orc, stripes, columns)
 
-    def _batches(self, orc: Any, stripes: list[Stripe]) -> Iterator[Batch]:
-        fields = map(orc.schema.field, self.columns or orc.schema.names)
+    def _batches(self, orc: Any, stripes: list[Stripe], columns: Names) -> Iterator[Batch]:
+        fields = map(orc.schema.field, columns or orc.schema.names)
         schema = pa.schema(map(meant_field, fields))
         has_julian_dates = is_julian(orc) and any("date32" in str(each) for each in schema.types)
         row_size = decoded_size(orc) // max(orc.nrows, 1)
         # Arrow would take a dot in a name for a step into a struct.
-        wanted = None if "." in "".join(self.columns or ()) else self.columns
+        wanted = None if "." in "".join(columns or ()) else columns
         for stripe in stripes:
             row = stripe.rows.start
             for rows in orc.iter_batches(_batch_rows(stripe, row_size), [stripe.number], wanted):
-                rows = rows.select(schema.names) if self.columns else rows
+                rows = rows.select(schema.names) if columns else rows
                 rows.validate(full=True)  # ORC has no checksums
                 if has_julian_dates or rows.schema != schema:
                     rows = as_meant(rows, schema, has_julian_dates)
