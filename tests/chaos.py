@@ -140,7 +140,7 @@ class Chaos:
             self.merge_eagerly(in_merge and (SIGNALS[in_merge.split("-")[0]], victim))
         struck, thaws = [], []
         for moment, fault in plan:
-            wait_until(lambda m=moment: handle.done() or _tasks_done(handle.status()) >= m, 120)
+            wait_until(lambda h=handle, m=moment: h.done() or _tasks_done(h.status()) >= m, 120)
             time.sleep(rng.uniform(0, 0.1))
             if fault.endswith("node") and any("node" in earlier for earlier in struck):
                 continue  # with two of three nodes gone, the block store rightly refuses writes

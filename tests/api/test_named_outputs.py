@@ -66,7 +66,7 @@ def test_they_are_inputs_and_out_of_the_main_outputs_sight(tmp_path, runner):
     assert len(pd.read_parquet(odd.output)) == len(values(odd.output, rr.ParquetInput())) == 20
     assert values(odd, rr.CsvInput())[0] == {"n": 1}
     (tmp_path / "out/_outputs/odd/part-m-00001.parquet").unlink()
-    with pytest.raises(rr.RayReduceError, match="part-m-00001.parquet is missing"):
+    with pytest.raises(rr.RayReduceError, match=r"part-m-00001\.parquet is missing"):
         odd.to_arrow()
     assert len(values(tmp_path / "out", rr.ParquetInput())) == 3
 

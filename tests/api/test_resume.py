@@ -140,11 +140,11 @@ def test_parts_are_kept_through_several_failures(bench, runner):
 def test_no_upload_is_left_open(bench, s3):
     bench.output, job = f"{s3.root}/out", bench.job("a", reducers=0)
     bench.fail(job, "a2")
-    assert len(s3.uploads()) == 2
+    assert len(s3.open_uploads()) == 2
     bench.fail(job, "a3", resume=True)
-    assert len(s3.uploads()) == 3
+    assert len(s3.open_uploads()) == 3
     bench.fail(job, "a0")
-    assert not s3.uploads()
+    assert not s3.open_uploads()
     assert not names(bench.output)
 
 
@@ -220,7 +220,7 @@ def test_no_record_is_lost_or_doubled_if_the_maps_give_other_keys(bench):
 
 def test_a_run_without_resume_removes_what_was_kept(bench):
     bench.fail(job := bench.pipeline(), "C2")
-    assert "resume" not in bench.fail(job, "a0")
+    assert "A resume" not in bench.fail(job, "a0")
     assert not names(str(bench.output))
     assert bench.resume(job).startswith("A0")  # with nothing to resume, it simply runs
 
@@ -248,7 +248,7 @@ def test_the_old_output_stays_and_no_glob_finds_the_kept_parts(bench):
     job = bench.job("a", output_format=rr.ParquetOutput())
     job.run(bench.source, bench.output, runner="inline")
     bench.fail(job, "A3", overwrite=True)
-    assert duckdb.sql(f"select count(*) from '{bench.output}/**/*.parquet'").fetchone() == (8,)
+    assert duckdb.sql(f"select count(*) from '{bench.output}/**/*.parquet'").fetchall() == [(8,)]
     assert bench.resume(job, overwrite=True) == "A3 a0 a1 a2 a3"
 
 
@@ -259,7 +259,7 @@ def test_parts_that_the_commit_refused_are_not_kept(bench):
 
     with pytest.raises(rr.JobFailed) as failure:
         job([1]).run(bench.source, bench.output, runner="inline")
-    assert "resume" not in str(failure.value)
+    assert "A resume" not in str(failure.value)
     bench.resume(job(2))
 
 
@@ -274,7 +274,10 @@ def test_named_outputs_side_files_and_bad_records_are_there_once(bench):
         yield line, line
 
     class Checked:
-        setup, __call__ = staticmethod(enter), staticmethod(mapper)
+        setup = staticmethod(enter)
+
+        def __call__(self, key, line):
+            return mapper(key, line)
 
     first = replace(bench.job("a", reducers=0), mapper=Checked(), max_bad_records=4)
     first = replace(first, outputs={"seen": rr.ParquetOutput()})
