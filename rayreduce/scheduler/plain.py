@@ -1,8 +1,9 @@
 """Statuses, attempt records and checkpoints, to and from what msgpack and JSON can hold."""
 
+from collections.abc import Callable
 from dataclasses import is_dataclass
 from enum import Enum
-from functools import cache
+from functools import cache, partial
 from types import UnionType
 from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
 
@@ -20,19 +21,31 @@ def to_plain(value: Any) -> Any:
 
 def from_plain(kind: type[T], plain: Any) -> T:
     """The inverse of `to_plain`. A field that is absent takes its default."""
-    return cast(T, _build(kind, plain))
+    build = _builder(cast(Any, kind))
+    return cast(T, build(plain) if build and plain is not None else plain)
 
 
-def _build(kind: Any, plain: Any) -> Any:
-    if plain is None:
-        return None
+@cache
+def _builder(kind: Any) -> Callable[[Any], Any] | None:
+    """What makes a `kind` of a plain value other than None, or None if it needs no change."""
     if fields := _fields(kind):
-        return kind(**{name: _build(fields[name], plain[name]) for name in fields if name in plain})
+        return partial(_record, kind, {name: _builder(field) for name, field in fields.items()})
     if get_origin(kind) is UnionType:  # always `X | None`
-        return _build(get_args(kind)[0], plain)
+        return _builder(get_args(kind)[0])
     if get_origin(kind) is tuple:
-        return tuple(_build(get_args(kind)[0], item) for item in plain)
-    return kind(plain) if isinstance(kind, type) and issubclass(kind, Enum) else plain
+        if build := _builder(get_args(kind)[0]):
+            return lambda items: tuple(None if item is None else build(item) for item in items)
+        return tuple
+    return kind if isinstance(kind, type) and issubclass(kind, Enum) else None
+
+
+def _record(kind: Any, builders: dict[str, Any], plain: dict[str, Any]) -> Any:
+    values = {}
+    for name, build in builders.items():
+        if name in plain:
+            value = plain[name]
+            values[name] = build(value) if build and value is not None else value
+    return kind(**values)
 
 
 @cache
