@@ -175,11 +175,18 @@ def can_use_ray() -> bool:
 
 def cluster_of_this_machine() -> str | None:
     """The address that `ray start` left here, if a head still answers at it."""
-    with suppress(OSError, RayReduceError):
+    with suppress(OSError):
         address = Path(temp_folder(), "ray", "ray_current_cluster").read_text().strip()
-        socket.create_connection(_parse(address), _CONNECT_SECONDS).close()
-        return address
+        return address if head_answers(address) else None
     return None
+
+
+def head_answers(address: str) -> bool:
+    """Whether anything listens at a head's host and port."""
+    with suppress(OSError, RayReduceError):
+        socket.create_connection(_parse(address), _CONNECT_SECONDS).close()
+        return True
+    return False
 
 
 def is_embedded() -> bool:
