@@ -19,7 +19,7 @@ from rayreduce.blockstore.claims import serving_cluster
 from rayreduce.blockstore.disk import Disk, store_folders
 from rayreduce.blockstore.locks import hold, holder, turn
 from rayreduce.blockstore.recovery import Witness, doubt
-from rayreduce.blockstore.service import Scrub, Service, Site, Upload
+from rayreduce.blockstore.service import Health, Scrub, Service, Site, Upload
 from rayreduce.errors import RayReduceError
 
 _WRITER = slice(-12, None)  # the end of a file's id names the process that wrote it
@@ -65,6 +65,12 @@ class Standalone(Service):
             self._append([])
             for disk in self._disks:
                 disk.write_mark(self._read.catalog.clock)
+
+    def check(self, path: str) -> Health:
+        """The catalog is read again, since the one in memory would hide damage to its log."""
+        with turn(self._root):
+            self._head = None
+        return super().check(path)
 
     def close(self) -> None:
         """Leave. A writer's file that stays behind unlocked tells the next process to sweep."""
