@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import sys
 import tempfile
 import time
 from abc import ABC, abstractmethod
@@ -34,6 +35,8 @@ Runner = Literal["auto", "ray", "inline"]
 
 
 class Runnable(ABC):
+    name: str | None
+
     @property
     @abstractmethod
     def jobs(self) -> tuple["Job", ...]: ...
@@ -188,7 +191,7 @@ class Runnable(ABC):
         files = [source.location for source in program.sources if source.route.reads_files]
         return Submission(
             id=program.id,
-            name=self.title,
+            name=self.name or _script_name() or self.title,
             locations=tuple(each for each in (*files, program.output) if not is_local(each)),
             inputs=tuple(source.title for source in program.sources),
             output=shown(program.output),
@@ -215,7 +218,7 @@ class Pipeline(Runnable):
     def __init__(self, *jobs: Runnable, name: str | None = None) -> None:
         if not jobs or not all(isinstance(job, Runnable) for job in jobs):
             raise RayReduceError(f"A Pipeline takes one or more jobs, not {brief(jobs)}.")
-        self._jobs, self._name = tuple(job for each in jobs for job in each.jobs), name
+        self._jobs, self.name = tuple(job for each in jobs for job in each.jobs), name
 
     @property
     def jobs(self) -> tuple[Job, ...]:
@@ -223,7 +226,14 @@ class Pipeline(Runnable):
 
     @property
     def title(self) -> str:
-        return self._name or " | ".join(job.title for job in self._jobs)
+        return self.name or " | ".join(job.title for job in self._jobs)
+
+
+def _script_name() -> str | None:
+    """A notebook, a prompt and an installed command such as `rayreduce` have no script."""
+    path = getattr(sys.modules.get("__main__"), "__file__", None) or ""
+    name, extension = os.path.splitext(os.path.basename(path))
+    return name if extension == ".py" and name != "__main__" else None
 
 
 def _command_secrets(roles: Iterable[object]) -> Iterator[str]:

@@ -11,7 +11,7 @@ from typing import Any, get_args
 
 import click
 
-from rayreduce.api.job import Job, Runnable
+from rayreduce.api.job import Job, Pipeline, Runnable
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.jobs import BUILT_INS
 from rayreduce.tasks import describe_failure
@@ -38,9 +38,10 @@ def load_job(reference: str, params: Mapping[str, str]) -> Runnable:
         ) from None
     if not isinstance(found, Runnable):
         raise RayReduceError(f"{reference} gives {brief(found)}, not an rr.Job or an rr.Pipeline.")
-    if isinstance(found, Job) and not found.name:
-        return replace(found, name=Path(reference).name.replace(".py", "", 1))
-    return found
+    if found.name:
+        return found
+    name = Path(reference).name.replace(".py", "", 1)
+    return replace(found, name=name) if isinstance(found, Job) else Pipeline(found, name=name)
 
 
 def _find(reference: str) -> Any:
