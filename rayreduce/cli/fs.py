@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from rayreduce.blockstore import commands, notes
+from rayreduce.blockstore import commands, notes, verdict
 from rayreduce.blockstore.copying import Progress
 from rayreduce.blockstore.namenode import Departure
 from rayreduce.blockstore.writer import REPLICATION
@@ -138,22 +138,16 @@ def du(paths: tuple[str, ...], human: bool) -> None:
 def fsck(path: str, accept_loss: bool) -> None:
     """Verify every replica, start repairs and collect orphans. Exits with 1 on damage."""
     health = commands.fsck(path, accept_loss=accept_loss)
-    for location, block, good, bad in health.damage:
-        state = f"{bad} damaged, {good} good replicas" if good else "no good replica"
-        click.echo(f"{_one_line(location)} block {block}: {state}")
+    for damage in health.damage:
+        click.echo(f"{_one_line(damage.location)} block {damage.block}: {verdict.state_of(damage)}")
     for warning in health.warnings:
         click.echo(printable(warning), err=True)
     click.echo(
         f"files: {health.files:,}  blocks: {health.blocks:,}  size: {format_size(health.size)}  "
         f"stores: {health.stores:,}  under-replicated blocks: {health.under_replicated:,}"
     )
-    if lost := sum(not each.good_replicas for each in health.damage):
-        raise RayReduceError(
-            f"Blocks with no good replica: {lost:,}. Start the nodes that held them, or delete "
-            "their files and write them again."
-        )
-    if not health.healthy:
-        raise RayReduceError("Some replicas were damaged. A cluster repairs them from good ones.")
+    if complaint := verdict.complaint(health):
+        raise RayReduceError(complaint)
     click.echo("healthy")
 
 

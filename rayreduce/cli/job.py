@@ -2,8 +2,10 @@
 
 import json
 import math
+import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,10 @@ import click
 from rayreduce.api.client import Client
 from rayreduce.cli.progress import display, summary
 from rayreduce.errors import RayReduceError
-from rayreduce.history import wording
+from rayreduce.history import comparison, wording
 from rayreduce.history.diagnosis import diagnose
-from rayreduce.history.entries import History
+from rayreduce.history.entries import History, Summary
+from rayreduce.history.search import STATES, Search
 from rayreduce.scheduler.plain import to_plain
 from rayreduce.scheduler.status import AttemptId, AttemptRecord, JobStatus
 from rayreduce.sizes import format_size
@@ -22,6 +25,7 @@ from rayreduce.terminal import printable
 
 _FAILURES_SHOWN = 10
 _FOLLOW_SECONDS = 0.25
+_WIDEST = 44  # of a column of `compare`
 
 address_option = click.option(
     "--address", help="The Ray cluster. Default: RAY_ADDRESS, or the one this machine is a node of."
@@ -33,21 +37,75 @@ _id = click.argument("job_id", metavar="[ID]", default="last")
 
 @click.group("job")
 def command() -> None:
-    """List, inspect and stop jobs. An ID that is left out means the latest job."""
+    """Find, inspect, compare and stop jobs. An ID that is left out means the latest job."""
+
+
+def _location(_: click.Context, __: click.Parameter, text: str) -> str:
+    """The history has absolute paths."""
+    return os.path.abspath(text) if text.partition("/")[0] in (".", "..") else text
 
 
 @command.command("list")
+@click.argument("words", metavar="[WORD]...", nargs=-1)
+@click.option("--name", metavar="TEXT", default="", help="Only names that hold this.")
+@click.option("--state", type=click.Choice(STATES), help="Only jobs in this state.")
+@click.option(
+    "--input", metavar="TEXT", default="", callback=_location, help="Only inputs that hold this."
+)
+@click.option(
+    "--output", metavar="TEXT", default="", callback=_location, help="Only outputs that hold this."
+)
+@click.option(
+    "--since",
+    metavar="TIME",
+    default="",
+    help="Only jobs started since: 2027-01-31, '2027-01-31 14:30', today, yesterday, 12h, 7d.",
+)
+@click.option("--until", metavar="TIME", default="", help="Only jobs started up to then.")
 @address_option
 @_json
-def list_jobs(address: str | None, as_json: bool) -> None:
-    """List running and finished jobs, the latest last."""
-    jobs = Client(address).jobs()
+def list_jobs(
+    words: tuple[str, ...], state: str | None, address: str | None, as_json: bool, **filters: str
+) -> None:
+    """List running and finished jobs, the latest last.
+
+    Each WORD must be in a job's id, name, state, input, output or time of start.
+    """
+    summaries = {each.status.id: each for each in Client(address).summaries()}
+    search = Search(" ".join(words), state=state or "", **filters)
+    jobs = search.among(each.status for each in summaries.values())
     if as_json:
         _print_json([to_plain(job) for job in jobs])
     elif jobs:
-        click.echo(_table([("ID", "STATE", "DONE", "STARTED", "TIME", "NAME"), *map(_row, jobs)]))
+        heading = ("ID", "STATE", "DONE", "STARTED", "TIME", "NAME")
+        click.echo(_table([heading, *(_row(summaries[job.id]) for job in jobs)]))
+    elif summaries:
+        click.echo(f"No job matches, of {len(summaries):,} in the history.", err=True)
     else:
         click.echo("There are no jobs.", err=True)
+
+
+@command.command()
+@_id
+@click.argument("other_id", metavar="[ID]", required=False)
+@address_option
+@_json
+def compare(job_id: str, other_id: str | None, address: str | None, as_json: bool) -> None:
+    """Show two runs side by side, with a * on what changed.
+
+    One job alone is compared with the run of the same name before it.
+    """
+    client = Client(address)
+    if other_id:
+        first, second = client.status(job_id), client.status(other_id)
+    else:
+        second = client.status(job_id)
+        first = comparison.previous_run(second, client.jobs())
+    sections = comparison.compare(first, second)
+    if as_json:
+        _print_json({"jobs": [first.id, second.id], "rows": list(_compared_objects(sections))})
+    else:
+        click.echo(_table(_compared_rows(first, second, sections)))
 
 
 @command.command()
@@ -134,18 +192,19 @@ def kill(job_id: str, address: str | None, as_json: bool) -> None:
 @address_option
 def report(job_id: str, output: str | None, address: str | None) -> None:
     """Write a job's page as one HTML file that needs nothing else."""
-    from rayreduce.web.pages import report
+    from rayreduce.web.pages import REPORT_WARNING, report
 
     history = Client(address).history(job_id)
     page, output = report(history), output or f"{history.status.id}.html"
     if output == "-":
         click.echo(page)
-        return
-    try:
-        Path(output).write_text(page, encoding="utf-8")
-    except OSError as error:
-        raise RayReduceError(f"Cannot write {output}: {error.strerror}.") from None
-    click.echo(printable(f"Wrote {output}"), err=True)
+    else:
+        try:
+            Path(output).write_text(page, encoding="utf-8")
+        except OSError as error:
+            raise RayReduceError(f"Cannot write {output}: {error.strerror}.") from None
+        click.echo(printable(f"Wrote {output}"), err=True)
+    click.echo(REPORT_WARNING, err=True)
 
 
 def _print_json(value: Any) -> None:
@@ -173,9 +232,37 @@ def _print_logs(printed: Iterable[tuple[AttemptId, str]], wanted: str | None) ->
         click.echo(f"Nothing was printed{by}.", err=True)
 
 
-def _row(job: JobStatus) -> Sequence[str]:
+def _row(summary: Summary) -> Sequence[str]:
+    job, state = summary.status, "stopping" if summary.is_stopping else summary.status.state
     done, took = f"{wording.fraction(job):.0%}", wording.duration(wording.elapsed(job))
-    return job.id, job.state, done, wording.clock(job.start_time), took, job.name
+    return job.id, state, done, wording.clock(job.start_time), took, job.name
+
+
+def _compared_objects(sections: dict[str, list[comparison.Row]]) -> Iterator[dict[str, Any]]:
+    for heading, rows in sections.items():
+        for name, values, _, changed, _ in rows:
+            yield {"section": heading, "name": name, "values": list(values), "changed": changed}
+
+
+def _compared_rows(
+    first: JobStatus, second: JobStatus, sections: dict[str, list[comparison.Row]]
+) -> Iterator[Sequence[str]]:
+    yield "", "id", first.id, second.id, ""
+    yield "*" * (first.name != second.name), "name", first.name, second.name, ""
+    yield "*" * (first.state != second.state), "state", first.state, second.state, ""
+    yield "", "started", wording.clock(first.start_time), wording.clock(second.start_time), ""
+    for heading, rows in sections.items():
+        yield "", "", "", "", ""
+        yield "", heading.upper(), "", "", ""
+        for name, _, texts, changed, change in rows:
+            cells = "*" * changed, name, *texts, change
+            yield from zip_longest(*map(_lines, cells), fillvalue="")
+
+
+def _lines(text: str) -> list[str]:
+    """So that one long path does not widen a whole column."""
+    lines = text.splitlines()
+    return [line[at : at + _WIDEST] for line in lines for at in range(0, len(line), _WIDEST)]
 
 
 def _table(rows: Iterable[Sequence[str]]) -> str:
@@ -187,6 +274,11 @@ def _table(rows: Iterable[Sequence[str]]) -> str:
 def _description(history: History, all_attempts: bool) -> Iterator[str]:
     job = history.status
     yield summary(job)
+    if history.summary.is_stopping:
+        yield "It is stopping, and has not finished its clean-up."
+    if history.summary.is_silent:
+        silence = wording.duration(history.summary.silence)
+        yield f"These figures are old: the process that runs it has been silent for {silence}."
     for number, stage in enumerate(job.stages, 1):
         tasks = [
             f"{kind} {progress.done}/{progress.total}"

@@ -27,9 +27,14 @@ from rayreduce.cli.job import address_option
 @address_option
 def command(host: str, port: int, address: str | None) -> None:
     """Serve live pages of the jobs, the nodes and the block store, until Ctrl-C."""
+    from rayreduce.web.link import Link
     from rayreduce.web.server import Server
 
-    server = Server(Client(address), host, port, os.environ.get("RAYREDUCE_UI_TOKEN") or None)
-    click.echo(f"The pages are at {server.url}")
-    with closing(server):
+    address = address or os.environ.get("RAY_ADDRESS") or None
+    os.environ["RAY_ADDRESS"] = "local"  # only the link's own process may join a cluster
+    token = os.environ.get("RAYREDUCE_UI_TOKEN") or None
+    with closing(Link(Client())) as link, closing(Server(link, host, port, token)) as server:
+        if address != "local":
+            link.follow(address)
+        click.echo(f"The pages are at {server.url}")
         server.run()

@@ -48,18 +48,22 @@ class Archive:
     def summaries(self) -> list[Summary]:
         """Of the jobs that can be read. Asking for any other by its id says what is wrong."""
         found = []
-        for path in Path(self.folder).glob("*.json"):
-            with suppress(RayReduceError):
-                found.append(self.summary(path.stem))
+        with suppress(OSError):
+            for name in os.listdir(self.folder):
+                if name.endswith(".json"):
+                    with suppress(RayReduceError):
+                        found.append(self.summary(name.removesuffix(".json")))
         return [summary for summary in found if summary]
 
     def summary(self, job: str) -> Summary | None:
         summary = self._load(job)
-        if summary and summary.status.state == "running" and not self._is_being_written(job):
-            summary = self._load(job)  # it may have ended in between
-            if summary and summary.status.state == "running":
-                return _abandoned(summary)
-        return summary
+        if summary is None or summary.status.state != "running":
+            return summary
+        if self._is_being_written(job):
+            is_asked = os.path.exists(self.path(job, "kill"))
+            return replace(summary, kill_pending=is_asked, silence=time.time() - summary.saved)
+        summary = self._load(job)  # it may have ended in between
+        return _abandoned(summary) if summary and summary.status.state == "running" else summary
 
     def history(self, job: str) -> History | None:
         if (summary := self.summary(job)) is None:
@@ -128,14 +132,17 @@ class Archive:
         return total
 
     def _load(self, job: str) -> Summary | None:
+        if not _ID.fullmatch(job):
+            return None
         path = self.path(job, "json")
         try:
-            data = Path(path).read_bytes() if _ID.fullmatch(job) else None
+            with open(path, "rb", 0) as file:
+                data = file.read()
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:
             raise RayReduceError(f"The history of job {job} cannot be read: {error}") from None
-        return None if data is None else entries.load_summary(data, path)
+        return entries.load_summary(data, path)
 
     @contextmanager
     def _events(self, job: str, offset: int) -> Iterator[Iterator[tuple[list[Any], int]]]:

@@ -21,6 +21,8 @@ from rayreduce.scheduler.status import (
 
 VERSION = 1
 
+_SILENT_SECONDS = 15  # a very large job is saved every 5
+
 # An event is a list that begins with one of these.
 ATTEMPTS = "attempts"  # rows, each of which replaces any earlier row of its attempt
 PRINTED = "printed"  # an attempt's id, and text
@@ -37,6 +39,20 @@ class Summary:
     """By node id, on a cluster."""
     abandoned: bool = False
     """Whether its writer died first. Only a reader can tell."""
+    kill_pending: bool = False
+    """Whether another process has asked for the running job to stop. Filled in by a reader."""
+    silence: float = 0
+    """For how many seconds the running job has not been saved, by the clock of its machine."""
+
+    @property
+    def is_stopping(self) -> bool:
+        """A job that has been killed, or has failed, runs until it has cleaned up."""
+        return self.status.state == "running" and (self.kill_pending or bool(self.status.error))
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether the process that runs the job has stalled, so that its figures are old."""
+        return self.silence > _SILENT_SECONDS
 
 
 @dataclass(frozen=True)

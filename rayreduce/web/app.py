@@ -1,58 +1,79 @@
 """The live pages' addresses."""
 
 import time
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, fields
 from importlib.resources import files
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from flask import Flask, abort, redirect, request
 from werkzeug import Response
 from werkzeug.exceptions import HTTPException
 
-from rayreduce import fs
 from rayreduce.api.client import Client, UnknownJob
 from rayreduce.errors import RayReduceError
-from rayreduce.history import wording
-from rayreduce.web import store
+from rayreduce.history.comparison import compare, previous_run
+from rayreduce.history.entries import History
+from rayreduce.history.search import STATES, Search
+from rayreduce.scheduler.status import AttemptRecord
+from rayreduce.web import nodes, store
 from rayreduce.web.guard import Guard
+from rayreduce.web.link import Link
 from rayreduce.web.pages import render, report
-
-Item = TypeVar("Item")
-
-_PAGE = 100
-
-
-class Paged(Generic[Item]):
-    """The part of a long list that the request asks for."""
-
-    def __init__(self, everything: Sequence[Item]) -> None:
-        self.total, self.pages = len(everything), max(-(-len(everything) // _PAGE), 1)
-        self.page = min(max(request.args.get("page", 1, int), 1), self.pages)
-        self.rows = everything[(self.page - 1) * _PAGE : self.page * _PAGE]
+from rayreduce.web.paging import Paged
+from rayreduce.web.reader import ClusterLost
 
 
 class Site:
-    def __init__(self, client: Client, guard: Guard) -> None:
-        self._client, self._guard = client, guard
-        self._checked: tuple[float, Any] | None = None
+    def __init__(self, link: Link, guard: Guard) -> None:
+        self._link, self._guard = link, guard
+        self._check: store.Check | None = None
+        self._killed: dict[str, float] = {}
+        """When each job's button was pressed. A JobTracker that has stalled cannot tell."""
 
-    def jobs(self) -> str:
-        jobs = sorted(self._client.jobs(), key=lambda j: (j.state != "running", -j.start_time))
-        return self._page("jobs.html", jobs=Paged(jobs))
+    def jobs(self) -> tuple[str, int]:
+        search = Search(**{each.name: request.args.get(each.name, "") for each in fields(Search)})
+        try:
+            everything = self._link.ask(Client.summaries)
+        except ClusterLost:
+            everything = self._link.ask(Client.summaries)  # now of this machine alone
+        jobs, mistake = [], None
+        try:
+            jobs = search.among(summary.status for summary in everything)
+        except RayReduceError as error:
+            mistake = str(error)
+        jobs.sort(key=lambda job: (job.state != "running", -job.start_time))
+        page = self._page(
+            "jobs.html",
+            jobs=Paged(jobs, _page_number()),
+            total=len(everything),
+            stopping={each.status.id for each in everything if each.is_stopping} | {*self._killed},
+            search={name: text for name, text in asdict(search).items() if text},
+            states=STATES,
+            mistake=mistake,
+        )
+        return page, 400 if mistake else 200
+
+    def compare(self) -> str:
+        """One job alone is compared with its previous run."""
+        names = request.args.getlist("job")
+        if len(names) not in (1, 2):
+            abort(400, "Tick two jobs in the list to compare them.")
+        jobs = [self._link.ask(Client.status, name) for name in names]
+        if len(jobs) == 1:
+            jobs.append(previous_run(jobs[0], self._link.ask(Client.jobs)))
+        jobs.sort(key=lambda job: job.start_time)
+        return self._page("compare.html", jobs=jobs, sections=compare(*jobs))
 
     def job(self, job: str) -> str:
-        return self._page("job.html", history=self._client.history(job))
+        history = self._link.ask(Client.history, job)
+        return self._page("job.html", history=history, killed=self._killed.get(history.status.id))
 
     def report(self, job: str) -> Response:
-        history = self._client.history(job)
-        response = Response(report(history), mimetype="text/html")
-        response.headers.set("Content-Disposition", "attachment", filename=f"{job}.html")
-        return response
+        history = self._link.ask(Client.history, job)
+        return _download(report(history), "text/html", f"{history.status.id}.html")
 
     def attempts(self, job: str) -> str:
-        history, wanted = self._client.history(job), request.args.get("only", "")
+        history, wanted = self._link.ask(Client.history, job), request.args.get("only", "")
         attempts = [
             a
             for a in history.attempts
@@ -60,51 +81,59 @@ class Site:
             or (wanted == "failed" and a.ending and a.ending.is_failure)
             or (wanted == "printed" and a.id in history.logs)
         ]
-        return self._page("attempts.html", history=history, attempts=Paged(attempts), only=wanted)
+        paged = Paged(attempts, _page_number())
+        return self._page("attempts.html", history=history, attempts=paged, only=wanted)
 
     def attempt(self, job: str, name: str) -> str:
-        history = self._client.history(job)
-        attempt = next((a for a in reversed(history.attempts) if str(a.id) == name), None)
-        if attempt is None:
-            abort(404, f"Job {job} has no attempt {name}.")
+        history = self._link.ask(Client.history, job)
+        attempt = _attempt(history, name)
         tries = [a for a in history.attempts if a.id[:4] == attempt.id[:4]]
         return self._page("attempt.html", history=history, attempt=attempt, tries=tries)
 
+    def log(self, job: str, name: str) -> Response:
+        history = self._link.ask(Client.history, job)
+        attempt = _attempt(history, name).id
+        text = history.logs.get(attempt, "")
+        return _download(text, "text/plain", f"{history.status.id}-{attempt}.log")
+
+    def logs(self, job: str) -> Response:
+        history = self._link.ask(Client.history, job)
+        parts = (
+            f"==> {attempt} <==\n" + text.removesuffix("\n") + "\n"
+            for attempt, text in history.logs.items()
+        )
+        return _download("".join(parts), "text/plain", f"{history.status.id}.log")
+
     def kill(self, job: str) -> Response:
-        return redirect(f"/jobs/{self._client.cancel(job).id}", 303)
+        job = self._link.ask(Client.status, job).id
+        self._killed.setdefault(job, time.time())
+        try:
+            self._link.ask(Client.cancel, job)
+        except RayReduceError:
+            self._killed.pop(job, None)
+            raise
+        return redirect(f"/jobs/{job}", 303)
 
     def nodes(self) -> str:
-        """A local job's Ray is private to its driver, so its node is known from the history."""
-        client, work = self._client, defaultdict(list)
-        nodes, addresses = {node.id: node for node in client.nodes()}, client.addresses()
-        for summary in client.summaries():
-            if summary.status.state == "running":
-                nodes = {node.id: node for node in summary.nodes} | nodes
-                for attempt in client.attempts(summary.status.id):
-                    if attempt.ending is None:
-                        work[attempt.node].append((summary.status, attempt))
-        rows = [
-            (wording.node_name(name, addresses), replace(node, running=len(work[name])), work[name])
-            for name, node in nodes.items()
-        ]
-        return self._page("nodes.html", nodes=sorted(rows, key=lambda row: row[0]))
+        return self._page("nodes.html", nodes=self._link.ask(nodes.at_work))
 
-    def store(self) -> str:
-        addresses = self._client.addresses()  # which joins the cluster, if there is one
+    def store(self) -> tuple[str, int]:
+        """A store that cannot be listed can still be checked."""
+        self._link.need_cluster()
         path = "/" + request.args.get("path", "").strip("/")
-        entries = Paged(store.listing(path))
-        return self._page(
-            "store.html",
-            path=path,
-            entries=entries,
-            stored=[store.describe(entry) for entry in entries.rows],
-            addresses=addresses,
-            checked=self._checked,
-        )
+        listing, mistake = None, None
+        try:
+            listing = self._link.ask(store.listing, path, _page_number())
+        except ClusterLost:
+            raise
+        except RayReduceError as error:
+            mistake = str(error)
+        values = {"path": path, "listing": listing, "mistake": mistake, "check": self._check}
+        return self._page("store.html", **values), 400 if mistake else 200
 
     def check_store(self) -> Response:
-        health = fs.fsck()
-        self._checked = time.time(), health
+        self._link.need_cluster()
+        self._check = self._link.ask(store.check)
         return redirect("/store", 303)
 
     def script(self) -> Response:
@@ -112,28 +141,56 @@ class Site:
         return Response(script, mimetype="text/javascript")
 
     def error(self, error: Exception) -> tuple[str, int]:
+        """A caller who has not been let in learns nothing of the cluster."""
         if isinstance(error, HTTPException):
             message, code = error.description, error.code or 500
+        elif isinstance(error, ClusterLost):
+            message, code = str(error), 503
+        elif isinstance(error, UnknownJob) and (trouble := self._link.trouble):
+            message, code = f"{trouble} This machine's own history has no such job.", 503
         else:
             message, code = str(error), 404 if isinstance(error, UnknownJob) else 400
-        return render("error.html", served=True, message=message, code=code), code
+        is_passing = code == 503 and request.method == "GET"
+        values = {"message": message, "code": code, "live": is_passing}
+        return render("error.html", served=True, **values), code
 
     def _page(self, template: str, **values: Any) -> str:
-        return render(template, served=True, form_key=self._guard.form_key, **values)
+        shared = {"form_key": self._guard.form_key, "trouble": self._link.trouble}
+        return render(template, served=True, **shared, **values)
 
 
-def make_app(client: Client, token: str | None = None) -> Flask:
+def _page_number() -> int:
+    return request.args.get("page", 1, int)
+
+
+def _attempt(history: History, name: str) -> AttemptRecord:
+    attempt = next((a for a in reversed(history.attempts) if str(a.id) == name), None)
+    if attempt is None:
+        abort(404, f"Job {history.status.id} has no attempt {name}.")
+    return attempt
+
+
+def _download(text: str, kind: str, name: str) -> Response:
+    response = Response(text.encode(errors="backslashreplace"), mimetype=kind)
+    response.headers.set("Content-Disposition", "attachment", filename=name)
+    return response
+
+
+def make_app(link: Link, token: str | None = None) -> Flask:
     guard = Guard(token)
-    site, app = Site(client, guard), Flask(__name__, static_folder=None)
+    site, app = Site(link, guard), Flask(__name__, static_folder=None)
     app.before_request(guard.admit)
     app.after_request(guard.harden)
     app.register_error_handler(HTTPException, site.error)
     app.register_error_handler(RayReduceError, site.error)
     app.get("/")(site.jobs)
+    app.get("/compare")(site.compare)
     app.get("/jobs/<job>")(site.job)
     app.get("/jobs/<job>/report")(site.report)
     app.get("/jobs/<job>/attempts")(site.attempts)
     app.get("/jobs/<job>/attempts/<name>")(site.attempt)
+    app.get("/jobs/<job>/attempts/<name>/log")(site.log)
+    app.get("/jobs/<job>/logs")(site.logs)
     app.post("/jobs/<job>/kill")(site.kill)
     app.get("/nodes")(site.nodes)
     app.get("/store")(site.store)

@@ -3,7 +3,7 @@
 import hmac
 import ipaddress
 import secrets
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlencode, urlsplit
 
 from flask import abort, redirect, request
 from werkzeug import Response
@@ -32,8 +32,9 @@ class Guard:
 
     def __init__(self, token: str | None) -> None:
         self._token = token
-        self._cookie = f"rayreduce-{secrets.token_hex(4)}"  # a host's ports share their cookies
-        self._ticket = secrets.token_urlsafe()
+        # Made from the token, so an open page stays signed in to a server that restarts with it.
+        self._ticket = _derived(token, "ticket")
+        self._cookie = f"rayreduce-{_derived(token, 'name')[:8]}"  # a host's ports share cookies
         self.form_key = secrets.token_urlsafe()
         """Each form carries it. Another site cannot read our pages, so its forms cannot."""
 
@@ -42,7 +43,7 @@ class Guard:
             if not is_loopback(_host_name()):
                 abort(403, "These pages answer only to localhost. Open them by that name.")
         elif request.method == "GET" and _same(request.args.get("token"), self._token):
-            response = redirect("/")  # takes the token out of the address bar
+            response = redirect(_address_without_token())
             response.set_cookie(self._cookie, self._ticket, httponly=True, samesite="Lax")
             return response
         elif not (
@@ -59,6 +60,16 @@ class Guard:
     def harden(self, response: Response) -> Response:
         response.headers.update(_HEADERS)
         return response
+
+
+def _derived(token: str | None, purpose: str) -> str:
+    return hmac.new(ascii(token).encode(), purpose.encode(), "sha256").hexdigest()
+
+
+def _address_without_token() -> str:
+    """It begins with one slash, since two would name another site."""
+    query = urlencode([pair for pair in request.args.items(multi=True) if pair[0] != "token"])
+    return "/" + quote(request.path.lstrip("/")) + (f"?{query}" if query else "")
 
 
 def _host_name() -> str:

@@ -15,6 +15,8 @@ from rayreduce.sizes import format_size
 from rayreduce.terminal import printable
 from rayreduce.web import figures, timeline
 
+REPORT_WARNING = "A report holds the job's logs, keys and records. Read it before you pass it on."
+
 
 def render(template: str, **values: Any) -> str:
     return _environment().get_template(template).render(values)
@@ -55,6 +57,7 @@ def _environment() -> jinja2.Environment:
     environment.globals.update(
         wording=wording, figures=figures, lay_out=timeline.lay_out, diagnose=diagnose, now=time.time
     )
+    environment.globals.update(report_warning=REPORT_WARNING)
     environment.filters.update(
         number="{:,}".format,
         percent="{:.0%}".format,

@@ -7,19 +7,20 @@ from urllib.parse import urlencode
 
 from waitress.server import create_server
 
-from rayreduce.api.client import Client
 from rayreduce.errors import RayReduceError
 from rayreduce.web.app import make_app
 from rayreduce.web.guard import is_loopback
+from rayreduce.web.link import Link
 
 _SHORTEST_TOKEN = 16
 _MAX_REQUEST = 64 * 1024  # a form of ours has one field
+_THREADS = 16  # a kill or a check holds one for as long as it takes
 
 
 class Server:
     """It listens once it is made. Anywhere but on loopback it has a token, given or made up."""
 
-    def __init__(self, client: Client, host: str, port: int, token: str | None = None) -> None:
+    def __init__(self, link: Link, host: str, port: int, token: str | None = None) -> None:
         if token is not None and len(token) < _SHORTEST_TOKEN:
             raise RayReduceError(
                 f"RAYREDUCE_UI_TOKEN must have at least {_SHORTEST_TOKEN} characters. Leave it "
@@ -41,7 +42,10 @@ class Server:
         self.url = f"http://{f'[{name}]' if ':' in name else name}:{port}/{query}"
         logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # it warns of any wait
         self._server = create_server(
-            make_app(client, token), sockets=[listener], max_request_body_size=_MAX_REQUEST
+            make_app(link, token),
+            sockets=[listener],
+            max_request_body_size=_MAX_REQUEST,
+            threads=_THREADS,
         )
 
     def run(self) -> None:

@@ -1,11 +1,16 @@
 """The block store, as its pages show it."""
 
+import time
+from collections import defaultdict
 from contextlib import suppress
 from typing import NamedTuple
 
-from rayreduce import fs
+from rayreduce.api.client import Client
+from rayreduce.blockstore import commands, verdict
 from rayreduce.blockstore.connection import connection
-from rayreduce.fs.listing import Entry
+from rayreduce.blockstore.service import Health
+from rayreduce.errors import RayReduceError
+from rayreduce.web.paging import Paged
 
 _BLOCKS = 1000  # of a file, whose replicas are looked up
 
@@ -32,12 +37,52 @@ class Stored(NamedTuple):
         return min(map(len, self.holders), default=None)
 
 
-def listing(path: str) -> list[Entry]:
+class Listing(NamedTuple):
+    entries: Paged[commands.Listed]
+    stored: list[Stored]
+    """The entries of that page."""
+    addresses: dict[str, str]
+
+
+class Check(NamedTuple):
+    """What one `fsck` found."""
+
+    began: float
+    health: Health | None
+    """None if it could not be finished, as when the catalog is damaged."""
+    complaint: str | None
+    damaged: dict[str, dict[int, str]]
+    """For the path of each damaged file, the state of each damaged block."""
+
+    def blocks_of(self, file: Stored) -> dict[int, str]:
+        """The damaged ones, unless the file has been written again since."""
+        return self.damaged.get(file.path, {}) if file.modified <= self.began else {}
+
+    def files_under(self, path: str) -> list[str]:
+        """The damaged ones."""
+        folder = path.rstrip("/") + "/"
+        return [file for file in self.damaged if file.startswith(folder) or file == path]
+
+
+def listing(client: Client, path: str, page: int) -> Listing:
     """What a folder holds, folders first, or else the file itself."""
-    return sorted(fs.ls(path), key=lambda entry: not entry.is_folder)
+    entries = Paged(sorted(commands.ls(path), key=lambda entry: not entry.is_folder), page)
+    return Listing(entries, [_describe(entry) for entry in entries.rows], client.addresses())
 
 
-def describe(entry: Entry) -> Stored:
+def check(_: Client) -> Check:
+    began = time.time()
+    try:
+        health = commands.fsck()
+    except RayReduceError as error:
+        return Check(began, None, str(error), {})
+    damaged: dict[str, dict[int, str]] = defaultdict(dict)
+    for damage in health.damage:
+        damaged[damage.location.removeprefix("rrfs://")][damage.block] = verdict.state_of(damage)
+    return Check(began, health, verdict.complaint(health), dict(damaged))
+
+
+def _describe(entry: commands.Listed) -> Stored:
     """From the catalog alone. Only `fsck` reads the replicas."""
     stored = Stored(entry.location.removeprefix("rrfs://"), entry.size, entry.is_folder)
     if not entry.is_folder:

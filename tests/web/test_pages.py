@@ -10,6 +10,7 @@ from tallies import tally, write_numbers
 import rayreduce as rr
 from benchmarks.history import record_large_job
 from rayreduce.web.app import make_app
+from rayreduce.web.link import Link
 from rayreduce.web.server import Server
 from rayreduce.web.timeline import MAX_BARS, lay_out
 
@@ -19,7 +20,7 @@ TOKEN = "a-token-of-some-length"
 
 @pytest.fixture
 def site():
-    return make_app(rr.Client()).test_client()
+    return make_app(Link(rr.Client())).test_client()
 
 
 def text(response, code=200):
@@ -81,7 +82,7 @@ def test_only_loopback_names_are_answered(site, host, code):
 
 
 def test_a_token_is_needed_once_it_is_set():
-    site = make_app(rr.Client(), TOKEN).test_client()
+    site = make_app(Link(rr.Client()), TOKEN).test_client()
     for path in ("/", "/store", "/live.js", "/?token=wrong", "/?token=", "/?token=é"):
         text(site.get(path), 401)
     text(site.get("/", headers={"Authorization": f"Bearer {TOKEN}", "Host": "head.test"}))
@@ -94,15 +95,15 @@ def test_a_server_off_loopback_has_a_token(monkeypatch):
         def getsockname(self):
             return "192.0.2.1", super().getsockname()[1]
 
-    servers = [Server(rr.Client(), "127.0.0.1", 0)]
+    servers = [Server(Link(rr.Client()), "127.0.0.1", 0)]
     assert re.fullmatch(r"http://127\.0\.0\.1:\d+/", servers[0].url)
     with pytest.raises(rr.RayReduceError, match="--port"):
-        Server(rr.Client(), "127.0.0.1", int(servers[0].url.split(":")[2][:-1]))
+        Server(Link(rr.Client()), "127.0.0.1", int(servers[0].url.split(":")[2][:-1]))
     with pytest.raises(rr.RayReduceError, match="at least 16"):
-        Server(rr.Client(), "127.0.0.1", 0, "short")
+        Server(Link(rr.Client()), "127.0.0.1", 0, "short")
     listener = OnTheNetwork(fileno=socket.create_server(("127.0.0.1", 0)).detach())
     monkeypatch.setattr(socket, "create_server", lambda *_, **__: listener)
-    servers.append(Server(rr.Client(), "192.0.2.1", 0))
+    servers.append(Server(Link(rr.Client()), "192.0.2.1", 0))
     assert re.fullmatch(r"http://192\.0\.2\.1:\d+/\?token=[\w-]{40,}", servers[1].url)
     for server in servers:
         server.close()

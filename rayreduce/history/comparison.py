@@ -1,0 +1,132 @@
+"""Two runs side by side, for `job compare` and for its page."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from math import isfinite
+from typing import Any, NamedTuple
+
+from rayreduce.errors import RayReduceError
+from rayreduce.history import wording
+from rayreduce.scheduler.status import JobStatus
+from rayreduce.sizes import format_size
+
+# No two runs take the same time, so a time has changed only if it is off by both of these.
+_NOISE_SHARE, _NOISE_SECONDS = 0.1, 0.1
+_SIZES = ("map_input_records", "map_output_records", "shuffle_bytes", "reduce_output_records")
+
+
+class Row(NamedTuple):
+    name: str
+    values: tuple[Any, Any]
+    """None for a run that has no such thing."""
+    texts: tuple[str, str]
+    changed: bool
+    change: str
+    """From the first to the second, such as "+12%", if both are numbers."""
+
+
+def compare(first: JobStatus, second: JobStatus) -> dict[str, list[Row]]:
+    """The rows under each heading."""
+    sections = {
+        "Settings": _rows(_settings(first), _settings(second)),
+        "Sizes": _rows(_sizes(first), _sizes(second)),
+        "Time by phase": _rows(_seconds(first), _seconds(second), _time_row),
+        "Counters": _rows(_counters(first), _counters(second)),
+    }
+    return {heading: rows for heading, rows in sections.items() if rows}
+
+
+def previous_run(job: JobStatus, jobs: Iterable[JobStatus]) -> JobStatus:
+    """The latest before it with its name. A script's jobs share that, but differ in stages."""
+
+    def stages(run: JobStatus) -> list[str]:
+        return [stage.name for stage in run.stages]
+
+    earlier = [run for run in jobs if run.name == job.name and run.start_time < job.start_time]
+    if not earlier:
+        raise RayReduceError(
+            f"No job before {job.id} is called {job.name!r}. Choose two jobs to compare."
+        )
+    return max(earlier, key=lambda run: (stages(run) == stages(job), run.start_time))
+
+
+def _settings(job: JobStatus) -> dict[str, str]:
+    """The first stage's have no prefix, so that a job lines up with a pipeline made from it."""
+    found = {"input": "\n".join(job.inputs), "output": job.output}
+    for number, stage in enumerate(job.settings, 1):
+        prefix = f"stage {number}: " if number > 1 else ""
+        found |= {prefix + name: value for name, value in wording.settings(stage).items()}
+    return found
+
+
+def _sizes(job: JobStatus) -> dict[str, int]:
+    found = {}
+    for number, stage in enumerate(job.stages, 1):
+        counted = stage.counters.get("task", {})
+        sizes: dict[str, Any] = {"maps": stage.maps.total, "reduces": stage.reduces.total}
+        sizes |= {name: counted[name] for name in _SIZES if name in counted}
+        if stage.partition_records:
+            sizes["largest_partition_records"] = max(stage.partition_records)
+        prefix = f"stage {number}: " if number > 1 else ""
+        found |= {prefix + name: size for name, size in sizes.items()}
+    return found
+
+
+def _seconds(job: JobStatus) -> dict[str, float]:
+    """A phase's time is summed over the tasks and the stages."""
+    phases: dict[str, float] = Counter()
+    for stage in job.stages:
+        for kind, seconds in (("map", stage.map_seconds), ("reduce", stage.reduce_seconds)):
+            for phase, spent in seconds.items():
+                phases[f"{kind}: {phase}"] += spent
+    return {"elapsed": wording.elapsed(job), **phases}
+
+
+def _counters(job: JobStatus) -> dict[str, float]:
+    return {
+        f"{group}: {name}": value
+        for group, named in job.counters.items()
+        for name, value in named.items()
+    }
+
+
+def _row(name: str, first: Any, second: Any) -> Row:
+    texts = _text(name, first), _text(name, second)
+    changed = first != second and repr(first) != repr(second)  # NaN differs from itself
+    return Row(name, (first, second), texts, changed, _change(first, second) if changed else "")
+
+
+def _time_row(name: str, first: float | None, second: float | None) -> Row:
+    before, after = first or 0, second or 0
+    changed = abs(after - before) >= max(_NOISE_SHARE * before, _NOISE_SECONDS)
+    one, other = ("-" if each is None else wording.duration(each) for each in (first, second))
+    change = _change(first, second) if changed else ""
+    return Row(name, (first, second), (one, other), changed, change)
+
+
+def _rows(
+    first: Mapping[str, Any], second: Mapping[str, Any], row: Callable[[str, Any, Any], Row] = _row
+) -> list[Row]:
+    """Without those that are zero in both runs."""
+    pairs = {name: (first.get(name), second.get(name)) for name in (*first, *second)}
+    return [row(name, *pair) for name, pair in pairs.items() if any(pair)]
+
+
+def _text(name: str, value: Any) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, str):
+        return value
+    return format_size(value) if name.endswith("shuffle_bytes") else f"{value:,}"
+
+
+def _change(first: Any, second: Any) -> str:
+    if not all(isinstance(each, int | float) for each in (first, second)) or not first > 0:
+        return ""
+    with suppress(OverflowError):  # a counter may be an int of any size
+        if isfinite(ratio := second / first):
+            if ratio >= 2:
+                return f"{ratio:,.1f} times"
+            return f"{ratio - 1:+.0%}" if abs(ratio - 1) >= 0.01 else f"{second - first:+,g}"
+    return ""

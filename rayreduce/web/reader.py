@@ -1,0 +1,106 @@
+"""The process that joins a cluster for the server, and makes the server's calls there.
+
+Ray ends a driver whose cluster has gone, so the server must never be one itself.
+"""
+
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from itertools import count
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import Any
+
+from rayreduce.api.client import Client
+from rayreduce.errors import RayReduceError
+
+_START = """
+import sys
+sys.path[:] = sys.argv[2:]
+from rayreduce.web.reader import serve
+serve(int(sys.argv[1]))
+"""
+
+
+class ClusterLost(RayReduceError):
+    """The cluster does not answer, or the reader ended before it had."""
+
+
+class Reader:
+    """The server's end. Any number of threads may call it at once."""
+
+    def __init__(self, address: str) -> None:
+        self._pipe, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path],
+                env=os.environ | {"RAY_ADDRESS": address},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                process_group=0,  # Ctrl-C is for the server, whose end closes the pipe
+            )
+        self._ended = f"The connection to the cluster at {address} was lost."
+        self._lock = threading.Lock()
+        self._numbers = count()
+        self._waiting: dict[int, Future[Any]] = {}
+        threading.Thread(target=self._listen, name="reader", daemon=True).start()
+
+    def submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
+        """Call `function(client, *args)`. It must be one that can be imported."""
+        answer: Future[Any] = Future()
+        with self._lock:
+            if self._pipe.closed:
+                answer.set_exception(ClusterLost(self._ended))
+                return answer
+            number = next(self._numbers)
+            self._waiting[number] = answer
+            with suppress(OSError):  # it has ended, which `_listen` is about to find
+                self._pipe.send((number, function, args))
+        return answer
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def _listen(self) -> None:
+        try:
+            with suppress(EOFError, OSError):
+                while True:
+                    number, value, error = self._pipe.recv()
+                    answer = self._waiting.pop(number)
+                    if error:
+                        answer.set_exception(error)
+                    else:
+                        answer.set_result(value)
+        finally:
+            with self._lock:
+                self._pipe.close()
+            for answer in self._waiting.values():
+                answer.set_exception(ClusterLost(self._ended))
+
+
+def serve(descriptor: int) -> None:
+    """The reader's end. Each call has a thread, so that a slow one holds up no other."""
+    pipe, lock = Connection(descriptor), threading.Lock()
+    os.set_inheritable(descriptor, False)
+
+    def answer(number: int, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        value, failure = None, None
+        try:
+            value = function(Client(), *args)
+        except RayReduceError as error:
+            failure = error
+        except Exception as error:  # Ray's own may not load without Ray
+            failure = RayReduceError(f"The cluster gave no answer: {error!r}")
+        with lock, suppress(OSError):
+            pipe.send((number, value, failure))
+
+    with suppress(EOFError, OSError):
+        while True:
+            threading.Thread(target=answer, args=pipe.recv(), daemon=True).start()
+    os._exit(0)  # Ray's exit hooks would wait for a cluster that has gone
