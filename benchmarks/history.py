@@ -1,4 +1,4 @@
-"""What the job history costs a job, and how soon the page of a large job opens."""
+"""What the job history costs a job, and how soon it is searched and a large job's page opens."""
 
 import heapq
 import os
@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import time
+import urllib.request
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,10 +21,10 @@ from benchmarks import tiny
 from benchmarks.harness import Data, Figure, Probe, datasets
 from benchmarks.jobs import job
 
+_COMMAND = [sys.executable, "-m", "rayreduce"]
 _CHROMIUM_FLAGS = [
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
     *("--disable-background-networking", "--disable-component-update", "--no-proxy-server"),
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 
 
@@ -76,6 +77,48 @@ def large_page(data: Data, scratch: Path) -> Iterator[Figure]:
             page.evaluate("new Promise(drawn => requestAnimationFrame(() => setTimeout(drawn)))")
             yield Figure(f"{tasks:,} tasks, {label}", time.perf_counter() - began, "s", at_most=2)
             assert page.locator(".bar").count()
+
+
+def search(data: Data, scratch: Path) -> Iterator[Figure]:
+    """Each search is the first that its process makes, and reads every job from its file."""
+    jobs, source = data.scaled(1000), tiny.page(data)
+    counting = rr.Job(lambda _, line: [(word, 1) for word in line.split()], rr.Sum(), reducers=8)
+    with patch.dict(os.environ, RAYREDUCE_HOME=str(scratch / "home"), RAY_ADDRESS="local"):
+        model = counting.run(source, scratch / "output", runner="inline")
+        _record_copies(model.id, jobs)
+        for label, words, found in (("one job", "copy-0-", 1), ("all", "copy", jobs)):
+            with served() as url:
+                began = time.perf_counter()
+                page = _fetch(f"{url}?words={words}")
+                seconds = time.perf_counter() - began
+            assert f"{found:,} of {jobs + 1:,} jobs" in page
+            yield Figure(f"the page, finding {label}", seconds, "s", at_most=0.3)
+        times = []
+        for _ in range(5):
+            began = time.perf_counter()
+            listed = subprocess.check_output([*_COMMAND, "job", "list", "copy-0-"], text=True)
+            times.append(time.perf_counter() - began)
+            assert len(listed.splitlines()) == 2
+        yield Figure("`job list`, whole process", statistics.median(times), "s", at_most=0.3)
+
+
+def _record_copies(job: str, count: int) -> None:
+    from rayreduce.history.archive import Archive
+    from rayreduce.history.entries import dump_summary
+
+    archive = Archive.here()
+    summary = archive.summary(job)
+    assert summary
+    for number in range(count):
+        status = replace(summary.status, id=f"{job}-{number}", name=f"copy-{number}-of-a-job")
+        data = dump_summary(replace(summary, status=status))
+        Path(archive.path(status.id, "json")).write_bytes(data)
+        shutil.copy(archive.path(job, "events"), archive.path(status.id, "events"))
+
+
+def _fetch(url: str) -> str:
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as response:
+        return str(response.read().decode())
 
 
 def record_large_job(tasks: int, nodes: int) -> str:
@@ -134,28 +177,37 @@ def record_large_job(tasks: int, nodes: int) -> str:
 @contextmanager
 def served() -> Iterator[str]:
     """The address of a `rayreduce ui`."""
-    command = [sys.executable, "-m", "rayreduce", "ui", "--port", "0"]
-    environ = {"RAY_ADDRESS": "local"} | dict(os.environ)
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environ) as server:
-        try:
-            assert server.stdout
-            yield server.stdout.readline().split()[-1]
-        finally:
-            server.terminate()
+    with server() as (_, url):
+        yield url
 
 
 @contextmanager
-def chromium() -> Iterator[Any]:
-    """Playwright's handle on the system's Chromium, which can reach nothing but loopback."""
+def server(port: int = 0) -> Iterator[tuple[subprocess.Popen[str], str]]:
+    """A `rayreduce ui`, and its address."""
+    command = [*_COMMAND, "ui", "--port", str(port)]
+    environ = {"RAY_ADDRESS": "local"} | dict(os.environ)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environ) as process:
+        try:
+            assert process.stdout
+            yield process, process.stdout.readline().split()[-1]
+        finally:
+            process.kill()
+
+
+@contextmanager
+def chromium(program: str = "chromium", host: str = "127.0.0.1") -> Iterator[Any]:
+    """Playwright's handle on the system's Chromium, which can reach nothing but `host`."""
     from playwright.sync_api import sync_playwright
 
-    if (program := shutil.which("chromium")) is None:
-        raise FileNotFoundError("chromium is not on the PATH")
+    if (path := shutil.which(program)) is None:
+        raise FileNotFoundError(f"{program} is not on the PATH")
+    flags = [*_CHROMIUM_FLAGS, f"--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE {host}"]
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=_CHROMIUM_FLAGS)
+        yield playwright.chromium.launch(executable_path=path, args=flags)
 
 
 ROWS = [
     Probe("recording", "What recording its history costs a job", recording, engine="rayreduce"),
+    Probe("search", "A search of 1,000 jobs", search),
     Probe("large-page", "The page of a large job, in Chromium", large_page),
 ]

@@ -164,6 +164,52 @@ def test_status_explains_skew_and_retries(tmp_path):
 
 def test_a_report_is_one_file(tmp_path):
     result = rr.Job(name="copy").run(write(tmp_path / "in", "a"), tmp_path / "o", runner="inline")
-    job("report", result.id, "-o", tmp_path / "report.html")
+    said = job("report", result.id, "-o", tmp_path / "report.html").stderr
+    assert "holds the job's logs, keys and records" in said
     assert "<h1>copy</h1>" in (tmp_path / "report.html").read_text()
     assert "Cannot write" in job("report", "-o", tmp_path / "no/such.html", code=1).stderr
+
+
+def test_jobs_are_found_and_compared(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_lines(tmp_path / "few", ["a"]), write_lines(tmp_path / "more", ["a", "b", "c"])
+    first, other, second = (
+        rr.Job(name=name, reducers=reducers).run(source, output, runner="inline").id
+        for name, reducers, source, output in [
+            ("copy", 1, "few", "o1"),
+            ("other", 1, "few", "o2"),
+            ("copy", 2, "more", "o3"),
+        ]
+    )
+    for arguments, found in [
+        (["--name", "COPY"], [first, second]),
+        (["--input", "./few", "--since", "1h"], [first, other]),
+        (["--output", "./o2/", "--state", "succeeded"], [other]),
+        (["copy", "/more"], [second]),
+        (["--until", "2020-01-01"], []),
+    ]:
+        assert [each["id"] for each in told("list", *arguments)] == found
+    assert "No job matches, of 3" in job("list", "--state", "failed").stderr
+    assert "is not a time" in job("list", "--since", "soon", code=1).stderr
+
+    lines = [line.split() for line in job("compare", first, second).stdout.splitlines()]
+    assert ["*", "reducers", "1", "2"] in lines
+    assert ["*", "map_input_records", "1", "3", "3.0", "times"] in lines
+    assert ["max_attempts", "4", "4"] in lines
+    compared = told("compare")
+    assert compared["jobs"] == [first, second]
+    row = {"section": "Sizes", "name": "reduces", "values": [1, 2], "changed": True}
+    assert row in compared["rows"]
+    assert "Choose two jobs" in job("compare", other, code=1).stderr
+
+
+def test_an_unnamed_job_takes_its_scripts_name(tmp_path, monkeypatch):
+    source = write(tmp_path / "in", "a")
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", "/etl/nightly.py", raising=False)
+    runnables = [rr.Job(reducer=total), rr.Pipeline(rr.Job(), rr.Job()), rr.Job(name="mine")]
+    for runnable in runnables:
+        runnable.run(rr.Pairs([("a", 1)]), runner="inline")
+    monkeypatch.delattr(sys.modules["__main__"], "__file__")
+    rr.Job().run(source, runner="inline")
+    assert [each["name"] for each in told("list")] == ["nightly", "nightly", "mine", "identity"]
+    assert told("list")[0]["stages"][0]["name"] == "total"

@@ -1,13 +1,19 @@
 """The pages in Chromium, served by `rayreduce ui` in a process of its own."""
 
+import signal
+import subprocess
+import sys
+from urllib.parse import urlsplit
+
 import pytest
+from clusters import wait_until
 from gates import Gate
 from helpers import total, write
 from playwright.sync_api import expect
 from tallies import tally, write_numbers
 
 import rayreduce as rr
-from benchmarks.history import chromium, served
+from benchmarks.history import chromium, served, server
 from rayreduce.web.pages import report
 
 pytestmark = pytest.mark.system
@@ -56,7 +62,7 @@ def gate(tmp_path):
 
 def assert_fits(page):
     backgrounds = set()
-    for width, scheme in ((360, "dark"), (700, "light"), (1280, "light")):
+    for width, scheme in ((320, "dark"), (700, "light"), (1280, "light")):
         page.set_viewport_size({"width": width, "height": 800})
         page.emulate_media(color_scheme=scheme)
         assert page.evaluate("document.documentElement.scrollWidth") <= width
@@ -160,3 +166,102 @@ def test_the_block_store_is_browsed_and_checked(page, numbers):
     page.get_by_role("link", name="0002.txt").click()
     expect(page.locator("#blocks")).to_contain_text("local")
     assert_fits(page)
+
+
+def test_runs_are_found_and_compared(page, numbers, tmp_path):
+    def run(name, reducers):
+        output = tmp_path / f"{name}{reducers}"
+        return tally(name=name, reducers=reducers).run(numbers, output, runner="inline").id
+
+    first, _ = run("sums", 2), run("other", 2)
+    page.goto("/")
+    page.get_by_role("searchbox").fill("SUMS")
+    page.get_by_role("button", name="Search").click()
+    expect(page.locator("#jobs")).to_contain_text("1 of 2 jobs")
+    page.get_by_label(f"Compare {first}").check()
+    page.get_by_role("searchbox").fill("half typed")
+    second = run("sums", 3)
+    expect(page.locator("#jobs tbody .state.succeeded")).to_have_count(2)
+    expect(page.get_by_role("searchbox")).to_have_value("half typed")
+    assert_fits(page)
+    page.get_by_label(f"Compare {second}").check()
+    page.get_by_role("button", name="Compare").click()
+    changed = page.locator("#settings .changed")
+    expect(changed.locator("th")).to_have_text(["output", "reducers"])
+    expect(changed.last.locator("td")).to_have_text(["2", "3"])
+    assert_fits(page)
+
+
+def test_a_report_on_a_phone_shows_whole_files_and_keys(page, tmp_path):
+    key = "/a/long/address/" * 3 + "and-its-end"
+    source = write(tmp_path / ("a-long-name-" * 5) / "slow.txt", "a")
+    job = rr.Job(lambda *_: rr.context().set_status("busy") or [(key, 1)] * 9, total)
+    job.run(source, tmp_path / "out", runner="inline")
+    page.set_viewport_size({"width": 320, "height": 600})
+    page.goto(write(tmp_path / "report.html", report(rr.Client().history("last"))).as_uri())
+    for section, text in (("#attempts", "slow.txt"), (".heavy-keys", key)):
+        cell = page.locator(f"{section} td", has_text=text)
+        expect(cell).to_be_visible()
+        assert cell.evaluate("cell => cell.scrollWidth <= cell.clientWidth")
+        assert cell.evaluate("cell => cell.getBoundingClientRect().right") <= 320
+    assert_fits(page)
+
+
+def test_a_page_says_when_selected_text_holds_it_back(page, numbers, tmp_path):
+    page.goto("/")
+    page.get_by_text("No job has run yet").select_text()
+    tally(name="sums").run(numbers, tmp_path / "out", runner="inline")
+    expect(page.locator("#stale")).to_contain_text("paused while text is selected")
+    assert "No job has run yet" in page.evaluate("String(getSelection())")
+    page.locator("h1").select_text()  # which no change touches
+    expect(page.locator("#jobs")).to_contain_text("sums")
+    expect(page.locator("#stale")).to_be_hidden()
+
+
+def test_a_page_says_when_its_server_stalls_or_restarts(browser, numbers, tmp_path, monkeypatch):
+    def run(name):
+        tally(name=name).run(numbers, tmp_path / name, runner="inline")
+
+    monkeypatch.setenv("RAYREDUCE_UI_TOKEN", "a-token-of-some-length")
+    with browser.new_page() as page:
+        stale, jobs = page.locator("#stale"), page.locator("#jobs")
+        with server() as (process, url):
+            page.goto(url)
+            process.send_signal(signal.SIGSTOP)
+            run("stalled")
+            expect(stale).to_contain_text("The server is slow to answer")
+            expect(stale).to_be_in_viewport()
+            process.send_signal(signal.SIGCONT)
+            expect(jobs).to_contain_text("stalled")
+            expect(stale).to_be_hidden()
+        expect(stale).to_contain_text("The server does not answer")
+        run("restarted")
+        with server(urlsplit(url).port):
+            expect(jobs).to_contain_text("restarted")
+            expect(stale).to_be_hidden()
+        monkeypatch.setenv("RAYREDUCE_UI_TOKEN", "another-token-of-some-length")
+        with server(urlsplit(url).port):
+            expect(stale).to_contain_text("These pages need a token")
+            expect(jobs).to_contain_text("restarted")
+
+
+def test_a_kill_is_pending_while_the_driver_is_suspended(page, tmp_path):
+    script = "import time, rayreduce as rr; job = rr.Job(lambda *_: time.sleep(0.01))"
+    write(tmp_path / "held.py", script), write(tmp_path / "in", "a\n" * 100_000)
+    command = [sys.executable, "-m", "rayreduce", "run", "held.py", "in", "out", "--runner=inline"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as driver:
+        try:
+            [job] = wait_until(rr.Client().jobs)
+            driver.send_signal(signal.SIGSTOP)
+            page.goto(f"/jobs/{job.id}")
+            page.once("dialog", lambda dialog: dialog.accept())
+            page.get_by_role("button", name="Kill").click()
+            expect(page.locator("#stopping")).to_contain_text("A kill is pending")
+            expect(page.locator("header .state")).to_have_text("stopping")
+            expect(page.locator("#silent")).to_contain_text("These figures are old")
+            assert rr.Client().summaries()[0].is_stopping
+            driver.send_signal(signal.SIGCONT)
+            expect(page.locator("header .state")).to_have_text("cancelled")
+            expect(page.locator("header .notice")).to_have_count(0)
+        finally:
+            driver.kill()

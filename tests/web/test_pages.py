@@ -29,7 +29,7 @@ def text(response, code=200):
 
 
 def form_key(site):
-    return re.search(r'name="key" value="([^"]+)"', text(site.get("/store")))[1]
+    return re.search(r'name="key" value="([^"]+)"', site.get("/store").text)[1]
 
 
 def test_empty_and_unknown(site):
@@ -55,6 +55,8 @@ def test_a_jobs_text_stays_text(site, tmp_path, fails):
     assert handle.status().state == ("failed" if fails else "succeeded")
     paths = ("", "/report", "/attempts", "/attempts/s0-map-00000-0")
     pages = [text(site.get(path)) for path in ("/", *(f"/jobs/{handle.id}{p}" for p in paths))]
+    pages.append(text(site.get("/compare", query_string={"job": [handle.id, "last"]})))
+    pages.append(text(site.get("/", query_string={"words": EVIL, "since": EVIL}), 400))
     for page in pages if fails else [*pages, handle.result()._repr_html_()]:
         assert "&lt;script&gt;alert(1)" in page
         assert "<script>" not in page
@@ -65,6 +67,7 @@ def test_a_report_needs_nothing_else(site, tmp_path):
     result = tally().run(write_numbers(tmp_path / "in"), tmp_path / "out", runner="inline")
     page = site.get(f"/jobs/{result.id}/report").text
     assert "Partition sizes" in page
+    assert "logs, keys and records" in page
     assert re.findall(r'(?:href|src|action)="(?!data:)|<script|url\(|@import', page) == []
 
 
@@ -88,6 +91,9 @@ def test_a_token_is_needed_once_it_is_set():
     text(site.get("/", headers={"Authorization": f"Bearer {TOKEN}", "Host": "head.test"}))
     assert site.get(f"/?token={TOKEN}").location == "/"
     text(site.get("/nodes"))
+    assert site.get(f"/compare?job=a&token={TOKEN}&job=b+c").location == "/compare?job=a&job=b+c"
+    for path in ("/%2Fexample.test", "/%5Cexample.test"):
+        assert re.match(r"/[\w%]", site.get(f"{path}?token={TOKEN}").location)
 
 
 def test_a_server_off_loopback_has_a_token(monkeypatch):
@@ -136,13 +142,60 @@ def test_the_block_store_shows_files_replicas_and_damage(site, home, tmp_path):
     assert "&lt;i&gt;&amp;x[1]" in page
     assert page.partition('id="blocks"')[2].count("local") == 3
 
-    def check():
-        return text(site.post("/store/check", data={"key": form_key(site)}, follow_redirects=True))
-
-    assert "healthy" in check()
+    assert ">healthy<" in check_now(site)
     block = max(filter(lambda p: p.is_file(), home.rglob("*")), key=lambda p: p.stat().st_size)
     block.write_bytes(block.read_bytes().replace(b"xxxx", b"xxxy", 1))
-    assert "Damaged file" in check()
+    assert ">damaged<" in check_now(site)
+
+
+def check_now(site):
+    return site.post("/store/check", data={"key": form_key(site)}, follow_redirects=True).text
+
+
+def test_a_check_finds_a_corrupt_catalog_as_fsck_does(site, home, tmp_path):
+    rr.fs.put(write(tmp_path / "in", "x"), "/a-name")
+    assert ">healthy<" in check_now(site)
+    [catalog] = home.rglob("catalog")
+    catalog.write_bytes(catalog.read_bytes().replace(b"a-name", b"a-nome"))
+    page = check_now(site)
+    assert ">healthy<" not in page
+    with pytest.raises(rr.RayReduceError, match="log is damaged") as raised:
+        rr.fs.fsck()
+    assert f'id="verdict">{raised.value}<' in page
+
+
+def test_a_check_links_and_marks_every_damaged_file(site, home, tmp_path):
+    for number in range(120):
+        write(tmp_path / f"in/{number:03}", "sound" if number == 1 else "rotten")
+    rr.fs.put(tmp_path / "in", "/in")
+    for block in home.glob("**/data/*/*"):
+        block.write_bytes(block.read_bytes().replace(b"rotten", b"rutten"))
+    page = check_now(site)
+    assert len(set(re.findall(r'href="/store\?path=%2Fin%2F(\d+)"', page))) == 119
+    assert "Blocks with no good replica: 119." in page
+    assert ">119 damaged<" in page
+
+    def marked():
+        rows = text(site.get("/store?path=/in")).partition('id="files"')[2].split("<tr>")[2:5]
+        return [">damaged<" in row for row in rows]
+
+    assert marked() == [True, False, True]
+    assert "no good replica" in text(site.get("/store?path=/in/000")).partition('id="blocks"')[2]
+    rr.fs.put(tmp_path / "in/000", "/in/000", overwrite=True)
+    assert marked() == [False, False, True]
+
+
+def test_a_log_is_downloaded_whole(site, tmp_path):
+    printed = f"{EVIL} é\n" * 15_000  # more than its page shows
+    job = rr.Job(lambda *_: print(printed, end=""))
+    job.run(write(tmp_path / "in", "a"), tmp_path / "out", runner="inline")
+    response = site.get("/jobs/last/attempts/s0-map-00000-0/log")
+    assert (response.mimetype, response.text) == ("text/plain", printed)
+    assert re.fullmatch(
+        r"attachment; .*-s0-map-00000-0\.log", response.headers["Content-Disposition"]
+    )
+    assert site.get("/jobs/last/logs").text == f"==> s0-map-00000-0 <==\n{printed}"
+    text(site.get("/jobs/last/attempts/nope/log"), 404)
 
 
 def test_a_large_job_is_drawn_with_few_bars_and_hides_no_failure(site):
