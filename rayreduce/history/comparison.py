@@ -1,5 +1,6 @@
 """Two runs side by side, for `job compare` and for its page."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -14,6 +15,7 @@ from rayreduce.sizes import format_size
 # No two runs take the same time, so a time has changed only if it is off by both of these.
 _NOISE_SHARE, _NOISE_SECONDS = 0.1, 0.1
 _SIZES = ("map_input_records", "map_output_records", "shuffle_bytes", "reduce_output_records")
+_IN_BYTES = re.compile(r"(task: |stage \d+: )?\w+_bytes")  # of the built-in counters
 
 
 class Row(NamedTuple):
@@ -80,7 +82,7 @@ def _seconds(job: JobStatus) -> dict[str, float]:
         for kind, seconds in (("map", stage.map_seconds), ("reduce", stage.reduce_seconds)):
             for phase, spent in seconds.items():
                 phases[f"{kind}: {phase}"] += spent
-    return {"elapsed": wording.elapsed(job), **phases}
+    return {"elapsed": wording.elapsed(job), **dict(sorted(phases.items()))}
 
 
 def _counters(job: JobStatus) -> dict[str, float]:
@@ -118,7 +120,7 @@ def _text(name: str, value: Any) -> str:
         return "-"
     if isinstance(value, str):
         return value
-    return format_size(value) if name.endswith("shuffle_bytes") else f"{value:,}"
+    return format_size(value) if _IN_BYTES.fullmatch(name) else f"{value:,}"
 
 
 def _change(first: Any, second: Any) -> str:

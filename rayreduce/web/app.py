@@ -141,7 +141,6 @@ class Site:
         return Response(script, mimetype="text/javascript")
 
     def error(self, error: Exception) -> tuple[str, int]:
-        """A caller who has not been let in learns nothing of the cluster."""
         if isinstance(error, HTTPException):
             message, code = error.description, error.code or 500
         elif isinstance(error, ClusterLost):
@@ -150,8 +149,8 @@ class Site:
             message, code = f"{trouble} This machine's own history has no such job.", 503
         else:
             message, code = str(error), 404 if isinstance(error, UnknownJob) else 400
-        is_passing = code == 503 and request.method == "GET"
-        values = {"message": message, "code": code, "live": is_passing}
+        may_pass = isinstance(error, RayReduceError) and request.method == "GET"
+        values = {"message": message, "code": code, "live": may_pass}
         return render("error.html", served=True, **values), code
 
     def _page(self, template: str, **values: Any) -> str:

@@ -42,7 +42,7 @@ class Link:
         It raises if there is one and it cannot be joined now, as after a typing mistake.
         """
         self._named = address
-        if address := address or _cluster_here():
+        if address := address or self._find():
             self._join(address)
         threading.Thread(target=self._watch, name="link", daemon=True).start()
 
