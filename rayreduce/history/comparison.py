@@ -1,7 +1,7 @@
 """Two runs side by side, for `job compare` and for its page."""
 
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from math import isfinite
@@ -63,7 +63,7 @@ def _settings(job: JobStatus) -> dict[str, str]:
 
 
 def _sizes(job: JobStatus) -> dict[str, int]:
-    found = {}
+    found: dict[str, int] = {}
     for number, stage in enumerate(job.stages, 1):
         counted = stage.counters.get("task", {})
         sizes: dict[str, Any] = {"maps": stage.maps.total, "reduces": stage.reduces.total}
@@ -77,7 +77,7 @@ def _sizes(job: JobStatus) -> dict[str, int]:
 
 def _seconds(job: JobStatus) -> dict[str, float]:
     """A phase's time is summed over the tasks and the stages."""
-    phases: dict[str, float] = Counter()
+    phases: dict[str, float] = defaultdict(float)
     for stage in job.stages:
         for kind, seconds in (("map", stage.map_seconds), ("reduce", stage.reduce_seconds)):
             for phase, spent in seconds.items():

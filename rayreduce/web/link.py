@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import TypeVar, TypeVarTuple
 
 from rayreduce import session
 from rayreduce.api.client import Client
@@ -15,7 +15,7 @@ from rayreduce.history import wording
 from rayreduce.home import home
 from rayreduce.web.reader import ClusterLost, Reader
 
-P = ParamSpec("P")
+Args = TypeVarTuple("Args")
 T = TypeVar("T")
 
 _LOOK_SECONDS = 1
@@ -46,7 +46,7 @@ class Link:
             self._join(address)
         threading.Thread(target=self._watch, name="link", daemon=True).start()
 
-    def ask(self, function: Callable[Concatenate[Client, P], T], *args: P.args, **_: P.kwargs) -> T:
+    def ask(self, function: Callable[[Client, *Args], T], *args: *Args) -> T:
         """`function(client, *args)`, on the cluster if one answers."""
         if reader := self._reader:
             try:
