@@ -20,7 +20,7 @@ _lock = threading.Lock()
 _importing = threading.local()
 
 
-class _Hook(Generic[Watcher]):
+class Hook(Generic[Watcher]):
     def __init__(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
         self.watchers: list[Watcher] = []
         self.original: Any = None
@@ -70,15 +70,15 @@ def _start(thread: threading.Thread) -> None:
     threads.original(thread)
 
 
-imports: _Hook[Callable[[str], Around | None]]
-imports = _Hook(importlib._bootstrap, "_find_and_load", _import)
+imports: Hook[Callable[[str], Around | None]]
+imports = Hook(importlib._bootstrap, "_find_and_load", _import)
 """A watcher may give a context for a module's import. It covers those that the module makes."""
 
-threads: _Hook[Callable[[threading.Thread, FrameType], None]]
-threads = _Hook(threading.Thread, "start", _start)
+threads: Hook[Callable[[threading.Thread, FrameType], None]]
+threads = Hook(threading.Thread, "start", _start)
 """A watcher is given each thread, and the frame that starts it."""
 
-loads: _Hook[Callable[[str], AbstractContextManager[object]]]
-loads = _Hook(broadcast, "around_load", _load)
+loads: Hook[Callable[[str], AbstractContextManager[object]]]
+loads = Hook(broadcast, "around_load", _load)
 """A watcher gives a context for each `load`, from the name of its broadcast. The context
 may give a function to run instead."""
