@@ -14,12 +14,14 @@ from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats.protocols import BadRecord
 from rayreduce.formats.rows import with_objects
 from rayreduce.guard import guarded
+from rayreduce.meter import Meter
 from rayreduce.records.batch import Batch
 from rayreduce.records.grouping import key_values
 from rayreduce.records.keys import UnsupportedKey, checked_key, encode
 from rayreduce.spec.roles import Transform
 from rayreduce.tasks.bad_records import BadRecords
 from rayreduce.tasks.collector import Collector, snapshot
+from rayreduce.tasks.counting import GroupGauge
 from rayreduce.tasks.describing import describe_key, describe_record, why_bad
 
 Function = Callable[[Any, Any], Any]
@@ -98,6 +100,11 @@ class RecordFunction(Transform):
     def _index(self, chunk: Chunk) -> int:
         return len(chunk.keys) - length_hint(self._keys_left) - 1
 
+    def _calls_made(self) -> int:
+        """Of the current chunk. Another thread asks."""
+        chunk = self._chunk
+        return max(self._index(chunk), 0) if chunk else 0
+
     def _gauge(self) -> object:
         lengths = map(length_hint, (self._keys_left, self._values_left[0]))
         return *lengths, len(self._collector.keys)
@@ -160,8 +167,15 @@ def chunks_of(batches: Iterator[Batch], bad: BadRecords) -> Iterator[Chunk]:
     for item in (item for batch in batches for item in with_objects(batch, _objects)):
         if isinstance(item, BadRecord):
             bad.skip(item.offset, item.reason, item.record)
+            context().meter.finished += 1
         else:
             yield Chunk(*item.objects(), item.offsets)
+
+
+def _metered(chunks: Iterator[Chunk], meter: Meter) -> Iterator[Chunk]:
+    for chunk in chunks:
+        yield chunk
+        meter.finished += len(chunk.keys)
 
 
 def _objects(batch: Batch) -> tuple[Sequence[Any], Sequence[Any]]:
@@ -180,7 +194,9 @@ class RecordMapper(RecordFunction):
         return super()._gauge(), len(self._held)
 
     def _chunks(self, batches: Iterator[Batch]) -> Iterator[Chunk]:
-        return chunks_of(batches, self._bad)
+        meter = context().meter
+        meter.gauge = self._calls_made
+        return _metered(chunks_of(batches, self._bad), meter)
 
     def _describe(self, chunk: Chunk, index: int) -> str:
         return describe_record(chunk.offset(index), chunk.keys[index], chunk.values[index])
@@ -208,7 +224,15 @@ class RecordMapper(RecordFunction):
 
 class RecordReducer(RecordFunction):
     def _chunks(self, batches: Any) -> Iterator[Chunk]:
-        return (Chunk(*each) for each in key_values(batches, self._values_left.append))
+        gauge = GroupGauge(self._calls_made, self._values_left)
+        if self._role == "reducer":
+            batches = gauge.watch(batches, context().meter)
+        for keys, values in self._groups(batches):
+            yield Chunk(keys, values)
+            gauge.passed(len(keys))
+
+    def _groups(self, batches: Any) -> Iterator[tuple[list[Any], Any]]:
+        return key_values(batches, self._values_left.append)
 
     def _describe(self, chunk: Chunk, index: int) -> str:
         return describe_key(chunk.keys[index])

@@ -16,7 +16,7 @@ from rayreduce.shuffle.segment import Inputs
 from rayreduce.spec.roles import Transform, is_cogroup
 from rayreduce.spec.work import HeavyKey, TaskReport
 from rayreduce.tasks.cogroup import within_inputs
-from rayreduce.tasks.counting import counted, start_counters
+from rayreduce.tasks.counting import FETCH_SHARE, MeteredInputs, counted, start_counters
 from rayreduce.tasks.joins import KeyCensus
 from rayreduce.tasks.map import partitioner_of
 from rayreduce.tasks.package import opened
@@ -48,7 +48,7 @@ def run_reduce(
 
         with Sorter(job.memory, sort_keys, context.tick) as sorter:
             with context.phase("sort"):
-                gatherer.fill(sorter, inputs, job.memory)
+                gatherer.fill(sorter, MeteredInputs(inputs, context.meter), job.memory)
             census.check(this)
             groups = tally.watch(context.timed("sort", sorter.groups()), sorter.records)
             reduced = context.timed("reducer", reducer.transform(groups))
@@ -79,14 +79,14 @@ class _Tally:
         passed = open_size = 0
         for batch in batches:
             sizes = self._sizes_of(batch).copy()
+            share = (passed + len(batch)) / total
+            self._context.meter.give(int(sizes.sum()), FETCH_SHARE + (1 - FETCH_SHARE) * share)
             self._context.counter("task", "reduce_input_records").add(int(sizes.sum()))
             sizes[0] += open_size * batch.continues
             self._note_largest(batch, sizes, int(groups.value) - batch.continues)
             groups.add(len(sizes) - batch.continues)
-            self._context.fraction = passed / total
             passed, open_size = passed + len(batch), sizes[-1]
             yield batch
-        self._context.fraction = 1.0
 
     def _note_largest(self, batch: Groups, sizes: np.ndarray, first_number: int) -> None:
         full = len(self._heaviest) == _HEAVY_KEYS
