@@ -26,6 +26,7 @@ _READ = _WRITTEN | {"snappy": "snappy"}
 LZ4_FRAME = bytes.fromhex("04224d18")
 _LONGEST_WINDOW = 31  # bits: what `zstd --long=31` asks of a reader
 _PACKED_READ = 128 * KiB
+_LEAST_READ, _CONTENT_OF_A_READ = 256, 256 * KiB
 
 
 def codec_named(name: str | None) -> str | None:
@@ -76,7 +77,9 @@ def _content(file: BinaryIO, codec: str, location: str) -> Chunks:
     is_hadoops = codec == "snappy" or (codec == "lz4" and file.read(4) != LZ4_FRAME)
     file.seek(0)
     try:
-        yield from hadoop_codecs.blocks(codec, file) if is_hadoops else _members(file, codec)
+        yield from (
+            hadoop_codecs.blocks(codec, file) if is_hadoops else _members(file, codec, 2 * KiB)
+        )
     except ValueError as error:
         raise RayReduceError(
             f"{location} is cut short, damaged or not {codec} data ({str(error).strip()}). "
@@ -84,17 +87,29 @@ def _content(file: BinaryIO, codec: str, location: str) -> Chunks:
         ) from None
 
 
-def _members(file: BinaryIO, codec: str) -> Chunks:
-    """Raises ValueError on damage. The libraries' own files pass over a damaged later member."""
+def _members(file: BinaryIO, codec: str, first_read: int = _PACKED_READ) -> Chunks:
+    """Raises ValueError on damage. The libraries' own files pass over a damaged later member.
+
+    It reads little more than the next content needs, so the file's position shows the progress.
+    """
+    taken = given = 0
+
+    def read() -> bytes:
+        nonlocal taken
+        size = min(taken * _CONTENT_OF_A_READ // given, 4 * taken) if given else taken or first_read
+        data = file.read(min(max(size, _LEAST_READ), _PACKED_READ))
+        taken += len(data)
+        return data
+
     data, is_first = b"", True
-    while data := data or file.read(_PACKED_READ):
+    while data := data or read():
         if not is_first and not (data := data.lstrip(b"\0")):  # as tapes and devices are padded
             continue
         member, is_first = _decompressor(codec), False
         while not member.eof:
             is_hungry = not data and member.needs_input
             if is_hungry:
-                data = file.read(_PACKED_READ)
+                data = read()
             try:
                 content = member.decompress(data, MiB)
             except MemoryError:
@@ -103,7 +118,7 @@ def _members(file: BinaryIO, codec: str) -> Chunks:
                 raise ValueError(error) from None
             if is_hungry and not (data or content or member.eof):
                 raise ValueError("the stream ends early")
-            data = b""
+            data, given = b"", given + len(content)
             yield content
         data = member.unused_data or b""
 

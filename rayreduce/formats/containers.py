@@ -88,6 +88,8 @@ class Content(NamedTuple):
     name: str
     """A member's is its archive's, a slash, and its own."""
     size: int
+    stored: range = range(0)
+    """Where a member of the outermost zip file lies in that."""
 
 
 def _kind_of(head: bytes) -> str | None:
@@ -138,7 +140,7 @@ def contents(
     Of a zip file, only the members that start in `span`. `name` is the file's own, less the
     extensions of the codecs that have been undone.
     """
-    file, source, _ = outer
+    file, source = outer.file, outer.name
     name = name or source
     if layers > MAX_LAYERS:
         raise RayReduceError(f"{source} is packed more than {MAX_LAYERS} layers deep. Unpack it.")
@@ -154,12 +156,13 @@ def contents(
             members = _in_tar(file, source) if packing == "tar" else _in_zip(file, source, span)
             for member in _visible(members, source, is_whole=span is None):
                 with member.file:
-                    yield from contents(member, wanted, None, "", layers + 1)
+                    placed = member._replace(stored=range(0)) if layers else member
+                    yield from contents(placed, wanted, None, "", layers + 1)
         else:
             inner_name = name.rpartition(".")[0] if codec_of(name) else name
             with decompressing(file, packing, source) as inner:
                 yield from contents(
-                    outer._replace(file=inner), wanted, None, inner_name, layers + 1
+                    Content(inner, source, outer.size), wanted, None, inner_name, layers + 1
                 )
 
 
@@ -266,7 +269,9 @@ def _in_zip(file: BinaryIO, source: str, span: range | None) -> Iterator[Content
     for info in archive.infolist():
         if not info.is_dir() and (span is None or info.header_offset in span):
             is_link, open = S_ISLNK(info.external_attr >> 16), partial(archive.open, info)
-            yield _member(source, info.filename, info.file_size, is_link, open)
+            member = _member(source, info.filename, info.file_size, is_link, open)
+            stored = range(info.header_offset, info.header_offset + info.compress_size)
+            yield member and member._replace(stored=stored)
 
 
 class _StrictHeader(tarfile.TarInfo):

@@ -31,6 +31,7 @@ from rayreduce.formats.protocols import (
     OutputFormat,
     RecordWriter,
 )
+from rayreduce.formats.rulers import FileRuler
 from rayreduce.formats.streams import (
     BUFFER,
     buffered_whole,
@@ -231,11 +232,13 @@ class FileInputFormat(InputFormat):
             if split.is_whole
             else BufferedReader(stream, BUFFER) as file
         ):
+            ruler = FileRuler(file, split)
             if not (split.is_whole or split.is_archive or codec_of(split.source)):
                 yield file, split
                 return
             span = range(split.start, split.end) if split.is_archive else None
             for found in contents(Content(file, split.source, split.length), self._wanted, span):
+                ruler.enter(found)
                 member = FileSplit(found.name, 0, found.size, is_whole=True, notes=split.notes)
                 yield found.file, split if found.name == split.source else member
 

@@ -12,6 +12,7 @@ from rayreduce.formats.orc.footer import Stripe, decoded_size, is_julian, stripe
 from rayreduce.formats.orc.java_times import as_meant, meant_field
 from rayreduce.formats.protocols import BadRecord
 from rayreduce.formats.rows import as_records, check_columns, checked_names
+from rayreduce.formats.rulers import count_rows
 from rayreduce.formats.streams import BUFFER, fetch_budget, open_raw, piece_size, unweighed_rows
 from rayreduce.fs.ranges import RangeFile, pieces
 from rayreduce.records.batch import Batch
@@ -91,6 +92,8 @@ class OrcInput(FileInputFormat):
             stripes = [e for e in stripes_of(orc) if split.is_whole or e.place.start in span]
             if isinstance(stream := file.raw, RangeFile):  # type: ignore[attr-defined]
                 _announce(stream, stripes)
+            if stripes:
+                count_rows(split, range(stripes[0].rows.start, stripes[-1].rows.stop))
             yield from self._batches(orc, stripes)
 
     def _batches(self, orc: Any, stripes: list[Stripe]) -> Iterator[Batch]:

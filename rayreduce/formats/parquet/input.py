@@ -15,6 +15,7 @@ from rayreduce.formats.parquet.batches import MAX_ROWS, Decoder, stored_columns
 from rayreduce.formats.parquet.pages import bytes_of
 from rayreduce.formats.protocols import BadRecord
 from rayreduce.formats.rows import Names, as_records, check_columns, checked_names
+from rayreduce.formats.rulers import count_rows
 from rayreduce.formats.streams import BUFFER, fetch_budget, open_raw, piece_size
 from rayreduce.fs.ranges import RangeFile, pieces
 from rayreduce.records.arrays import leaves, to_numpy
@@ -131,6 +132,7 @@ class ParquetInput(FileInputFormat):
                 is_large = _announce(stream, parquet.metadata, groups, stored)
                 parquet = _parquet_file(file, parquet.metadata, in_pages=is_large)
             row = firsts[groups[0]] if groups else 0
+            count_rows(split, range(row, firsts[groups[-1] + 1] if groups else 0))
             columns = self.columns and list(self.columns)
             for reader, some in self._readers(file, parquet, groups, split.source):
                 for rows in batches(file, reader, some, self.columns, per_column):
