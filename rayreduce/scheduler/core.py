@@ -181,6 +181,7 @@ class Scheduler:
                 attempt.start_time = min(attempt.launch_time + event.waited, self._world.now)
         else:
             attempt.fraction = min(max(attempt.fraction, event.fraction), 1.0)
+            attempt.records = max(attempt.records, event.records)
             attempt.message = event.status
             attempt.peak_memory = max(attempt.peak_memory, event.peak_memory)
 

@@ -1,6 +1,7 @@
 """One job's life: each stage's plan, maps, reduces and commit, or else an abort."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from itertools import compress
 from math import inf
@@ -20,6 +21,7 @@ from rayreduce.scheduler.events import (
 from rayreduce.scheduler.ledger import Ledger
 from rayreduce.scheduler.needs import Need, Setting, needs_of
 from rayreduce.scheduler.placement import TaskQueue
+from rayreduce.scheduler.progress import seconds_left
 from rayreduce.scheduler.speculation import node_for_copy
 from rayreduce.scheduler.stage import Stage, Wave
 from rayreduce.scheduler.status import AttemptId, Checkpoint, Ending, JobState, JobStatus, Kind
@@ -87,7 +89,10 @@ class Job:
         return self._ledger.checkpoint.outcome != "running"
 
     def status(self) -> JobStatus:
-        return self._ledger.status(self.stage)
+        status = self._ledger.status(self.stage)
+        return replace(
+            status, seconds_left=seconds_left(self.stage, status.stages, self._world.now)
+        )
 
     # Launching
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 
+from rayreduce.meter import ALMOST_DONE
 from rayreduce.scheduler.cluster import Node, NodeChooser
 from rayreduce.scheduler.commands import Homes
 from rayreduce.scheduler.needs import Need
 from rayreduce.scheduler.placement import TaskQueue
 from rayreduce.scheduler.policy import Policy
+from rayreduce.scheduler.progress import leaders, records_in_hand
 from rayreduce.scheduler.speculation import Pace
 from rayreduce.scheduler.status import AttemptId, Ending, Kind, Locality, Progress, StageStatus
 from rayreduce.scheduler.task import Attempt, Task
@@ -22,6 +24,7 @@ class Wave:
         self.tasks, self.queue = tasks, queue
         self.running: dict[AttemptId, Attempt] = {}
         self.done = 0
+        self.size = sum(task.input.size for task in tasks)
         self.need = queue.nodes.need
         self.cores_each = self.need.cores
         """Raised when memory runs out, so that fewer of them share a node."""
@@ -48,11 +51,9 @@ class Wave:
         total = len(self.tasks)
         if complete:
             return Progress(total, total, 0, 1.0)
-        best: dict[int, float] = {}
-        for attempt in self.running.values():
-            best[attempt.id.task] = max(attempt.fraction, best.get(attempt.id.task, 0))
-        fraction = (self.done + sum(best.values())) / total if total else 0.0
-        return Progress(total, self.done, len(best), fraction)
+        best = [attempt.fraction for attempt in leaders(self.running.values())]
+        fraction = (self.done + sum(best)) / total if total else 0.0
+        return Progress(total, self.done, len(best), min(fraction, ALMOST_DONE))
 
 
 class Stage:
@@ -171,6 +172,10 @@ class Stage:
         maps, reduces, complete = self.maps, self.reduces, self.complete
         tasks = (("job", "maps"), len(maps.tasks)), (("job", "reduces"), len(reduces.tasks))
         figures = (*maps.totals.counters.items(), *reduces.totals.counters.items(), *tasks)
+        figures += (
+            *records_in_hand(maps, "map_input_records"),
+            *records_in_hand(reduces, "reduce_input_records"),
+        )
         return StageStatus(
             name,
             phase="commit" if complete else "map" if self.open_wave() is maps else "reduce",

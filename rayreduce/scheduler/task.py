@@ -56,6 +56,7 @@ class Attempt:
     slot: str = ""
     message: str = ""
     fraction: float = 0.0
+    records: int = 0
     seconds: Figures[str] = NO_FIGURES
     peak_memory: int = 0
 
