@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping
 from itertools import pairwise
 
+from rayreduce.meter import ALMOST_DONE
 from rayreduce.scheduler.status import AttemptRecord, JobStatus
 from rayreduce.sizes import format_size
 from rayreduce.spec.work import StageSettings
@@ -33,7 +34,7 @@ def fraction(job: JobStatus) -> float:
     for stage in job.stages:
         halves = [tasks.fraction for tasks in (stage.maps, stage.reduces) if tasks.total]
         done += 1 if stage.phase == "done" else sum(halves) / max(len(halves), 1)
-    return done / len(job.stages)
+    return 1.0 if job.state == "succeeded" else min(done / len(job.stages), ALMOST_DONE)
 
 
 def duration(seconds: float) -> str:
