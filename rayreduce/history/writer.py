@@ -146,9 +146,11 @@ class Writer:
         for attempt, pieces in list(self._waiting.items()):
             text = "".join(pieces)
             end = text.rfind("\n") + 1
-            if len(text) - end > _MAX_LINE:
-                end = len(text)
-            lines, rest = self._redact(text[:end]), text[end:]
+            if len(text) - end > _MAX_LINE:  # its end waits, masked, for what may belong to it
+                text = self._redact(text)
+                lines, rest = text[:-LAST_WORDS], text[-LAST_WORDS:]
+            else:
+                lines, rest = self._redact(text[:end]), text[end:]
             if (room := WHOLE_LOG - self._logged) > 0 and lines:
                 events.append(self._log(attempt, lines[:room]))
                 lines = lines[room:]

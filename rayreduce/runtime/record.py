@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from rayreduce.history.archive import Archive
 from rayreduce.history.entries import Summary
 from rayreduce.history.secrets import Redactor, environment_secrets, url_secrets
-from rayreduce.history.writer import Writer
+from rayreduce.history.writer import WHOLE_LOG, Writer
 from rayreduce.runtime.profiling import ProfiledReport
 from rayreduce.scheduler.core import Scheduler
 from rayreduce.scheduler.status import AttemptId, AttemptRecord, Ending, HotLine, JobStatus
@@ -31,12 +31,13 @@ POLL_SECONDS = 0.5
 ATTEMPT_LOG_LIMIT = 64 * KiB  # characters: an attempt's first and last words
 JOB_LOG_LIMIT = 16 * MiB
 _LAST_WORDS = 2 * KiB  # all that is kept of an attempt once the job's limit is reached
-_TRANSCRIPT_LIMIT = 4 * MiB  # what a slow driver may fall behind
+_TRANSCRIPT_LIMIT = WHOLE_LOG + 4 * MiB  # what a slow driver may fall behind
 _BACKLOG_LIMIT = 32 * MiB  # and a slow disk
 _GAP = "\n[some output is left out]\n"
 _HOT_LINES = 20
-_REST = 100  # times as long as a save took, so that one with 100,000 partitions is made seldom
-_LONGEST_REST = 5
+# Between saves, in times as long as one took and at most in seconds. The second pair is for a
+# status so large, as with 100,000 partitions, that saving it every second would slow the job.
+_RESTS = (100, 1), (20, 5)
 
 
 class Transcript:
@@ -129,7 +130,6 @@ class JobRecord:
         limit = ATTEMPT_LOG_LIMIT if self._logged < JOB_LOG_LIMIT else _LAST_WORDS
         self.logs[attempt] = log = shorten(before + text, limit)
         self._logged += len(log) - len(before)
-        self.transcript.add(text)
         if (writer := self._writer) and self._handed_over - self._written < _BACKLOG_LIMIT:
             self._handed_over += len(text)
             self._write(self._write_printed, writer, attempt, text)
@@ -150,7 +150,8 @@ class JobRecord:
             attempts = self._scheduler.attempts(self.id, since=seen, also=running)
             positions = [*running, *range(seen, seen + len(attempts) - len(running))]
             self._save(self.status(), dict(zip(positions, attempts, strict=True)))
-            rest = min(_REST * (time.thread_time() - began), _LONGEST_REST)
+            took = time.thread_time() - began
+            rest = max(min(times * took, longest) for times, longest in _RESTS)
             self._next_save = time.monotonic() + rest
         if self._writer:
             self._last_save = self._write(self._look_for_stop, self._writer)
@@ -211,6 +212,16 @@ class JobRecord:
 
 
 def shorten(text: str, limit: int) -> str:
-    """`text` without as much of its middle as it takes to fit."""
+    """`text` without as much of its middle as it takes to fit.
+
+    It may not have been masked yet, and half a secret would not be recognised. So it is cut
+    between lines, or else between words.
+    """
+    if len(text) <= limit:
+        return text
     half = (limit - len(_GAP)) // 2
-    return text if len(text) <= limit else text[:half] + _GAP + text[-half:]
+    head, tail = text[:half].partition(_GAP)[0], text[-half:]
+    if len(head) == half:
+        head = head[: max(head.rfind("\n") if "\n" in head else head.rfind(" "), 0)]
+    start = tail.find("\n", 0, -1) + 1 or tail.find(" ") + 1
+    return head + _GAP + (tail[start:] if start else "")

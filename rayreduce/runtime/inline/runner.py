@@ -7,16 +7,16 @@ from collections import deque
 from concurrent.futures import Future, wait
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 
 from rayreduce import tasks
 from rayreduce.context import TaskContext
 from rayreduce.runtime.attempt import context_of, perform
 from rayreduce.runtime.clock import now
+from rayreduce.runtime.inline.log import JobLog
 from rayreduce.runtime.inline.package import InlinePackage
 from rayreduce.runtime.inline.process import borrowed
 from rayreduce.runtime.inline.store import SegmentStore
-from rayreduce.runtime.inline.tee import tee
+from rayreduce.runtime.inline.tee import new_log, tee
 from rayreduce.runtime.memory import private_memory
 from rayreduce.runtime.record import POLL_SECONDS, JobRecord
 from rayreduce.scheduler import commands, events
@@ -54,14 +54,15 @@ class InlineJob:
 
     def run(self) -> JobStatus:
         """A Ctrl-C, or quitting the debugger, cancels the job and is raised after the clean-up."""
-        with closing(self._store), closing(self._package), borrowed():
+        log = new_log(self.record.printed)
+        with closing(self._store), closing(self._package), borrowed(), closing(log):
             while not self.record.final:
                 if not self._launches:  # the scheduler is waiting something out
                     time.sleep(0.01)
                     self._tell(events.Tick())
                     continue
                 began = time.monotonic()
-                if not self._run_next():
+                if not self._run_next(log):
                     break
                 freeing.after_attempt(time.monotonic() - began, private_memory)
         if self._interrupt:
@@ -92,10 +93,11 @@ class InlineJob:
 
     def _note_progress(self) -> None:
         for launch, ctx in self._launches:
-            progress = (ctx.fraction, ctx.status, private_memory())
+            fraction, records = ctx.meter.read()
+            progress = (fraction, ctx.status, private_memory(), records)
             self._tell(events.AttemptProgressed(launch.attempt, *progress))
 
-    def _run_next(self) -> bool:
+    def _run_next(self, log: JobLog) -> bool:
         """Say whether this thread is still the job's."""
         launch, ctx = self._launches[0]
         attempt = launch.attempt
@@ -104,7 +106,7 @@ class InlineJob:
             self.exception = None  # the job goes on, and may need the memory that its frames hold
         try:
             self._tell(events.AttemptStarted(attempt, NODE))
-            with tee(partial(self.record.printed, attempt)):
+            with tee(log, attempt):
                 ending = self._perform(launch, ctx)
         except (KeyboardInterrupt, BdbQuit) as interrupt:
             if self._interrupt:  # a second one does not wait for the clean-up

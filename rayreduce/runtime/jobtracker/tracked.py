@@ -166,6 +166,7 @@ class TrackedJob:
         """Take from a node's report what the scheduler has no use for."""
         if isinstance(report, messages.Printed):
             self.record.printed(report.attempt, report.text)
+            self.record.transcript.add(report.text)
             self.news.set()
         elif isinstance(report, AttemptEnded):
             self.footprint.running.pop(report.attempt, None)

@@ -15,11 +15,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rayreduce import ray_internals
+from rayreduce.history.writer import WHOLE_LOG
 from rayreduce.runtime.record import shorten
 from rayreduce.sizes import KiB
 
 _HEADER = struct.Struct("<QQ")
-_READ_LIMIT = 256 * KiB  # for each heartbeat
+_READ_LIMIT = 256 * KiB  # for each heartbeat, once an attempt has printed more than a job keeps
 _NODE_DIGITS = 5  # the last, since the ids of Ray's fake cloud all begin alike
 
 
@@ -46,7 +47,7 @@ def _path(slot: str) -> str:
 class Capture:
     def __init__(self, slot: str) -> None:
         self._file = os.open(_path(slot), os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._reader = _Reader(self._file)
         self._serial = 0
         self._rewind()
         self._appender = os.open(_path(slot), os.O_WRONLY | os.O_APPEND)
@@ -54,6 +55,7 @@ class Capture:
 
     def begin_attempt(self) -> None:
         self._serial += 1
+        self._reader = _Reader(self._file)
         self._rewind()
         self._redirect()  # an earlier attempt may have pointed them elsewhere
 
@@ -62,15 +64,19 @@ class Capture:
             os.dup2(self._appender, descriptor)
 
     def read(self) -> str:
-        """What is new since the last call, less its middle if it is a flood."""
-        start, end = self._offset, os.fstat(self._file).st_size
+        """What is new since the last call."""
+        # `echo ... > /dev/stderr` opens the file anew, and empties it.
+        was_emptied = os.pread(self._file, _HEADER.size, 0) != self._header
+        start, end = 0 if was_emptied else self._offset, os.fstat(self._file).st_size
         if end <= start:
             return ""
-        text = self._decoder.decode(_ends(self._file, start, end))
-        self._move_to(end)
-        if end > 4 * _READ_LIMIT:
+        text = self._reader.read(start, end)
+        # Rewinding loses what is printed meanwhile, so it waits for a flood.
+        if was_emptied or (not self._reader.room and end > 4 * _READ_LIMIT):
             self._rewind()
-        return shorten(text, _READ_LIMIT) if end - start > _READ_LIMIT else text
+        else:
+            self._move_to(end)
+        return text
 
     def _rewind(self) -> None:
         os.ftruncate(self._file, _HEADER.size)
@@ -80,6 +86,28 @@ class Capture:
         self._offset = offset
         with suppress(OSError):  # a full disk is for the task to report
             os.pwrite(self._file, _HEADER.pack(self._serial, offset), 0)
+        self._header = os.pread(self._file, _HEADER.size, 0)
+
+
+class _Reader:
+    """One attempt's output: whole as far as a job keeps it, and then the ends of each piece."""
+
+    def __init__(self, file: int) -> None:
+        self._file = file
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self.room = WHOLE_LOG
+
+    def read(self, start: int, end: int) -> str:
+        pieces = []
+        while self.room and start < end:
+            if not (data := os.pread(self._file, min(end - start, self.room), start)):
+                break
+            pieces.append(self._decoder.decode(data))
+            start, self.room = start + len(data), max(self.room - len(pieces[-1]), 0)
+        head = os.pread(self._file, max(min(end - start, 4 * _READ_LIMIT), 0), start)
+        rest = max(start + len(head), end - 4 * _READ_LIMIT)  # a character has up to four bytes
+        ends = self._decoder.decode(head + os.pread(self._file, max(end - rest, 0), rest))
+        return "".join([*pieces, shorten(ends, _READ_LIMIT)])
 
 
 class UnreadOutput(NamedTuple):
@@ -95,14 +123,8 @@ def clear_away(slot: str) -> UnreadOutput:
     try:
         with open(_path(slot), "rb") as file:
             serial, offset = _HEADER.unpack(file.read(_HEADER.size))
-            text = _ends(file.fileno(), offset, file.seek(0, 2)).decode(errors="replace")
-    except (OSError, struct.error):
+            text = _Reader(file.fileno()).read(offset, file.seek(0, 2))
+    except (OSError, OverflowError, struct.error):
         serial, text = 0, ""
     shutil.rmtree(slot_folder(slot), ignore_errors=True)
-    return UnreadOutput(serial, shorten(text, _READ_LIMIT))
-
-
-def _ends(file: int, start: int, end: int) -> bytes:
-    head = os.pread(file, max(min(end - start, _READ_LIMIT), 0), start)
-    rest = max(start + len(head), end - _READ_LIMIT)
-    return head + os.pread(file, max(end - rest, 0), rest)
+    return UnreadOutput(serial, text)

@@ -1,0 +1,114 @@
+"""What an inline job prints, and which job a thread is working for."""
+
+import os
+import select
+import threading
+from codecs import getincrementaldecoder
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import TextIO
+from weakref import WeakKeyDictionary
+
+from rayreduce.scheduler.status import AttemptId
+from rayreduce.sizes import MiB
+from rayreduce.terminal import printable
+
+
+class JobLog:
+    """Passes text on as the latest attempt's. Any thread may use it."""
+
+    def __init__(self, keep: Callable[[AttemptId, str], None], terminal: TextIO | None) -> None:
+        self._keep: Callable[[AttemptId, str], None] | None = keep
+        self._attempt: AttemptId | None = None
+        self._terminal = terminal
+        self._process = os.getpid()
+        self._lock = threading.RLock()
+        self._decoder = getincrementaldecoder("utf-8")("replace")
+        self._read_end: int | None = None
+        self._write_end: int | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._keep is not None
+
+    @property
+    def is_in_fork(self) -> bool:
+        return os.getpid() != self._process
+
+    def begin(self, attempt: AttemptId) -> None:
+        self._attempt = attempt
+
+    def write(self, text: str, terminal: TextIO | None = None) -> None:
+        """Keep `text`, and show it on `terminal`."""
+        if self.is_in_fork:
+            data = text.encode(errors="backslashreplace")
+            while data:
+                data = data[os.write(2, data) :]
+            return
+        with self._lock:
+            self.catch_up()
+            self._add(text, terminal)
+
+    def pipe(self) -> int:
+        """A descriptor for a child process to print to."""
+        if self.is_in_fork:
+            return 2
+        with self._lock:
+            if self._write_end is None:
+                self._read_end, self._write_end = os.pipe()
+                os.set_blocking(self._read_end, False)
+                reader = threading.Thread(target=self._follow, name="children", daemon=True)
+                reader.start()
+            return self._write_end
+
+    def catch_up(self) -> None:
+        """Take what children have printed so far."""
+        with self._lock:
+            if self._read_end is None or self.is_in_fork:
+                return
+            try:
+                data = os.read(self._read_end, MiB)  # as much as any pipe holds
+            except BlockingIOError:
+                return
+            if not data:
+                os.close(self._read_end)
+                self._read_end = None
+            with suppress(OSError, ValueError):  # a child must not wait for a closed terminal
+                self._add(self._decoder.decode(data, final=not data), self._terminal)
+
+    def close(self) -> None:
+        """What a child prints from now on is only shown."""
+        with self._lock:
+            self.catch_up()
+            self._keep = None
+            if self._write_end is not None:
+                os.close(self._write_end)
+                self._write_end = None
+
+    def _add(self, text: str, terminal: TextIO | None) -> None:
+        if self._keep and self._attempt:
+            self._keep(self._attempt, text)
+        if terminal:
+            terminal.write(printable(text))
+
+    def _follow(self) -> None:
+        """Until the log is closed, and every child has ended."""
+        while (end := self._read_end) is not None:
+            ready = select.poll()
+            ready.register(end, select.POLLIN)
+            ready.poll()
+            self.catch_up()
+
+
+working_for: ContextVar[JobLog | None] = ContextVar("log")
+started_by: WeakKeyDictionary[threading.Thread, JobLog] = WeakKeyDictionary()
+"""For a thread in whose context `working_for` is not set."""
+
+
+def current_log() -> JobLog | None:
+    try:
+        log = working_for.get()
+    except LookupError:
+        log = started_by.get(threading.current_thread()) if started_by else None
+    return log if log and log.is_open else None
