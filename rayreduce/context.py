@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 
 from rayreduce.errors import JobCancelled, RayReduceError, shown
+from rayreduce.meter import Meter
 
 Counters = dict[str, dict[str, int | float]]
 _Item = TypeVar("_Item")
@@ -77,10 +78,15 @@ class Supplies(Protocol):
         """The bytes of one of the task's `snapshots`, or None if the runner lacks them."""
 
 
+class Ruler(Protocol):
+    def share(self, offset: float | None) -> float:
+        """How much of the current split lies before an offset, or else has been read."""
+
+
 class TaskContext:
     """One attempt's identity, counters and signs of life.
 
-    Whoever runs the attempt makes the context, and may read `fraction`, `status` and
+    Whoever runs the attempt makes the context, and may read `meter`, `status` and
     `activity()`, or call `cancel()`, from another thread.
     """
 
@@ -109,7 +115,9 @@ class TaskContext:
         self.status = ""
         self.statuses = 0
         """How often the status was set by code that belongs to no one call."""
-        self.fraction = 0.0
+        self.meter = Meter()
+        self.ruler: Ruler | None = None
+        """Set by the current split's reader, if it knows better than the offsets."""
         self.gauge: Callable[[], object] = tuple
         """Reads the position of a loop that is too hot to call `tick`."""
         self.seconds: dict[str, float] = defaultdict(float)
@@ -172,7 +180,7 @@ class TaskContext:
 
     def activity(self) -> object:
         """A value that changes whenever the task reads, yields or sets a status."""
-        return self._ticks, self.gauge()
+        return self._ticks, self.gauge(), self.meter.read()
 
     def counter(self, group: str, name: str) -> Counter:
         if (found := self._counters.get((group, name))) is not None:
@@ -243,6 +251,8 @@ class TaskContext:
             with ExitStack() as self.at_exit:
                 yield
         finally:
+            self.ruler = None
+            self.meter.count_calls()  # its gauge would keep the user's objects alive
             _running.remove(self)
             _call.reset(outer_call)
             _current.reset(token)

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:  # they import Arrow, which `rayreduce job` does without
     from rayreduce.api.handle import JobHandle
     from rayreduce.api.result import JobResult
 
-_PLAIN_SECONDS = 2  # between lines of a log
+_PLAIN_SECONDS = 1.5  # between lines of a log
 _MOVE_SECONDS = 0.1  # between looks at whether an inline job has moved to Ray
 
 Show = Callable[[JobStatus], None]
@@ -87,13 +87,12 @@ def display(*, plain: bool = False) -> Iterator[tuple[Show, float]]:
     ids: dict[str, progress.TaskID] = {}
 
     def show(status: JobStatus) -> None:
-        for label, tasks in _rows(status):
+        for label, tasks, work in _rows(status):
             if label not in ids:
                 ids[label] = bars.add_task(label, total=1, tasks="")
             running = f", {tasks.running} running" if tasks.running else ""
-            bars.update(
-                ids[label], completed=tasks.fraction, tasks=f"{tasks.done}/{tasks.total}{running}"
-            )
+            text = f"{tasks.done}/{tasks.total}{running}  {work}".rstrip()
+            bars.update(ids[label], completed=tasks.fraction, tasks=text)
 
     with bars:
         yield show, 0.1
@@ -104,25 +103,44 @@ class _PlainLines:
         self._last = ""
 
     def __call__(self, status: JobStatus) -> None:
-        line = "  ".join(f"{label} {tasks.fraction:.0%}" for label, tasks in _rows(status))
+        rows = list(_rows(status))
+        shares = [f"{row.label} {row.tasks.fraction:.0%}" for row in rows]
+        line = "  ".join(shares + [row.work for row in rows if row.work])
         if line != self._last:
             click.echo(f"{time.strftime('%H:%M:%S')}  {line}", err=True)
         self._last = line
 
 
-def _rows(status: JobStatus) -> Iterator[tuple[str, Progress]]:
+class _Row(NamedTuple):
+    label: str
+    tasks: Progress
+    work: str
+    """Of the tasks whose turn it is: their records so far, and the job's time left."""
+
+
+def _rows(status: JobStatus) -> Iterator[_Row]:
     for number, stage in enumerate(status.stages, 1):
         prefix = f"stage {number} " if len(status.stages) > 1 else ""
         for kind, tasks in (("map", stage.maps), ("reduce", stage.reduces)):
             if tasks.total:
-                yield prefix + kind, tasks
+                records = stage.counters.get("task", {}).get(f"{kind}_input_records", 0)
+                is_current = status.state == "running" and stage.phase == kind and records
+                work = f"{records:,} records{_time_left(status)}" if is_current else ""
+                yield _Row(prefix + kind, tasks, work)
+
+
+def _time_left(status: JobStatus) -> str:
+    if status.state != "running" or status.seconds_left is None:
+        return ""
+    seconds = max(round(status.seconds_left), 1)
+    return f", about {f'{seconds} s' if seconds < 60 else wording.duration(seconds)} left"
 
 
 def summary(status: JobStatus) -> str:
     """A job in a few lines: its time, output and counters, what it skipped, and why it was slow."""
     state = "has been running for" if status.state == "running" else f"{status.state} in"
     took = wording.duration(wording.elapsed(status))
-    lines = [f"Job {status.id} ({status.name}) {state} {took}: {status.output}"]
+    lines = [f"Job {status.id} ({status.name}) {state} {took}{_time_left(status)}: {status.output}"]
     counters = wording.counters(status)
     width = max((len(name) for names in counters.values() for name in names), default=0)
     for group, named in counters.items():

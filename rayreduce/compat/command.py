@@ -7,13 +7,15 @@ import signal
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cached_property
 from itertools import chain, groupby
 
 import pyarrow as pa
 
 from rayreduce.compat.environment import inherited, task_variables
+from rayreduce.compat.feeding import Appetite
 from rayreduce.compat.framing import LineReader, LineWriter
-from rayreduce.compat.process import CommandFailed, Process
+from rayreduce.compat.process import Chunk, CommandFailed, Process
 from rayreduce.compat.programs import check_scripts, launch_arguments
 from rayreduce.compat.reporter import Reporter
 from rayreduce.compat.workspace import Layout, Workspace, workspace
@@ -22,6 +24,7 @@ from rayreduce.errors import RayReduceError
 from rayreduce.formats.lines import read_lines
 from rayreduce.formats.protocols import InputFormat
 from rayreduce.formats.text.plain import KeyValueInput, TextInput
+from rayreduce.meter import Meter, Scale
 from rayreduce.records.batch import Batch
 from rayreduce.spec.roles import Transform
 
@@ -92,19 +95,32 @@ class Command(Transform):
         task = context()
         source = f"partition {task.partition}" if self.role == "reducer" else task.input_file
         reporter = Reporter(self.report_prefix, listens=counts)
+        meter = Meter() if self.role == "combiner" else task.meter  # its input is not the task's
+        meter.count_calls()
+        records = Scale()
         with ExitStack() as stack:
             space = stack.enter_context(workspace(self.layout))
             env = self.environment(space)
             arguments = launch_arguments(self.command_line(space), space.folder, env)
-            stdin = map(self.stdin.write, batches)
+            stdin = self._lines(batches, records)
             try:
                 process = stack.enter_context(
-                    Process(arguments, stdin, reporter.read, folder=space.folder, env=env)
+                    Process(
+                        arguments,
+                        stdin,
+                        reporter.read,
+                        folder=space.folder,
+                        env=env,
+                        appetite=self._appetite,
+                    )
                 )
             except (OSError, ValueError) as error:
                 raise CommandFailed(
                     f"The {self.role} `{self.label}` did not start: {error}"
                 ) from None
+            feeder = process.feeder
+            meter.gauge = lambda: records.at(feeder.taken())
+            stack.callback(meter.count_calls)
             name = f"the output of `{self.label}`"
             for lines in read_lines(process.read, name, self.stdout.delimiter):
                 batch = self.stdout.read(lines)
@@ -114,6 +130,18 @@ class Command(Transform):
                     check_scripts(arguments, space.folder, env)
                 raise CommandFailed(self._describe(status, source, reporter.tail()))
             space.keep_side_files()
+        meter.finished += int(records.last[1])
+
+    @cached_property
+    def _appetite(self) -> Appetite:
+        return Appetite()
+
+    def _lines(self, batches: Iterator[Batch], records: Scale) -> Iterator[Chunk]:
+        """`records` learns how many of them lie in so many bytes."""
+        for batch in batches:
+            lines, (size, count) = self.stdin.write(batch), records.last
+            records.mark(size + len(lines), count + len(batch))
+            yield lines
 
     def command_line(self, space: Workspace) -> Sequence[str]:
         return self.arguments

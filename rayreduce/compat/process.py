@@ -18,6 +18,7 @@ from contextvars import copy_context
 from functools import partial
 from typing import IO, Any, Self
 
+from rayreduce.compat.feeding import Appetite, Feeder
 from rayreduce.context import context
 from rayreduce.sizes import KiB, MiB
 
@@ -25,7 +26,6 @@ Chunk = bytes | memoryview
 
 _QUEUED = 8 * MiB  # each way: enough to keep the child busy while the task sorts or merges
 _PIPE_SIZE = MiB  # the most that Linux gives without privilege
-_WRITE_SIZE = 256 * KiB  # each write is a sign of life, so a slow reader must finish one in time
 _TRICKLE, _NAP = 16 * KiB, 0.003  # after so short a read, let the pipe fill for so many seconds
 _POLL = 0.1  # seconds between looks at whether the attempt was cancelled
 
@@ -49,12 +49,13 @@ class Process:
         *,
         folder: str,
         env: Mapping[str, str],
+        appetite: Appetite,
     ) -> None:
         self._start: Callable[..., subprocess.Popen[Any]] = partial(
             subprocess.Popen, arguments, cwd=folder, env=env, bufsize=0
         )
         self._source: Iterator[Chunk] | None = stdin
-        self._on_stderr = on_stderr
+        self._on_stderr, self._appetite = on_stderr, appetite
         self._task = context()
         self._changed = threading.Condition()
         self._to_child, self._from_child = _Queue(), _Queue()
@@ -66,13 +67,19 @@ class Process:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             pipe = subprocess.PIPE
-            self._guard = subprocess.Popen(_GUARD, stdin=pipe, bufsize=0, process_group=0)
+            quiet = subprocess.DEVNULL
+            self._guard = subprocess.Popen(
+                _GUARD, stdin=pipe, stdout=quiet, stderr=quiet, bufsize=0, process_group=0
+            )
             stack.callback(self._kill)
+            self.feeder = feeder = Feeder(self._appetite)
+            stack.callback(feeder.close)
+            stack.callback(feeder.pipe.close)
             self._child = self._start(
-                stdin=pipe, stdout=pipe, stderr=pipe, process_group=self._guard.pid
+                stdin=feeder.childs_end, stdout=pipe, stderr=pipe, process_group=self._guard.pid
             )
             stack.pop_all()
-        self._serve(self._write_stdin, self._child.stdin)
+        self._serve(self._write_stdin, feeder.pipe)
         self._serve(self._read_stdout, self._child.stdout)
         self._stderr_reader = self._serve(self._read_stderr, self._child.stderr)
         return self
@@ -82,6 +89,7 @@ class Process:
             self._stopping = True
             self._changed.notify_all()
         self._kill()
+        self.feeder.close()
         self._child.kill()  # it may have left the group
         self._child.wait()
 
@@ -176,23 +184,22 @@ class Process:
         thread.start()
         return thread
 
-    def _write_stdin(self, pipe: IO[bytes]) -> None:
+    def _write_stdin(self, _: IO[bytes]) -> None:
         queue = self._to_child
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: queue.size or queue.closed or self._stopping)
                 if self._stopping or not queue.size:
                     return
-                piece = queue.take(_WRITE_SIZE)
+                piece = queue.take(_PIPE_SIZE)
                 if queue.size < _QUEUED // 2:
                     self._changed.notify_all()
             try:
                 while piece:
-                    piece = piece[pipe.write(piece) :]
-            except BrokenPipeError:  # it has read enough; its exit status says whether all is well
-                queue.closed = True
+                    piece = piece[self.feeder.write(piece) :]
+                    self._moves += 1
+            except BrokenPipeError:  # the child has ended, and left the rest unread
                 return
-            self._moves += 1
 
     def _read_stdout(self, pipe: IO[bytes]) -> None:
         queue = self._from_child

@@ -129,6 +129,8 @@ class AttemptProgressed:
     fraction: float = 0.0
     status: str = ""
     peak_memory: int = 0
+    records: int = 0
+    """Of its input, that it has done with."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,19 +12,19 @@ class Pace:
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._tasks, self._seconds, self._bytes = 0, 0.0, 0
+        self.tasks, self.seconds, self.bytes = 0, 0.0, 0
 
     def note(self, winner: Attempt, now: float) -> None:
-        self._tasks += 1
-        self._seconds += winner.age(now)
-        self._bytes += winner.task.input.size
+        self.tasks += 1
+        self.seconds += winner.age(now)
+        self.bytes += winner.task.input.size
 
     def stragglers(self, running: Iterable[Attempt], now: float) -> list[Attempt]:
         """The attempts that a fresh copy should beat, the furthest from its end first.
 
         Until a task has finished there is nothing to be slow against.
         """
-        if not self._tasks:
+        if not self.tasks:
             return []
         slow = [attempt for attempt in running if self._is_slow(attempt, now)]
         return sorted(slow, key=lambda attempt: -_time_left(attempt, now))
@@ -34,9 +34,9 @@ class Pace:
         # One that has not started is most likely waiting for a new process.
         if age < policy.straggler_age * (2 if attempt.start_time is None else 1):
             return False
-        expected = self._seconds / self._tasks
-        if self._bytes:  # a large split is not late, and a small one has the same fixed costs
-            expected *= max(1, attempt.task.input.size * self._tasks / self._bytes)
+        expected = self.seconds / self.tasks
+        if self.bytes:  # a large split is not late, and a small one has the same fixed costs
+            expected *= max(1, attempt.task.input.size * self.tasks / self.bytes)
         return age > policy.straggler_factor * expected and _time_left(attempt, now) > expected
 
 

@@ -124,7 +124,10 @@ class PartitionLoad(NamedTuple):
 
 @dataclass(frozen=True)
 class StageStatus:
-    """Figures count each finished task once, by the attempt whose output stands."""
+    """Figures count each finished task once, by the attempt whose output stands.
+
+    While tasks run, `map_input_records` and `reduce_input_records` count theirs too.
+    """
 
     name: str
     phase: Literal["waiting", "plan", "map", "reduce", "commit", "done"] = "waiting"
@@ -179,6 +182,8 @@ class JobStatus:
     """Of each stage. The runtime fills in this and the profile."""
     profile: tuple[HotLine, ...] = ()
     """Slowest first, if the job was run with `profile=True`."""
+    seconds_left: float | None = None
+    """An estimate, while maps or reduces run and have shown their pace."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from rayreduce.records.columns import is_tuple, to_python, tuple_column
 from rayreduce.records.grouping import Groups, with_rest_of_last_group
 from rayreduce.records.mixtures import value_column
 from rayreduce.records.words import Rows
-from rayreduce.tasks.calls import Chunk, RecordReducer
+from rayreduce.tasks.calls import RecordReducer
 
 SortKeys = Callable[[pa.Array], pa.Array]
 
@@ -89,8 +89,8 @@ class CogroupReducer(RecordReducer):
         super().__init__(function, "reducer", batch_bytes)
         self._inputs = inputs
 
-    def _chunks(self, batches: Any) -> Iterator[Chunk]:
-        return (Chunk(*each) for each in cogroups(batches, self._inputs, self._values_left.append))
+    def _groups(self, batches: Any) -> Iterator[tuple[list[Any], Any]]:
+        return cogroups(batches, self._inputs, self._values_left.append)
 
     def _pairs(self, function: Any, keys: Iterator[Any], values: Any) -> Iterator[Any]:
         if inspect.isgeneratorfunction(function):

@@ -34,6 +34,8 @@ def read_split(
             context.tick()
             if isinstance(item, BadRecord):
                 records.add(1)
+                context.meter.give(1)
+                context.meter.finished += 1
                 bad.skip(item.offset, item.reason, item.record)
             elif isinstance(item, NextFile):
                 context.enter(item.split)
@@ -57,13 +59,35 @@ def read_splits(
     total, done = sum(split.length for split in splits) or 1, 0
     read_ahead = getattr(format, "read_ahead", iter)
     for split, ahead in zip(splits, read_ahead(splits), strict=True):
+        context.ruler = None
         for batch in read_split(format, split, columnar, bad, context, ahead):
-            if batch.offsets is not None:
-                into = int(batch.offsets[0]) - getattr(split, "start", 0)
-                context.fraction = (done + min(max(into, 0), split.length)) / total
+            share = min(max(_share(batch, split, context), 0), 1)
+            context.meter.give(len(batch), float(done + share * split.length) / total)
             yield batch
         done += split.length
-        context.fraction = done / total
+        context.meter.reach(float(done / total))
+
+
+def _share(batch: Batch, split: InputSplit, context: TaskContext) -> float:
+    """How much of the split is behind a task that has done with this batch."""
+    end = _end_of(batch.offsets)
+    if context.ruler:
+        return context.ruler.share(end)
+    start = getattr(split, "start", 0)
+    if end is None or not isinstance(start, int):
+        return 0.0
+    stop = getattr(split, "stop", None)  # of rows in memory
+    return (end - start) / max(stop - start if isinstance(stop, int) else split.length, 1)
+
+
+def _end_of(offsets: Any) -> float | None:
+    """About where the last record ends. Records that share the offset of a block do not tell."""
+    if offsets is None:
+        return None
+    first, last, count = int(offsets[0]), int(offsets[-1]), len(offsets)
+    if count == 1:
+        return last
+    return None if last == int(offsets[-2]) else last + (last - first) / (count - 1)
 
 
 def first_records(batches: Iterator[Batch], count: int) -> Iterator[Batch]:

@@ -3,10 +3,12 @@
 import io
 import sys
 
+import pytest
 from helpers import on_terminal, write
 
 import rayreduce as rr
-from rayreduce.cli.progress import display
+from rayreduce.cli.progress import display, summary
+from rayreduce.scheduler.status import JobStatus, Progress, StageStatus
 
 TALKS = """
 import sys, rayreduce as rr
@@ -30,6 +32,20 @@ def test_what_is_printed_above_the_bars_is_not_markup(monkeypatch):
     with display():
         print("[/data] :smile:", end="", file=sys.stderr, flush=True)
     assert "[/data] :smile:" in terminal.getvalue()
+
+
+@pytest.mark.parametrize("plain", [True, False])
+def test_the_records_and_the_time_left_are_shown(monkeypatch, plain):
+    counters = {"task": {"map_input_records": 12_345}}
+    stage = StageStatus("s", "map", 0, None, counters, Progress(2, 0, 2, 0.25), Progress(1))
+    status = JobStatus("j", "n", "running", None, (), "o", 0, None, {}, (stage,), seconds_left=41.7)
+    monkeypatch.setenv("COLUMNS", "120")
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    with display(plain=plain) as (show, _):
+        show(status)
+    assert "25%" in terminal.getvalue()
+    assert "12,345 records, about 42 s left" in terminal.getvalue()
+    assert "about 42 s left" in summary(status)
 
 
 def test_an_inline_jobs_log_holds_only_what_it_printed(tmp_path, monkeypatch):

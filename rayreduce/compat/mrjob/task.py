@@ -14,6 +14,7 @@ import re
 import shlex
 import shutil
 import sys
+import time
 import types
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -36,6 +37,7 @@ _IMMUTABLE = _NUMBERS | {str}
 _SPILL_BYTES = 96 << 20  # of a mapper's output, held for its combiner
 _BYTES_PER_GROUP, _BYTES_PER_LINE, _BYTES_PER_NUMBER = 200, 100, 16
 _BLOCK = 256  # lines that are parsed at once
+_QUICK = 0.1  # seconds for a block
 _COMMAS = bytes.maketrans(b"\t\n", b",,")
 _CHUNK = 4096  # records between looks at the size
 
@@ -136,8 +138,16 @@ def _decode(lines: Iterator[bytes], read: Callable[[bytes], tuple[Any, Any]]) ->
     one_by_one = partial(map, _RecentLines(read).__getitem__)
     if protocol != "StandardJSONProtocol":
         return one_by_one(lines)
-    blocks = iter(lambda: list(islice(lines, _BLOCK)), [])
-    return chain.from_iterable(_parse_block(block) or one_by_one(block) for block in blocks)
+    return chain.from_iterable(_parse_block(block) or one_by_one(block) for block in _blocks(lines))
+
+
+def _blocks(lines: Iterator[bytes]) -> Iterator[list[bytes]]:
+    """A slow job takes few lines at a time, since what it has read is taken for its progress."""
+    size = 1
+    while block := list(islice(lines, size)):
+        began = time.monotonic()
+        yield block
+        size = min(2 * size, _BLOCK) if time.monotonic() - began < _QUICK else max(size // 2, 1)
 
 
 def _parse_block(lines: list[bytes]) -> Pairs | None:

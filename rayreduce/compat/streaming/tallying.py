@@ -101,9 +101,10 @@ class TallyReducer(Transform):
 
     def transform(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         pieces = chain.from_iterable(map(self._lines, batches))
-        return self.script.transform(Batch(pa.nulls(len(piece)), piece) for piece in pieces)
+        # A piece's row may hold many lines. Its batch has a key for each, to show the progress.
+        return self.script.transform(Batch(pa.nulls(lines), piece) for piece, lines in pieces)
 
-    def _lines(self, batch: Batch) -> Iterator[pa.Array]:
+    def _lines(self, batch: Batch) -> Iterator[tuple[pa.Array, int]]:
         lines, times = batch.values.flatten()
         if lines.null_count:
             bare = concatenate([plain_keys(batch.keys), self.bare_ending])
@@ -125,10 +126,10 @@ def _counts(times: pa.Array) -> Offsets:
     return to_numpy(pc.coalesce(times, _ONCE), np.int64)
 
 
-def _in_full(lines: pa.Array, times: pa.Array) -> Iterator[pa.Array]:
-    """Each line that many times, in pieces of a modest size."""
+def _in_full(lines: pa.Array, times: pa.Array) -> Iterator[tuple[pa.Array, int]]:
+    """Each line that many times, in pieces of a modest size, each with its number of lines."""
     if times.null_count == len(times):
-        yield lines
+        yield lines, len(lines)
         return
     counts = _counts(times)
     before = np.append(0, counts.cumsum())
@@ -138,4 +139,4 @@ def _in_full(lines: pa.Array, times: pa.Array) -> Iterator[pa.Array]:
     for start, stop in pairwise(np.union1d(cuts, before[-1])):
         first, last = before.searchsorted([start + 1, stop])
         shares = np.diff(before[first - 1 : last + 1].clip(start, stop))
-        yield pc.binary_repeat(lines[first - 1 : last], from_numpy(shares))
+        yield pc.binary_repeat(lines[first - 1 : last], from_numpy(shares)), int(stop - start)

@@ -51,7 +51,8 @@ class ProgressReporter:
         peak_memory = self.peak_memory()
         if self._activity == before and not self._waiting:
             return None
-        return AttemptProgressed(self.attempt, self.ctx.fraction, self.ctx.status, peak_memory)
+        fraction, records = self.ctx.meter.read()
+        return AttemptProgressed(self.attempt, fraction, self.ctx.status, peak_memory, records)
 
 
 class Heartbeat:

@@ -44,6 +44,7 @@ class BatchMapper(Transform):
         self._follows_a_job = isinstance(route.format, RecordInput)
 
     def transform(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        context().meter.count_calls()
         caller = self._make_caller(self._function, self._output)
         yield from caller.hook("setup")
         sized = in_batches((self._piece(batch) for batch in batches), self._batching.size)
@@ -61,7 +62,7 @@ class BatchMapper(Transform):
         rows, may_fail = joined_rows(pieces), self._bad.allowed
         arguments = (to_format(rows, self._batching.format),)
         call = Call(arguments, pieces, rows.nbytes, may_skip=may_fail, may_repeat=may_fail)
-        call.split = pieces[0].split
+        call.split, call.records = pieces[0].split, len(rows)
         return call
 
     def _output(self, result: Any, _: object) -> Iterator[Batch]:
@@ -89,6 +90,7 @@ class BatchMapper(Transform):
                 if count == 1:
                     record = _as_record(pieces[0])
                     self._bad.skip(pieces[0].offset, why_bad(error, record), record)
+                    context().meter.finished += 1
                     return
         call.error = None  # its traceback holds the batch's intermediate results
         for half in in_batches(iter(pieces), (count + 1) // 2):
@@ -114,6 +116,8 @@ class BatchReducer(Transform):
         self._function, self._format, self._make_caller = function, batching.format, make_caller
 
     def transform(self, batches: Any) -> Iterator[Batch]:
+        if self._role == "reducer":
+            context().meter.count_calls()
         caller = self._make_caller(self._function, self._output)
         yield from caller.hook("setup")
         calls = (self._call(batch) for batch in whole_groups(with_first_keys(batches)))
@@ -133,7 +137,8 @@ class BatchReducer(Transform):
         except Exception as error:
             self._note_keys(error, batch.keys)
             raise
-        return Call((rows,), batch.keys, batch.nbytes)
+        records = len(batch) if self._role == "reducer" else 0
+        return Call((rows,), batch.keys, batch.nbytes, records=records)
 
     def _output(self, result: Any, _: object) -> Iterator[Batch]:
         return from_result(result, self._role)

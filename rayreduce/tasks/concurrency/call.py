@@ -18,11 +18,16 @@ class Call(CallScope):
         about: Any = None,
         size: int = 0,
         *,
+        records: int = 0,
         may_skip: bool = False,
         may_repeat: bool = False,
     ) -> None:
         super().__init__(context().split)
         self.arguments, self.size = arguments, size
+        self.records = records
+        """How many of the task's input records it stands for."""
+        self.values_read = 0
+        """While it is in the middle of a group."""
         self.about = about
         """What the role needs to name the input, if the call fails."""
         self.may_skip = may_skip
@@ -72,6 +77,7 @@ class SerialCaller:
         except (Exception, SystemExit) as error:
             call.error = error
             raise
+        task.meter.finished += call.records
 
     def close(self) -> None:
         pass

@@ -36,6 +36,7 @@ class ConcurrentCaller:
         self.limit = max(job.memory // 8, 256 * KiB)
         """The bytes of input that may be held, and again of output."""
         self._window = Window(self._concurrency, self.limit, self._start)
+        self._task.meter.gauge = self._window.records_done
         self._variables = copy_context()
         self._threads = Threads()
         self._loop: EventLoop | None = None

@@ -74,9 +74,10 @@ class ConcurrentMapper(_ConcurrentRecords):
         self._bad = bad
 
     def _calls(self, batches: Iterator[Batch], limit: int) -> Iterator[Call]:
+        may_skip = self._bad.allowed
         for chunk in chunks_of(batches, self._bad):
             for index, record in enumerate(zip(chunk.keys, chunk.values, strict=True)):
-                yield Call(record, chunk.offset(index), weigh(record), may_skip=self._bad.allowed)
+                yield Call(record, chunk.offset(index), weigh(record), records=1, may_skip=may_skip)
 
     def _describe(self, call: Call) -> str:
         return describe_record(call.about, *call.arguments)
@@ -110,6 +111,7 @@ class ConcurrentReducer(_ConcurrentRecords):
             held, size = _first_values(values, limit // 2)
             streams = size >= limit // 2
             call = Call((), size=size + sum(map(weigh, chain.from_iterable(lists))))
+            call.records = len(held) + sum(map(len, lists))
             call.arguments = key, *lists, _watched(call, chain(held, values) if streams else held)
             del held, lists
             yield call
@@ -131,6 +133,8 @@ def _first_values(values: Iterator[Any], limit: int) -> tuple[list[Any], int]:
 
 def _watched(call: Call, values: Iterable[Any]) -> Iterator[Any]:
     """Reading a value is a sign of life."""
-    for value in values:
+    for call.values_read, value in enumerate(values):
         call.steps += 1
         yield value
+    # The call may have put them in a list, and have all its work to do.
+    call.records, call.values_read = max(call.records, call.values_read + 1), 0

@@ -38,12 +38,18 @@ class Window:
         self._waiting: deque[Entry] = deque()
         self._paused: dict[Entry, Future[None]] = {}
         self._head: Entry | None = None
-        self._running = self._input_bytes = self._output_bytes = 0
+        self._running: set[Call] = set()
+        self._records = self._input_bytes = self._output_bytes = 0
         self._has_failed = self.is_closed = False
 
     @property
     def unfinished(self) -> int:
-        return self._running + len(self._waiting)
+        return len(self._running) + len(self._waiting)
+
+    def records_done(self) -> int:
+        """In any order, so that one slow call does not hide the others."""
+        with self._changed:
+            return self._records + sum(call.values_read for call in self._running)
 
     def has_room(self) -> bool:
         has_few = self.unfinished < 2 * self._concurrency + _READ_AHEAD
@@ -79,7 +85,9 @@ class Window:
     def finish(self, entry: Entry, error: BaseException | None) -> None:
         call = entry.call
         with self._changed:
-            self._running -= 1
+            self._running.remove(call)
+            if not (error and call.may_repeat):
+                self._records += call.records
             call.error, call.is_done = error, True
             kept = _ENTRY_BYTES
             if error is None:
@@ -127,8 +135,8 @@ class Window:
 
     def _start_some(self) -> None:
         """After a failure that will end the task, only the calls before it matter. They began."""
-        while self._waiting and self._running < self._concurrency and not self._has_failed:
+        while self._waiting and len(self._running) < self._concurrency and not self._has_failed:
             if self._output_bytes >= self._limit and self._waiting[0] is not self._head:
                 return
-            self._running += 1
+            self._running.add(self._waiting[0].call)
             self._start(self._waiting.popleft())

@@ -1,0 +1,101 @@
+"""The pipe to a child's stdin, which knows how much the child has taken from it.
+
+A program reads ahead as far as its buffer holds, and for a slow one that may be minutes of work.
+So a child is given a little at a time, until it has shown that it is quick.
+"""
+
+import fcntl
+import os
+import select
+import sys
+import termios
+import threading
+import time
+from dataclasses import dataclass
+
+from rayreduce.sizes import KiB
+
+_LEAST, _UNPACED = 16, 64 * KiB  # bytes in a portion
+_QUICK, _SLOW = 0.05, 0.5  # seconds to come for a portion
+_SHORTEST_NAP, _LONGEST_NAP = 0.00005, 0.01
+_TRICKLE, _NAP = 16 * KiB, 0.003  # after so short a write, let the pipe empty for so many seconds
+_WELL_STOCKED = 512 * KiB  # with less in its pipe, the child might run out meanwhile
+
+
+@dataclass
+class Appetite:
+    """How much a program is given at a time. What one process shows holds for the task's next."""
+
+    portion: int = _LEAST
+
+    def note(self, seconds: float) -> None:
+        if seconds < _QUICK:
+            self.portion = min(self.portion * 4, _UNPACED)
+        elif seconds > _SLOW:
+            self.portion = max(self.portion // 2, _LEAST)
+
+
+class Feeder:
+    """One thread writes, and any may ask what has been taken."""
+
+    def __init__(self, appetite: Appetite) -> None:
+        self._appetite = appetite
+        self.childs_end, end = os.pipe()
+        """It stays open here too: only through it can the pipe be measured to the last."""
+        os.set_blocking(end, False)  # a write that waits would hide how far it has come
+        self.pipe = open(end, "wb", 0)  # noqa: SIM115
+        self._room = select.poll()
+        self._room.register(end, select.POLLOUT)
+        self._lock = threading.RLock()
+        self._is_closed = False
+        self._written = 0
+        self._before_last = self._last = 0
+        """The sizes of the latest portions."""
+
+    def write(self, data: memoryview) -> int:
+        """Write some of `data`, and say how much. Raises BrokenPipeError once closed."""
+        if self._appetite.portion < _UNPACED:
+            return self._write_portion(data)
+        count = self._write(data)
+        if count < min(len(data), _TRICKLE) and self._unread() > _WELL_STOCKED:
+            time.sleep(_NAP)
+        return count
+
+    def taken(self) -> int:
+        """The bytes that the child has read, less those that it is probably still working on."""
+        with self._lock:
+            written = self._written  # first, so that a write in between makes the answer too low
+            unread = self._unread()
+            in_hand = self._before_last if unread >= self._last else self._last
+        return max(written - unread - in_hand, 0)
+
+    def close(self) -> None:
+        with self._lock:
+            if not self._is_closed:
+                self._is_closed = True
+                os.close(self.childs_end)
+
+    def _write_portion(self, data: memoryview) -> int:
+        """Wait until the child has come for the last portion, and then write the next."""
+        began = time.monotonic()
+        while self._unread():
+            waited = time.monotonic() - began
+            time.sleep(min(max(waited / 16, _SHORTEST_NAP), _LONGEST_NAP))
+        if self._written:
+            self._appetite.note(time.monotonic() - began)
+        with self._lock:  # the pipe is empty, so this does not wait
+            self._before_last, self._last = self._last, self._write(data[: self._appetite.portion])
+        return self._last
+
+    def _write(self, data: memoryview) -> int:
+        while (count := self.pipe.write(data)) is None:
+            self._room.poll()
+        self._written += count
+        return count
+
+    def _unread(self) -> int:
+        with self._lock:
+            if self._is_closed:
+                return 0
+            size = fcntl.ioctl(self.childs_end, termios.FIONREAD, bytes(4))
+        return int.from_bytes(size, sys.byteorder)

@@ -1,0 +1,58 @@
+"""What a wave's running attempts add to a job's status, and how long the job still needs."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from rayreduce.scheduler.status import StageStatus
+from rayreduce.scheduler.task import Attempt, Task
+
+if TYPE_CHECKING:
+    from rayreduce.scheduler.stage import Stage, Wave
+
+
+def leaders(running: Iterable[Attempt]) -> list[Attempt]:
+    """Of each task's attempts, the one that has come furthest."""
+    ranked = sorted(running, key=lambda attempt: (attempt.fraction, attempt.records))
+    return list({attempt.task: attempt for attempt in ranked}.values())
+
+
+def records_in_hand(wave: "Wave", counter: str) -> list[tuple[tuple[str, str], int]]:
+    """What the running attempts have read, as a figure to add to that counter, if anything."""
+    most: dict[Task, int] = {}
+    for attempt in wave.running.values():
+        if attempt.task.index not in wave.totals.results:  # a lost map's counters still stand
+            most[attempt.task] = max(attempt.records, most.get(attempt.task, 0))
+    records = sum(most.values())
+    return [(("task", counter), records)] if records else []
+
+
+def seconds_left(stage: "Stage | None", stages: Sequence[StageStatus], now: float) -> float | None:
+    """Reduces count once they run. A stage to come is taken to be like the mean of the others."""
+    if stage is None:
+        return None
+    wave = stage.reduces if stage.maps.all_done else stage.maps
+    if (left := _left_of(wave, now)) is None:
+        return None
+    took = [(s.end_time or now + left) - s.start_time for s in stages if s.start_time is not None]
+    return left + (len(stages) - len(took)) * sum(took) / len(took)
+
+
+def _left_of(wave: "Wave", now: float) -> float | None:
+    """The work that is left, shared among as many tasks as run now. A map weighs as its input
+    does, and reduces weigh alike."""
+    running = [(one, one.task.input.size + 1) for one in leaders(wave.running.values())]
+    finished = wave.pace.bytes + wave.pace.tasks
+    done = finished + sum(weight * one.fraction for one, weight in running)
+    if not (done and running):
+        return None
+    pace = (wave.pace.seconds + sum(one.age(now) for one, _ in running if one.fraction)) / done
+    each = [_left_for(one, weight * pace, now) for one, weight in running]
+    waiting = wave.size + len(wave.tasks) - finished - sum(weight for _, weight in running)
+    return max(*each, (sum(each) + max(waiting, 0) * pace) / len(running))
+
+
+def _left_for(attempt: Attempt, usual: float, now: float) -> float:
+    age = attempt.age(now)
+    if attempt.fraction:
+        return age * (1 - attempt.fraction) / attempt.fraction
+    return abs(usual - age)  # one that is overdue may take as long again
