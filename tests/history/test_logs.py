@@ -133,7 +133,7 @@ def test_nothing_stays_replaced(submit):
     assert parts() == before
 
 
-@pytest.mark.parametrize("runner", RUNNERS)
+@pytest.mark.long
 def test_a_burst_is_whole(submit, runner, capsys):
     burst = "".join(f"{n:07} {'é' * 92}\n" for n in range(15_000))
     assert log_of(submit(lambda: print(burst, end=""), runner)) == burst

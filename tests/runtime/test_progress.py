@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import subprocess
 import sys
 import tarfile
 import zipfile
@@ -249,3 +250,52 @@ def test_a_command_is_not_given_all_of_a_small_input_to_buffer(held, gate, lines
     job = rr.Job(rr.Command([sys.executable, "-S", tmp_path / "script.py", gate.folder, "20"]))
     with held(job, lines, records=1) as status:
         assert read(status, "map") <= 20
+
+
+MRJOB = """
+import os, time
+from mrjob.job import MRJob
+
+class Job(MRJob):
+    def mapper(self, _, line):
+        yield "key", 1
+
+    def reducer(self, key, ones):
+        for count, _ in enumerate(ones):
+            if count == 40_000:
+                open("{gate}/0-0-0", "w").close()
+                while not os.path.exists("{gate}/open"):
+                    time.sleep(0.005)
+
+if __name__ == "__main__":
+    Job.run()
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("front", ["streaming", "mrjob"])
+def test_a_script_that_reduces_many_equal_lines(gate, tmp_path, monkeypatch, front):
+    monkeypatch.setenv("RAYREDUCE_HOME", str(tmp_path / "home"))
+    write_lines(tmp_path / "in", ["a key\t1"] * 100_000)
+    if front == "mrjob":
+        write(tmp_path / "job.py", MRJOB.format(gate=gate.folder))
+        arguments = ["job.py", "--no-conf", "in", "-o", "out"]
+    else:
+        write(tmp_path / "job.py", SCRIPT)
+        reducer = f"{sys.executable} {tmp_path}/job.py {gate.folder} 40000"
+        arguments = ["-input", "in", "-output", "out", "-mapper", "cat", "-reducer", reducer]
+    command = [sys.executable, "-m", "rayreduce", front, "--runner", "inline", *arguments]
+
+    def reducing():
+        status = rr.Client().status("last")
+        return read(status, "reduce") >= 25_000 and status
+
+    with subprocess.Popen(command, cwd=tmp_path) as driver:
+        try:
+            gate.arrivals()
+            status = wait_until(reducing)
+        finally:
+            gate.open()
+    assert driver.returncode == 0
+    assert read(status, "reduce") <= 42_000
+    assert 0.25 < status.stages[-1].reduces.fraction < 0.46

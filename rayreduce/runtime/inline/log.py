@@ -64,8 +64,10 @@ class JobLog:
 
     def catch_up(self) -> None:
         """Take what children have printed so far."""
+        if self.is_in_fork:  # where the lock may be held for good
+            return
         with self._lock:
-            if self._read_end is None or self.is_in_fork:
+            if self._read_end is None:
                 return
             try:
                 data = os.read(self._read_end, MiB)  # as much as any pipe holds
@@ -79,6 +81,8 @@ class JobLog:
 
     def close(self) -> None:
         """What a child prints from now on is only shown."""
+        if self.is_in_fork:
+            return
         with self._lock:
             self.catch_up()
             self._keep = None
