@@ -32,6 +32,7 @@ from rayreduce.formats.protocols import (
     OutputFormat,
     RecordWriter,
 )
+from rayreduce.formats.rulers import FileRuler
 from rayreduce.formats.streams import (
     BUFFER,
     buffered_whole,
@@ -234,11 +235,13 @@ class FileInputFormat(InputFormat):
             if split.is_whole
             else BufferedReader(stream, BUFFER) as file
         ):
+            ruler = FileRuler(file, split)
             if not (split.is_whole or split.is_archive or codec_of(split.source)):
                 yield file, split
                 return
             span = range(split.start, split.end) if split.is_archive else None
             for found in contents(Content(file, split.source, split.length), self._wanted, span):
+                ruler.enter(found)
                 is_member = found.name != split.source
                 yield found.file, _member(found, split) if is_member else split
 

@@ -67,10 +67,10 @@ def begin_stage(
     if stage == 0:
         _check_apart(program)
         return _output_of(program, context.tick).begin(bool(program.overwrite))
-    # A resume reads a stage's records again only if the next stage alone has changed.
-    rounds = [(each.settings, each.code) for each in stages[:stage]]
+    # A resume reads a stage's records again if the next stage alone has changed. One that
+    # repeats an earlier stage, as a loop's rounds do, is not expected to.
     spent = [stage - 1 - _STAGES_KEPT]
-    if not stages or rounds[-1] in rounds[:-1]:
+    if not stages or any(map(stages[stage - 1].is_same_as, stages[: stage - 1])):
         spent.append(stage - 2)
     area = area_of(program.output, program.id)
     for number in (number for number in spent if number >= 0):

@@ -205,6 +205,11 @@ def test_finished_parts_stay_though_the_reducer_was_mended(bench):
     assert sorted(int(key) for key, value in result.records() if int(value) > 0) == [0, 1, 4, 5]
 
 
+def test_no_part_stays_if_the_reducer_was_replaced(bench):
+    bench.fail(job := bench.job("a"), "A2")
+    bench.resume(replace(job, reducer=lambda key, values: [(key, max(values))]))
+
+
 def test_no_record_is_lost_or_doubled_if_the_maps_give_other_keys(bench):
     enter = bench.enter("A")
     job = rr.Job(

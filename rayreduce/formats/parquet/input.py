@@ -16,6 +16,7 @@ from rayreduce.formats.parquet.pages import bytes_of
 from rayreduce.formats.partitions.input import PartitionedInputFormat
 from rayreduce.formats.protocols import BadRecord
 from rayreduce.formats.rows import Names, as_records
+from rayreduce.formats.rulers import count_rows
 from rayreduce.formats.streams import BUFFER, fetch_budget, open_raw, piece_size
 from rayreduce.fs.ranges import RangeFile, pieces
 from rayreduce.records.arrays import leaves, to_numpy
@@ -129,6 +130,7 @@ class ParquetInput(PartitionedInputFormat):
                 is_large = _announce(stream, parquet.metadata, groups, stored)
                 parquet = _parquet_file(file, parquet.metadata, in_pages=is_large)
             row = firsts[groups[0]] if groups else 0
+            count_rows(split, range(row, firsts[groups[-1] + 1] if groups else 0))
             for reader, some in self._readers(file, parquet, groups, columns, split.source):
                 for rows in batches(file, reader, some, columns, per_column):
                     rows = rows.select(list(columns)) if columns else rows

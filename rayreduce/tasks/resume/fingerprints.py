@@ -21,11 +21,23 @@ class Fingerprint(NamedTuple):
     """Of a stage."""
 
     name: str
-    """The job's `name`, or else those of its own functions."""
+    """The job's `name`, if it has one."""
+    roles: str
+    """The names of its functions. One that keeps its name is taken to be mended, not replaced."""
     settings: str
     """All that its finished parts depend on, apart from its input."""
     code: str
     """What else it depends on once it has finished. The last stage never has."""
+
+    def is_of_same_job(self, other: "Fingerprint") -> bool:
+        return self.name == other.name if self.name and other.name else self.roles == other.roles
+
+    def shares_parts_with(self, other: "Fingerprint") -> bool:
+        is_alike = (self.roles, self.settings) == (other.roles, other.settings)
+        return is_alike and self.is_of_same_job(other)
+
+    def is_same_as(self, other: "Fingerprint") -> bool:
+        return (self.settings, self.code) == (other.settings, other.code)
 
 
 def fingerprint(
@@ -55,7 +67,7 @@ def fingerprint(
     if stage.is_last:  # its code is not looked into, and may use any broadcast
         shared = sorted(of_snapshot(each) for each in references if type(each) is Snapshot)
         digest = Digester().digest((digest, shared))
-    return Fingerprint(job.name or " and ".join(names) or "identity", digest, code)
+    return Fingerprint(job.name or "", " and ".join(names) or "identity", digest, code)
 
 
 def rests_on_map_output(stage: Stage) -> bool:

@@ -13,6 +13,7 @@ from rayreduce.errors import RayReduceError
 from rayreduce.formats.handover import Handover
 from rayreduce.fs.uris import join
 from rayreduce.spec.program import Program
+from rayreduce.tasks.resume.fingerprints import Fingerprint
 from rayreduce.tasks.resume.kept import RUN, Run, Work, encode, read_run, read_work
 from rayreduce.tasks.writing import as_reported, from_report
 
@@ -57,17 +58,18 @@ def _take_over(area: Area, run: Run, old: Area, earlier: Run, tick: Tick) -> Run
     if not (work.stages or work.receipts):
         return run
     pairs = list(zip(run.stages, earlier.stages, strict=False))
-    if not any(new.name == was.name for new, was in pairs):
-        names = " | ".join(stage.name for stage in earlier.stages)
+    if not any(new.is_of_same_job(was) for new, was in pairs):
+        names = " | ".join(stage.name or stage.roles for stage in earlier.stages)
         raise RayReduceError(
             f"{area.output} holds the unfinished work of another job, {names} ({old.name}). "
             "Resume that job, or run this one without resume, which removes that work."
         )
     if run.input != earlier.input:
         return run
-    same = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs[: len(run.stages) - 1])))
+    are_same = (new.is_same_as(was) for new, was in pairs[: len(run.stages) - 1])
+    same = sum(takewhile(bool, are_same))
     finished = len(work.stages)
-    has_parts = same >= finished < len(pairs) and pairs[finished][0][:2] == pairs[finished][1][:2]
+    has_parts = same >= finished < len(pairs) and Fingerprint.shares_parts_with(*pairs[finished])
     work = _from_area(old.name, Work(work.stages[:same], work.receipts if has_parts else []))
     old.reveal(work.published(run), tick)
     work = _intact(area, work, run, tick)
