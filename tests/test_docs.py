@@ -39,6 +39,7 @@ def run(tmp_path):
         "docs/monitoring.md",
         "docs/models.md",
         "docs/tasks.md",
+        "docs/resume.md",
     ],
 )
 def test_a_pages_python_runs_from_top_to_bottom(page, run, tmp_path):

@@ -99,6 +99,32 @@ def test_page_hits(run):
     assert {page: int(count) for page, count in pairs(run("page_hits", "hits")).items()} == hits
 
 
+def test_daily_logs(run, tmp_path):
+    def hits():
+        rows = pq.read_table(table).to_pylist()
+        return {(row["day"], row["page"]): row["hits"] for row in rows}
+
+    def kept(name):
+        return [line for file in (table / "_outputs" / name).iterdir() for line in lines_of(file)]
+
+    logs = [gzip.decompress(log.read_bytes()).splitlines() for log in sorted(DATA.glob("logs/*"))]
+    requests = [line.decode("latin-1").split() for log in logs for line in log]
+    requests = [fields for fields in requests if len(fields) == 10]
+    served = (fields for fields in requests if fields[8] < "400")
+    expected = Counter((f"2026-03-{f[3][1:3]}", f[6].partition("?")[0]) for f in served)
+    table = run("daily_logs", "hits")
+    assert hits() == expected
+    assert len(kept("errors")) == len(requests) - expected.total() > 0
+    assert len(kept("bad_records")) == 4
+
+    (tmp_path / "mended.log").write_bytes(logs[1][0] + b"\n")
+    command = [sys.executable, "-m", "rayreduce", "run", EXAMPLES / "daily_logs.py"]
+    subprocess.run([*command, tmp_path / "mended.log", table, "--overwrite-partitions"], check=True)
+    first_day = {key: count for key, count in expected.items() if key[0] == "2026-03-02"}
+    assert hits() == first_day | {("2026-03-03", "/prices.html"): 1}
+    assert len(kept("bad_records")) == 4
+
+
 def test_inverted_index(run):
     expected = defaultdict(lambda: defaultdict(list))
     for book in DATA.glob("books/*.txt"):

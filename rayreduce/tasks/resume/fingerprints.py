@@ -84,8 +84,9 @@ def _digest_of_code(subject: object, sources: dict[str, Source]) -> str:
     """A module that is imported only when a task runs counts by its text."""
     digest = (digester := Digester()).digest(subject)
     words = set(bytecode.words_in(" ".join(digester.imports)))
-    is_relative = any(name.startswith(".") for name in digester.imports)
-    if is_relative or bytecode.imports_by_name(digester.words) or not words.isdisjoint(sources):
+    packages = {name.rpartition(".")[0] for name in sources}
+    from_package = any(name[:1] == "." or name in packages for name in digester.imports)
+    if from_package or bytecode.imports_by_name(digester.words):  # any word may name a module
         words |= digester.words
     reached = sorted(modules_reached(sources, words))
     return Digester().digest((digest, [sources[name][1:3] for name in reached]))

@@ -1,0 +1,39 @@
+"""Keep a Parquet table of hits by day and page. A run replaces only the days that its logs have.
+
+rayreduce run examples/daily_logs.py examples/data/logs hits --overwrite-partitions
+
+To do one day again, give that day's log alone. Lines that cannot be read are kept in
+hits/_outputs/bad_records, and the requests that failed in hits/_outputs/errors.
+"""
+
+import re
+from datetime import datetime
+from functools import cache
+
+import rayreduce as rr
+
+REQUEST = re.compile(r'\[(?P<day>[^:]+):.*\] "[A-Z]+ (?P<page>[^ ?]+)\S* \S+" (?P<status>\d{3}) ')
+
+
+@cache
+def day_of(text):
+    return datetime.strptime(text, "%d/%b/%Y").date()
+
+
+def mapper(offset, line):
+    request = REQUEST.search(line)
+    if not request:
+        raise ValueError("not a line of an access log")
+    if request["status"] < "400":
+        yield (day_of(request["day"]), request["page"]), 1
+    else:
+        rr.output("errors").write(line, None)
+
+
+job = rr.Job(
+    mapper,
+    rr.Sum(),
+    output_format=rr.ParquetOutput(["day", "page", "hits"], partition_by=["day"]),
+    outputs={"errors": rr.TextOutput()},
+    max_bad_records=0.05,
+)
