@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 import threading
+import weakref
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from pathlib import Path
@@ -310,8 +311,79 @@ def test_a_preview_reads_only_the_start_of_a_stream_and_takes_no_rows_from_a_run
         assert list(COPY.run(stream).records()) == expected
 
 
-def test_a_stream_that_broke_is_not_taken_for_a_shorter_one():
-    stream = counting_reader([], fail_at=2)
+class Exporter:
+    """Only the protocol, so nothing says whether it gives its rows again."""
+
+    __slots__ = ("source",)
+
+    def __init__(self, source):
+        self.source = source
+
+    def __arrow_c_stream__(self, requested_schema=None):
+        return self.source.__arrow_c_stream__(requested_schema)
+
+
+class PlainExporter(Exporter):
+    """Unlike its base, it allows a weak reference."""
+
+
+class UnhashableExporter(Exporter):
+    def __eq__(self, other):
+        return True
+
+
+EXPORTERS = [Exporter, PlainExporter, UnhashableExporter]
+
+
+@pytest.mark.parametrize("wrap", EXPORTERS)
+@pytest.mark.parametrize("previews", [(), (3, 1), (99, 99)])
+def test_a_spent_stream_is_not_taken_for_an_empty_or_a_shorter_one(wrap, previews):
+    read, expected = [], [(None, {"n": n}) for n in range(10)]
+    stream = wrap(counting_reader(read))
+    for count in previews:
+        assert COPY.preview(stream, count) == expected[:count]
+        assert len(read) == min(previews[0] // 2 + 1, 5)
+    assert list(COPY.run(stream).records()) == expected
+    for use in (COPY.run, COPY.preview, COPY.run):
+        with pytest.raises(rr.RayReduceError, match="gives its rows only once"):
+            use(stream)
+
+
+def test_a_stream_that_starts_again_is_read_as_it_is_now():
+    stream = PlainExporter(pa.table({"n": []}))
+    for _ in range(2):
+        assert list(COPY.run(stream).records()) == []
+    stream.source = pa.concat_tables([pa.table({"n": [0]})] * 3)
+    assert COPY.preview(stream, 1) == [(None, {"n": 0})]
+    for n in (1, 2):
+        stream.source = pa.table({"n": [n]})
+        assert list(COPY.run(stream).records()) == [(None, {"n": n})]
+
+
+@pytest.mark.long
+def test_a_query_may_come_to_have_no_rows():
+    import duckdb
+
+    database = duckdb.connect()
+    query = database.execute("create table t as select 1 as n").table("t")
+    assert list(COPY.run(query).records()) == [(None, {"n": 1})]
+    database.execute("delete from t")
+    assert list(COPY.run(query).records()) == []
+
+
+@pytest.mark.parametrize("wrap", EXPORTERS)
+def test_a_stream_that_the_program_has_dropped_is_let_go(wrap):
+    stream = wrap(counting_reader([]))
+    source = weakref.ref(stream.source)
+    COPY.run(stream)
+    del stream
+    COPY.run(wrap(counting_reader([])))
+    assert source() is None
+
+
+@pytest.mark.parametrize("wrap", [lambda reader: reader, PlainExporter])
+def test_a_stream_that_broke_is_not_taken_for_a_shorter_one(wrap):
+    stream = wrap(counting_reader([], fail_at=2))
     with pytest.raises(OSError, match="dropped"):
         COPY.run(stream)
     with pytest.raises(rr.RayReduceError, match="Open it again"):

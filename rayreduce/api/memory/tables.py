@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
-from weakref import WeakKeyDictionary
 
 import pyarrow as pa
 
 from rayreduce.api.memory.frames import frame_as_table
+from rayreduce.api.memory.notes import Notes
 from rayreduce.api.memory.pieces import (
     Content,
     MemoryInput,
@@ -31,9 +31,8 @@ from rayreduce.tasks.plan import split_size_for
 _BATCH = 2 * MiB
 _SMALLEST_PIECE, _LARGEST_PIECE = 4 * MiB, 64 * MiB
 _GROWTH = 64  # a piece has this share of those before it, so that a large table has few
-
-_kept: WeakKeyDictionary[Any, "_KeptRows"] = WeakKeyDictionary()
-"""A reader gives its rows once. Without this, a second run would take it for empty."""
+_READ_ANEW = [("polars", "DataFrame"), ("polars", "Series"), ("duckdb", "DuckDBPyRelation")]
+"""Each of their streams starts at the first row."""
 
 
 class ArrowStream(Protocol):
@@ -94,15 +93,15 @@ class DatasetInput(TableInput):
 
 
 class _KeptRows:
-    """What has been read of a stream that gives its rows once."""
+    """What has been read of a stream, which a second run would otherwise take for empty."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._pieces: list[Piece] = []
         self._exported: pa.RecordBatchReader | None = None
         self._schema: pa.Schema | None = None
-        self._rows = 0
-        self._ended = self._broken = False
+        self.count = 0
+        self.ended = self._broken = False
 
     def read(self, data: Any, limit: int | None) -> TableInput:
         """Read on, to the end or until there are `limit` rows."""
@@ -112,7 +111,7 @@ class _KeptRows:
                     "An earlier run stopped partway through this stream, and the rows that it "
                     "had read are gone. Open it again."
                 )
-            if not self._ended:
+            if not self.ended:
                 reader = self._reader(data)
                 self._schema = _plain_schema(reader.schema)
                 self._broken = True  # unless all that is read is also kept
@@ -128,20 +127,50 @@ class _KeptRows:
         return self._exported
 
     def _batches(self, reader: pa.RecordBatchReader, limit: int | None) -> Iterator[pa.RecordBatch]:
-        while limit is None or self._rows < limit:
+        while limit is None or self.count < limit:
             try:
                 rows = reader.read_next_batch()
             except StopIteration:
-                self._ended, self._exported = True, None
+                self.ended, self._exported = True, None
                 return
-            self._rows += len(rows)
+            self.count += len(rows)
             yield rows
 
 
-def _kept_rows(stream: Any) -> _KeptRows:
-    with suppress(TypeError):  # some extension types allow no weak reference
-        return _kept.setdefault(stream, _KeptRows())
-    return _KeptRows()
+class _Exports:
+    """The streams of an object that may start each at its first row, or give its rows only once.
+
+    Only a stream that is opened after the last one has ended can tell which.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._unused = _KeptRows()
+        """The last stream, until a run has taken it."""
+        self._had_rows = False
+
+    def read(self, data: Any, limit: int | None) -> TableInput:
+        with self._lock:
+            rows = self._unused
+            was_opened = rows.count or rows.ended
+            table = rows.read(data, limit)
+            self._had_rows |= rows.count > 0
+            if was_opened and rows.ended:  # a preview opened it, and the object may have changed
+                self._unused = anew = _KeptRows()
+                newer = anew.read(data, limit)
+                if anew.count:
+                    rows, table, self._had_rows = anew, newer, True
+            self._unused = rows if limit else _KeptRows()
+            if self._had_rows and not rows.count:
+                raise RayReduceError(
+                    f"This {type(data).__name__} had rows for an earlier run and now has none, so "
+                    "it seems that it gives its rows only once. Open it again, or pass "
+                    "pyarrow.table(it), which any number of runs can read."
+                )
+            return table
+
+
+_kept, _exports = Notes(_KeptRows), Notes(_Exports)
 
 
 def is_table(data: object) -> bool:
@@ -158,8 +187,10 @@ def table_input(data: Any, limit: int | None) -> TableInput:
         if _is_a(data, "pandas", "DataFrame"):
             return _of_stream(frame_as_table(data.iloc[:limit]).to_reader())
         if isinstance(data, pa.RecordBatchReader | Iterator):
-            return _kept_rows(data).read(data, limit)
-        return _of_stream(pa.RecordBatchReader.from_stream(data), limit)
+            return _kept.on(data).read(data, limit)
+        if any(_is_a(data, *each) for each in _READ_ANEW):
+            return _of_stream(pa.RecordBatchReader.from_stream(data), limit)
+        return _exports.on(data).read(data, limit)
     except pa.ArrowException as error:
         raise RayReduceError(
             f"The {type(data).__name__} cannot be read as an Arrow table: {error}"
