@@ -1,18 +1,22 @@
 """The output of a job that was given none. It lasts while anything refers to it.
 
 Each process has a folder of these: on this machine, or in a cluster's block store. It goes at
-exit. That of a process that was killed goes when another process makes its own.
+exit. That of a process that was killed goes when another process makes its own. An output on
+this machine is copied to a cluster when a job there reads it.
 """
 
 import atexit
 import fcntl
 import os
+import secrets
 import shutil
 import sys
 import tempfile
 import threading
 import weakref
+from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from queue import SimpleQueue
@@ -21,7 +25,8 @@ from rayreduce import ray_internals, session
 from rayreduce.errors import RayReduceError
 from rayreduce.fs.listing import children
 from rayreduce.fs.stores import store_of
-from rayreduce.fs.uris import absolute, join
+from rayreduce.fs.uris import absolute, is_local, join
+from rayreduce.spec.program import Source
 
 _PREFIX = f"rayreduce-results-{os.uname().nodename}@"  # another machine's locks may not show
 _IN_BLOCK_STORE = "rrfs:///.results"
@@ -36,6 +41,30 @@ class TemporaryOutput:
         )
         self.job, self.location = job, join(folder.location, job)
         weakref.finalize(self, folder.remove, self.location).atexit = False
+        self._copies: dict[session.Session, TemporaryOutput] = {}
+        self._copying = threading.Lock()
+
+    def location_on(self, cluster: session.Session) -> str:
+        """Where every node can read it. One on this machine is copied there, once."""
+        from rayreduce.blockstore.commands import put
+
+        if not is_local(self.location):
+            return self.location
+        with self._copying:
+            if cluster not in self._copies:
+                copy = TemporaryOutput(f"{self.job}-{secrets.token_hex(3)}", cluster)
+                put(self.location, copy.location)
+                self._copies[cluster] = copy
+            return self._copies[cluster].location
+
+
+def for_cluster(sources: Iterable[Source], held: Iterable[TemporaryOutput]) -> tuple[Source, ...]:
+    """The sources, with each temporary output among them where the cluster can read it."""
+    moved = {each.job: each.location_on(session.connect()) for each in held}
+    return tuple(
+        replace(each, location=moved[each.written_by]) if each.written_by in moved else each
+        for each in sources
+    )
 
 
 class _LocalFolder:
