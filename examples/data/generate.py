@@ -56,6 +56,16 @@ def click():
     return f"user{rng.randrange(8)},{moment().isoformat()},/{rng.choice(PAGES)}.html"
 
 
+def articles():
+    """Twenty stories, and ten reprints: in capitals, with a credit, or without the first word."""
+    words = [*PAGES, *PRODUCTS, *CITIES, "and", "for", "from", "in", "new", "of", "the", "with"]
+    stories = [" ".join(rng.choices(words, k=50)) for _ in range(20)]
+    edits = [str.upper, lambda text: f"{text} (reprinted)", lambda text: text.partition(" ")[2]]
+    texts = stories + [rng.choice(edits)(rng.choice(stories)) for _ in range(10)]
+    rng.shuffle(texts)
+    return ({"id": n, "text": text} for n, text in enumerate(texts))
+
+
 if __name__ == "__main__":
     for day in range(2):
         (HERE / f"logs/access-{day + 1}.log.gz").write_bytes(log(day))
@@ -71,3 +81,4 @@ if __name__ == "__main__":
     write(
         "points.csv", ["x,y", *(f"{rng.gauss(x, 1):.2f},{rng.gauss(y, 1):.2f}" for x, y in points)]
     )
+    write("articles.jsonl", map(json.dumps, articles()))

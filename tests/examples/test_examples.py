@@ -12,14 +12,18 @@ from collections import Counter, defaultdict
 from contextlib import closing
 from dataclasses import replace
 from html.parser import HTMLParser
-from itertools import groupby
+from itertools import combinations, groupby
 from pathlib import Path
 
 import networkx
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import scipy.cluster
+
+import rayreduce as rr
+from examples import near_duplicates
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
@@ -172,6 +176,59 @@ def test_kmeans(run):
     settled, _ = scipy.cluster.vq.kmeans2(points, np.array([[0.0, 0], [4, 1], [1, 4]]), iter=100)
     assert np.allclose(sorted(centres.tolist()), sorted(settled.tolist()), atol=0.05)
     assert np.allclose(scipy.cluster.vq.kmeans2(points, centres)[0], centres)
+
+
+def first_of_each_cluster(lines):
+    """By the exact share of 5-grams, in data where it does not matter what share is a match."""
+    texts = [json.loads(line)["text"].lower().split() for line in lines]
+    grams = [{tuple(words[n : n + 5]) for n in range(len(words) - 4)} for words in texts]
+
+    def firsts(share):
+        graph = networkx.empty_graph(len(lines))
+        for (a, ours), (b, theirs) in combinations(enumerate(grams), 2):
+            if len(ours & theirs) > share * len(ours | theirs):
+                graph.add_edge(a, b)
+        return sorted(map(min, networkx.connected_components(graph)))
+
+    assert firsts(0.25) == firsts(0.9)
+    return [lines[n] for n in firsts(0.9)]
+
+
+@pytest.mark.long
+def test_near_duplicates(run):
+    expected = first_of_each_cluster(lines_of(DATA / "articles.jsonl"))
+    assert parts(run("near_duplicates", "distinct")) == [expected] and len(expected) == 20
+
+
+def numbered_words(start, stop):
+    return " ".join(f"w{n}" for n in range(start, stop))
+
+
+@pytest.mark.parametrize("split_size", [None, 6000])
+def test_near_duplicates_join_in_chains_and_across_files(tmp_path, split_size):
+    drifting = [numbered_words(n, n + 60) for n in range(0, 80, 2)]  # the ends share no word
+    odd = ["", "too short to match", "Ça  va\tbien \\ très bien", " ça va bien \\ TRÈS\nbien "]
+    texts = np.random.default_rng(0).permutation([*drifting, *odd, *odd, numbered_words(200, 260)])
+    lines = [json.dumps({"text": text}, ensure_ascii=False) for text in texts]
+    (source := tmp_path / "in").mkdir()
+    files = [lines[:20], [" "], ['{"text":\t"short"}'], lines[20:]]
+    for number, some in enumerate(files):
+        (source / f"{number}.jsonl").write_text("\n".join(some) + "\n\n", encoding="utf-8")
+    job = rr.Pipeline(*(replace(each, split_size=split_size) for each in near_duplicates.job.jobs))
+    result = job.run(source, tmp_path / "out", runner="inline")
+    expected = first_of_each_cluster([*files[0], *files[2], *files[3]])
+    assert [line for part in parts(tmp_path / "out") for line in part] == expected
+    assert result.counters["documents"] == {"kept": 8, "removed": 42}
+
+
+@pytest.mark.parametrize(("shared", "chance"), [(20, 0.053), (30, 0.772), (36, 0.9996)])
+def test_near_duplicates_match_as_often_as_minhash_should(shared, chance):
+    """Each pair has 40 5-grams in all."""
+    starts = range(0, 50_000, 50)
+    texts = [numbered_words(n, n + 4 + count) for n in starts for count in (40, shared)]
+    keys, _ = near_duplicates.buckets(pa.array(texts))
+    pairs = np.array(keys).reshape(len(starts), 2, 14)
+    assert (pairs[:, 0] == pairs[:, 1]).any(axis=1).mean() == pytest.approx(chance, abs=0.03)
 
 
 @pytest.mark.system
