@@ -111,6 +111,7 @@ _MODULES = {
     "spark-hosts": "pyspark",
     "dask": "dask",
     "ray-data": "pandas",
+    "datatrove": "datatrove",
     "duckdb": "duckdb",
     "polars": "polars",
 }

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import chart
+from benchmarks import chart, minhash
 from benchmarks.harness import (
     Data,
     Figure,
@@ -27,6 +27,7 @@ from benchmarks.harness import (
 from benchmarks.harness.answers import agree
 from benchmarks.harness.report import Report
 from benchmarks.harness.rows import rows_of, suite_names
+from examples import near_duplicates
 
 ROW = Row(
     "job", "A job", datasets.words, dict.fromkeys(["us", "slow", "fast"]), [Goal(2, "slow", "fast")]
@@ -175,6 +176,18 @@ def test_the_sorts_of_the_shuffle_suite_are_right(tmp_path):
     assert benchmark(tmp_path, "sort-10gb", "many-tasks", *options) == 0
     assert saved(tmp_path)["sort-10gb"]["duckdb"]["answer"][0] == 200_000
     assert len(saved(tmp_path)["many-tasks"]["rayreduce"]["figures"]) == 3
+
+
+def test_a_duplicate_that_is_kept_or_a_cluster_that_is_lost_is_a_wrong_answer(tmp_path):
+    source = minhash.articles(Data(tmp_path, 0.0005))
+    with pytest.raises(ValueError, match="duplicate was kept"):
+        minhash.one_of_each(source)
+    near_duplicates.job.run(source, output := tmp_path / "output", runner="inline")
+    assert minhash.one_of_each(output) == (80,)
+    lines = (part := output / "part-00000").read_text().splitlines(keepends=True)
+    part.write_text("".join(line for line in lines if '"id": "7-' not in line))
+    with pytest.raises(ValueError, match="cluster was removed"):
+        minhash.one_of_each(output)
 
 
 @pytest.mark.cluster
