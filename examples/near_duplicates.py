@@ -24,35 +24,31 @@ ODD = np.random.PCG64(1).random_raw(GRAM + BUCKETS * HASHES) | 1
 WEIGHTS, PERMUTATIONS = ODD[:GRAM], ODD[GRAM:]
 
 
-def ngrams(texts):
-    """A hash of each run of GRAM words, and the number of the text that it is in."""
-    words = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(pc.utf8_lower(texts)))
-    coded = words.flatten().cast(pa.binary()).dictionary_encode()
-    vocabulary = np.fromiter(map(xxh3_64_intdigest, coded.dictionary.to_pylist()), np.uint64)
-    hashes, owners = vocabulary[coded.indices], words.value_parent_indices().to_numpy()
-    starts = np.flatnonzero(owners[: 1 - GRAM] == owners[GRAM - 1 :])
-    return sum(hashes[starts + n] * weight for n, weight in enumerate(WEIGHTS)), owners[starts]
+def ngrams(text):
+    """A hash of each run of GRAM words."""
+    words = np.fromiter(map(xxh3_64_intdigest, text.lower().encode().split()), np.uint64)
+    return np.convolve(words, WEIGHTS, "valid") if len(words) >= GRAM else words[:0]
 
 
 def buckets(texts):
-    """Each text's buckets, and its number beside each. One that is too short has none."""
-    hashes, owners = ngrams(texts)
-    numbers, starts = np.unique(owners, return_index=True)
-    least = np.column_stack([np.minimum.reduceat(hashes * each, starts) for each in PERMUTATIONS])
+    """The texts' buckets, and beside each the number of its text. A very short text has none."""
+    each = list(map(ngrams, texts))
+    hashes, counts = np.concatenate(each), np.array(list(map(len, each)))
+    numbers = np.flatnonzero(counts)
+    starts = (counts.cumsum() - counts)[numbers]
+    least = np.column_stack([np.minimum.reduceat(hashes * odd, starts) for odd in PERMUTATIONS])
     return least.view(f"V{8 * HASHES}").ravel().tolist(), numbers.repeat(BUCKETS)
 
 
 @rr.batch
 def sign(lines):
     """Each line under its place, and each place under its buckets."""
-    lines = lines.filter(pc.match_substring_regex(lines["value"], r"\S"))
-    files = pa.repeat(rr.context().input_file, len(lines))
-    places = pa.StructArray.from_arrays([files, lines["key"]], ["0", "1"])
-    yield pa.record_batch({"key": places, "value": lines["value"]})
-
-    texts = [json.loads(line)["text"] for line in lines["value"].to_pylist()]
-    keys, numbers = buckets(pa.array(texts, pa.string()))
-    yield pa.record_batch({"key": keys, "value": places.take(numbers)})
+    if lines := lines.filter(pc.match_substring_regex(lines["value"], r"\S")):
+        files = pa.repeat(rr.context().input_file, len(lines))
+        places = pa.StructArray.from_arrays([files, lines["key"]], ["0", "1"])
+        keys, numbers = buckets(json.loads(line)["text"] for line in lines["value"].to_pylist())
+        yield pa.record_batch({"key": places, "value": lines["value"]})
+        yield pa.record_batch({"key": keys, "value": places.take(numbers)})
 
 
 def match(key, values):

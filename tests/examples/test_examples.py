@@ -17,7 +17,6 @@ from pathlib import Path
 
 import networkx
 import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import scipy.cluster
@@ -226,7 +225,7 @@ def test_near_duplicates_match_as_often_as_minhash_should(shared, chance):
     """Each pair has 40 5-grams in all."""
     starts = range(0, 50_000, 50)
     texts = [numbered_words(n, n + 4 + count) for n in starts for count in (40, shared)]
-    keys, _ = near_duplicates.buckets(pa.array(texts))
+    keys, _ = near_duplicates.buckets(texts)
     pairs = np.array(keys).reshape(len(starts), 2, 14)
     assert (pairs[:, 0] == pairs[:, 1]).any(axis=1).mean() == pytest.approx(chance, abs=0.03)
 
