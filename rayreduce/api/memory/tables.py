@@ -28,7 +28,7 @@ from rayreduce.sizes import MiB
 from rayreduce.spec import references
 from rayreduce.tasks.plan import split_size_for
 
-_BATCH = 2 * MiB
+_BATCH, _SMALL_BATCH = 2 * MiB, MiB
 _SMALLEST_PIECE, _LARGEST_PIECE = 4 * MiB, 64 * MiB
 _GROWTH = 64  # a piece has this share of those before it, so that a large table has few
 _READ_ANEW = [("polars", "DataFrame"), ("polars", "Series"), ("duckdb", "DuckDBPyRelation")]
@@ -258,13 +258,20 @@ def _in_pieces(
 
 
 def _encode(rows: pa.Table, schema: pa.Schema) -> pa.Buffer:
+    """No map starts before this is done, so it copies large batches only once."""
     rows = rows if rows.schema == schema else rows.cast(schema)
-    with suppress(pa.ArrowInvalid):  # dictionaries that hold a null, or outgrow their index
-        rows = rows.combine_chunks()
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, schema) as stream:
+    if len(rows.to_batches()) > 2 + rows.nbytes // _SMALL_BATCH:  # its two ends may be slivers
+        with suppress(pa.ArrowInvalid):  # dictionaries that hold a null, or outgrow their index
+            rows = rows.combine_chunks()
+    _write(rows, measure := pa.MockOutputStream())
+    data = pa.allocate_buffer(measure.size())
+    _write(rows, pa.FixedSizeBufferWriter(data))
+    return data
+
+
+def _write(rows: pa.Table, sink: pa.NativeFile) -> None:
+    with pa.ipc.new_stream(sink, rows.schema) as stream:
         stream.write_table(rows)
-    return sink.getvalue()
 
 
 def _plain_schema(schema: pa.Schema) -> pa.Schema:
