@@ -31,6 +31,11 @@ from rayreduce.spec.program import Source
 _PREFIX = f"rayreduce-results-{os.uname().nodename}@"  # another machine's locks may not show
 _IN_BLOCK_STORE = "rrfs:///.results"
 
+_copies: weakref.WeakKeyDictionary["TemporaryOutput", dict[session.Session, "TemporaryOutput"]]
+_copies = weakref.WeakKeyDictionary()
+"""On clusters, of outputs on this machine. They are kept apart so that a result still pickles."""
+_copying = threading.Lock()
+
 
 class TemporaryOutput:
     def __init__(self, job: str, cluster: session.Session | None) -> None:
@@ -41,8 +46,6 @@ class TemporaryOutput:
         )
         self.job, self.location = job, join(folder.location, job)
         weakref.finalize(self, folder.remove, self.location).atexit = False
-        self._copies: dict[session.Session, TemporaryOutput] = {}
-        self._copying = threading.Lock()
 
     def location_on(self, cluster: session.Session) -> str:
         """Where every node can read it. One on this machine is copied there, once."""
@@ -50,21 +53,25 @@ class TemporaryOutput:
 
         if not is_local(self.location):
             return self.location
-        with self._copying:
-            if cluster not in self._copies:
+        with _copying:
+            copies = _copies.setdefault(self, {})
+            if cluster not in copies:
                 copy = TemporaryOutput(f"{self.job}-{secrets.token_hex(3)}", cluster)
                 put(self.location, copy.location)
-                self._copies[cluster] = copy
-            return self._copies[cluster].location
+                copies[cluster] = copy
+            return copies[cluster].location
 
 
 def for_cluster(sources: Iterable[Source], held: Iterable[TemporaryOutput]) -> tuple[Source, ...]:
     """The sources, with each temporary output among them where the cluster can read it."""
-    moved = {each.job: each.location_on(session.connect()) for each in held}
-    return tuple(
-        replace(each, location=moved[each.written_by]) if each.written_by in moved else each
-        for each in sources
-    )
+    outputs = {each.job: each for each in held}
+    moved = []
+    for source in sources:
+        if output := outputs.get(source.written_by or ""):
+            inside = source.location.removeprefix(output.location)
+            source = replace(source, location=output.location_on(session.connect()) + inside)
+        moved.append(source)
+    return tuple(moved)
 
 
 class _LocalFolder:
