@@ -1,18 +1,22 @@
 """The output of a job that was given none. It lasts while anything refers to it.
 
 Each process has a folder of these: on this machine, or in a cluster's block store. It goes at
-exit. That of a process that was killed goes when another process makes its own.
+exit. That of a process that was killed goes when another process makes its own. An output on
+this machine is copied to a cluster when a job there reads it.
 """
 
 import atexit
 import fcntl
 import os
+import secrets
 import shutil
 import sys
 import tempfile
 import threading
 import weakref
+from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from queue import SimpleQueue
@@ -21,10 +25,16 @@ from rayreduce import ray_internals, session
 from rayreduce.errors import RayReduceError
 from rayreduce.fs.listing import children
 from rayreduce.fs.stores import store_of
-from rayreduce.fs.uris import absolute, join
+from rayreduce.fs.uris import absolute, is_local, join
+from rayreduce.spec.program import Source
 
 _PREFIX = f"rayreduce-results-{os.uname().nodename}@"  # another machine's locks may not show
 _IN_BLOCK_STORE = "rrfs:///.results"
+
+_copies: weakref.WeakKeyDictionary["TemporaryOutput", dict[session.Session, "TemporaryOutput"]]
+_copies = weakref.WeakKeyDictionary()
+"""On clusters, of outputs on this machine. They are kept apart so that a result still pickles."""
+_copying = threading.Lock()
 
 
 class TemporaryOutput:
@@ -36,6 +46,32 @@ class TemporaryOutput:
         )
         self.job, self.location = job, join(folder.location, job)
         weakref.finalize(self, folder.remove, self.location).atexit = False
+
+    def location_on(self, cluster: session.Session) -> str:
+        """Where every node can read it. One on this machine is copied there, once."""
+        from rayreduce.blockstore.commands import put
+
+        if not is_local(self.location):
+            return self.location
+        with _copying:
+            copies = _copies.setdefault(self, {})
+            if cluster not in copies:
+                copy = TemporaryOutput(f"{self.job}-{secrets.token_hex(3)}", cluster)
+                put(self.location, copy.location)
+                copies[cluster] = copy
+            return copies[cluster].location
+
+
+def for_cluster(sources: Iterable[Source], held: Iterable[TemporaryOutput]) -> tuple[Source, ...]:
+    """The sources, with each temporary output among them where the cluster can read it."""
+    outputs = {each.job: each for each in held}
+    moved = []
+    for source in sources:
+        if output := outputs.get(source.written_by or ""):
+            inside = source.location.removeprefix(output.location)
+            source = replace(source, location=output.location_on(session.connect()) + inside)
+        moved.append(source)
+    return tuple(moved)
 
 
 class _LocalFolder:
