@@ -18,7 +18,7 @@ from rayreduce.api.memory.pairs import RehearsedPairs
 from rayreduce.api.result import JobResult
 from rayreduce.api.sizing import check_sources, is_large
 from rayreduce.api.sources import Inputs, find_sources
-from rayreduce.api.temporary import TemporaryOutput
+from rayreduce.api.temporary import TemporaryOutput, for_cluster
 from rayreduce.errors import RayReduceError, brief, shown
 from rayreduce.formats.protocols import OutputFormat
 from rayreduce.formats.record_file import RecordOutput
@@ -163,6 +163,8 @@ class Runnable(ABC):
         name, jobs = _new_id(), self.jobs
         if address:
             session.connect(address)  # before any rrfs:// location is looked up
+        if runner != "inline" and has_cluster():
+            sources = for_cluster(sources, held)
         resumable = output is not None
         if output is None:
             on_cluster = has_cluster() and (runner != "inline" or session.current())

@@ -209,12 +209,32 @@ def test_nothing_outlasts_a_process_and_a_killed_ones_results_go_with_the_next(t
     assert list(living.records()) == [(1, 2)]
 
 
+INLINE_FIRST = """
+import rayreduce as rr
+first = rr.Job().run(rr.Pairs([(1, 2)]), runner="inline")
+second = rr.Job(lambda key, value: [(value, rr.context().input_file[:7])]).run(first)
+assert list(second.records()) == [(2, "rrfs://")]
+"""
+
+
 @pytest.mark.long
 def test_on_a_cluster(tmp_path):
     def exists(location):
         return rr.fs.get_file_info(location.removeprefix("rrfs://")).type != pa.fs.FileType.NotFound
 
+    def where(key, value):
+        yield key, (value, rr.context().input_file)
+
+    session.disconnect()
+    local = COPY.run(rr.Pairs([(1, 2)]), runner="inline")
     with Cluster(tmp_path, nodes=2) as cluster:
+        ((_, (value, file)),) = rr.Job(where).run(local).records()
+        assert value == 2 and file.startswith("rrfs://")  # other nodes lack this TMPDIR
+        assert list(rr.Job(where).run(local).records()) == [(1, (2, file))]
+        del local
+        wait_until(lambda: gc.collect() >= 0 and not exists(file), 20)
+        subprocess.run([sys.executable, "-c", INLINE_FIRST], env=cluster.environ, check=True)
+
         killed = leave("killed", cluster.environ)
         assert exists(killed)
         table = pa.table({"n": np.arange(1_000_000)})

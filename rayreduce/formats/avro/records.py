@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import cache
 from itertools import islice
 from typing import Any
@@ -18,6 +19,7 @@ from rayreduce.records.batch import Batch
 from rayreduce.sizes import KiB
 
 _PIECE = 32 * KiB  # of Avro, which may take a hundred times as much as Python objects
+_USUAL_BLOCK = 80 * KiB  # most writers end a block just past 64 KiB, or sooner
 _MAX_ROWS = 4096
 _OWN = "rayreduce-"  # starts the names of the logical types that are read here
 _SYNC = b"\1" * SYNC_SIZE
@@ -107,6 +109,10 @@ class Decoder:
         """Some records, up to the first bad one."""
         rows, tell = [], opened.bytes_.tell
         start = tell()
+        if not start and len(opened.bytes_.getvalue()) <= _USUAL_BLOCK:  # no need to watch its size
+            with suppress(Exception):  # the loop below finds the bad record
+                return list(islice(opened, most)), None
+            opened.bytes_.seek(start)
         stop = start + _PIECE
         try:
             for row in islice(opened, most):

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
+import numpy as np
 import pyarrow as pa
 
 from rayreduce.errors import RayReduceError
@@ -104,13 +105,24 @@ class OrcInput(PartitionedInputFormat):
             row = stripe.rows.start
             for rows in orc.iter_batches(_batch_rows(stripe, row_size), [stripe.number], wanted):
                 rows = rows.select(schema.names) if columns else rows
-                rows.validate(full=True)  # ORC has no checksums
+                _validate(rows)
                 if has_julian_dates or rows.schema != schema:
                     rows = as_meant(rows, schema, has_julian_dates)
                 yield Batch.of_table(rows, range(row, row + len(rows)))
                 row += len(rows)
             if row != stripe.rows.stop:
                 raise pa.ArrowInvalid("a stripe lacks some of its rows")
+
+
+def _validate(rows: pa.RecordBatch) -> None:
+    """ORC has no checksums. Arrow checks text a value at a time, which ASCII does not need."""
+    for column in rows.columns:
+        is_ascii = (
+            pa.types.is_string(column.type)
+            and np.frombuffer(column.buffers()[2] or b"", np.uint8).max(initial=0) < 0x80
+        )
+        if not is_ascii:
+            column.validate(full=True)
 
 
 def _batch_rows(stripe: Stripe, row_size: int) -> int:
