@@ -2,14 +2,26 @@
 
 import errno
 import re
-import reprlib
+from collections.abc import Iterable, Iterator
+
+from rayreduce.masking.shortening import beginning, shortened
 
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 """The `errno` of a write to a full disk, or past a quota."""
 
 # In a location, as `fs.uris.absolute` spells it: a login with a password, and the options. In a
-# WebHDFS request: the token.
-_SECRETS = re.compile(r"(?<=://)[^/\s:@]*:[^/\s@]*@|;\?[\w%&=+.~-]*|(?<=[?&]delegation=)[\w%=-]+")
+# WebHDFS request: the token. A record's next field, after a host or a port, is no login.
+_SECRETS = re.compile(
+    r"""(?<=://)[^/\s:@,;|'"\\]*:(?!\d{1,5}[,;|'"\\])[^/\s@]*@"""
+    r"|;\?[\w%&=+.~-]*|(?<=[?&]delegation=)[\w%=-]+"
+)
+
+RECORD_LIMIT = 20_000
+"""The most characters in which an error shows a record."""
+
+_BRIEF = 200
+_DEEPEST = 20
+_BRACKETS = {list: "[]", tuple: "()", set: "{}", dict: "{}"}
 
 
 def shown(text: str) -> str:
@@ -43,13 +55,52 @@ class LoadFailed(Exception):
     """A broadcast's `load` raised. It is no record's fault, and another attempt may do better."""
 
 
-_brief = reprlib.Repr()
-_brief.maxstring = _brief.maxother = 200
+def brief(value: object, limit: int = _BRIEF) -> str:
+    """A user's value as it appears in a message: its `repr`, in about `limit` characters.
+
+    If it is longer, its long fields lose their middles, and only then does it lose its last fields.
+    """
+    if type(value) not in _BRACKETS:
+        return _field(value, limit)
+    for longest in (limit, limit // 4, limit // 20):
+        text = ""
+        for piece in _pieces(value, max(longest, 40), _DEEPEST):
+            text += piece
+            if len(text) > limit:
+                break
+        else:
+            return text
+    return f"{beginning(text, limit)}..."
 
 
-def brief(value: object) -> str:
-    """A user's key or record as it appears in a message: escaped, and cut if long."""
+def in_full(record: object) -> str:
+    """The record on which something failed."""
+    return brief(record, RECORD_LIMIT)
+
+
+def _pieces(value: object, longest: int, depth: int) -> Iterator[str]:
+    """A piece at a time, since a value may be far too large to print."""
+    if not (isinstance(value, Iterable) and (brackets := _BRACKETS.get(type(value))) and value):
+        yield _field(value, longest)
+    elif not depth:
+        yield "...".join(brackets)
+    else:
+        yield brackets[0]
+        for number, item in enumerate(value):
+            yield ", " if number else ""
+            yield from _pieces(item, longest, depth - 1)
+            if isinstance(value, dict):
+                yield ": "
+                yield from _pieces(value[item], longest, depth - 1)
+        yield ",)" if isinstance(value, tuple) and len(value) == 1 else brackets[1]
+
+
+def _field(value: object, longest: int) -> str:
+    if type(value) is str:
+        return repr(shortened(value, longest))
+    if type(value) is bytes:
+        return repr(shortened(value.decode("latin-1"), longest).encode("latin-1"))
     try:
-        return _brief.repr(value)
-    except ValueError:  # Python will not print an int of thousands of digits
-        return f"<a very large {type(value).__name__}>"
+        return shortened(repr(value), longest)
+    except Exception:  # a faulty __repr__, or an int of thousands of digits
+        return f"<{'a very large' if isinstance(value, int) else 'a'} {type(value).__name__}>"
