@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 
 from rayreduce.errors import JobCancelled, RayReduceError, shown
+from rayreduce.masking.shortening import beginning
 
 Counters = dict[str, dict[str, int | float]]
 _Item = TypeVar("_Item")
@@ -150,7 +151,7 @@ class TaskContext:
 
     def set_status(self, status: str = "") -> None:
         """Say what the task is doing, which also restarts its `task_timeout`."""
-        self.status = str(status)[:1000]
+        self.status = beginning(str(status), 1000)
         if call := _running_call():
             call.steps += 1
         else:
@@ -182,7 +183,8 @@ class TaskContext:
         if len(group) + len(name) > MAX_COUNTER_NAME:
             raise RayReduceError(
                 f"A counter's group and name may have {MAX_COUNTER_NAME:,} characters together. "
-                f"One begins {f'{group}.{name}'[:60]!r} and has {len(group) + len(name):,}."
+                f"One begins {beginning(f'{group}.{name}', 60)!r} "
+                f"and has {len(group) + len(name):,}."
             )
         if len(self._counters) >= MAX_COUNTERS:
             raise RayReduceError(

@@ -19,6 +19,7 @@ from urllib.parse import urlsplit
 
 from rayreduce import local_ray, releases
 from rayreduce.errors import RayReduceError
+from rayreduce.masking.shortening import ending
 from rayreduce.ray_internals import connecting, find_actor, temp_folder, this_node
 from rayreduce.terminal import tell
 
@@ -222,7 +223,7 @@ def shared_actor(name: str, make: Callable[[], Any]) -> Any:
     if made.returncode:
         raise RayReduceError(
             f"The {name} did not start. Is rayreduce installed on the head itself, and not only "
-            f"in a runtime_env?\n{made.stderr.decode(errors='replace')[-2000:]}"
+            f"in a runtime_env?\n{ending(made.stderr.decode(errors='replace'), 2000)}"
         )
     return ray.get_actor(name, NAMESPACE)
 

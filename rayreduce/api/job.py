@@ -21,7 +21,6 @@ from rayreduce.api.temporary import TemporaryOutput
 from rayreduce.errors import RayReduceError, brief, shown
 from rayreduce.formats.record_file import RecordOutput
 from rayreduce.fs.uris import absolute_output, is_local
-from rayreduce.history.secrets import environment_secrets
 from rayreduce.spec.job import JobSpec, Location
 from rayreduce.spec.partitioners import HashPartitioner, RangePartitioner
 from rayreduce.spec.program import Program, Route, Source
@@ -227,10 +226,10 @@ class Pipeline(Runnable):
 
 
 def _command_secrets(roles: Iterable[object]) -> Iterator[str]:
-    """A piped command has an `env` of its own, and may be inside another transform."""
+    """A piped command has secrets of its own, and may be inside another transform."""
     for role in roles:
         if isinstance(role, Transform):
-            yield from environment_secrets(getattr(role, "env", {}))
+            yield from getattr(role, "given_secrets", set)()
             yield from _command_secrets(vars(role).values())
 
 

@@ -22,6 +22,7 @@ from rayreduce.errors import RayReduceError
 from rayreduce.formats.lines import read_lines
 from rayreduce.formats.protocols import InputFormat
 from rayreduce.formats.text.plain import KeyValueInput, TextInput
+from rayreduce.masking.values import environment_secrets, secrets_in
 from rayreduce.records.batch import Batch
 from rayreduce.spec.roles import Transform
 
@@ -66,6 +67,10 @@ class Command(Transform):
 
     def __repr__(self) -> str:
         return f"Command({self.label!r})"
+
+    def given_secrets(self) -> set[str]:
+        """It may print them without their names."""
+        return environment_secrets(self.env) | secrets_in(self.label)
 
     def cast(self, role: str, input_format: InputFormat | None) -> None:
         self.role = role

@@ -6,6 +6,7 @@ from collections import Counter
 
 from rayreduce.context import Counters, context
 from rayreduce.errors import brief
+from rayreduce.masking.shortening import ending
 from rayreduce.sizes import KiB
 
 _TAIL_LINES, _TAIL_BYTES = 20, 4 * KiB
@@ -39,12 +40,12 @@ class Reporter:
         if self._prefix in text:
             text = self._obey(text.splitlines())
         if text:
-            self._tail = (self._tail + text)[-_TAIL_BYTES:]
+            self._tail = (self._tail + text)[-4 * _TAIL_BYTES :]  # with room to find a secret
             sys.stderr.write(text.decode(errors="replace"))
 
     def tail(self) -> list[str]:
         """The last lines of the log."""
-        return self._tail.decode(errors="replace").splitlines()[-_TAIL_LINES:]
+        return ending(self._tail.decode(errors="replace"), _TAIL_BYTES).splitlines()[-_TAIL_LINES:]
 
     def _obey(self, lines: list[bytes]) -> bytes:
         """Act on the lines that are reports, and return the others."""

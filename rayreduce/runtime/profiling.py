@@ -17,6 +17,7 @@ from functools import cache
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
+from rayreduce.masking.shortening import beginning
 from rayreduce.scheduler.status import HotLine
 from rayreduce.spec.work import TaskReport
 
@@ -85,5 +86,5 @@ def _libraries() -> tuple[str, ...]:
 
 
 def _line(code: CodeType, number: int, seconds: float) -> HotLine:
-    source = linecache.getline(code.co_filename, number).strip()[:200]
+    source = beginning(linecache.getline(code.co_filename, number).strip(), 200)
     return HotLine(code.co_qualname, os.path.basename(code.co_filename), number, source, seconds)

@@ -4,6 +4,7 @@ from typing import Any
 
 from rayreduce.context import TaskContext
 from rayreduce.errors import RayReduceError
+from rayreduce.masking.shortening import beginning
 from rayreduce.tasks.describing import position
 from rayreduce.tasks.failures import blames_record
 
@@ -35,7 +36,7 @@ class BadRecords:
         self.count += 1
         self._context.tick()
         if len(self.samples) < _SAMPLES:
-            self.samples.append(told[:2000].encode(errors="backslashreplace").decode())
+            self.samples.append(beginning(told, 2000).encode(errors="backslashreplace").decode())
         if isinstance(self._limit, int) and self.count > self._limit:
             raise RayReduceError(
                 f"There are more bad records than max_bad_records={self._limit} allows. "

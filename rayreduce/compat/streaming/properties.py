@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from rayreduce.errors import RayReduceError
+from rayreduce.masking.shortening import beginning
 from rayreduce.sizes import KiB
 
 _CURRENT_NAMES = {
@@ -150,8 +151,8 @@ class Properties:
             before, expanded = expanded, _REFERENCE.sub(self._look_up, expanded)
             if len(expanded) > MAX_VALUE:
                 raise RayReduceError(
-                    f"The setting {text[:60]!r} is longer than {MAX_VALUE:,} characters, which no "
-                    "environment can hold. Ship it as a file, with -files."
+                    f"The setting {beginning(text, 60)!r} is longer than {MAX_VALUE:,} "
+                    "characters, which no environment can hold. Ship it as a file, with -files."
                 )
             if expanded == before:
                 return expanded

@@ -13,6 +13,7 @@ from rayreduce.compat.workspace import Layout
 from rayreduce.errors import RayReduceError
 from rayreduce.formats.lines import Lines, split_lines
 from rayreduce.formats.protocols import InputFormat
+from rayreduce.masking.values import secrets_in
 from rayreduce.records.batch import Batch
 
 
@@ -32,6 +33,9 @@ class Script(Command):
         limit = properties.number("stream.jobconf.truncate.limit", -1, least=-1)
         exported = {n: v if limit < 0 else v[:limit] for n, v in properties.all().items()}
         self._variables = _task_env(properties, role) | variables(exported)
+
+    def given_secrets(self) -> set[str]:
+        return super().given_secrets() | secrets_in(repr(self._variables))
 
     def cast(self, role: str, input_format: InputFormat | None) -> None:
         """The properties have settled what the script reads."""

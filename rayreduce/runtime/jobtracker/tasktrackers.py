@@ -11,6 +11,7 @@ import ray
 
 from rayreduce import releases
 from rayreduce.errors import RayReduceError
+from rayreduce.masking.shortening import shortened
 from rayreduce.runtime.actors import actor_class, ask, on_node
 from rayreduce.runtime.clock import now
 from rayreduce.runtime.jobtracker.link import Call, Link
@@ -171,7 +172,7 @@ class TaskTrackers:
 
 def _ends_of(text: str) -> str:
     """Ray's own errors begin with their cause, and a traceback ends with it."""
-    return text if len(text) < 1000 else f"{text[:500]} ... {text[-500:]}"
+    return shortened(text, 1000, " ... ")
 
 
 def _make(config: TaskTrackerConfig) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 from ray import exceptions
 
 from rayreduce.errors import NO_SPACE
+from rayreduce.masking.shortening import beginning
 from rayreduce.runtime.clock import now
 from rayreduce.runtime.messages import Assignment, JobSetup, Outcome, Printed, Report
 from rayreduce.runtime.slot.actor import STORE_FULL, MapSlot, ReduceSlot, is_store_full
@@ -245,7 +246,7 @@ def _cause_of_death(
     attempt: AttemptId, error: Exception, printed: str, was_short: bool
 ) -> events.AttemptEnded:
     if fatal := _FATAL.search(printed):
-        return events.SlotDied(attempt, _RAY_FRAME.sub("", fatal[0]).strip()[:4000])
+        return events.SlotDied(attempt, beginning(_RAY_FRAME.sub("", fatal[0]).strip(), 4000))
     if was_short or isinstance(error, exceptions.OutOfMemoryError) or "low on memory" in str(error):
         message = "Its slot was killed while the node was running out of memory."
         return events.AttemptFailed(attempt, Failure(Cause.MEMORY, message))
