@@ -6,8 +6,6 @@ From a slot it travels as bytes, which the trackers pass on unopened and never s
 import importlib
 import io
 import pickle
-import site
-import sysconfig
 from collections.abc import Sequence
 from functools import reduce
 from traceback import format_exception
@@ -17,7 +15,7 @@ from typing import Any
 from rayreduce.errors import LoadFailed, shown
 from rayreduce.guard import unguarded
 from rayreduce.sizes import KiB
-from rayreduce.tasks.failures import is_ours
+from rayreduce.tasks.tracebacks import is_ours, library_of
 
 _MAX_PICKLE = 64 * KiB
 
@@ -33,7 +31,7 @@ def users_exception(error: BaseException) -> BaseException | None:
 def users_traceback(error: BaseException) -> TracebackType | None:
     """Without our frames, and ending in the user's own code, where a debugger should begin."""
     steps = _users_steps(error)
-    own = [n for n, step in enumerate(steps) if not _is_library(step.tb_frame.f_code.co_filename)]
+    own = [n for n, step in enumerate(steps) if not library_of(step.tb_frame.f_code.co_filename)]
     traceback = None
     for step in reversed(steps[: own[-1] + 1] if own else steps):
         traceback = TracebackType(traceback, step.tb_frame, step.tb_lasti, step.tb_lineno)
@@ -44,11 +42,6 @@ def shows_password(error: BaseException) -> bool:
     """Whether printing it would show a part of a URL that a job's own error leaves out."""
     printed = "".join(format_exception(error))
     return shown(printed) != printed
-
-
-def _is_library(file: str) -> bool:
-    folders = sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
-    return file.startswith((*folders, "<frozen ")) or file.endswith((".pyx", ".pxi"))
 
 
 def _users_steps(error: BaseException) -> list[TracebackType]:

@@ -1,16 +1,19 @@
 """An attempt's exception, told in the user's terms."""
 
 import errno
-import os
 from traceback import StackSummary, TracebackException
 
-from rayreduce.errors import NO_SPACE, JobCancelled, LoadFailed, RayReduceError, shown
+from rayreduce.errors import NO_SPACE, RECORD_LIMIT, JobCancelled, LoadFailed, RayReduceError, shown
 from rayreduce.guard import unguarded
-from rayreduce.spec.work import Cause, Failure
+from rayreduce.masking.shortening import shortened
+from rayreduce.spec.work import Cause, Failure, PartitionReport
+from rayreduce.tasks.tracebacks import UsersTraceback
 
-_OUR_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_PLUMBING = "/contextlib.py", "/concurrent/futures/_base.py", "/concurrent/futures/thread.py"
-_MAX_MESSAGE = 20_000
+# In characters. Each part of a message has its own limit, so that none crowds out another.
+_MAX_EXCEPTION, _MAX_TRACEBACK = 4000, 12_000
+_MAX_NOTE = RECORD_LIMIT + 5000  # with the record's place
+_MAX_MESSAGE = 60_000
+_PARTITION = "_rayreduce_partition"
 _EXHAUSTED = (*NO_SPACE, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
@@ -30,12 +33,17 @@ def blames_record(error: BaseException, causes: int = 10) -> bool:
     return cause is None or not causes or blames_record(cause, causes - 1)  # causes may loop
 
 
+def attach_partition(error: BaseException, report: PartitionReport) -> None:
+    """The exception takes the report along, as far as `describe_failure`."""
+    vars(error)[_PARTITION] = report
+
+
 def describe_failure(error: BaseException) -> Failure:
+    partition = vars(error).pop(_PARTITION, None)
     error = unguarded(error)
-    message = shown(_message(error))
-    if len(message) > _MAX_MESSAGE:
-        message = f"{message[: _MAX_MESSAGE // 2]}\n...\n{message[-_MAX_MESSAGE // 2 :]}"
-    return Failure(_cause(error), message.encode(errors="backslashreplace").decode())
+    message = _cut(shown(_message(error)), _MAX_MESSAGE)
+    message = message.encode(errors="backslashreplace").decode()
+    return Failure(_cause(error), message, partition=partition)
 
 
 def _cause(error: BaseException) -> Cause:
@@ -49,26 +57,25 @@ def _cause(error: BaseException) -> Cause:
 
 
 def _message(error: BaseException) -> str:
-    notes = getattr(error, "__notes__", ())
+    """The exception, the user's line and the record. The traceback follows, if it adds to them."""
+    notes = [_cut(str(note), _MAX_NOTE) for note in getattr(error, "__notes__", ())]
     if type(error).__module__.startswith("rayreduce.") and not isinstance(error, OSError):
-        return "\n".join([str(error), *notes])
+        return "\n".join([_cut(str(error), _MAX_NOTE), *notes])
     report = TracebackException.from_exception(error)
-    # With no frame of the user's, the fault may be ours, and then our frames are the evidence.
-    if isinstance(error, OSError) or notes or _users_frames(report.stack):
-        _drop_our_frames(report)
-    return "".join(report.format()).rstrip()
+    report.__notes__ = None
+    traceback = UsersTraceback(report)
+    line = traceback.own_line()
+    if not (line or notes or isinstance(error, OSError)):
+        # With no frame of the user's, the fault may be ours, and then our frames are the evidence.
+        return _cut("".join(report.format()), _MAX_TRACEBACK)
+    lines = [_cut("".join(report.format_exception_only()), _MAX_EXCEPTION)]
+    if line:
+        lines.append(_cut("".join(StackSummary.from_list([line]).format()), _MAX_EXCEPTION))
+    lines += notes
+    if traceback.has_more():
+        lines += "", _cut(traceback.format(), _MAX_TRACEBACK)
+    return "\n".join(lines)
 
 
-def is_ours(file: str) -> bool:
-    return file.startswith(_OUR_CODE) or file.endswith(_PLUMBING)
-
-
-def _users_frames(stack: StackSummary) -> StackSummary:
-    return StackSummary.from_list([frame for frame in stack if not is_ours(frame.filename)])
-
-
-def _drop_our_frames(report: TracebackException) -> None:
-    report.stack = _users_frames(report.stack)
-    for earlier in (report.__cause__, report.__context__, *(report.exceptions or ())):
-        if earlier is not None:
-            _drop_our_frames(earlier)
+def _cut(text: str, limit: int) -> str:
+    return shortened(text.rstrip(), limit, "\n...\n")
