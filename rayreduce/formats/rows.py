@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from rayreduce.errors import RayReduceError, brief
+from rayreduce.errors import RayReduceError, brief, in_full
 from rayreduce.formats.protocols import BadRecord
 from rayreduce.formats.streams import task_memory
 from rayreduce.records.batch import Batch
@@ -247,8 +247,9 @@ def _row(key: Any, value: Any, names: Names) -> Row:
         row.update(_merged(_named(key, names, front=True), _named(value, names, front=False)))
         if len(row) > len(names):
             raise RayReduceError(
-                f"The record {brief((key, value))} has the field {list(row)[len(names)]!r}, which "
-                f"is not among columns={list(names)}. Add it there, or leave it out of the record."
+                f"The record {in_full((key, value))} has the field {list(row)[len(names)]!r}, "
+                f"which is not among columns={list(names)}. Add it there, or leave it out of the "
+                "record."
             )
         return row
     fields = _fields(value)
@@ -259,7 +260,7 @@ def _row(key: Any, value: Any, names: Names) -> Row:
     if len(fields) != len(names):
         count = len(fields) - (key is None) - (value is None)
         raise RayReduceError(
-            f"The record {brief((key, value))} has {count} fields, but "
+            f"The record {in_full((key, value))} has {count} fields, but "
             f"columns={list(names)} names {len(names)}. Name the key's and then the value's."
         )
     return dict(zip(names, fields, strict=True))

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayreduce.errors import RayReduceError, brief
+from rayreduce.errors import RayReduceError, brief, in_full
 from rayreduce.formats.buffers import Offsets
 from rayreduce.formats.csv.dates import in_iso, is_ambiguous, is_dated
 from rayreduce.formats.csv.layout import TITLE_MEND, Layout
@@ -183,13 +183,16 @@ class Parser:
         column = re.search(r"CSV column #(\d+)", str(error))
         if len(cells) != len(self._schema) or not column or int(column[1]) >= len(names):
             return (
-                f"The row {brief(text)} has {len(cells)} fields, but the file has {len(names)} "
+                f"The row {in_full(text)} has {len(cells)} fields, but the file has {len(names)} "
                 f"columns, {brief(list(names))}. Mend the row or pass the right delimiter=. "
                 f"{TITLE_MEND}"
             )
         field, cell = self._schema.field(int(column[1])), cells[int(column[1])].decode()
         mend = _mend(cell, field.type)
-        return f"{brief(cell)} in the column {brief(field.name)} is not {field.type}. {mend}"
+        return (
+            f"{brief(cell)} in the column {brief(field.name)} is not {field.type}. {mend} "
+            f"The row is {in_full(text)}."
+        )
 
 
 def _mend(cell: str, kind: pa.DataType) -> str:

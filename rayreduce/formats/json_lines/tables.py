@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayreduce.errors import RayReduceError, brief
+from rayreduce.errors import RayReduceError, brief, in_full
 from rayreduce.formats.buffers import is_utf8
 from rayreduce.formats.casting import cast
 from rayreduce.formats.decoding import UTF8, undecodable
@@ -53,7 +53,7 @@ def _parse_line(line: bytes, offset: int, errors: str) -> dict[str, Any] | BadRe
         problem = f"is not JSON ({error})".replace("line 1 column", "column")
     return BadRecord(
         offset,
-        f"The line {brief(text)} {problem}. Each line must hold one whole object; "
+        f"The line {in_full(text)} {problem}. Each line must hold one whole object; "
         "for a file that is one document, use WholeFileInput.",
     )
 
@@ -146,8 +146,9 @@ class TableParser:
                         return None
                     item = BadRecord(
                         item.offsets[0],
-                        f"The object {brief(objects[0])} does not fit a table's columns: {error}. "
-                        "Pass a schema= that it fits, or use no schema and a mapper of records.",
+                        f"The object {in_full(objects[0])} does not fit a table's columns: "
+                        f"{error}. Pass a schema= that it fits, or use no schema and a mapper of "
+                        "records.",
                     )
             items.append(item)
         if _width(self._schema) > MAX_COLUMNS:
