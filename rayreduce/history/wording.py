@@ -1,14 +1,18 @@
 """How the terminal and the pages put a job's figures."""
 
+import re
 import time
 from collections.abc import Mapping
 from itertools import pairwise
 
-from rayreduce.scheduler.status import AttemptRecord, JobStatus
+from rayreduce.masking.shortening import beginning
+from rayreduce.scheduler.status import AttemptRecord, JobStatus, KeyLoad, StageStatus
 from rayreduce.sizes import format_size
 from rayreduce.spec.work import StageSettings
 
 BUILT_IN_GROUPS = ("task", "job")
+
+_GIST = 300  # characters
 
 
 def elapsed(job: JobStatus) -> float:
@@ -72,6 +76,34 @@ def settings(stage: StageSettings) -> dict[str, str]:
     }
 
 
+def is_combined(stage: StageStatus) -> bool:
+    """Whether the reduces saw what a combiner, or a built-in reducer, left of the maps' output."""
+    return bool(stage.counters.get("task", {}).get("combine_input_records"))
+
+
+def heavy_keys(stage: StageStatus) -> list[KeyLoad]:
+    """Those worth listing. A combiner leaves any common key about one record from each spill,
+    so after one a key is heavy only if it has far more than that."""
+    if not is_combined(stage):
+        return list(stage.heavy_keys)
+    lightest = min((load.records for load in stage.heavy_keys), default=0)
+    return [load for load in stage.heavy_keys if load.records > 2 * max(lightest, stage.maps.total)]
+
+
+def caveat(stage: StageStatus) -> str:
+    """What a reader must know of the stage's partition sizes and heavy keys."""
+    notes = []
+    if is_combined(stage):
+        notes.append("Counted after the combiner, which hides how often the maps yielded a key.")
+    if stage.reduces.done < stage.reduces.total:
+        notes.append(
+            f"Partial: {stage.reduces.done:,} of {stage.reduces.total:,} reduces finished."
+        )
+    if unknown := len(stage.unknown_partitions):
+        notes.append(f"The size of {unknown:,} partition{'s' * (unknown > 1)} is not known.")
+    return " ".join(notes)
+
+
 def node_name(node: str, addresses: Mapping[str, str]) -> str:
     """Ray's ids are long, and several nodes may share an address."""
     if node in addresses:
@@ -80,7 +112,10 @@ def node_name(node: str, addresses: Mapping[str, str]) -> str:
 
 
 def gist(message: str) -> str:
-    """The line of a traceback that names the exception, or else the first line."""
+    """The line that names the exception, or else the first line."""
     lines = message.strip().splitlines() or [""]
+    if re.search(r"(^|: )[\w.<>]++(: |$)", lines[0]):
+        return beginning(lines[0], _GIST)
+    # As a command printed it, or an earlier release stored it, a traceback ends with that line.
     after_frames = (line for above, line in pairwise(lines) if above[:2] == "  " != line[:2])
-    return [lines[0], *filter(None, after_frames)][-1][:300]
+    return beginning([lines[0], *filter(None, after_frames)][-1], _GIST)

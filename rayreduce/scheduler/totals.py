@@ -8,12 +8,13 @@ from typing import Any, Generic, TypeVar
 
 from rayreduce.context import Counters
 from rayreduce.scheduler.status import KeyLoad
-from rayreduce.spec.work import HeavyKey, TaskReport
+from rayreduce.spec.work import HeavyKey, PartitionReport, TaskReport
 
 Name = TypeVar("Name", bound=Hashable)
 CounterName = tuple[str, str]
 
 SHOWN = 10  # heavy keys and bad records: enough to see a pattern, few enough to read
+_INPUT_RECORDS = "map_input_records", "reduce_input_records"  # a task counts one of them
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +66,7 @@ class Totals:
         self.counts = 0
         """How many values of counters the results hold."""
         self._bad_records: dict[int, tuple[str, ...]] = {}  # of the earliest tasks that have any
+        self._failed: dict[int, PartitionReport] = {}  # of the reduces that have no result
         self._replaced = False  # if so, a counter that only the earlier result had is left at zero
 
     def put(self, task: int, report: TaskReport, *, data_local: bool) -> Result:
@@ -78,19 +80,24 @@ class Totals:
             report.checksum,
             report.files,
             report.heavy_keys[:SHOWN],
-            int(counters.get(("task", "reduce_input_records"), 0)),
+            int(sum(counters.get(("task", name), 0) for name in _INPUT_RECORDS)),
         )
         if (earlier := self.results.get(task)) is not None:
             self._add(earlier, -1)
             self._replaced = True
             self._bad_records.pop(task, None)
         self.results[task] = result
+        self._failed.pop(task, None)
         self._add(result)
         if report.bad_records:
             self._bad_records[task] = report.bad_records[:SHOWN]
             if len(self._bad_records) > SHOWN:
                 del self._bad_records[max(self._bad_records)]
         return result
+
+    def put_failure(self, task: int, report: PartitionReport) -> None:
+        """Count what a reduce had seen of its partition, until one succeeds."""
+        self._failed[task] = report
 
     def settle(self) -> None:
         """Sum afresh in task order, since a sum of floats depends on the order of its terms."""
@@ -108,21 +115,47 @@ class Totals:
         return tuple(record for _, records in samples for record in records)[:SHOWN]
 
     def heavy_keys(self) -> tuple[KeyLoad, ...]:
+        reports: Mapping[int, Result | PartitionReport] = self.results | self._failed
         loads = (
             KeyLoad(key, records, task)
-            for task, result in self.results.items()
+            for task, result in reports.items()
             for key, records in result.heavy_keys
         )
         return tuple(nlargest(SHOWN, loads, key=lambda load: load.records))
 
-    def records_read(self, tasks: int) -> tuple[int, ...]:
-        results = map(self.results.get, range(tasks))
-        return tuple(result.records_read if result else 0 for result in results)
+    def partition_records(self, tasks: int, sent: int) -> tuple[int, ...]:
+        """Of the `sent` records, the last partition to finish has all that the others lack."""
+        sizes = [0] * tasks
+        for task, report in self._failed.items():
+            sizes[task] = report.records
+        for task, result in self.results.items():
+            sizes[task] = result.records_read
+        if len(self.results) == tasks - 1:
+            last = next(task for task in range(tasks) if task not in self.results)
+            sizes[last] += max(sent - sum(sizes), 0)
+        return tuple(sizes)
+
+    def unknown_partitions(self, tasks: int) -> tuple[int, ...]:
+        if len(self.results) >= tasks - 1:
+            return ()
+        known = self.results.keys() | self._failed.keys()
+        return tuple(task for task in range(tasks) if task not in known)
+
+    def input_records(self, task: int) -> int:
+        """Of a map or a reduce, or zero if it has not finished."""
+        result = self.results.get(task)
+        return result.records_read if result else 0
 
     def _add(self, result: Result, sign: int = 1) -> None:
         self.counts += sign * len(result.counters.values)
         result.counters.add_to(self.counters, sign)
         result.seconds.add_to(self.seconds, sign)
+
+
+def shuffled_records(task: Mapping[str, int | float]) -> int:
+    """How many the finished maps have sent, by a stage's counters of the group `task`."""
+    combined_away = task.get("combine_input_records", 0) - task.get("combine_output_records", 0)
+    return int(task.get("map_output_records", 0) - combined_away)
 
 
 def add_counters(*terms: Counters) -> Counters:
