@@ -37,6 +37,7 @@ def run(tmp_path):
         "docs/quick-start.md",
         "docs/writing-jobs.md",
         "docs/monitoring.md",
+        "docs/diagnosis.md",
         "docs/models.md",
         "docs/tasks.md",
     ],

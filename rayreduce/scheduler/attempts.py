@@ -10,6 +10,7 @@ from rayreduce.scheduler.policy import Policy
 from rayreduce.scheduler.stage import Wave
 from rayreduce.scheduler.status import AttemptId, Ending
 from rayreduce.scheduler.task import Attempt, Task
+from rayreduce.scheduler.timesheet import Timesheet
 
 
 class World:
@@ -38,6 +39,7 @@ class Attempts:
         self.on_node: dict[Node, set[Attempt]] = defaultdict(set)
         """Those with a core, by node."""
         self.cores: Amount = 0
+        self.timesheet = Timesheet(world.now)
 
     def open(self, stage: int, wave: Wave, task: Task, node: Node, *, speculative: bool) -> Attempt:
         world = self._world
@@ -79,7 +81,9 @@ class Attempts:
     def judge(self, attempt: Attempt, ending: Ending, message: str = "") -> None:
         attempt.ending, attempt.end_time = ending, self._world.now
         attempt.message = message or attempt.message
-        del self.holding[attempt.id][1].running[attempt.id]
+        wave = self.holding[attempt.id][1]
+        del wave.running[attempt.id]
+        self.timesheet.ended(attempt, wave)
 
     def kill(self, attempt: Attempt, ending: Ending, message: str = "") -> None:
         self.judge(attempt, ending, message)

@@ -52,6 +52,8 @@ class Scheduler:
         if isinstance(event, AttemptProgressed | AttemptStarted):
             self._note(event)
             return []
+        for job in self._active:
+            _guarded(job, job.keep_time)
         patrolling = isinstance(event, Tick) and now >= self._next_patrol
         if patrolling:
             self._next_patrol = now + world.policy.patrol_every

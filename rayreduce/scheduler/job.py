@@ -1,6 +1,7 @@
 """One job's life: each stage's plan, maps, reduces and commit, or else an abort."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from itertools import compress
 from math import inf
@@ -87,7 +88,9 @@ class Job:
         return self._ledger.checkpoint.outcome != "running"
 
     def status(self) -> JobStatus:
-        return self._ledger.status(self.stage)
+        self.keep_time()
+        times = self.attempts.timesheet.times(self.attempts.holding.values())
+        return replace(self._ledger.status(self.stage), times=times)
 
     # Launching
 
@@ -193,6 +196,8 @@ class Job:
                 judge(attempt, Ending.SUCCEEDED)
             case AttemptFailed(failure=failure):
                 judge(attempt, _ENDINGS.get(failure.cause, Ending.ERROR), failure.message)
+                if failure.partition and attempt.task.kind is Kind.REDUCE:
+                    wave.totals.put_failure(attempt.task.index, failure.partition)
             case SlotDied(detail=detail):
                 judge(attempt, Ending.CRASHED, f"its slot died. {detail}".strip())
             case FetchFailed(sources=sources) if sources:
@@ -363,6 +368,13 @@ class Job:
             self._fail(error)
 
     # Time
+
+    def keep_time(self) -> None:
+        """Call it before anything changes."""
+        stage = self.stage
+        waves = (stage.maps, stage.reduces) if stage else (self._chore,) if self._chore else ()
+        turn = (stage.open_wave() or stage.reduces) if stage else self._chore
+        self.attempts.timesheet.advance(self._world.now, self._ledger.index, waves, turn)
 
     def patrol(self) -> None:
         self.attempts.write_off(due_by=self._world.now)

@@ -10,7 +10,7 @@ from rayreduce.scheduler.policy import Policy
 from rayreduce.scheduler.speculation import Pace
 from rayreduce.scheduler.status import AttemptId, Ending, Kind, Locality, Progress, StageStatus
 from rayreduce.scheduler.task import Attempt, Task
-from rayreduce.scheduler.totals import Totals, nest
+from rayreduce.scheduler.totals import Totals, nest, shuffled_records
 from rayreduce.shuffle.partitions import Span, fitted
 from rayreduce.spec.work import StagePlan, StageSettings, TaskReport
 
@@ -171,18 +171,22 @@ class Stage:
         maps, reduces, complete = self.maps, self.reduces, self.complete
         tasks = (("job", "maps"), len(maps.tasks)), (("job", "reduces"), len(reduces.tasks))
         figures = (*maps.totals.counters.items(), *reduces.totals.counters.items(), *tasks)
+        counters, partitions = nest(figures), len(reduces.tasks)
+        sent = shuffled_records(counters.get("task", {})) if self.is_reducing else 0
+        unknown = reduces.totals.unknown_partitions(partitions) if self.is_reducing else ()
         return StageStatus(
             name,
             phase="commit" if complete else "map" if self.open_wave() is maps else "reduce",
             start_time=start_time,
-            counters=nest(figures),
+            counters=counters,
             maps=maps.progress(complete=complete or maps.all_done),
             reduces=reduces.progress(complete=complete),
             heavy_keys=reduces.totals.heavy_keys(),
-            partition_records=reduces.totals.records_read(len(reduces.tasks)),
+            partition_records=reduces.totals.partition_records(partitions, sent),
             bad_records=maps.totals.bad_records(),
             map_seconds=dict(maps.totals.seconds),
             reduce_seconds=dict(reduces.totals.seconds),
+            unknown_partitions=unknown,
         )
 
 

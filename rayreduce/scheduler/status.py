@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import Literal, NamedTuple
 
 from rayreduce.context import Counters
+from rayreduce.scheduler.times import WaveTime
 from rayreduce.spec.work import StagePlan, StageSettings
 
 JobState = Literal["running", "succeeded", "failed", "cancelled"]
@@ -137,12 +138,14 @@ class StageStatus:
     heavy_keys: tuple[KeyLoad, ...] = ()
     """The keys with the most records, heaviest first."""
     partition_records: tuple[int, ...] = ()
-    """The records that each reduce read, by partition."""
+    """The records that each reduce read, or had to read, by partition."""
     bad_records: tuple[str, ...] = ()
     """A sample of the skipped records, in input order."""
     map_seconds: dict[str, float] = field(default_factory=dict)
     """Time by phase, summed over the maps."""
     reduce_seconds: dict[str, float] = field(default_factory=dict)
+    unknown_partitions: tuple[int, ...] = ()
+    """Those that `partition_records` gives as zero only because no reduce has reported them."""
 
     @property
     def heavy_partitions(self) -> tuple[PartitionLoad, ...]:
@@ -179,6 +182,8 @@ class JobStatus:
     """Of each stage. The runtime fills in this and the profile."""
     profile: tuple[HotLine, ...] = ()
     """Slowest first, if the job was run with `profile=True`."""
+    times: tuple[WaveTime, ...] = ()
+    """Where the wall time went, since the JobTracker last started."""
 
 
 @dataclass(frozen=True)

@@ -97,6 +97,14 @@ class TaskReport:
     """A sample of the skipped records, each with its file, offset and reason."""
 
 
+class PartitionReport(NamedTuple):
+    """What a reduce that failed had seen."""
+
+    records: int
+    heavy_keys: tuple[HeavyKey, ...]
+    """Among the groups that it had reached. The last of those may have had more records."""
+
+
 class Cause(StrEnum):
     ERROR = "error"
     """An exception that another attempt might not meet."""
@@ -114,3 +122,4 @@ class Failure:
     """For the user: what happened, on which record, and their own traceback."""
     exception: bytes = field(default=b"", repr=False)
     """The user's, pickled. Only the job's driver opens it, and it is never stored."""
+    partition: PartitionReport | None = None

@@ -3,6 +3,8 @@
 import heapq
 import pickle
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 
 import numpy as np
 
@@ -14,9 +16,10 @@ from rayreduce.records.merging import Sorter
 from rayreduce.shuffle.gathering import Gatherer
 from rayreduce.shuffle.segment import Inputs
 from rayreduce.spec.roles import Transform, is_cogroup
-from rayreduce.spec.work import HeavyKey, TaskReport
+from rayreduce.spec.work import HeavyKey, PartitionReport, TaskReport
 from rayreduce.tasks.cogroup import within_inputs
 from rayreduce.tasks.counting import counted, start_counters
+from rayreduce.tasks.failures import attach_partition, blames_record
 from rayreduce.tasks.joins import KeyCensus
 from rayreduce.tasks.map import partitioner_of
 from rayreduce.tasks.package import opened
@@ -25,6 +28,7 @@ from rayreduce.tasks.roles import reducer_of, sort_keys_of
 from rayreduce.tasks.writing import AttemptOutput
 
 _HEAVY_KEYS = 5
+_BATCHES_AFTER_FAILURE = 1000
 
 
 def run_reduce(
@@ -52,10 +56,15 @@ def run_reduce(
             census.check(this)
             groups = tally.watch(context.timed("sort", sorter.groups()), sorter.records)
             reduced = context.timed("reducer", reducer.transform(groups))
-            output.write_part(
-                plan.informed(this.output_format),
-                counted(reduced, "reduce_output_records", context),
-            )
+            try:
+                output.write_part(
+                    plan.informed(this.output_format),
+                    counted(reduced, "reduce_output_records", context),
+                )
+            except Exception as error:
+                if blames_record(error):
+                    attach_partition(error, tally.after_failure(groups, sorter.records))
+                raise
 
         context.counter("task", "spilled_records").add(sorter.spilled_records)
         return TaskReport(
@@ -97,6 +106,17 @@ class _Tally:
                 self._heaviest[first_number + group] = HeavyKey(brief(key), int(sizes[group]))
             ranked = heapq.nlargest(_HEAVY_KEYS, self._heaviest.items(), lambda e: e[1].records)
             self._heaviest = dict(ranked)
+
+    def after_failure(self, rest: Iterator[Groups], total: int) -> PartitionReport:
+        """It reads on to the end of the open group, which may be the hot key that failed."""
+        groups = self._context.counter("task", "reduce_input_groups")
+        seen = groups.value
+        with suppress(Exception):  # the first error is the one to report
+            for _ in islice(rest, _BATCHES_AFTER_FAILURE):
+                if groups.value > seen:
+                    break
+        passed = int(self._context.counter("task", "reduce_input_records").value)
+        return PartitionReport(max(total, passed), self.heavy_keys())
 
     def heavy_keys(self) -> tuple[HeavyKey, ...]:
         return tuple(self._heaviest.values())
