@@ -43,15 +43,18 @@ class Partitions(NamedTuple):
     """How many partitions a column stands for."""
     largest: Column
     median: int
+    unknown: frozenset[int]
 
 
-def partitions(records: Sequence[int]) -> Partitions | None:
+def partitions(records: Sequence[int], unknown: Sequence[int] = ()) -> Partitions | None:
     if len(records) < 2 or not any(records):
         return None
     each = -(-len(records) // _COLUMNS)
     loads = [Column(*load) for load in enumerate(records)]
     columns = [max(loads[at : at + each], key=_records) for at in range(0, len(loads), each)]
-    return Partitions(columns, each, max(columns, key=_records), int(statistics.median(records)))
+    hidden = frozenset(unknown)
+    median = statistics.median(load.records for load in loads if load.partition not in hidden)
+    return Partitions(columns, each, max(columns, key=_records), int(median), hidden)
 
 
 def _records(column: Column) -> int:
@@ -86,6 +89,8 @@ def notable(attempts: Sequence[AttemptRecord]) -> list[AttemptRecord]:
 def culprit(history: History) -> AttemptRecord | None:
     """The attempt whose failure ended the job or, if it goes on, the latest to fail."""
     failed = [a for a in history.attempts if a.ending and a.ending.is_failure]
+    if error := history.status.error:  # the job may have ended for a reason of its own
+        failed = [a for a in failed if a.message in error]
     tasks = [a for a in failed if a.id.kind is not Kind.ABORT]
     return max(tasks or failed, key=lambda attempt: attempt.end_time or 0, default=None)
 
