@@ -3,6 +3,7 @@
 import re
 import string
 from collections.abc import Iterator
+from functools import lru_cache
 
 from rayreduce.masking.names import CLUES, Kind, is_secret_variable, kind_of
 
@@ -28,14 +29,17 @@ _NO_VALUE = r"(?i:none|null|true|false|str|\**)|[(\[{].*|<\w+"
 _CODE = r"[a-z_][a-z_.]*[(\[]"
 _WORD = r"[^\W\d]{1,20}|[\d.]{1,8}|.{1,5}"
 _RANDOM = r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z0-9_%+/=-]{20,}"
+_NOTHING = ""
 _VARIABLE = r"[A-Z]+_[A-Z\d_]+"
 
 
 def named_secrets(text: str) -> Iterator[Span]:
     lower = text.lower() if text.isascii() else text.translate(_LOWER)  # which keeps positions
     for clue in CLUES:
-        position = lower.find(clue)
-        while position >= 0 and (found := re.compile(clue + _AFTER_CLUE).search(lower, position)):
+        if (position := lower.find(clue)) < 0:
+            continue
+        pattern = re.compile(clue + _AFTER_CLUE)
+        while found := pattern.search(lower, position):
             position = found.end()
             if span := _secret_after(text, *found.span("separator")):
                 yield span
@@ -53,6 +57,8 @@ def _secret_after(text: str, name_end: int, start: int) -> Span | None:
         return None
 
     in_query = separator == "=" and lead.endswith(("?", "&", ";"))
+    if (harmless := _harmless_values(name, in_query)) is None:
+        return None
     opening = _OPENING.match(text, start)
     quote, first = (opening[1], opening.end()) if opening else ("", start)
     is_header = name.lower().endswith(("authorization", "cookie"))
@@ -61,9 +67,9 @@ def _secret_after(text: str, name_end: int, start: int) -> Span | None:
     value = re.compile(_value_pattern(quote, separator, in_query, is_header))
     if not (beginning := value.match(text, first, first + _JUDGED)):
         return None
-    if not quote and _is_code(beginning[0], name, text[beginning.end() : beginning.end() + 1]):
+    if harmless.fullmatch(beginning[0]):
         return None
-    if not _is_secret(name, beginning[0], in_query):
+    if not quote and _is_code(beginning[0], name, text[beginning.end() : beginning.end() + 1]):
         return None
 
     end = (value.match(text, first) or beginning).end()
@@ -99,19 +105,18 @@ def _is_code(value: str, name: str, following: str) -> bool:
     return "." in value and value.rpartition(".")[2] == name  # as in password=args.password
 
 
-def _is_secret(name: str, value: str, in_query: bool) -> bool:
-    if name in ("PWD", "OLDPWD") and value.startswith("/"):
-        return False
-    if re.fullmatch(_VARIABLE, name) and is_secret_variable(name) and len(value) > 5:
-        return True
-    is_option = name.startswith("-")
-    match kind_of(name):
-        case Kind.SECRET:
-            return True
-        case Kind.TOKEN:
-            return in_query or is_option or not re.fullmatch(_WORD, value)
-        case Kind.SIGNATURE:
-            return in_query
-        case Kind.KEY:
-            return (in_query or is_option) and bool(re.fullmatch(_RANDOM, value))
-    return False
+@lru_cache(1024)
+def _harmless_values(name: str, in_query: bool) -> re.Pattern[str] | None:
+    """Those that are no secret under this name. None if no value is one."""
+    if name in ("PWD", "OLDPWD"):
+        return re.compile("/.*")
+    kind, is_given = kind_of(name), in_query or name.startswith("-")
+    if kind is Kind.SECRET or (kind is Kind.TOKEN and is_given):
+        return re.compile(_NOTHING)
+    if kind is Kind.SIGNATURE and in_query:
+        return re.compile(_NOTHING)
+    if re.fullmatch(_VARIABLE, name) and is_secret_variable(name):
+        return re.compile(".{1,5}")
+    if kind is Kind.KEY and is_given:
+        return re.compile(f"(?!{_RANDOM}$).*")
+    return re.compile(_WORD) if kind is Kind.TOKEN else None

@@ -44,6 +44,9 @@ def shortened(text: str, limit: int, gap: str = "...") -> str:
     if len(text) <= limit:
         return text
     half = (limit - len(gap)) // 2
+    if len(text) <= limit + 2 * _MARGIN:  # one search is quicker, and may be all that it takes
+        text = masked(text, _known_here())
+        return text if len(text) <= limit else text[:half] + gap + text[-half:]
     return beginning(text, half) + gap + ending(text, half)
 
 

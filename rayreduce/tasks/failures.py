@@ -69,6 +69,9 @@ def _message(error: BaseException) -> str:
         # With no frame of the user's, the fault may be ours, and then our frames are the evidence.
         return _cut("".join(report.format()), _MAX_TRACEBACK)
     lines = [_cut("".join(report.format_exception_only()), _MAX_EXCEPTION)]
+    if traceback.origin is not report:
+        cause = "".join(traceback.origin.format_exception_only())
+        lines.append(_cut(f"Its cause was {cause}", _MAX_EXCEPTION))
     if line:
         lines.append(_cut("".join(StackSummary.from_list([line]).format()), _MAX_EXCEPTION))
     lines += notes

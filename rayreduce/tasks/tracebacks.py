@@ -44,7 +44,9 @@ class UsersTraceback:
 
     def __init__(self, report: TracebackException) -> None:
         self._report = report
-        self._frames = [frame for frame in report.stack if not is_ours(frame.filename)]
+        self.origin = next(filter(_others_frames, _chain(report)), report)
+        """The exception or, if that is only our wrapper, the one that the user's code raised."""
+        self._frames = _others_frames(self.origin)
         libraries = [library_of(frame.filename) for frame in self._frames]
         # With no other code in sight, the job is itself installed, and is the first that we called.
         self._job = libraries[0] if libraries and all(libraries) else None
@@ -60,16 +62,15 @@ class UsersTraceback:
 
     def format(self) -> str:
         for report in _chain(self._report):
-            report.stack = _Printed(self._folded(report.stack))
+            report.stack = _Printed(self._folded(_others_frames(report)))
         return "".join(self._report.format()).rstrip()
 
     def _library(self, frame: FrameSummary) -> str | None:
         library = library_of(frame.filename)
         return None if library == self._job else library
 
-    def _folded(self, stack: StackSummary) -> list[str]:
+    def _folded(self, frames: list[FrameSummary]) -> list[str]:
         lines: list[str] = []
-        frames = (frame for frame in stack if not is_ours(frame.filename))
         for is_library, group in groupby(frames, lambda frame: bool(self._library(frame))):
             run = list(group)
             if is_library:
@@ -93,6 +94,10 @@ class _Printed(StackSummary):
 
     def format(self, **_: object) -> list[str]:
         return self._lines
+
+
+def _others_frames(report: TracebackException) -> list[FrameSummary]:
+    return [frame for frame in report.stack if not is_ours(frame.filename)]
 
 
 def _chain(report: TracebackException) -> Iterator[TracebackException]:

@@ -97,24 +97,22 @@ def test_reduces_that_spill_are_told_of():
 
 @pytest.mark.long
 def test_a_real_straggler_is_named_by_its_file(tmp_path, runner):
-    """It sleeps for longer the slower the machine has been, so that it is always the cause."""
+    """It is launched last, and sleeps the longer the slower the machine has been."""
 
     def mapper(_, line):
-        if line == "slow":
-            while len(list(tmp_path.glob("done-*"))) < 5:
-                time.sleep(0.01)
-            time.sleep(2 + 3 * (time.time() - began))
-        (tmp_path / f"done-{line}").touch()
+        if line == "z":
+            time.sleep(3 + 3 * (time.time() - began))
         yield line, 1
 
-    for name in ("a", "b", "c", "d", "e", "slow"):
+    for name in "abcdez":
         write_lines(tmp_path / "in" / name, [name])
-    rr.Job(words).run(tmp_path / "in", tmp_path / "warm", runner=runner)
-    job = rr.Job(mapper, reducers=0, input_format=rr.NLineInput(1), speculative=False)
+    settings = {"reducers": 0, "input_format": rr.NLineInput(1), "speculative": False}
+    rr.Job(words, **settings).run(tmp_path / "in", tmp_path / "warm", runner=runner)
+    job = rr.Job(mapper, **settings)
     began = time.time()
     result = job.run(tmp_path / "in", tmp_path / "out", runner=runner)
     for status in (result.status, rr.Client().status(result.id)):
-        assert f"({tmp_path}/in/slow) took" in diagnose(status)[0].fact
+        assert f"({tmp_path}/in/z) took" in diagnose(status)[0].fact
         assert next(iter(time_account(status))) == "one long task"
 
 

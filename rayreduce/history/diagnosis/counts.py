@@ -41,7 +41,7 @@ def heaviest(stage: StageStatus) -> HeavyPartition | None:
         return HeavyPartition(partition, largest, total, keys[0]) if is_hot else None
     if largest < _SKEWED * (total - largest) / (len(sizes) - 1):
         return None
-    return HeavyPartition(partition, largest, total, keys[0] if 3 * first >= largest > 1 else None)
+    return HeavyPartition(partition, largest, total, keys[0] if 3 * first >= largest else None)
 
 
 def skew(stage: StageStatus, shares: Sequence[Share]) -> Iterator[Finding]:
