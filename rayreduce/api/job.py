@@ -23,7 +23,6 @@ from rayreduce.errors import RayReduceError, brief, shown
 from rayreduce.formats.protocols import OutputFormat
 from rayreduce.formats.record_file import RecordOutput
 from rayreduce.fs.uris import absolute_output, is_local
-from rayreduce.history.secrets import environment_secrets
 from rayreduce.spec.job import JobSpec, Location
 from rayreduce.spec.partitioners import HashPartitioner, RangePartitioner
 from rayreduce.spec.program import Overwrite, Program, Route, Source
@@ -283,10 +282,10 @@ def _check_shared_outputs(jobs: Iterable[Job]) -> None:
 
 
 def _command_secrets(roles: Iterable[object]) -> Iterator[str]:
-    """A piped command has an `env` of its own, and may be inside another transform."""
+    """A piped command has secrets of its own, and may be inside another transform."""
     for role in roles:
         if isinstance(role, Transform):
-            yield from environment_secrets(getattr(role, "env", {}))
+            yield from getattr(role, "given_secrets", set)()
             yield from _command_secrets(vars(role).values())
 
 

@@ -89,9 +89,12 @@ class Job:
         return self._ledger.checkpoint.outcome != "running"
 
     def status(self) -> JobStatus:
+        self.keep_time()
         status = self._ledger.status(self.stage)
         return replace(
-            status, seconds_left=seconds_left(self.stage, status.stages, self._world.now)
+            status,
+            times=self.attempts.timesheet.times(self.attempts.holding.values()),
+            seconds_left=seconds_left(self.stage, status.stages, self._world.now),
         )
 
     # Launching
@@ -200,6 +203,8 @@ class Job:
                 judge(attempt, Ending.SUCCEEDED)
             case AttemptFailed(failure=failure):
                 judge(attempt, _ENDINGS.get(failure.cause, Ending.ERROR), failure.message)
+                if failure.partition and attempt.task.kind is Kind.REDUCE:
+                    wave.totals.put_failure(attempt.task.index, failure.partition)
             case SlotDied(detail=detail):
                 judge(attempt, Ending.CRASHED, f"its slot died. {detail}".strip())
             case FetchFailed(sources=sources) if sources:
@@ -372,6 +377,13 @@ class Job:
             self._fail(error)
 
     # Time
+
+    def keep_time(self) -> None:
+        """Call it before anything changes."""
+        stage = self.stage
+        waves = (stage.maps, stage.reduces) if stage else (self._chore,) if self._chore else ()
+        turn = (stage.open_wave() or stage.reduces) if stage else self._chore
+        self.attempts.timesheet.advance(self._world.now, self._ledger.index, waves, turn)
 
     def patrol(self) -> None:
         self.attempts.write_off(due_by=self._world.now)

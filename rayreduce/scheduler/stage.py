@@ -15,7 +15,7 @@ from rayreduce.scheduler.progress import leaders, records_in_hand
 from rayreduce.scheduler.speculation import Pace
 from rayreduce.scheduler.status import AttemptId, Ending, Kind, Locality, Progress, StageStatus
 from rayreduce.scheduler.task import Attempt, Task
-from rayreduce.scheduler.totals import Totals, nest
+from rayreduce.scheduler.totals import Totals, nest, shuffled_records
 from rayreduce.shuffle.partitions import Span, fitted
 from rayreduce.spec.work import KeptPart, StagePlan, StageSettings, TaskReport
 
@@ -203,19 +203,23 @@ class Stage:
             *records_in_hand(maps, "map_input_records"),
             *records_in_hand(reduces, "reduce_input_records"),
         )
+        counters, partitions = nest(figures), len(reduces.tasks)
+        sent = shuffled_records(counters.get("task", {})) if self.is_reducing else 0
+        unknown = reduces.totals.unknown_partitions(partitions) if self.is_reducing else ()
         return StageStatus(
             name,
             phase="commit" if complete else "map" if self.open_wave() is maps else "reduce",
             start_time=start_time,
-            counters=nest(figures),
+            counters=counters,
             maps=maps.progress(complete=complete or maps.all_done),
             reduces=reduces.progress(complete=complete),
             heavy_keys=reduces.totals.heavy_keys(),
-            partition_records=reduces.totals.records_read(len(reduces.tasks)),
+            partition_records=reduces.totals.partition_records(partitions, sent),
             bad_records=maps.totals.bad_records(),
             map_seconds=dict(maps.totals.seconds),
             reduce_seconds=dict(reduces.totals.seconds),
             kept_parts=len(maps.kept) + len(reduces.kept),
+            unknown_partitions=unknown,
         )
 
 

@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import Literal, NamedTuple
 
 from rayreduce.context import Counters
+from rayreduce.scheduler.times import WaveTime
 from rayreduce.spec.work import StagePlan, StageSettings
 
 JobState = Literal["running", "succeeded", "failed", "cancelled"]
@@ -140,7 +141,7 @@ class StageStatus:
     heavy_keys: tuple[KeyLoad, ...] = ()
     """The keys with the most records, heaviest first."""
     partition_records: tuple[int, ...] = ()
-    """The records that each reduce read, by partition."""
+    """The records that each reduce read, or had to read, by partition."""
     bad_records: tuple[str, ...] = ()
     """A sample of the skipped records, in input order."""
     map_seconds: dict[str, float] = field(default_factory=dict)
@@ -150,6 +151,8 @@ class StageStatus:
     """Whether a resume took the whole stage from an earlier run."""
     kept_parts: int = 0
     """Or else, how many of its parts."""
+    unknown_partitions: tuple[int, ...] = ()
+    """Those that `partition_records` gives as zero only because no reduce has reported them."""
 
     @property
     def heavy_partitions(self) -> tuple[PartitionLoad, ...]:
@@ -188,6 +191,8 @@ class JobStatus:
     """Slowest first, if the job was run with `profile=True`."""
     seconds_left: float | None = None
     """An estimate, while maps or reduces run and have shown their pace."""
+    times: tuple[WaveTime, ...] = ()
+    """Where the wall time went, since the JobTracker last started."""
 
 
 @dataclass(frozen=True)

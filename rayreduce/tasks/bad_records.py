@@ -4,6 +4,7 @@ from typing import Any
 
 from rayreduce.context import TaskContext
 from rayreduce.errors import RayReduceError, brief
+from rayreduce.masking.shortening import beginning
 from rayreduce.spec.job import BAD_RECORDS
 from rayreduce.tasks.collector import snapshot
 from rayreduce.tasks.describing import position
@@ -43,7 +44,7 @@ class BadRecords:
         self._context.tick()
         self._keep(offset, reason, record, key)
         if len(self.samples) < _SAMPLES:
-            self.samples.append(told[:2000].encode(errors="backslashreplace").decode())
+            self.samples.append(beginning(told, 2000).encode(errors="backslashreplace").decode())
         if isinstance(self._limit, int) and self.count > self._limit:
             raise RayReduceError(
                 f"There are more bad records than max_bad_records={self._limit} allows. "
