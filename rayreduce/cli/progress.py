@@ -125,22 +125,16 @@ def _rows(status: JobStatus) -> Iterator[_Row]:
             if tasks.total:
                 records = stage.counters.get("task", {}).get(f"{kind}_input_records", 0)
                 is_current = status.state == "running" and stage.phase == kind and records
-                work = f"{records:,} records{_time_left(status)}" if is_current else ""
+                work = f"{records:,} records{wording.time_left(status)}" if is_current else ""
                 yield _Row(prefix + kind, tasks, work)
-
-
-def _time_left(status: JobStatus) -> str:
-    if status.state != "running" or status.seconds_left is None:
-        return ""
-    seconds = max(round(status.seconds_left), 1)
-    return f", about {f'{seconds} s' if seconds < 60 else wording.duration(seconds)} left"
 
 
 def summary(status: JobStatus) -> str:
     """A job in a few lines: its time, output and counters, what it skipped, and why it was slow."""
     state = "has been running for" if status.state == "running" else f"{status.state} in"
     took = wording.duration(wording.elapsed(status))
-    lines = [f"Job {status.id} ({status.name}) {state} {took}{_time_left(status)}: {status.output}"]
+    took += wording.time_left(status)
+    lines = [f"Job {status.id} ({status.name}) {state} {took}: {status.output}"]
     lines += _resumed(status)
     counters = wording.counters(status)
     width = max((len(name) for names in counters.values() for name in names), default=0)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from rayreduce.errors import RayReduceError
 from rayreduce.history import wording
+from rayreduce.history.diagnosis import time_account
 from rayreduce.scheduler.status import JobStatus
 from rayreduce.sizes import format_size
 
@@ -33,6 +34,7 @@ def compare(first: JobStatus, second: JobStatus) -> dict[str, list[Row]]:
     sections = {
         "Settings": _rows(_settings(first), _settings(second)),
         "Sizes": _rows(_sizes(first), _sizes(second)),
+        "Wall time by cause": _rows(time_account(first), time_account(second), _time_row),
         "Time by phase": _rows(_seconds(first), _seconds(second), _time_row),
         "Counters": _rows(_counters(first), _counters(second)),
     }

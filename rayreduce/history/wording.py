@@ -16,6 +16,14 @@ BUILT_IN_GROUPS = ("task", "job")
 _GIST = 300  # characters
 
 
+def time_left(job: JobStatus) -> str:
+    """To follow how far it has come. Empty if there is no estimate."""
+    if job.state != "running" or job.seconds_left is None:
+        return ""
+    seconds = max(round(job.seconds_left), 1)
+    return f", about {f'{seconds} s' if seconds < 60 else duration(seconds)} left"
+
+
 def elapsed(job: JobStatus) -> float:
     return max((job.end_time or time.time()) - job.start_time, 0)
 

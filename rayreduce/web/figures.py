@@ -7,8 +7,9 @@ from heapq import nlargest
 from typing import NamedTuple
 
 from rayreduce.history import wording
+from rayreduce.history.diagnosis import time_account
 from rayreduce.history.entries import History
-from rayreduce.scheduler.status import AttemptId, AttemptRecord, Ending, Kind, Locality
+from rayreduce.scheduler.status import AttemptId, AttemptRecord, Ending, JobStatus, Kind, Locality
 
 _PHASES = ("read", "mapper", "combiner", "sort", "spill", "shuffle", "reducer", "write", "other")
 
@@ -16,6 +17,7 @@ _COLUMNS = 128
 _EACH_SORT = 8  # of attempts that are running, that failed, and so on
 _SLOWEST = 5
 _LOGS = 20
+_RANKS = ("largest", "map", "reduce", "read", "sort", "write", "other")
 _PLACES = {
     Locality.NODE: "on the block's node",
     Locality.RACK: "in its rack",
@@ -65,6 +67,13 @@ def phases(seconds: Mapping[str, float]) -> list[Slice]:
     """In the order of a record's way through them, without the slivers."""
     total = sum(seconds.values())
     return [Slice(p, p, seconds[p] / total) for p in _PHASES if seconds.get(p, 0) > total / 200]
+
+
+def causes(job: JobStatus) -> list[Slice]:
+    """Of its wall time. The largest come first, each in a colour of its own."""
+    account = time_account(job)
+    total, ranked = sum(account.values()), zip(_RANKS, account.items(), strict=False)
+    return [Slice(style, cause, s / total) for style, (cause, s) in ranked if s > total / 100]
 
 
 def locality(attempts: Sequence[AttemptRecord], stage: int) -> list[Slice]:

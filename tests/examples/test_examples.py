@@ -225,6 +225,33 @@ def test_near_duplicates(run):
     assert parts(run("near_duplicates", "distinct")) == [expected] and len(expected) == 20
 
 
+KILLED_HALF_WAY = """
+import os, signal
+from dataclasses import replace
+import rayreduce as rr
+from examples.near_duplicates import job
+
+def dies(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+match, cluster, keep = job.jobs
+rr.Pipeline(match, replace(cluster, reducer=dies), keep).run(
+    "examples/data/articles.jsonl", "distinct", runner="inline"
+)
+"""
+
+
+@pytest.mark.long
+def test_near_duplicates_killed_half_way_and_resumed(run, tmp_path):
+    assert subprocess.run([sys.executable, "-c", KILLED_HALF_WAY], cwd=tmp_path).returncode == -9
+    command = [sys.executable, "-m", *command_of(EXAMPLES / "near_duplicates.py").split()]
+    resumed = subprocess.run([*command, "--resume"], cwd=tmp_path, capture_output=True, text=True)
+    assert "Kept stage 1 (match)" in resumed.stderr
+    assert parts(tmp_path / "distinct") == [
+        first_of_each_cluster(lines_of(DATA / "articles.jsonl"))
+    ]
+
+
 def numbered_words(start, stop):
     return " ".join(f"w{n}" for n in range(start, stop))
 

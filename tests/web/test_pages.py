@@ -63,6 +63,19 @@ def test_a_jobs_text_stays_text(site, tmp_path, fails):
         assert "<img" not in page
 
 
+def test_a_page_shows_progress_and_then_where_the_time_went(site, tmp_path):
+    gate = Gate(tmp_path / "gate")
+    handle = tally(in_reduce=lambda _: gate.wait()).submit(
+        write_numbers(tmp_path / "in"), tmp_path / "out", runner="inline"
+    )
+    wait_until(lambda: re.search(r"Done</dt><dd>[1-9]\d%", site.get(f"/jobs/{handle.id}").text))
+    gate.open()
+    handle.result()
+    page = text(site.get(f"/jobs/{handle.id}"))
+    assert "Where the time went" in page
+    assert "Done</dt>" not in page
+
+
 def test_a_report_needs_nothing_else(site, tmp_path):
     result = tally().run(write_numbers(tmp_path / "in"), tmp_path / "out", runner="inline")
     page = site.get(f"/jobs/{result.id}/report").text
