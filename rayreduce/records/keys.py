@@ -50,11 +50,14 @@ class UnsupportedKey(RayReduceError):
         )
 
 
-def key_column(keys: Sequence[Any], depth: int = 0) -> pa.Array:
-    """`keys` as Arrow, with NumPy scalars as their Python values. Refuses what is not a key."""
+def key_column(keys: Sequence[Any], depth: int = 0, kinds: set[type] | None = None) -> pa.Array:
+    """`keys` as Arrow, with NumPy scalars as their Python values. Refuses what is not a key.
+
+    `kinds` are their exact types, if those are known.
+    """
     if (column := short_text_column(keys)) is not None:
         return column
-    kinds = set(map(type, keys))
+    kinds = kinds or set(map(type, keys))
     if not kinds <= _EXACT_SCALARS | {tuple} or depth >= MAX_TUPLE_DEPTH:
         keys = [checked_key(key, depth) for key in keys]
         kinds = set(map(type, keys))

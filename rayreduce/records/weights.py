@@ -3,6 +3,7 @@
 import marshal
 from collections.abc import Iterator
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,8 @@ def weight(values: list[Any] | tuple[Any, ...], depth: int = 0) -> int:
             total += len(value)
         elif isinstance(value, int):
             total += value.bit_length() // 8
+        elif isinstance(value, Decimal):
+            total += len(str(value))
         elif isinstance(value, tuple) and depth <= MAX_NESTING:
             total += weight(tuple(value), depth + 1)
         elif isinstance(value, list | dict):

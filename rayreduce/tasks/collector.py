@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from datetime import date, datetime
-from itertools import chain, cycle, islice
+from itertools import chain, islice
 from traceback import walk_tb
 from types import NoneType
 from typing import Any
@@ -15,13 +15,12 @@ from rayreduce.records.columns import MAX_TUPLE_FIELDS, Pickled, dumps
 from rayreduce.records.keys import key_column
 from rayreduce.records.mixtures import value_column, with_pickles
 from rayreduce.records.weights import weight
-from rayreduce.sizes import KiB
 
 _FIXED = frozenset({NoneType, bool, int, float, date, datetime})
 _SCALARS = _FIXED | {str, bytes}
 _MAX_ROWS = 8192  # their Python objects stay in the cache until they become Arrow
-_SHORT = 256  # characters: a batch of such keys is small without weighing them
-_BYTES_PER_STEP = 32 * KiB  # of a batch, for each pair between two samples
+_SMALL = 256  # bytes: a batch of such keys is small without weighing them
+_SHORT_FIELD = 32  # characters: likewise in a tuple, since a small one has up to 29 fields
 
 
 def snapshot(value: Any) -> Any:
@@ -50,69 +49,77 @@ class Collector:
         self._role, self._batch_bytes = role, batch_bytes
         self.keys: list[Any] = []
         """Of the batch that is filling."""
-        self._values: list[Any] = []
-        step = batch_bytes // _BYTES_PER_STEP
-        self._steps = cycle(range(step // 2 + 1, 3 * step // 2 + 2))  # so as to match no pattern
+        self._constant: int | None = None
+        self._constants = pa.nulls(0)
 
     def batches(self, pairs: Iterator[Any]) -> Iterator[Batch]:
         rows = 4  # a batch ends sooner if the weight of its records fills it
         for first in pairs:
             self._check(first)
             try:
-                values = self._fill(first, chain.from_iterable(self._sampled(pairs, rows)))
+                batch = self._fill(first, islice(pairs, rows - 1))
             except (TypeError, ValueError) as error:
                 if _is_from_unpacking(error):
                     raise self._not_a_pair(f"something else ({error})") from None
                 raise
-            keys, self.keys, self._values = self.keys, [], []
-            batch = Batch(key_column(keys), values)
-            fitting = self._batch_bytes * len(batch) // (batch.nbytes + 1)
-            rows = max(min(fitting, 4 * rows, _MAX_ROWS), 1)
-            del keys, values
+            self.keys = []
+            size = batch.keys.get_total_buffer_size() + batch.values.nbytes
+            rows = max(min(self._batch_bytes * len(batch) // (size + 1), 4 * rows, _MAX_ROWS), 1)
             yield batch
 
-    def _sampled(self, pairs: Iterator[Any], rows: int) -> Iterator[Iterator[Any]]:
-        """A batch's other pairs, a step at a time, until its keys or its long integers fill it.
-
-        Only the last of each step is weighed: to weigh them all slows a word count by a tenth.
-        """
-        keys, room, count = self.keys, self._batch_bytes, 1
-        for step in self._steps:
-            if (step := min(step, rows - count)) <= 0:
-                return
-            yield islice(pairs, step)
-            if len(keys) < (count := count + step):
-                return
-            if type(key := keys[-1]) is not str or len(key) > _SHORT:
-                room -= step * weight((key,))
-            if self._values and type(value := self._values[-1]) is int:
-                room -= step * (value.bit_length() >> 3)
-            if room < 0:
-                return
-
-    def _fill(self, first: Any, pairs: Iterator[Any]) -> pa.Array:
-        """Add to `keys`, and return their values. A job that counts yields one value throughout."""
+    def _fill(self, first: Any, pairs: Iterator[Any]) -> Batch:
+        """A job that counts yields small keys of one type, and one value throughout."""
         keys, (key, constant) = self.keys, first
-        if type(constant) is not int or constant.bit_length() > 64:
+        is_tally = type(constant) is int and constant.bit_length() <= 64
+        if not (is_tally and type(key) in (str, int) and key.__sizeof__() <= _SMALL):
             return self._fill_with_any([], chain([first], pairs))
+        size_of = type(key).__sizeof__  # which refuses other types, and so makes two tests in one
         keys.append(key)
         for pair in pairs:
             key, value = pair
-            if value is not constant:
-                return self._fill_with_any([constant] * len(keys), chain([pair], pairs))
+            try:
+                if value is not constant or size_of(key) > _SMALL:
+                    break
+            except TypeError:
+                break
             keys.append(key)
-        return pa.repeat(value_column([constant])[0], len(keys))
+        else:
+            return Batch(key_column(keys), self._repeated(constant, len(keys)))
+        return self._fill_with_any([constant] * len(keys), chain([pair], pairs))
 
-    def _fill_with_any(self, values: list[Any], pairs: Iterator[Any]) -> pa.Array:
-        keys, room, self._values = self.keys, self._batch_bytes, values
-        kinds = set(map(type, values[:1]))
+    def _repeated(self, constant: int, count: int) -> pa.Array:
+        if constant != self._constant or count > len(self._constants):
+            self._constant, self._constants = constant, value_column([constant] * count, {int})
+        return self._constants[:count]
+
+    def _fill_with_any(self, values: list[Any], pairs: Iterator[Any]) -> Batch:
+        """Weigh each key and value that is not plainly small, and stop when they fill a batch."""
+        keys, room = self.keys, self._batch_bytes
+        key_kinds, kinds = set(map(type, keys)), set(map(type, values[:1]))
         pickles: dict[int, bytes] = {}  # by row
         checked = self._checked_kinds
-        usual = None  # the type of the last value, if it needs neither a copy nor weighing
+        key_kind: type | None = None  # of an earlier key
+        size_of: Callable[[Any], int] = object.__sizeof__
+        usual = None  # the type of an earlier value, whose like need no copy
         for pair in pairs:
             key, value = pair
             keys.append(key)
-            if type(value) is usual:
+            if type(key) is not key_kind or (key is not None and size_of(key) > _SMALL):
+                key_kinds.add(type(key))
+                if type(key) in _SCALARS or type(key) is tuple:
+                    key_kind, size_of = type(key), type(key).__sizeof__
+                if (room := room - _weight_if_large(key)) < 0:
+                    usual = None  # so that this pair comes to the end of the loop
+            elif key_kind is tuple:
+                for field in key:
+                    if type(field) is str:
+                        if len(field) <= _SHORT_FIELD:
+                            continue
+                    elif field.bit_length() <= 64 if type(field) is int else type(field) in _FIXED:
+                        continue
+                    if (room := room - _weight_of_field(field)) < 0:
+                        usual = None
+            if type(value) is usual and (usual is not int or value.bit_length() <= 64):
                 values.append(value)
                 continue
             kind, can_change = type(value), False
@@ -133,6 +140,7 @@ class Collector:
                 room -= len(value)
             elif kind in _FIXED:
                 usual = kind
+                room -= value.bit_length() >> 3 if kind is int else 0
             else:
                 can_change = True
             if kind not in checked:
@@ -146,7 +154,9 @@ class Collector:
             if room < 0:
                 break
         column = value_column(values, kinds)
-        return with_pickles(column, pickles) if pickles else column
+        return Batch(
+            key_column(keys, kinds=key_kinds), with_pickles(column, pickles) if pickles else column
+        )
 
     def _check(self, pair: object) -> None:
         if not (isinstance(pair, tuple | list) and len(pair) == 2):  # "ab" would unpack
@@ -156,6 +166,17 @@ class Collector:
         return RayReduceError(
             f"The {self._role} must yield (key, value) pairs, but it gave {what}."
         )
+
+
+def _weight_if_large(key: Any) -> int:
+    """`__sizeof__` only says what to weigh: it varies with what Python has cached of a text."""
+    if type(key) is str or type(key) is bytes:
+        return len(key) if len(key) > _SMALL else 0
+    return weight((key,))
+
+
+def _weight_of_field(field: Any) -> int:
+    return len(field) if type(field) is str or type(field) is bytes else weight((field,))
 
 
 def _is_from_unpacking(error: Exception) -> bool:

@@ -1,4 +1,8 @@
+import pickle
+from collections import namedtuple
 from datetime import date
+from decimal import Decimal
+from itertools import islice
 
 import pytest
 from hypothesis import given, settings
@@ -49,17 +53,55 @@ SHAPES = {
     "int in a tuple": lambda text: ("k", (1 << 8 * len(text), 1)),
     "nested value": lambda text: ("k", (1, ("t", text))),
     "vector": lambda text: ("k", (0.5,) * (len(text) // 8)),
+    "counted int": lambda text: (1 << 8 * len(text), 1),
+    "field of a key": lambda text: ((1, text), 1),
+    "int field of a key": lambda text: (("k", 1 << 8 * len(text)), 1),
+    "wide key": lambda text: ((0.5,) * (len(text) // 8 + 1), 1),
+    "tuple among words": lambda text: ((text,) if len(text) > 1 else text, 1),
+    "named tuple key": lambda text: (Named(text), 1),
+    "decimal key": lambda text: (Decimal("1" * len(text)), 1),
 }
+Named = namedtuple("Named", "text")
+LARGEST = 20_000
+
+
+def largest_batch(shape, sizes, batch_bytes):
+    """The sum of the sizes of its records."""
+    pairs = list(map({size: SHAPES[shape]("x" * size) for size in set(sizes)}.get, sizes))
+    batches = list(Collector("mapper", batch_bytes).batches(iter(pairs)))
+    assert [pair for batch in batches for pair in batch] == pairs
+    left = iter(sizes)
+    return max(sum(islice(left, len(batch))) for batch in batches)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(
-    st.lists(st.tuples(st.integers(30, 150), st.integers(10_000, 30_000)), min_size=1, max_size=2)
+    st.lists(
+        st.tuples(st.integers(20, 40), st.integers(10_000, LARGEST), st.integers(0, 3)),
+        min_size=1,
+        max_size=2,
+    )
 )
 def test_a_batch_is_small_whatever_came_before_it(shape, stretches):
-    sizes = [each for count, size in stretches for each in [1] * 1500 + [size] * count]
-    pairs = list(map({size: SHAPES[shape]("x" * size) for size in set(sizes)}.get, sizes))
-    batches = list(Collector("mapper", 64 << 10).batches(iter(pairs)))
-    assert [pair for batch in batches for pair in batch] == pairs
-    assert max(batch.nbytes for batch in batches) < (64 << 10) + 6 * max(sizes)
+    sizes = []
+    for count, size, gap in stretches:  # with gaps, so that a sample of the records would not do
+        sizes += [1] * 400 + [size, *[1] * gap] * count
+    assert largest_batch(shape, sizes, 64 << 10) < 1.1 * (64 << 10) + LARGEST
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_measure_shows_a_collector_that_has_no_limit(shape):
+    assert largest_batch(shape, [1] * 400 + [10_000] * 20, 1 << 40) > 1.1 * (64 << 10) + LARGEST
+
+
+def test_batches_do_not_depend_on_what_python_has_cached_of_a_text():
+    keys = ["é" * length for length in range(1, 300)] * 5
+
+    def lengths():
+        return [len(each) for each in Collector("mapper", 4096).batches((key, 1) for key in keys)]
+
+    size, before = keys[100].__sizeof__(), lengths()
+    pickle.dumps(keys)  # which keeps each one's UTF-8
+    assert keys[100].__sizeof__() > size
+    assert lengths() == before
