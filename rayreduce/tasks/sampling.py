@@ -1,5 +1,6 @@
 """A sample of the keys that the maps will emit, from which RangePartitioner takes its ranges."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from copy import copy
@@ -14,6 +15,7 @@ from rayreduce.fs.threads import concurrently
 from rayreduce.records.arrays import take
 from rayreduce.records.batch import Batch
 from rayreduce.records.mixtures import concat
+from rayreduce.records.sorting import sort
 from rayreduce.records.weights import LEAST_MEMORY
 from rayreduce.sizes import KiB, MiB
 from rayreduce.spec.program import Route, Stage
@@ -51,35 +53,51 @@ def sample_keys(
             context.enter(chosen[0][0])
             for batch in mapper.transform(_records(route, chosen, mapper.columnar, bad, context)):
                 sample.add(take(batch.keys, _spread(len(batch), _KEYS_PER_BATCH)))
-    return concat(sample.pieces)
+    return sample.keys()
 
 
 class _Sample:
-    """Keys that each had the same chance to stay, which halves when they exceed `limit` bytes."""
+    """A quantile sketch of about `limit` bytes. A key at level n stands for 2^n keys.
+
+    A level is thinned by sorting it and moving every other key up, which shifts no quantile by more
+    than one of them. Dropping keys at random would shift them by the root of their number.
+    """
 
     def __init__(self, limit: int, reducers: int) -> None:
-        self.pieces = [pa.nulls(0)]
-        self._limit, self._least = limit, _LEAST_KEYS_PER_REDUCER * reducers
-        self._bytes = self._count = 0
-        self._chance = 1.0
-        self._random = np.random.default_rng(0)  # a stride could match a pattern in the keys
+        self._limit, self._reducers = limit, reducers
+        self._levels = defaultdict[int, list[pa.Array]](list)
+        self._counts = Counter[int]()
+        self._bytes = 0
+        self._random = np.random.default_rng(0)
 
     def add(self, keys: pa.Array) -> None:
-        self._keep(keys, self._chance)
-        while self._bytes > self._limit and self._count > self._least:
-            held, self.pieces = self.pieces, [pa.nulls(0)]
-            self._bytes = self._count = 0
-            self._chance /= 2
-            for piece in held:
-                self._keep(piece, 0.5)
+        self._put(keys, 0)
+        least = _LEAST_KEYS_PER_REDUCER * self._reducers
+        while self._bytes > self._limit and self._counts.total() > least:
+            [(level, count)] = self._counts.most_common(1)
+            if count < 2:
+                break
+            self._bytes -= sum(piece.nbytes for piece in self._levels[level])
+            del self._counts[level]
+            keys = concat(self._levels.pop(level))
+            self._put(take(keys, sort(keys).rows[self._random.integers(2) :: 2]), level + 1)
 
-    def _keep(self, keys: pa.Array, chance: float) -> None:
-        if chance < 1:
-            keys = take(keys, np.flatnonzero(self._random.random(len(keys)) < chance))
-        if len(keys):
-            self.pieces.append(keys)
-            self._bytes += keys.nbytes
-            self._count += len(keys)
+    def _put(self, keys: pa.Array, level: int) -> None:
+        self._levels[level].append(keys)
+        self._counts[level] += len(keys)
+        self._bytes += keys.nbytes
+
+    def keys(self) -> pa.Array:
+        """That each stand for as many: all that were added, or else the first of each range."""
+        levels = list(self._levels)
+        keys = concat([pa.nulls(0), *(piece for each in levels for piece in self._levels[each])])
+        if not any(levels):
+            return keys
+        rows = sort(keys).rows
+        weights = np.repeat(np.exp2(levels), [self._counts[each] for each in levels])
+        ranks = weights[rows].cumsum()
+        starts = np.arange(self._reducers) * ranks[-1] / self._reducers
+        return take(keys, rows[ranks.searchsorted(starts, "right")])
 
 
 def _records(

@@ -1,8 +1,12 @@
 from collections import Counter
 
+import numpy as np
+import pyarrow as pa
+import pytest
 from helpers import write
 
 import rayreduce as rr
+from rayreduce.tasks.sampling import _Sample
 
 
 def test_a_sample_of_long_keys_fits_in_memory_and_still_balances(tmp_path, monkeypatch):
@@ -26,4 +30,17 @@ def test_a_sample_of_long_keys_fits_in_memory_and_still_balances(tmp_path, monke
     )
     shares = Counter(key for key, _ in job.run(source, tmp_path / "out", runner="inline").records())
     assert sizes[0] <= 4 << 20
-    assert len(shares) == 4 and max(shares.values()) < 400
+    assert len(shares) == 4 and max(shares.values()) < 280
+
+
+@pytest.mark.parametrize("order", ["rising", "falling", "shuffled"])
+def test_a_sample_keeps_to_its_bytes_and_finds_the_quantiles(order):
+    numbers = np.arange(5000)[:: -1 if order == "falling" else 1]
+    if order == "shuffled":
+        np.random.default_rng(0).shuffle(numbers)
+    sample, before = _Sample(200_000, 5), pa.total_allocated_bytes()
+    for some in np.array_split(numbers, 71):
+        sample.add(pa.array([f"{number:01000}" for number in some], pa.large_string()))
+        assert pa.total_allocated_bytes() - before < 300_000
+    bounds = rr.RangePartitioner.fit(sample.keys(), 5).bounds.to_pylist()
+    assert list(map(int, bounds)) == pytest.approx([1000, 2000, 3000, 4000], abs=100)
