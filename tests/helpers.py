@@ -4,9 +4,12 @@ import os
 import pty
 import subprocess
 import tempfile
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+
+import pytest
 
 import rayreduce as rr
+from rayreduce import session
 from rayreduce.formats.streams import create_file
 from rayreduce.fs.stores import store_of
 from rayreduce.records.batch import Batch
@@ -35,6 +38,17 @@ def contents(folder):
     """Every file under a folder, hidden ones too, but for the record, which names the job."""
     files = sorted(path for path in folder.rglob("*") if path.is_file() and path.name != "_files")
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+@contextmanager
+def local_ray(slots):
+    """A local Ray of its own, in place of the one that tests share."""
+    session.disconnect()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAYREDUCE_SLOTS", str(slots))
+        session.connect()
+    yield
+    session.disconnect()
 
 
 def on_terminal(command, **options):

@@ -1,18 +1,13 @@
 import pytest
 from gates import Gate
+from helpers import local_ray
 from tallies import write_numbers
-
-from rayreduce import session
 
 
 @pytest.fixture(scope="module")
 def two_slots():
-    session.disconnect()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RAYREDUCE_SLOTS", "2")
-        session.connect()
-    yield
-    session.disconnect()
+    with local_ray(slots=2):
+        yield
 
 
 @pytest.fixture

@@ -33,12 +33,11 @@ import pytest
 import ray
 from clusters import Cluster, wait_until
 from gates import is_running
-from helpers import write
+from helpers import local_ray, write
 
 import rayreduce as rr
-from rayreduce import session
+from rayreduce.records.allocator import private_memory
 from rayreduce.runtime.environment import DriverEnvironment, umask
-from rayreduce.runtime.memory import private_memory
 from rayreduce.tasks.code import timezone
 
 TABLE = None
@@ -47,12 +46,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:odd", "ignore:divide by zero")
 
 @pytest.fixture(scope="module")
 def one_slot():
-    session.disconnect()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RAYREDUCE_SLOTS", "1")
-        session.connect()
-    yield
-    session.disconnect()
+    with local_ray(slots=1):
+        yield
 
 
 @pytest.fixture
