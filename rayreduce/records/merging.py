@@ -12,6 +12,7 @@ from typing import IO, NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
+from rayreduce.records.allocator import release_excess
 from rayreduce.records.arrays import take
 from rayreduce.records.batch import Batch
 from rayreduce.records.columns import null_width, row_sizes
@@ -172,6 +173,7 @@ class Sorter:
                 yield Groups(source, rows[piece], firsts[piece])
 
     def _sorted(self, columns: Columns) -> _Round:
+        release_excess(self._memory)
         ordering = sort(columns[0])
         firsts = ordering.firsts.copy()
         rows = ordering.refine(columns[1]).rows if self._sort_values else ordering.rows

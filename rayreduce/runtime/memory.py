@@ -1,9 +1,5 @@
 """How much memory a task's process takes."""
 
-import psutil
+from rayreduce.records.allocator import private_memory
 
-
-def private_memory() -> int:
-    """Resident bytes, less libraries and the object store, which all processes share."""
-    info = psutil.Process().memory_info()
-    return int(info.rss - getattr(info, "shared", 0))
+__all__ = ["private_memory"]

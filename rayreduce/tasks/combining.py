@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from rayreduce.context import TaskContext
+from rayreduce.records.allocator import release_excess
 from rayreduce.records.arrays import from_numpy, take, to_numpy
 from rayreduce.records.batch import Batch
 from rayreduce.records.grouping import Groups, joined
@@ -28,6 +29,7 @@ class Combining:
         self._combiner = combiner_of(job)
 
     def __call__(self, spill: Batch) -> list[Batch]:
+        release_excess(self._job.memory)  # the batches that were joined into the spill
         batches = [spill]
         with self._context.phase("combiner"):
             if isinstance(self._combiner, Aggregator):
