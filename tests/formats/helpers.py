@@ -6,6 +6,7 @@ from pathlib import Path
 import pyarrow as pa
 
 import rayreduce as rr
+from rayreduce.context import TaskContext
 from rayreduce.records.columns import to_column
 
 WHOLE = 1 << 40
@@ -16,6 +17,17 @@ def items(format, source, size=WHOLE, *, batches=False):
     for whole in format.find(str(source)):
         for split in format.cut(whole, size):
             yield from reader(split)
+
+
+def largest_batch(format, source, cells, memory):
+    """Of a table whose column x holds `cells`, in bytes, in a task with so much memory."""
+    task = TaskContext()
+    task.memory = memory
+    with task.active():
+        batches = list(items(format, source, batches=True))
+    found = pa.chunked_array(each.values.field("x").cast(cells.type) for each in batches)
+    assert found.equals(pa.chunked_array([cells]))
+    return max(each.nbytes for each in batches)
 
 
 def read(format, source, size=WHOLE, *, batches=False):

@@ -1,3 +1,4 @@
+import io
 import pickle
 from datetime import UTC, date, datetime
 from decimal import Decimal
@@ -8,10 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import rayreduce as rr
 from rayreduce.context import TaskContext
-from rayreduce.formats.parquet.pages import pages_of
+from rayreduce.formats.parquet.lists import fitting_rows
+from rayreduce.formats.parquet.pages import longest_entry, pages_of
 
 from .helpers import items, read, table, values, write, write_parts
 
@@ -228,3 +232,51 @@ def test_any_damage_to_a_page_header_is_named_or_harmless(tmp_path, file):
         except rr.RayReduceError:
             named += 1
     assert named > 20
+
+
+CODECS = ["none", "snappy", "gzip", "zstd", "brotli", "lz4"]
+
+
+def stored(cells, **options):
+    """A file of one column, its chunk and its pages."""
+    pq.write_table(pa.table({"x": cells}), file := io.BytesIO(), **options)
+    chunk = pq.read_metadata(file).row_group(0).column(0)
+    return file, chunk, list(pages_of(file, chunk))
+
+
+@settings(max_examples=30)
+@given(
+    st.lists(st.tuples(st.integers(1, 200), st.integers(0, 40)), min_size=1, max_size=5),
+    st.integers(1, 3),
+    st.sampled_from(CODECS),
+    st.sampled_from(["1.0", "2.0"]),
+    st.integers(200, 3000),
+)
+def test_the_rows_of_lists_that_are_said_to_fit_do(stretches, depth, codec, version, room):
+    lengths = [length for count, length in stretches for _ in range(count)]
+    cells, kind = [[1] * length for length in lengths], pa.list_(pa.int8())
+    for _ in range(depth - 1):
+        cells, kind = (
+            [[cell[:1], cell[1:]] if cell[1:] else [cell] for cell in cells],
+            pa.list_(kind),
+        )
+    options = {"data_page_size": 500, "write_batch_size": 50, "use_dictionary": False}
+    file, chunk, pages = stored(
+        pa.array(cells, kind), compression=codec, data_page_version=version, **options
+    )
+    count = fitting_rows(file, chunk, depth, [(page, page.values) for page in pages], room)
+    assert np.convolve(np.maximum(lengths, 1), np.ones(count)).max() <= room
+    assert count >= min(room // 400, len(lengths))
+
+
+@settings(max_examples=30)
+@given(st.lists(st.binary(max_size=5) | st.text("aé\0").map(str.encode), min_size=1))
+def test_the_longest_entry_of_a_dictionary_is_right_or_unknown(entries):
+    file, chunk, pages = stored(entries)
+    assert longest_entry(file, chunk, pages[0]) in (None, max(map(len, entries)))
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_the_longest_entry_of_plain_text_is_known(codec):
+    file, chunk, pages = stored(["a", "x" * 256, "", "b" * 3000, "é"], compression=codec)
+    assert longest_entry(file, chunk, pages[0]) == 3000

@@ -5,6 +5,7 @@ Arrow has read and checked the footer already, and gives it as a Protocol Buffer
 
 import io
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -27,9 +28,11 @@ class Stripe(NamedTuple):
     place: range
     """Its bytes in the file."""
     rows: range
+    footer: int
+    """Where its own footer starts."""
 
 
-class _Message:
+class Message:
     """A field of an unexpected wire type is passed over, as Protocol Buffers does."""
 
     def __init__(self, message: bytes) -> None:
@@ -48,15 +51,15 @@ class _Message:
         except ValueError as error:
             raise pa.ArrowInvalid(f"in its footer, {error}") from None
 
-    def each(self, field: int) -> list["_Message"]:
-        return list(map(_Message, self._parts[field]))
+    def each(self, field: int) -> list["Message"]:
+        return list(map(Message, self._parts[field]))
 
-    def one(self, field: int) -> "_Message":
-        return _Message(b"".join(self._parts[field]))
+    def one(self, field: int) -> "Message":
+        return Message(b"".join(self._parts[field]))
 
 
-def _footer(orc: Any) -> _Message:
-    return _Message(orc.reader.serialized_file_tail()).one(_FOOTER)
+def _footer(orc: Any) -> Message:
+    return Message(orc.reader.serialized_file_tail()).one(_FOOTER)
 
 
 def stripes_of(orc: Any) -> list[Stripe]:
@@ -64,7 +67,8 @@ def stripes_of(orc: Any) -> list[Stripe]:
     for number, fields in enumerate(each.numbers for each in _footer(orc).each(_STRIPES)):
         start, count = fields[_OFFSET], fields[_ROWS]
         size = sum(fields[each] for each in _LENGTHS)
-        stripes.append(Stripe(number, range(start, start + size), range(row, row + count)))
+        place, footer = range(start, start + size), start + size - fields[_LENGTHS[-1]]
+        stripes.append(Stripe(number, place, range(row, row + count), footer))
         row += count
     return stripes
 
@@ -83,9 +87,29 @@ def value_counts(orc: Any) -> list[int]:
 
 def decoded_size(orc: Any) -> int:
     """About how many bytes all its rows take in memory."""
-    size = 0
-    for column in _footer(orc).each(_STATISTICS)[1:]:
-        size += 8 * column.numbers[_VALUES]
-        for kind, total in _TOTAL_LENGTHS.items():
-            size += column.one(kind).numbers[total] // 2  # from zigzag
-    return size
+    return sum(map(column_size, _footer(orc).each(_STATISTICS)[1:]))
+
+
+def column_size(statistics: Message) -> int:
+    """Of the values that some statistics describe, in memory."""
+    lengths = (statistics.one(kind).numbers[total] for kind, total in _TOTAL_LENGTHS.items())
+    return 8 * statistics.numbers[_VALUES] + sum(lengths) // 2  # from zigzag
+
+
+def uneven_columns(schema: pa.Schema, names: Sequence[str] | None) -> list[int]:
+    """The numbers of the stored columns in which one row may take more than another."""
+
+    def are_uneven(kind: pa.DataType, is_repeated: bool) -> Iterator[bool]:
+        yield is_repeated or kind in (pa.string(), pa.binary())
+        is_map = pa.types.is_map(kind)
+        inner = kind.field(0).type if is_map else kind
+        for number in range(inner.num_fields):
+            repeats = is_repeated or is_map or pa.types.is_list(kind)
+            yield from are_uneven(inner.field(number).type, repeats)
+
+    marks = (
+        mark and (not names or field.name in names)
+        for field in schema
+        for mark in are_uneven(field.type, False)
+    )
+    return [number for number, mark in enumerate(marks, 1) if mark]

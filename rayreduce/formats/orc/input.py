@@ -2,20 +2,31 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any, BinaryIO
 
 import pyarrow as pa
 
 from rayreduce.errors import RayReduceError
 from rayreduce.formats.files import BATCH_BYTES, FileInputFormat, FileSplit, arrow_errors
-from rayreduce.formats.orc.footer import Stripe, decoded_size, is_julian, stripes_of
+from rayreduce.formats.orc.footer import Stripe, decoded_size, is_julian, stripes_of, uneven_columns
+from rayreduce.formats.orc.index import group_sizes
 from rayreduce.formats.orc.java_times import as_meant, meant_field
 from rayreduce.formats.protocols import BadRecord
 from rayreduce.formats.rows import as_records, check_columns, checked_names
-from rayreduce.formats.streams import BUFFER, fetch_budget, open_raw, piece_size, unweighed_rows
+from rayreduce.formats.steps import joined
+from rayreduce.formats.streams import (
+    BUFFER,
+    fetch_budget,
+    open_raw,
+    piece_size,
+    task_memory,
+    unweighed_rows,
+)
 from rayreduce.fs.ranges import RangeFile, pieces
 from rayreduce.records.batch import Batch
 
+_FEW_ROWS = 2
 _TRANSACTIONAL = [
     "operation",
     "originalTransaction",
@@ -91,18 +102,19 @@ class OrcInput(FileInputFormat):
             stripes = [e for e in stripes_of(orc) if split.is_whole or e.place.start in span]
             if isinstance(stream := file.raw, RangeFile):  # type: ignore[attr-defined]
                 _announce(stream, stripes)
-            yield from self._batches(orc, stripes)
+            yield from self._batches(file.raw, orc, stripes)  # type: ignore[attr-defined]
 
-    def _batches(self, orc: Any, stripes: list[Stripe]) -> Iterator[Batch]:
+    def _batches(self, file: BinaryIO, orc: Any, stripes: list[Stripe]) -> Iterator[Batch]:
         fields = map(orc.schema.field, self.columns or orc.schema.names)
         schema = pa.schema(map(meant_field, fields))
         has_julian_dates = is_julian(orc) and any("date32" in str(each) for each in schema.types)
-        row_size = decoded_size(orc) // max(orc.nrows, 1)
         # Arrow would take a dot in a name for a step into a struct.
         wanted = None if "." in "".join(self.columns or ()) else self.columns
+        size, uneven = decoded_size(orc), uneven_columns(orc.schema, wanted)
         for stripe in stripes:
-            row = stripe.rows.start
-            for rows in orc.iter_batches(_batch_rows(stripe, row_size), [stripe.number], wanted):
+            row, count = stripe.rows.start, _batch_rows(file, orc, stripe, size, uneven)
+            steps = orc.iter_batches(count, [stripe.number], wanted)
+            for rows in joined(steps, 2 * BATCH_BYTES) if count == _FEW_ROWS else steps:
                 rows = rows.select(schema.names) if self.columns else rows
                 rows.validate(full=True)  # ORC has no checksums
                 if has_julian_dates or rows.schema != schema:
@@ -113,10 +125,20 @@ class OrcInput(FileInputFormat):
                 raise pa.ArrowInvalid("a stripe lacks some of its rows")
 
 
-def _batch_rows(stripe: Stripe, row_size: int) -> int:
-    """Only averages are known: the file's rows in memory, and this stripe's as they are stored."""
-    size = max(row_size, len(stripe.place) // max(len(stripe.rows), 1), 1)
-    return max(min(2 * BATCH_BYTES // size, unweighed_rows()), 1)
+def _batch_rows(file: BinaryIO, orc: Any, stripe: Stripe, size: int, uneven: list[int]) -> int:
+    """Arrow takes one number for a whole stripe. `size` is the whole file's, in memory.
+
+    Only totals are known, and a few rows may hold nearly all of their group's.
+    """
+    mean = max(size // max(orc.nrows, 1), len(stripe.place) // max(len(stripe.rows), 1), 1)
+    count, room = max(min(2 * BATCH_BYTES // mean, unweighed_rows()), 1), task_memory() // 4
+    if size <= room or not uneven or count <= _FEW_ROWS:
+        return count
+    if not (sizes := group_sizes(file, orc, stripe, uneven)):
+        return count
+    if max(map(sum, pairwise([0, *sizes]))) > room:
+        return _FEW_ROWS
+    return min(count, orc.row_index_stride or count)  # and so within two groups
 
 
 def _announce(stream: RangeFile, stripes: list[Stripe]) -> None:

@@ -11,10 +11,11 @@ import pyarrow as pa
 
 from rayreduce.errors import RayReduceError
 from rayreduce.formats.files import BATCH_BYTES, FileInputFormat, FileSplit, arrow_errors
-from rayreduce.formats.parquet.batches import MAX_ROWS, Decoder, stored_columns
+from rayreduce.formats.parquet.batches import Decoder, stored_columns
 from rayreduce.formats.parquet.pages import bytes_of
 from rayreduce.formats.protocols import BadRecord
 from rayreduce.formats.rows import Names, as_records, check_columns, checked_names
+from rayreduce.formats.steps import MAX_ROWS
 from rayreduce.formats.streams import BUFFER, fetch_budget, open_raw, piece_size
 from rayreduce.fs.ranges import RangeFile, pieces
 from rayreduce.records.arrays import leaves, to_numpy

@@ -1,19 +1,23 @@
-"""The headers of a Parquet column's pages, which Arrow reads but does not show.
+"""A Parquet column's pages, which Arrow reads but does not show.
 
-They are structs in Thrift's compact protocol, whose fields have numbers for names. They serve only
-to plan memory, so the list ends at one that is damaged, and Arrow reports it.
+Their headers are structs in Thrift's compact protocol, whose fields have numbers for names. They
+serve only to plan memory, so the list ends at one that is damaged, and Arrow reports it.
 """
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+import pyarrow as pa
+
 from rayreduce.sizes import KiB, MiB
 
 _PAGE_SIZE, _STORED_SIZE = 2, 3
 _DATA, _DICTIONARY, _DATA_V2 = 5, 7, 8  # a header has one of these structs
-_COUNT, _ENCODING, _ENCODING_V2 = 1, 2, 4
+_COUNT, _ENCODING, _ENCODING_V2, _LEVELS_SIZE_V2 = 1, 2, 4, 6
 _BY_DICTIONARY = 2, 8  # of the encodings
 _TRUE, _FALSE, _I32, _I64, _BINARY, _STRUCT = 1, 2, 5, 6, 8, 12
+_BLOCK_CODECS = {"LZ4": "lz4_raw", "LZ4_RAW": "lz4_raw"}
 _HEADER_SIZES = KiB, 16 * KiB, 16 * MiB  # statistics hold whole values
 
 
@@ -23,6 +27,10 @@ class Page(NamedTuple):
     """Uncompressed."""
     is_dictionary: bool
     uses_dictionary: bool
+    place: range
+    """Its bytes in the file, after the header."""
+    levels_size: int | None
+    """In version 2, whose repetition levels come first and are never compressed."""
 
 
 def bytes_of(chunk: Any) -> range:
@@ -36,13 +44,49 @@ def bytes_of(chunk: Any) -> range:
 def pages_of(file: Any, chunk: Any) -> Iterator[Page]:
     place = bytes_of(chunk)
     position = place.start
-    while 0 <= position < place.stop and (found := _page_at(file, position, place.stop)):
-        page, position = found
+    while 0 <= position < place.stop and (page := _page_at(file, position, place.stop)):
+        position = page.place.stop
         yield page
 
 
-def _page_at(file: Any, position: int, stop: int) -> tuple[Page, int] | None:
-    """The page, and where the next one starts."""
+def levels_of(file: Any, chunk: Any, page: Page) -> bytes:
+    """A data page's repetition levels, as they are encoded."""
+    if page.levels_size is not None:
+        file.seek(page.place.start)
+        return bytes(file.read(min(page.levels_size, len(page.place))))
+    stream = _content(file, chunk, page)
+    return bytes(stream.read(min(int.from_bytes(stream.read(4), "little"), page.size)))
+
+
+def longest_entry(file: Any, chunk: Any, page: Page) -> int | None:
+    """Of a dictionary of short texts, in a fraction of Arrow's time. None for any other.
+
+    Each follows its length in four bytes, and those are found by their last two, which are zero.
+    """
+    try:
+        data = np.frombuffer(_content(file, chunk, page).read_buffer(page.size), np.uint8)
+    except (ValueError, OSError, pa.ArrowException):
+        return None
+    is_zero = np.append(data == 0, False)
+    starts = np.flatnonzero(is_zero[2:-2] & is_zero[3:-1] & ~is_zero[4:])
+    if len(starts) != page.values or starts[0]:
+        return None
+    lengths = data[starts] + 256 * data[starts + 1].astype(np.int64)
+    are_right = np.array_equal(np.diff(starts, append=len(data)), 4 + lengths)
+    return int(lengths.max()) if are_right else None
+
+
+def _content(file: Any, chunk: Any, page: Page) -> pa.NativeFile:
+    file.seek(page.place.start)
+    data = file.read(len(page.place))
+    if (codec := chunk.compression) in ("GZIP", "ZSTD", "BROTLI"):  # which can stop early
+        return pa.CompressedInputStream(pa.BufferReader(data), codec)
+    if codec != "UNCOMPRESSED":
+        data = pa.decompress(data, page.size, _BLOCK_CODECS.get(codec, codec))
+    return pa.BufferReader(data)
+
+
+def _page_at(file: Any, position: int, stop: int) -> Page | None:
     for size in _HEADER_SIZES:
         file.seek(position)
         data = file.read(min(size, stop - position))
@@ -51,8 +95,9 @@ def _page_at(file: Any, position: int, stop: int) -> tuple[Page, int] | None:
             inner = header.get(_DATA) or header.get(_DATA_V2) or header[_DICTIONARY]
             encoding = inner[_ENCODING_V2 if _DATA_V2 in header else _ENCODING]
             count, size = int(inner[_COUNT]), int(header[_PAGE_SIZE])
-            page = Page(count, size, _DICTIONARY in header, encoding in _BY_DICTIONARY)
-            return page, position + length + header[_STORED_SIZE]
+            place = range(position + length, position + length + header[_STORED_SIZE])
+            is_coded, levels = encoding in _BY_DICTIONARY, inner.get(_LEVELS_SIZE_V2)
+            return Page(count, size, _DICTIONARY in header, is_coded, place, levels)
         except IndexError:  # the header is longer
             continue
         except (KeyError, TypeError, ValueError, RecursionError):

@@ -10,12 +10,15 @@ import pyarrow as pa
 
 from rayreduce.errors import RayReduceError
 from rayreduce.formats.sql.databases import Database, Params, Rows, Survey, closed_with
+from rayreduce.formats.streams import task_memory
+from rayreduce.sizes import MiB
 
 # These databases write their own bounds as literals. A value that came back through Arrow would
 # have lost its type: a NUMERIC or an enum would be bound as text.
 _LITERAL_FUNCTIONS = {"postgresql": "quote_literal", "sqlite": "quote"}
 
-_SQLITE_BATCH_ROWS = 1024  # the driver's default
+_POSTGRESQL_BATCH_BYTES = 16 * MiB  # the driver's default
+_SQLITE_BATCH_ROWS = 1024  # likewise
 _SQLITE_EXAMPLES = {"integer": "0", "real": "0.0", "text": "''", "blob": "x'00'"}  # as it widens
 
 
@@ -55,6 +58,9 @@ class Adbc(Database):
         if isinstance(params, Mapping):
             raise RayReduceError("With ADBC, params is a list for the query's ? or $1, $2, ...")
         cursor = closed_with(stack, connection.cursor())
+        if self.dialect == "postgresql":
+            size = min(task_memory() // 8, _POSTGRESQL_BATCH_BYTES)
+            cursor.adbc_statement.set_options(**{"adbc.postgresql.batch_size_hint_bytes": size})
         cursor.execute(sql, [*(params or ()), *bounds] or None)
         reader = cursor.fetch_record_batch()
         return reader.schema.names, iter(reader)

@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import chain, islice
+from operator import length_hint
 from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import quote, unquote, unquote_plus
 
@@ -12,7 +14,7 @@ import pyarrow as pa
 
 from rayreduce.errors import RayReduceError
 from rayreduce.formats.sql.retries import ServerFull, retried
-from rayreduce.formats.streams import task_memory, unweighed_rows
+from rayreduce.formats.streams import unweighed_rows
 from rayreduce.records.weights import weight
 
 Params = Mapping[str, Any] | Sequence[Any] | None
@@ -22,7 +24,6 @@ _URL = re.compile(r"(?P<scheme>[\w+.-]+)://(?P<rest>.*)", re.DOTALL)
 _OPTIONS = re.compile(r"^((?:[^?]*@)?[^?@:/]*(?::\d+)?(?:/[^?]*)?)(\?\w+=.*)", re.DOTALL)
 _SECRET_OPTION = re.compile(r"(?i)[?&;]\w*(?:password|passwd|pwd|secret|token|key)\w*=([^&;]+)")
 _FETCH_BYTES, _FEW_ROWS, _MAX_ROWS = 1 << 20, 16, 1024
-_MEMORY_PER_ROW = 4 << 20  # of a fetch from a driver that streams
 _STREAMING_DIALECTS = "sqlite", "mysql", "mariadb"
 
 # Failures are told apart by their text, since libpq gives no code for one to connect.
@@ -271,17 +272,21 @@ def _fetch_from_server(result: Any) -> Iterator[Rows]:
 
 
 def _fetch_from_stream(result: Any) -> Iterator[Rows]:
-    """A fetch costs little, so a batch takes many, and the last row of each is weighed."""
-    rows: list[Sequence[Any]] = []
-    size, count, most = 0, 1, task_memory() // _MEMORY_PER_ROW
-    while some := result.fetchmany(count):
-        each = weight(tuple(some[-1]))
-        rows += some
-        size, count = size + each * len(some), max(1, min(most, _FETCH_BYTES // each, _MAX_ROWS))
-        if size >= _FETCH_BYTES or len(rows) >= _MAX_ROWS:
-            yield rows
-            rows, size = [], 0
-    if rows:
+    """A fetch costs no round trip, so each row is weighed before the next is asked for.
+
+    SQLAlchemy holds the first row. It would add nothing to the others but its time.
+    """
+    if not (rows := result.fetchmany(1)):
+        return
+    rest = chain(rows, iter(result.cursor.fetchone, None))
+    while True:
+        rows, size = [], 0
+        for row in islice(rest, _MAX_ROWS):
+            rows.append(row)
+            if (size := size + sum(map(length_hint, row))) >= _FETCH_BYTES:  # of text and bytes
+                break
+        if not rows:
+            return
         yield rows
 
 
