@@ -29,6 +29,7 @@ from numpy.typing import NDArray
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.guard import guarded
 from rayreduce.records.arrays import from_numpy, leaves, to_numpy
+from rayreduce.records.vectors import float_lists
 
 PICKLED = pa.struct([("pickled object", pa.large_binary())])
 
@@ -177,7 +178,9 @@ def pickled_column(values: Sequence[Any]) -> pa.Array:
 def to_python(column: pa.Array) -> list[Any]:
     kind = column.type
     if kind == PICKLED:
-        return [blob and pickle.loads(blob) for blob in to_python(column.flatten()[0])]
+        [blobs] = column.flatten()
+        vectors = float_lists(*byte_ranges(blobs)) if len(blobs) and not blobs.null_count else None
+        return vectors or [blob and pickle.loads(blob) for blob in to_python(blobs)]
     if is_mixture(kind):
         commonest, *others = sorted(column.flatten(), key=attrgetter("null_count"))
         objects = to_python(commonest)

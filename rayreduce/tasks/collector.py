@@ -123,7 +123,9 @@ class Collector:
                 values.append(value)
                 continue
             kind, can_change = type(value), False
-            if kind is tuple and len(value) <= MAX_TUPLE_FIELDS:
+            if kind is list or kind is dict:
+                can_change = True
+            elif kind is tuple and len(value) <= MAX_TUPLE_FIELDS:
                 for field in value:
                     if (inner := type(field)) is str or inner is bytes:
                         room -= len(field)

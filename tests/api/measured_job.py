@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.orc
 import pyarrow.parquet as pq
 
 import rayreduce as rr
@@ -44,6 +45,11 @@ def parquet(distinct=True, kind=None, groups=False):
                 table = table[len(column) :]
 
     return write
+
+
+def orc(path, stretches):
+    table = pa.table({"text": pa.array(texts(stretches), pa.string())})
+    pyarrow.orc.write_table(table, path, compression="zstd")
 
 
 def sqlite(path, stretches):
@@ -88,6 +94,7 @@ READERS = {
         rr.ParquetInput(),
         parquet(distinct=False, kind=pa.dictionary(pa.int32(), pa.string())),
     ),
+    "orc": (rr.OrcInput(), orc),
     "records": (rr.RecordInput(), stored_by(rr.RecordOutput())),
     "sequence": (rr.SequenceFileInput(), stored_by(rr.SequenceFileOutput())),
     "sqlite": (rr.SqlInput("SELECT * FROM t"), sqlite),

@@ -74,6 +74,7 @@ ROUTES = [  # a reader, what the mapper yields, and a writer
     ("parquet groups", "value", "sequence"),
     ("parquet repeats", "counted tuple key", "json"),
     ("parquet categories", "value", "folders"),
+    ("orc", "value", "text"),
     ("records", "value", "csv"),
     ("sequence", "key", "json"),
     ("sqlite", "value", "parquet"),
@@ -101,7 +102,7 @@ def growth(folder, stretches, reader, shape, writer, reducers=1, memory=MEMORY):
 
 def excess(folder, stretches, *route, **options):
     """How far the growth is beyond what the manual allows, with MEMORY for `task_memory`."""
-    allowed = 2 * MEMORY + 100 + (COPIES * max(size for _, size in stretches) >> 20)
+    allowed = 2 * MEMORY + 64 + (COPIES * max(size for _, size in stretches) >> 20)
     return growth(folder, stretches, *route, **options) - allowed
 
 
@@ -131,7 +132,7 @@ def test_one_wide_record_does_not_widen_all_the_others(shape, writer, reducers, 
     ("stretches", "route"),
     [
         (jumping_sizes(0), ("own", "key", "text", 1)),
-        ([(100_000, 1), (200, 1_000_000)], ("sqlite", "length", "text", 0)),
+        ([(100_000, 1), (200, 1_000_000)], ("orc", "length", "text", 0)),
         (ONE_WIDE_RECORD, ("json", "inner fields", "parquet", 0)),
     ],
     ids=["shuffle", "reader", "writer"],

@@ -15,6 +15,7 @@ from pathlib import Path
 from select import select
 from threading import Semaphore, Thread
 
+import pyarrow as pa
 import pytest
 import sqlalchemy
 from sqlalchemy.dialects.postgresql.base import PGDialect
@@ -24,7 +25,7 @@ from rayreduce.context import TaskContext
 from rayreduce.formats.sql import retries as sql_retries
 from rayreduce.formats.sql.databases import Database
 
-from .helpers import items, values
+from .helpers import items, largest_batch, values
 
 PASSWORD = "s3cret/pass"
 SPELT = "s3cret%2Fpass"
@@ -221,6 +222,14 @@ def test_postgresqls_own_types_split_and_arrive(postgresql):
             format = rr.SqlInput(query, column)
             found = values(format, f"postgresql+psycopg{postgresql}", 5000, batches=batches)
             assert found == sorted(whole, key=lambda row: row[column])
+
+
+@pytest.mark.system
+def test_postgresql_through_adbc_cuts_its_batches_by_bytes(postgresql):
+    query = "SELECT repeat('x', 100000 * (n / 5000)) AS x FROM generate_series(1, 5200) n"
+    cells = pa.array([""] * 4999 + ["x" * 100_000] * 201)
+    url = f"postgresql+adbc{postgresql}"
+    assert largest_batch(rr.SqlInput(query), url, cells, 16 << 20) < 4 << 20
 
 
 def check_splits(url, query, column, params=None):
