@@ -4,6 +4,9 @@ It returns freed memory to the system only after a delay, and reuses little of i
 of buffers vary. So the faster a task runs, the more it would hold.
 """
 
+import os
+from functools import cache
+
 import psutil
 import pyarrow as pa
 
@@ -24,7 +27,13 @@ def _beside_buffers() -> int:
     return private_memory() - int(pa.total_allocated_bytes())
 
 
+@cache
+def _process(pid: int) -> psutil.Process:
+    """Making one takes longer than asking it."""
+    return psutil.Process(pid)
+
+
 def private_memory() -> int:
     """Resident bytes, less libraries and the object store, which all processes share."""
-    info = psutil.Process().memory_info()
+    info = _process(os.getpid()).memory_info()
     return int(info.rss - getattr(info, "shared", 0))

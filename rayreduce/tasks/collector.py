@@ -19,6 +19,8 @@ from rayreduce.records.weights import weight
 _FIXED = frozenset({NoneType, bool, int, float, date, datetime})
 _SCALARS = _FIXED | {str, bytes}
 _MAX_ROWS = 8192  # their Python objects stay in the cache until they become Arrow
+_MAX_TALLY_ROWS = 4 * _MAX_ROWS  # a count's rows are so cheap that the work on each batch shows
+_LEAST_ROW_BYTES = 16
 _SMALL = 256  # bytes: a batch of such keys is small without weighing them
 _SHORT_FIELD = 32  # characters: likewise in a tuple, since a small one has up to 29 fields
 
@@ -57,42 +59,44 @@ class Collector:
         for first in pairs:
             self._check(first)
             try:
-                batch = self._fill(first, islice(pairs, rows - 1))
+                batch = self._fill(first, pairs, rows)
             except (TypeError, ValueError) as error:
                 if _is_from_unpacking(error):
                     raise self._not_a_pair(f"something else ({error})") from None
                 raise
             self.keys = []
-            size = batch.keys.get_total_buffer_size() + batch.values.nbytes
-            rows = max(min(self._batch_bytes * len(batch) // (size + 1), 4 * rows, _MAX_ROWS), 1)
+            each = max(batch.nbytes // len(batch), _LEAST_ROW_BYTES)
+            rows = max(min(self._batch_bytes // each, 4 * rows, _MAX_TALLY_ROWS), 1)
             yield batch
 
-    def _fill(self, first: Any, pairs: Iterator[Any]) -> Batch:
+    def _fill(self, first: Any, pairs: Iterator[Any], rows: int) -> Batch:
         """A job that counts yields small keys of one type, and one value throughout."""
         keys, (key, constant) = self.keys, first
         is_tally = type(constant) is int and constant.bit_length() <= 64
-        if not (is_tally and type(key) in (str, int) and key.__sizeof__() <= _SMALL):
-            return self._fill_with_any([], chain([first], pairs))
+        if not (is_tally and type(key) in (str, int) and not _weight_if_large(key)):
+            return self._fill_with_any([], first, pairs, rows)
         size_of = type(key).__sizeof__  # which refuses other types, and so makes two tests in one
         keys.append(key)
-        for pair in pairs:
+        for pair in islice(pairs, rows - 1):
             key, value = pair
             try:
-                if value is not constant or size_of(key) > _SMALL:
+                if value is not constant or (size_of(key) > _SMALL and _weight_if_large(key)):
                     break
             except TypeError:
                 break
             keys.append(key)
         else:
             return Batch(key_column(keys), self._repeated(constant, len(keys)))
-        return self._fill_with_any([constant] * len(keys), chain([pair], pairs))
+        return self._fill_with_any([constant] * len(keys), pair, pairs, rows - len(keys))
 
     def _repeated(self, constant: int, count: int) -> pa.Array:
         if constant != self._constant or count > len(self._constants):
             self._constant, self._constants = constant, value_column([constant] * count, {int})
         return self._constants[:count]
 
-    def _fill_with_any(self, values: list[Any], pairs: Iterator[Any]) -> Batch:
+    def _fill_with_any(
+        self, values: list[Any], first: Any, pairs: Iterator[Any], rows: int
+    ) -> Batch:
         """Weigh each key and value that is not plainly small, and stop when they fill a batch."""
         keys, room = self.keys, self._batch_bytes
         key_kinds, kinds = set(map(type, keys)), set(map(type, values[:1]))
@@ -101,7 +105,7 @@ class Collector:
         key_kind: type | None = None  # of an earlier key
         size_of: Callable[[Any], int] = object.__sizeof__
         usual = None  # the type of an earlier value, whose like need no copy
-        for pair in pairs:
+        for pair in islice(chain([first], pairs), min(rows, _MAX_ROWS)):
             key, value = pair
             keys.append(key)
             if type(key) is not key_kind or (key is not None and size_of(key) > _SMALL):
@@ -117,7 +121,7 @@ class Collector:
                             continue
                     elif field.bit_length() <= 64 if type(field) is int else type(field) in _FIXED:
                         continue
-                    if (room := room - _weight_of_field(field)) < 0:
+                    if (room := room - _weight_of(field)) < 0:
                         usual = None
             if type(value) is usual and (usual is not int or value.bit_length() <= 64):
                 values.append(value)
@@ -172,13 +176,11 @@ class Collector:
 
 def _weight_if_large(key: Any) -> int:
     """`__sizeof__` only says what to weigh: it varies with what Python has cached of a text."""
-    if type(key) is str or type(key) is bytes:
-        return len(key) if len(key) > _SMALL else 0
-    return weight((key,))
+    return size if (size := _weight_of(key)) > _SMALL else 0
 
 
-def _weight_of_field(field: Any) -> int:
-    return len(field) if type(field) is str or type(field) is bytes else weight((field,))
+def _weight_of(key: Any) -> int:
+    return len(key) if type(key) is str or type(key) is bytes else weight((key,))
 
 
 def _is_from_unpacking(error: Exception) -> bool:

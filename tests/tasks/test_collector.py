@@ -2,7 +2,7 @@ import pickle
 from collections import namedtuple
 from datetime import date
 from decimal import Decimal
-from itertools import islice
+from itertools import islice, repeat
 
 import pytest
 from hypothesis import given, settings
@@ -96,12 +96,13 @@ def test_the_measure_shows_a_collector_that_has_no_limit(shape):
 
 
 def test_batches_do_not_depend_on_what_python_has_cached_of_a_text():
-    keys = ["é" * length for length in range(1, 300)] * 5
+    text = "é".center(100, "è")
+    keys = ["a", text] * 25_000
 
     def lengths():
-        return [len(each) for each in Collector("mapper", 4096).batches((key, 1) for key in keys)]
+        return [len(each) for each in Collector("mapper", 4 << 20).batches(zip(keys, repeat(1)))]
 
-    size, before = keys[100].__sizeof__(), lengths()
-    pickle.dumps(keys)  # which keeps each one's UTF-8
-    assert keys[100].__sizeof__() > size
+    size, before = text.__sizeof__(), lengths()
+    pickle.dumps(text)  # which keeps its UTF-8
+    assert text.__sizeof__() > size
     assert lengths() == before
