@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from itertools import chain, filterfalse, repeat
-from operator import getitem
+from itertools import chain, filterfalse, pairwise
 from typing import Any
 
 import numpy as np
@@ -68,7 +67,7 @@ def key_values(
         begun = int(batch.continues)
         *keys, last_key = to_python(batch.group_keys(slice(begun, None)))
         values, starts = to_python(batch.values), batch.starts[begun:].tolist()
-        yield keys, watched(map(getitem, repeat(values), map(slice, starts, starts[1:])))
+        yield keys, watched(values[start:stop] for start, stop in pairwise(starts))
         last = chain([values[starts[-1] :]], map(to_python, rest))
         yield [last_key], iter([chain.from_iterable(watched(last))])
 

@@ -75,7 +75,7 @@ class Collector:
         is_tally = type(constant) is int and constant.bit_length() <= 64
         if not (is_tally and type(key) in (str, int) and not _weight_if_large(key)):
             return self._fill_with_any([], first, pairs, rows)
-        size_of = type(key).__sizeof__  # which refuses other types, and so makes two tests in one
+        size_of: Any = type(key).__sizeof__  # it refuses other types, so it is two tests in one
         keys.append(key)
         for pair in islice(pairs, rows - 1):
             key, value = pair
@@ -102,8 +102,8 @@ class Collector:
         key_kinds, kinds = set(map(type, keys)), set(map(type, values[:1]))
         pickles: dict[int, bytes] = {}  # by row
         checked = self._checked_kinds
-        key_kind: type | None = None  # of an earlier key
-        size_of: Callable[[Any], int] = object.__sizeof__
+        key_kind: Any = None  # of an earlier key
+        size_of: Any = object.__sizeof__
         usual = None  # the type of an earlier value, whose like need no copy
         for pair in islice(chain([first], pairs), min(rows, _MAX_ROWS)):
             key, value = pair
