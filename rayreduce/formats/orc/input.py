@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -9,16 +10,33 @@ import pyarrow as pa
 
 from rayreduce.errors import RayReduceError
 from rayreduce.formats.files import BATCH_BYTES, FileSplit, arrow_errors
-from rayreduce.formats.orc.footer import Stripe, attributes, decoded_size, is_julian, stripes_of
+from rayreduce.formats.orc.footer import (
+    Stripe,
+    attributes,
+    decoded_size,
+    is_julian,
+    stripes_of,
+    uneven_columns,
+)
+from rayreduce.formats.orc.index import group_sizes
 from rayreduce.formats.orc.java_times import as_meant, meant_field
 from rayreduce.formats.partitions.input import PartitionedInputFormat
 from rayreduce.formats.protocols import BadRecord
 from rayreduce.formats.rows import Names, as_records
 from rayreduce.formats.rulers import count_rows
-from rayreduce.formats.streams import BUFFER, fetch_budget, open_raw, piece_size, unweighed_rows
+from rayreduce.formats.steps import joined
+from rayreduce.formats.streams import (
+    BUFFER,
+    fetch_budget,
+    open_raw,
+    piece_size,
+    task_memory,
+    unweighed_rows,
+)
 from rayreduce.fs.ranges import RangeFile, pieces
 from rayreduce.records.batch import Batch
 
+_FEW_ROWS = 2
 _TRANSACTIONAL = [
     "operation",
     "originalTransaction",
@@ -92,18 +110,21 @@ class OrcInput(PartitionedInputFormat):
                 _announce(stream, stripes)
             if stripes:
                 count_rows(split, range(stripes[0].rows.start, stripes[-1].rows.stop))
-            yield from self._batches(orc, stripes, columns)
+            yield from self._batches(file.raw, orc, stripes, columns)  # type: ignore[attr-defined]
 
-    def _batches(self, orc: Any, stripes: list[Stripe], columns: Names) -> Iterator[Batch]:
+    def _batches(
+        self, file: BinaryIO, orc: Any, stripes: list[Stripe], columns: Names
+    ) -> Iterator[Batch]:
         fields = map(orc.schema.field, columns or orc.schema.names)
         schema = pa.schema(map(meant_field, fields))
         has_julian_dates = is_julian(orc) and any("date32" in str(each) for each in schema.types)
-        row_size = decoded_size(orc) // max(orc.nrows, 1)
         # Arrow would take a dot in a name for a step into a struct.
         wanted = None if "." in "".join(columns or ()) else columns
+        size, uneven = decoded_size(orc), uneven_columns(orc.schema, wanted)
         for stripe in stripes:
-            row = stripe.rows.start
-            for rows in orc.iter_batches(_batch_rows(stripe, row_size), [stripe.number], wanted):
+            row, count = stripe.rows.start, _batch_rows(file, orc, stripe, size, uneven)
+            steps = orc.iter_batches(count, [stripe.number], wanted)
+            for rows in joined(steps, 2 * BATCH_BYTES) if count == _FEW_ROWS else steps:
                 rows = rows.select(schema.names) if columns else rows
                 _validate(rows)
                 if has_julian_dates or rows.schema != schema:
@@ -125,10 +146,20 @@ def _validate(rows: pa.RecordBatch) -> None:
             column.validate(full=True)
 
 
-def _batch_rows(stripe: Stripe, row_size: int) -> int:
-    """Only averages are known: the file's rows in memory, and this stripe's as they are stored."""
-    size = max(row_size, len(stripe.place) // max(len(stripe.rows), 1), 1)
-    return max(min(2 * BATCH_BYTES // size, unweighed_rows()), 1)
+def _batch_rows(file: BinaryIO, orc: Any, stripe: Stripe, size: int, uneven: list[int]) -> int:
+    """Arrow takes one number for a whole stripe. `size` is the whole file's, in memory.
+
+    Only totals are known, and a few rows may hold nearly all of their group's.
+    """
+    mean = max(size // max(orc.nrows, 1), len(stripe.place) // max(len(stripe.rows), 1), 1)
+    count, room = max(min(2 * BATCH_BYTES // mean, unweighed_rows()), 1), task_memory() // 4
+    if size <= room or not uneven or count <= _FEW_ROWS:
+        return count
+    if not (sizes := group_sizes(file, orc, stripe, uneven)):
+        return count
+    if max(map(sum, pairwise([0, *sizes]))) > room:
+        return _FEW_ROWS
+    return min(count, orc.row_index_stride or count)  # and so within two groups
 
 
 def _announce(stream: RangeFile, stripes: list[Stripe]) -> None:

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from rayreduce import tasks
 from rayreduce.context import TaskContext
+from rayreduce.records.allocator import private_memory
 from rayreduce.runtime.attempt import context_of, perform
 from rayreduce.runtime.clock import now
 from rayreduce.runtime.inline.log import JobLog
@@ -17,7 +18,6 @@ from rayreduce.runtime.inline.package import InlinePackage
 from rayreduce.runtime.inline.process import borrowed
 from rayreduce.runtime.inline.store import SegmentStore
 from rayreduce.runtime.inline.tee import new_log, tee
-from rayreduce.runtime.memory import private_memory
 from rayreduce.runtime.record import POLL_SECONDS, JobRecord
 from rayreduce.scheduler import commands, events
 from rayreduce.scheduler.core import Scheduler

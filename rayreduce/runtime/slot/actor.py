@@ -15,7 +15,7 @@ import ray
 
 from rayreduce import ray_internals
 from rayreduce.context import TaskContext
-from rayreduce.runtime.memory import private_memory
+from rayreduce.records.allocator import private_memory
 from rayreduce.runtime.messages import Assignment, JobSetup, Outcome, Peer
 from rayreduce.runtime.slot.capture import Capture, slot_folder
 from rayreduce.runtime.slot.fetch import Fetcher
