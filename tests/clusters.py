@@ -19,6 +19,7 @@ import ray
 import ray.autoscaler.v2.sdk
 import ray.cluster_utils
 
+import rayreduce as rr
 from rayreduce import local_ray, session
 from rayreduce.runtime.driver.tracker import Tracker
 
@@ -114,6 +115,12 @@ class Cluster:
     def wait_until_dead(self, node):
         wait_until(lambda: not any(n["Alive"] for n in ray.nodes() if n["NodeID"] == node.node_id))
 
+    def wait_until_known(self):
+        """Until the JobTracker has these nodes, all of which have slots, and no other."""
+        ours = {node.node_id for node in self.nodes}
+        wait_until(lambda: {node["NodeID"] for node in ray.nodes() if node["Alive"]} == ours)
+        wait_until(lambda: {node.id for node in rr.Client().nodes()} == ours)
+
 
 def resource_state():
     head = ray.experimental.internal_kv.internal_kv_get_gcs_client()
@@ -143,6 +150,18 @@ def actors(*classes):
 def in_tracker(function):
     """`function(tracker)`, called inside the JobTracker."""
     return ray.get(Tracker.of(session.current()).start().__ray_call__.remote(function))
+
+
+def wait_for_every_check():
+    """From now on a job is accepted only once each node has looked at its paths, however slowly."""
+
+    def be_patient(_):
+        from rayreduce.runtime.jobtracker import tracked
+
+        assert tracked._CHECK_SECONDS
+        tracked._CHECK_SECONDS = 200
+
+    in_tracker(be_patient)
 
 
 def in_tasktrackers(function):

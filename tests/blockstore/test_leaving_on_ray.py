@@ -109,7 +109,7 @@ def test_stores_outlive_the_name_node_start_another_and_obey_it_alone(cluster):
     put("/f", DATA)
     [old], before = actors("NameNodeActor"), actors("BlockStore")
     kill_name_node()
-    assert rr.fs.fsck().stores == 2
+    wait_until(lambda: rr.fs.fsck().stores == 2)
     assert {each["Pid"] for each in actors("BlockStore")} == {each["Pid"] for each in before}
     store = ray.get_actor(before[0]["Name"], NAMESPACE)
     with pytest.raises(ConnectionError, match="another NameNode"):
@@ -121,8 +121,9 @@ def test_the_store_starts_again_whole_after_it_is_stopped(cluster):
     ray.kill(ray.get_actor("NameNode", NAMESPACE))
     wait_until(lambda: not actors("NameNodeActor", "BlockStore"))
     assert rr.fs.cat("/f") == DATA
-    for actor in actors("NameNodeActor", "BlockStore"):
-        ray.kill(ray.get_actor(actor["Name"], NAMESPACE))
+    names = [actor["Name"] for actor in actors("NameNodeActor", "BlockStore")]
+    for actor in [ray.get_actor(name, NAMESPACE) for name in names]:
+        ray.kill(actor)
     assert rr.fs.cat("/f") == DATA
 
 
@@ -149,7 +150,7 @@ def test_an_autoscalers_workers_take_blocks_only_if_marked_and_hand_them_over(cl
     wait_until(lambda: rr.fs.fsck().stores == 3)
     put("/f", DATA, block_size=BLOCK, replication=1)
     assert not replicas(compute.home)
-    assert has_sole_replicas(marked.node_id)
+    wait_until(lambda: has_sole_replicas(marked.node_id))  # it says no if the answer is slow
     wait_until(lambda: is_idle(compute))
 
     file = rr.fs.open_output_stream(

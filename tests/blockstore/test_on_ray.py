@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from collections import Counter
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -15,8 +16,11 @@ from blockstore.stores import Stores, check_delete_if_empty, content, flip, repl
 from clusters import Cluster, wait_until
 
 import rayreduce as rr
+from rayreduce import session
 from rayreduce.blockstore.connection import connection
 from rayreduce.fs.listing import block_locations
+from rayreduce.runtime.driver.tracker import Tracker
+from rayreduce.scheduler.policy import Policy
 
 DATA = content(600_000)
 
@@ -30,8 +34,17 @@ def hosts(path):
 
 
 def actors(cluster, node, name):
-    workers = psutil.Process(cluster.raylet_pid(node)).children(recursive=True)
-    return [w for w in workers if w.status() != "zombie" and f"ray::{name}" in "".join(w.cmdline())]
+    found = []
+    for worker in psutil.Process(cluster.raylet_pid(node)).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):  # an idle worker may end at any time
+            if f"ray::{name}" in "".join(worker.cmdline()):
+                found.append(worker)
+    return found
+
+
+def bytes_of(path):
+    with suppress(FileNotFoundError):
+        return path.read_bytes()
 
 
 def driver(cluster, code, **environment):
@@ -76,8 +89,8 @@ print(ray.get(first_use.remote()))
         sound = block.read_bytes()
         flip(block)
         assert rr.fs.cat("/f") == DATA
-        wait_until(lambda: block.read_bytes() == sound)
-        assert rr.fs.fsck().healthy
+        wait_until(lambda: bytes_of(block) == sound)
+        wait_until(lambda: rr.fs.fsck().healthy)
 
     def test_delete_if_empty(self):
         check_delete_if_empty(connection().service)
@@ -133,10 +146,11 @@ rr.fs.put("{tmp_path}", "/books", progress=pause)
         for victim in victims:
             os.kill(victim.pid, signal.SIGKILL)
         assert rr.fs.cat("/f") == DATA
-        assert rr.fs.fsck().stores == 3
+        wait_until(lambda: rr.fs.fsck().stores == 3)
 
     @pytest.mark.parametrize("replication", [1, 2])
     def test_maps_run_on_their_blocks(self, replication):
+        Tracker.of(session.current()).start(Policy(node_wait=200))  # a node may be slow to start
         put(
             "/in",
             b"".join(b"%07d\n" % n for n in range(12_000)),
@@ -147,7 +161,7 @@ rr.fs.put("{tmp_path}", "/books", progress=pause)
         result = job.run("rrfs:///in", "rrfs:///out")
         assert dict(result.records()) == dict.fromkeys("0123456789", "1200")
         assert result.counters["job"]["maps"] == 12
-        assert result.counters["job"]["data_local_maps"] >= 9
+        assert result.counters["job"]["data_local_maps"] == 12
 
 
 def test_nodes_pass_over_the_backups_in_their_home(tmp_path):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from blockstore.stores import Stores, check_delete_if_empty, content, flip, replicas, tree
+from clusters import wait_until
 
 import rayreduce as rr
 from rayreduce.blockstore import locks, log
@@ -62,7 +63,7 @@ def test_a_killed_writer_leaves_no_file_and_its_blocks_are_collected(home):
     with writer:
         writer.stdout.readline()
         assert rr.fs.fsck().files == 0
-        assert len(replicas(home)) >= 5
+        wait_until(lambda: len(replicas(home)) >= 5)
         writer.kill()
     assert reopened(home) == replicas(home) == []
 

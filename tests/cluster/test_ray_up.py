@@ -4,6 +4,7 @@ import hashlib
 import json
 import random
 from collections import Counter
+from contextlib import suppress
 from types import SimpleNamespace
 
 import psutil
@@ -120,7 +121,7 @@ def test_a_link_cut_in_mid_job_changes_neither_output_nor_counters(cluster, undi
     assert head.run("rayreduce fs cat '/again/*'") == undisturbed.output
     for group in ("book", "task"):
         assert counters[group] == undisturbed.counters[group]
-    assert stores(head) == 2
+    wait_until(lambda: stores(head) == 2)
 
 
 def test_every_byte_outlasts_a_host(cluster):
@@ -130,10 +131,15 @@ def test_every_byte_outlasts_a_host(cluster):
     cluster.workers[0].power_off()
     digest = head.run("rayreduce fs cat rrfs:///book | sha256sum").split()[0]
     assert digest == hashlib.sha256(BOOK.encode()).hexdigest()
-    assert stores(head) == 1
+    wait_until(lambda: stores(head) == 1)
 
 
 def test_ray_down_stops_the_head(cluster):
     cluster.launcher.run(f"cd {CHECKOUT}; ray down -y ~/cluster.yaml")
-    names = {process.name() for process in psutil.Process(cluster.head.pid).children(True)}
-    assert not names & {"gcs_server", "raylet"}
+
+    def has_stopped():
+        with suppress(psutil.NoSuchProcess):
+            names = {process.name() for process in psutil.Process(cluster.head.pid).children(True)}
+            return not names & {"gcs_server", "raylet"}
+
+    wait_until(has_stopped)

@@ -16,6 +16,7 @@ from clusters import (
     in_tasktrackers,
     in_tracker,
     resource_state,
+    wait_for_every_check,
     wait_until,
 )
 from gates import Gate, is_running
@@ -219,6 +220,7 @@ class TestTwoNodes:
         assert late.node_id not in nodes_of(handle)
         assert "A node is left out" in capsys.readouterr().err
 
+        wait_for_every_check()
         for paths in [(f"{private}/numbers", tmp_path / "no"), (numbers, f"{private}/no")]:
             with pytest.raises(rr.RayReduceError, match=r"does not share the path .*private.*rrfs"):
                 tally().submit(*paths)
@@ -237,6 +239,8 @@ class TestLosingNodes:
         def in_map(task):
             if (task.partition, task.attempt) == (0, 0):
                 gate.wait()
+            elif task.partition == 0:
+                gate.arrivals()
 
         handle = tally(in_map, speculative=True).submit(numbers, output)
         assert_right(handle.result())
@@ -256,7 +260,7 @@ class TestLosingNodes:
         handle.result()
         assert node.node_id in nodes_of(handle)
         cluster.kill(node)
-        wait_until(lambda: len(rr.Client().nodes()) == 2)
+        cluster.wait_until_known()
 
     def test_cpus_that_others_hold_are_left_to_them(self, cluster):
         node = cluster.add_node(cpus=3)
@@ -269,7 +273,7 @@ class TestLosingNodes:
         ray.util.remove_placement_group(group)
         wait_until(lambda: cores() == 3)
         cluster.kill(node)
-        wait_until(lambda: cores() is None)
+        cluster.wait_until_known()
 
     def test_a_reduce_starts_again_if_it_loses_segments_in_mid_merge(
         self, cluster, numbers, output, gate, tmp_path
@@ -288,7 +292,7 @@ class TestLosingNodes:
         assert "input lost" in [ends[0] for ends in endings(handle, "reduce").values()]
         assert result.counters["job"]["failed_attempts"] == 0
         cluster.add_node()
-        wait_until(lambda: len(rr.Client().nodes()) == 2)
+        cluster.wait_until_known()
 
     @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
     def test_a_lost_tasktracker_is_replaced_and_only_its_maps_run_again(
@@ -312,9 +316,10 @@ class TestLosingNodes:
 
     def test_idle_tasktrackers_leave_and_come_back(self, numbers, tmp_path):
         def be_impatient(_):
-            from rayreduce.runtime.tasktracker import actor
+            from rayreduce.runtime.tasktracker import slots
 
-            actor._IDLE_SECONDS = 0
+            assert slots.IDLE_SECONDS
+            slots.IDLE_SECONDS = 0
 
         assert_right(tally().run(numbers, tmp_path / "first"))
         in_tasktrackers(be_impatient)
@@ -334,15 +339,15 @@ class TestLosingNodes:
         assert result.counters["job"]["failed_attempts"] == 0
         assert node.node_id not in nodes_of(handle)
         cluster.kill(node)
-        cluster.wait_until_dead(node)
-        wait_until(lambda: len(rr.Client().nodes()) == 2)
+        cluster.wait_until_known()
 
-    def test_two_jobs_share_the_slots(self, tmp_path):
+    def test_two_jobs_share_the_slots(self, tmp_path, gate):
         source = write_numbers(tmp_path / "many", maps=60)
-        job = tally(lambda _: time.sleep(0.05))
+        job = tally(lambda _: (gate.wait(), time.sleep(0.05)))
         long = job.submit(source, tmp_path / "a")
-        wait_until(lambda: long.status().stages[0].maps.done)
+        gate.arrivals(2)
         short = job.submit(write_numbers(tmp_path / "few"), tmp_path / "b")
+        gate.open()
         assert short.result().status.end_time < long.result().status.end_time
 
     @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
@@ -371,4 +376,4 @@ class TestLosingNodes:
         assert "rolled back" in [each.ending for each in handle.attempts()]
         cluster.kill(node)
         cluster.add_node()
-        wait_until(lambda: len(rr.Client().nodes()) == 2)
+        cluster.wait_until_known()

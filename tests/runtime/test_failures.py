@@ -8,6 +8,7 @@ import signal
 import subprocess
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,6 +28,11 @@ pytestmark = pytest.mark.usefixtures("two_slots")
 
 def first(task, partition=0):
     return (task.partition, task.attempt) == (partition, 0)
+
+
+def is_first_to_come(task, gate):
+    """Under a short timeout, attempt 0 of the first task may be over before it gets this far."""
+    return task.partition == 0 and not any(gate.folder.glob("*-*"))
 
 
 def die():
@@ -138,8 +144,10 @@ def test_any_number_of_dead_idle_slots_cost_a_job_nothing(numbers, output, tmp_p
         dead = pool.idle[0]
         ray.kill(dead.actor)
         pool.idle += [replace(dead, sent=type(dead.sent)()) for _ in range(15)]
+        return dead.process.pid
 
-    in_tasktrackers(fill_with_dead_slots)
+    (pid,) = in_tasktrackers(fill_with_dead_slots)
+    wait_until(lambda: not is_running(pid))
     handle = tally(max_attempts=1).submit(numbers, output, runner="ray")
     assert_right(handle.result())
     assert {attempt.ending for attempt in handle.attempts()} == {"succeeded"}
@@ -150,11 +158,13 @@ def test_map_output_outlives_its_slot_and_an_idle_slot_dies_for_free(numbers, tm
     handle = job.submit(numbers, tmp_path / "first", runner="ray")
     (reduce,) = gate.arrivals()
     for slot in actors("MapSlot", "ReduceSlot"):
-        os.kill(slot["Pid"], signal.SIGKILL)
+        with suppress(ProcessLookupError):  # Ray hears of a death a little later
+            os.kill(slot["Pid"], signal.SIGKILL)
+    wait_until(lambda: not is_running(reduce.pid))
     gate.open()
     result = handle.result()
     assert_right(result)
-    assert not is_running(reduce.pid) and not endings(handle, "map")
+    assert not endings(handle, "map")
     assert result.counters["job"]["failed_attempts"] == 1
 
 
@@ -228,15 +238,16 @@ def test_a_task_that_always_fails_stops_with_its_cause(numbers, output, fault, t
 )
 def test_a_silent_attempt_times_out_and_loses_its_slot(numbers, output, gate, silence):
     def in_map(task):
-        if first(task):
+        if is_first_to_come(task, gate):
             gate.wait()
             silence()
 
     gate.open()
-    handle = tally(in_map, task_timeout=1).submit(numbers, output, runner="ray")
+    handle = tally(in_map, task_timeout=1, max_attempts=20).submit(numbers, output, runner="ray")
     assert_right(handle.result())
-    assert endings(handle, "map")[0][0] == "timed out"
-    wait_until(lambda: not is_running(gate.arrivals()[0].pid))
+    (silent,) = gate.arrivals()
+    assert endings(handle, "map")[0][silent.attempt] == "timed out"
+    wait_until(lambda: not is_running(silent.pid))
 
 
 def test_a_slow_attempt_that_shows_life_is_left_alone(numbers, output):
@@ -254,7 +265,7 @@ def test_a_written_off_attempt_that_wakes_up_changes_nothing(numbers, output, ga
     retry = Gate(tmp_path / "retry")
 
     def in_reduce(task):
-        if task.attempt:
+        if not is_first_to_come(task, gate):
             retry.wait()
         else:
             gate.wait()
@@ -264,8 +275,9 @@ def test_a_written_off_attempt_that_wakes_up_changes_nothing(numbers, output, ga
     job = tally(in_reduce=in_reduce, reducers=1, task_timeout=1, max_attempts=20)
     handle = job.submit(numbers, output, runner="ray")
     (zombie,) = gate.arrivals()
-    wait_until(lambda: "timed out" in [attempt.ending for attempt in handle.attempts()])
-    if is_running(zombie.pid):
+    name = "reduce", 0, zombie.attempt
+    wait_until(lambda: (name, "timed out") in [(a.id[2:], a.ending) for a in handle.attempts()])
+    with suppress(ProcessLookupError):
         os.kill(zombie.pid, signal.SIGCONT)
     retry.arrivals()
     retry.open()

@@ -8,7 +8,7 @@ import threading
 import time
 
 import pytest
-from clusters import actors, wait_until
+from clusters import actors, in_tasktrackers, wait_until
 from gates import is_running
 from tallies import assert_right, tally, write_numbers
 
@@ -136,6 +136,8 @@ def test_a_slot_works_where_the_driver_does(numbers, tmp_path, monkeypatch):
 def test_slots_are_kept_for_the_next_job_and_reduces_get_their_own(numbers, tmp_path):
     tally().run(numbers, tmp_path / "first", runner="ray")
     wait_until(lambda: actors("ReduceSlot"))
+    starting = lambda it: sum(pool.starting for pool in it._slots.pools.values())  # noqa: E731
+    wait_until(lambda: not any(in_tasktrackers(starting)))
     before = {actor["Pid"] for actor in actors("MapSlot", "ReduceSlot")}
     note = lambda _: rr.counter("pid", str(os.getpid())).add()  # noqa: E731
     result = tally(note).run(numbers, tmp_path / "second", runner="ray")

@@ -5,6 +5,7 @@ import signal
 import time
 
 import pytest
+from clusters import wait_until
 from drivers import passes, started
 from helpers import contents, write_lines
 
@@ -83,13 +84,15 @@ def test_a_map_that_expands_its_input_moves(source, output, reducers, moves):
 def test_a_job_can_be_cancelled_across_the_move(source, output, gate, monkeypatch, when):
     def connect(address, real=session.connect):
         if when == "as Ray starts":
+            wait_until(lambda: handles)  # this is another thread
             (gate.folder / "0-0-0").touch()
             handles[0].status()
             handles[0]._job.cancel()
         return real(address)
 
+    handles = []
     monkeypatch.setattr(session, "connect", connect)
-    handles = [pipeline(gate.wait).submit(source, output)]
+    handles.append(pipeline(gate.wait).submit(source, output))
     gate.arrivals()
     assert rr.Client().status(handles[0].id).state == "running" or when != "on Ray"
     if when == "on Ray":

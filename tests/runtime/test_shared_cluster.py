@@ -8,7 +8,7 @@ import time
 import numpy as np
 import pytest
 import ray
-from clusters import Cluster, actors, demand, drain, in_tasktrackers, wait_until
+from clusters import Cluster, actors, demand, drain, in_tasktrackers, in_tracker, wait_until
 from gates import Gate
 from tallies import assert_right, endings, tally, write_numbers
 
@@ -26,7 +26,7 @@ def cluster(tmp_path_factory):
     with Cluster(
         tmp_path_factory.mktemp("cluster"), nodes=1, cpus=2, labels={"team": "a"}
     ) as cluster:
-        Tracker.of(session.current()).start(Policy(node_patience=6))
+        Tracker.of(session.current()).start(Policy(node_patience=300))
         yield cluster
 
 
@@ -76,6 +76,7 @@ class TestResources:
         assert_right(tally(in_map, map_resources={"CPU": 3}).run(numbers, output))
 
     def test_a_need_that_no_node_meets_fails_before_its_turn(self, cluster, numbers, output, gate):
+        in_tracker(lambda tracker: setattr(tracker, "_policy", Policy(node_patience=1)))
         job = tally(lambda _: gate.wait(), reduce_resources={"GPU": 3, "memory": "1MiB"})
         words = "reduce_resources asks for: 1 CPU, 3 GPU, 1.0 MiB of memory.* is 4 CPU, 2 GPU"
         with pytest.raises(rr.JobFailed, match=words):
@@ -234,7 +235,7 @@ class TestLeaving:
         gate.arrivals(1)
         later.arrivals(2)
         drain(node.node_id)
-        wait_until(lambda: 0 in [each.cores for each in rr.Client().nodes()])
+        wait_until(lambda: (leaving, 0) in [(each.id, each.cores) for each in rr.Client().nodes()])
         gate.open()
         wait_until(lambda: not is_alive(node))
         later.open()

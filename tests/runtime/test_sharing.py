@@ -1,8 +1,9 @@
 import os
 import sys
+from contextlib import suppress
 
 import pytest
-from clusters import Cluster, in_tasktrackers
+from clusters import Cluster, in_tasktrackers, wait_for_every_check
 from helpers import write
 from tallies import assert_right, tally
 
@@ -46,11 +47,12 @@ def test_nodes_go_to_a_store_as_themselves(s3, numbers, tmp_path, monkeypatch):
         assert os.environ["AWS_SECRET_ACCESS_KEY"] == "test"
         for folder, _, names in os.walk(ray_internals.session_folder()):
             for path in filter(os.path.isfile, (os.path.join(folder, name) for name in names)):
-                with open(path, "rb") as file:
+                with suppress(FileNotFoundError), open(path, "rb") as file:
                     assert backwards[::-1] not in file.read(), path
 
     with Cluster(tmp_path, nodes=1, head_cpus=0) as cluster:
         cluster.add_node(env={"AWS_ACCESS_KEY_ID": "alice"})
+        wait_for_every_check()
         monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", secret)
         before = s3.keys()
         for paths in [(f"{s3.root}/numbers", f"{hers}/no"), (f"{hers}/numbers", f"{s3.root}/no")]:

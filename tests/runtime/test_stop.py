@@ -65,8 +65,8 @@ class TestOnACluster:
         assert not output.exists()
         assert [(job.id, job.state) for job in client.jobs()][-1] == (handle.id, "cancelled")
         wait_until(lambda: not any(map(is_running, filter(None, pids))))
-        assert [actor["ActorClassName"] for actor in living()] == ["Theirs"]
-        assert groups() == ["theirs"]
+        wait_until(lambda: [actor["ActorClassName"] for actor in living()] == ["Theirs"])
+        wait_until(lambda: groups() == ["theirs"])
         assert "Nothing of rayreduce's is running" in stop().output
 
         assert rr.fs.cat("/kept") == content
