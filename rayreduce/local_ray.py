@@ -43,6 +43,7 @@ LEAN_CONFIG = {
     "task_events_report_interval_ms": 0,
 }
 
+_A_MONTH_MS = 30 * 24 * 3600 * 1000
 _CLAIM = "rayreduce.lock"
 _LEAST_ROOM = 1 * MiB  # for Ray's logs and port files, without which it does not start
 
@@ -53,7 +54,7 @@ def start() -> None:
     try:
         _check_room(folder / "ray" if (folder / "ray").exists() else folder)
         with closed_start():
-            config = nodes.known_settings(LEAN_CONFIG)
+            config = nodes.known_settings(LEAN_CONFIG | _monitor_config())
             connecting.start(_system_config=config, **options)
     except (ConnectionError, TimeoutError):  # which are not the folder's fault
         raise
@@ -69,6 +70,15 @@ def start() -> None:
         raise hooks.cannot_close(f"its start has changed ({error!r})") from error
     _tidy_on_shutdown(ray_internals.this_node())
     ray_internals.hide_spill_files()  # they may be set to go outside the private session folder
+
+
+def _monitor_config() -> dict[str, int]:
+    """The TaskTracker's watchdog guards this Ray's memory, and kills only slots. When another
+    program filled the machine, Ray's monitor would add only the death of the JobTracker, and of
+    all map output with it. It is made idle and not turned off, which would stop the watchdog too.
+    """
+    name = "memory_monitor_refresh_ms"
+    return {} if f"RAY_{name}" in os.environ else {name: _A_MONTH_MS}
 
 
 def closed_start() -> AbstractContextManager[None]:

@@ -14,6 +14,11 @@ def used() -> int:
     return int(ray._private.utils.get_used_memory())
 
 
+def is_monitors_kill(error: str) -> bool:
+    """Whether the text of an actor's death says that the monitor killed it."""
+    return "low on memory" in error
+
+
 def limit() -> float | None:
     """The bytes in use past which the monitor kills. None if it is off."""
     config = ray._private.state.state.get_system_config()

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass, field
 
-from rayreduce.scheduler.needs import ONE_CORE, Amount, Need, exact
+from rayreduce.scheduler.needs import ABORTS, ONE_CORE, Amount, Need, exact
 from rayreduce.scheduler.policy import Policy
 
 
@@ -22,6 +22,10 @@ class Node:
     used: dict[str, Amount] = field(default_factory=lambda: defaultdict(int))
     """Of `resources`."""
     running: int = 0
+
+    @property
+    def has_room_for_abort(self) -> bool:
+        return ABORTS in self.resources and not self.running
 
     def suits(self, need: Need) -> bool:
         """Whether it would have room if it ran nothing."""
@@ -89,7 +93,7 @@ class Cluster:
     def _file(self, node: Node) -> None:
         for free in (self.free, self.free_in[node.rack]):
             free.pop(node.id, None)
-            if node.taken < node.cores:
+            if node.taken < node.cores or node.has_room_for_abort:
                 free[node.id] = node
 
 
@@ -102,6 +106,7 @@ class NodeChooser:
     def __init__(self, cluster: Cluster, policy: Policy) -> None:
         self.cluster, self._policy = cluster, policy
         self.need = ONE_CORE
+        self.is_for_abort = False
         self.unfit: dict[str, str] = {}
         """With the reason."""
         self._strikes: dict[str, int] = {}
@@ -117,8 +122,10 @@ class NodeChooser:
         """The first of these nodes that has room for an attempt."""
         free = self.cluster.free
         for name in names:
-            node = free.get(name)
-            if node and node.has_room(self.need) and self._welcome(name) and name not in avoid:
+            if (node := free.get(name)) is None:
+                continue
+            has_room = node.has_room(self.need) or (self.is_for_abort and node.has_room_for_abort)
+            if has_room and self._welcome(name) and name not in avoid:
                 return node
         return None
 

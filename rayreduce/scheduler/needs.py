@@ -12,6 +12,9 @@ Amount = int | Fraction
 Setting = tuple[str, dict[str, float]]
 """The name of a job's setting, and the resources that it asks for."""
 
+ABORTS = "rayreduce/aborts"
+"""A node that has this resource runs one abort at a time, though it has no core for any task."""
+
 _LEAST_CORES = Fraction(1, 16)  # each attempt is a process, however little it asks for
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from math import inf
 
 from rayreduce.scheduler.cluster import Cluster, Node, NodeChooser
-from rayreduce.scheduler.status import Locality
+from rayreduce.scheduler.status import Kind, Locality
 from rayreduce.scheduler.task import Task
 
 Placement = tuple[Task, Node]
@@ -38,6 +38,7 @@ class TaskQueue:
         return len(self._waiting) + len(self._retries)
 
     def add(self, task: Task) -> None:
+        self.nodes.is_for_abort = task.kind is Kind.ABORT  # which has a queue to itself
         if task.attempts and (failed_on := task.failed_on()):
             self._retries[task] = failed_on
             return

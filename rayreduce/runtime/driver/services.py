@@ -14,7 +14,7 @@ import ray
 from ray.util.placement_group import PlacementGroup, placement_group_table, remove_placement_group
 
 from rayreduce.errors import RayReduceError
-from rayreduce.ray_internals import find_actor
+from rayreduce.ray_internals import draining_nodes, find_actor
 from rayreduce.ray_internals.removable import removable_workers
 from rayreduce.runtime.request import TRACKER_NAME
 from rayreduce.session import NAMESPACE, ON_HEAD
@@ -55,8 +55,7 @@ def end_all() -> Counter[str]:
 
 def stores_at_risk() -> int:
     """The BlockStores on workers that an autoscaler would remove, were nothing running there."""
-    nodes = tuple(name.split("-")[1] for name in _names() if name.startswith("BlockStore-"))
-    if not nodes:
+    if not (nodes := _nodes_with_stores()):
         return 0
     ask: Any = ray.remote(num_cpus=0, resources=ON_HEAD)(removable_workers)
     try:
@@ -64,6 +63,15 @@ def stores_at_risk() -> int:
     except ray.exceptions.RayError:  # as on a head that has an older rayreduce
         removable = removable_workers()
     return sum(node.startswith(nodes) for node in removable)
+
+
+def has_handed_over() -> bool:
+    """Whether no draining node has a BlockStore, which ends once its blocks are safe.
+
+    Ray starts nothing on such a node, so a hand-over that is cut short cannot be taken up again.
+    """
+    nodes = _nodes_with_stores()
+    return not (nodes and any(node.startswith(nodes) for node in draining_nodes()))
 
 
 def leases() -> set[str]:
@@ -82,6 +90,10 @@ def wait_for(condition: Callable[[], bool], seconds: float) -> bool:
             return False
         time.sleep(0.1)
     return True
+
+
+def _nodes_with_stores() -> tuple[str, ...]:
+    return tuple(name.split("-")[1] for name in _names() if name.startswith("BlockStore-"))
 
 
 def _names() -> set[str]:

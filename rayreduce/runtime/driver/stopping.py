@@ -16,6 +16,7 @@ from rayreduce.session import Session
 
 _ANSWER_SECONDS = 20
 _CLEAN_UP_SECONDS = 60
+_HAND_OVER_SECONDS = 60
 _SETTLE_SECONDS = 10  # after a job's end, for its history and for giving back its CPUs
 _NO_ANSWER = RayReduceError, RayError, pickle.UnpicklingError
 
@@ -34,6 +35,11 @@ def stop(session: Session, force: bool) -> Stopped:
             f"Nothing was stopped, since the block store runs on {count} of the workers that the "
             "autoscaler may remove. They would look idle, and go with their blocks. Empty them "
             "first, or use --force and then at once `rayreduce fs ls`, which starts it again."
+        )
+    if not force and not services.wait_for(services.has_handed_over, _HAND_OVER_SECONDS):
+        raise RayReduceError(
+            "Nothing was stopped, since a draining node has yet to hand over its blocks. Try again "
+            "once it has. With --force, those that have no other replica go with the node."
         )
     tracker = Tracker.of(session)
     try:

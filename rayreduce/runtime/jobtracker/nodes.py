@@ -13,7 +13,7 @@ from rayreduce.ray_internals import autoscaler
 from rayreduce.runtime.clock import now
 from rayreduce.runtime.jobtracker.leases import Demand, Lease, is_ours
 from rayreduce.scheduler.needs import Need
-from rayreduce.session import rack_of
+from rayreduce.session import ON_HEAD, rack_of
 from rayreduce.spec.resources import CPU, MEMORY
 
 SLOTS_LABEL = "rayreduce/slots"
@@ -38,6 +38,10 @@ class Node:
     resources: dict[str, float] = field(default_factory=dict)
     """How much of each of those is not other users'."""
     is_draining: bool = False
+    is_full: bool = False
+    """Whether its memory is used up, so that it has no cores for now."""
+    takes_aborts: bool = False
+    """Whether it cleans up after jobs, though it has no cores."""
 
     def could_meet(self, need: Need) -> bool:
         has_others = all(amount <= self.totals.get(name, 0) for name, amount in need.others)
@@ -54,7 +58,7 @@ class Surveyor:
     def survey(
         self, used: Mapping[str, Resources], devices: Mapping[str, Resources]
     ) -> dict[str, Node]:
-        """The living nodes that have slots.
+        """The living nodes that have slots, and the head even if it has none.
 
         By node, `used` is what attempts take, and `devices` what the slots themselves hold in Ray.
         """
@@ -66,17 +70,21 @@ class Surveyor:
             name, cpus = node["NodeID"], node["Resources"].get(CPU, 0)
             label = node["Labels"].get(SLOTS_LABEL, "")
             slots = int(label) if label.isdecimal() else math.ceil(cpus)
-            if not (node["Alive"] and slots):
+            if not node["Alive"]:
                 continue
             totals = dict(node["Resources"])
             store_size = int(totals.pop("object_store_memory", 0))
+            address, rack = node["NodeManagerAddress"], rack_of(node["Labels"])
+            if not slots:
+                if ON_HEAD.keys() <= totals.keys():
+                    nodes[name] = Node(address, rack, 0, 0, store_size)
+                continue
             share = self._shares[name] = self._shares.get(name) or _Share(name, totals)
             free = _sum(load.free.get(name, totals), placed.get(name, {}))
             using = {} if name in load.draining else used.get(name, {})
             waiting = bundles + [one.resources for one in theirs if one.accepts(node["Labels"])]
             ours = share.follow(using, devices.get(name, {}), free, waiting)
             taken = totals.pop(CPU, 0) - ours.pop(CPU, 0)
-            address, rack = node["NodeManagerAddress"], rack_of(node["Labels"])
             cores, is_draining = max(slots - int(taken), 1), name in load.draining
             nodes[name] = Node(address, rack, slots, cores, store_size, totals, ours, is_draining)
         for name in self._shares.keys() - nodes.keys():

@@ -11,11 +11,12 @@ from rayreduce.scheduler.policy import Policy
 from rayreduce.spec.resources import CPU, describe
 
 _TELL_AFTER = 5  # seconds in which none of the job's tasks could run
+_FULL_PATIENCE = 600  # seconds that it waits for others to give a node's memory back
 
 
 def unmet(needs: Iterable[Setting], nodes: Collection[Node]) -> Iterator[tuple[Need, str]]:
     """Each need that none of the nodes could meet, with what to tell the user."""
-    nodes = [node for node in nodes if not node.is_draining]
+    nodes = [node for node in nodes if node.slots and not node.is_draining]
     for setting, resources in needs:
         need = Need.of(resources)
         if need != ONE_CORE and not any(node.could_meet(need) for node in nodes):
@@ -39,6 +40,8 @@ class Shortage:
         self._stalled_since: float | None = None
         self._unmet_since: float | None = None
         self._has_told = False
+        self._full_since: float | None = None
+        self._full = ""  # the addresses of the full nodes, if the job could use no other
 
     def note_stall(self, need: Need | None) -> None:
         """`need` is that of the job's waiting tasks, if it has no running ones."""
@@ -49,12 +52,15 @@ class Shortage:
         elif not self._has_told and now() > self._stalled_since + _TELL_AFTER:
             self._has_told = True
             wanted = describe({CPU: float(need.cores), **{n: float(a) for n, a in need.others}})
-            self._tell(f"The job is waiting for a node with {wanted} to spare.\n")
+            why = self._full and f" The memory of {self._full} is used up."
+            self._tell(f"The job is waiting for a node with {wanted} to spare.{why}\n")
 
     async def verdict(
         self, needs: Iterable[Setting], nodes: Collection[Node], waiting: Need | None
     ) -> str | None:
         """Why the job must fail. An autoscaler knows only of the tasks that are `waiting`."""
+        if error := self._memory_verdict(nodes, waiting):
+            return error
         lacking, patience = dict(unmet(needs, nodes)), self._policy.node_patience
         if lacking and (scaler := await asyncio.to_thread(autoscaler)).exists:
             patience *= 3
@@ -66,4 +72,21 @@ class Shortage:
             self._unmet_since = now()
         elif now() > self._unmet_since + patience:
             return next(iter(lacking.values()))
+        return None
+
+    def _memory_verdict(self, nodes: Collection[Node], waiting: Need | None) -> str | None:
+        """The wait has an end, since the job's own map output may be what fills a node."""
+        fit = [node for node in nodes if waiting and node.could_meet(waiting)]
+        fit = [node for node in fit if not node.is_draining]
+        if not waiting or not all(node.is_full for node in fit):
+            self._full, self._full_since = "", None
+        elif fit:  # a full node is missing for a while each time that Ray kills its TaskTracker
+            self._full = ", ".join(sorted({node.address for node in fit}))
+            self._full_since = self._full_since or now()
+            if now() > self._full_since + _FULL_PATIENCE:
+                return (
+                    f"The job could run nothing for {_FULL_PATIENCE:g} s, since the memory of "
+                    f"{self._full} was used up, and not by its tasks. Stop other work there, make "
+                    "Ray's object store smaller, or add a node."
+                )
         return None

@@ -2,8 +2,9 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,12 +14,14 @@ from rayreduce import releases
 from rayreduce.errors import RayReduceError
 from rayreduce.runtime.actors import actor_class, ask, on_node
 from rayreduce.runtime.clock import now
+from rayreduce.runtime.jobtracker.full_nodes import FullNodes
 from rayreduce.runtime.jobtracker.link import Call, Link
 from rayreduce.runtime.jobtracker.nodes import Node
 from rayreduce.runtime.messages import Report, Share, TaskTrackerConfig
 from rayreduce.runtime.request import PROTOCOL, TRACKER_NAME
 from rayreduce.runtime.tasktracker.actor import TaskTracker
 from rayreduce.scheduler import events
+from rayreduce.scheduler.needs import ABORTS
 from rayreduce.scheduler.policy import Policy
 from rayreduce.session import NAMESPACE
 from rayreduce.spec.resources import GPU
@@ -50,10 +53,11 @@ class TaskTrackers:
         self._local, self._policy = local, policy
         self._here = ray.get_runtime_context().get_node_id()
         self._rests: dict[str, tuple[float, float]] = {}  # by node: how long, and until when
+        self._full = FullNodes(self._withhold)
 
     def staying(self) -> dict[str, Node]:
-        """The nodes that are not draining."""
-        return {name: node for name, node in self.nodes.items() if not node.is_draining}
+        """The nodes that have slots and are not draining."""
+        return {name: it for name, it in self.nodes.items() if it.slots and not it.is_draining}
 
     def is_staying(self, link: Link) -> bool:
         return self.links.get(link.node) is link and not self.nodes[link.node].is_draining
@@ -74,8 +78,15 @@ class TaskTrackers:
                 self._policy,
             )
             connect = self._make_own(config) if is_own else self._make_remote(config)
-            self.links[node] = Link(name, node, connect, self)
+            self._link(name, node, connect)
         return self.links[node]
+
+    def _link(self, name: str, node: str, connect: Awaitable[Call]) -> None:
+        async def connect_and_follow() -> Call:
+            self._full.follow(node, call := await connect)
+            return call
+
+        self.links[node] = Link(name, node, connect_and_follow(), self)
 
     async def adopt(self, jobs: Collection[str]) -> list[events.HeldOutput]:
         """Take over the TaskTrackers of an earlier JobTracker, and return their map output."""
@@ -89,19 +100,44 @@ class TaskTrackers:
         return [output for outputs in held for output in outputs]
 
     def update(self, alive: Mapping[str, Node]) -> None:
+        self._full.keep_only(alive)
+        alive = self._as_offered(alive)
         for name in self.nodes.keys() - alive.keys():
             self._leave(name, "")
         self._rests = {name: rest for name, rest in self._rests.items() if name in alive}
         for name, node in alive.items():
             if self.nodes.get(name) != node and now() > self._rests.get(name, (0, 0))[1]:
-                self.nodes[name] = node
-                cores = 0 if node.is_draining else node.cores
-                self._tell(events.NodeJoined(name, cores, node.rack, node.slots, node.resources))
-                if node.is_draining:
-                    self._tell(events.NodeDraining(name))
+                self._join(name, node)
+
+    def _as_offered(self, alive: Mapping[str, Node]) -> dict[str, Node]:
+        """A full node offers no cores. While no node does, a job that has stopped may clean up on
+        a full one, or on a head that has no slots."""
+        nodes = {name: _full(node) if name in self._full else node for name, node in alive.items()}
+        if self.has_jobs and all(node.is_draining or not node.cores for node in nodes.values()):
+            return {
+                name: replace(it, takes_aborts=not it.is_draining) for name, it in nodes.items()
+            }
+        in_use = {name for name, link in self.links.items() if link.sent}
+        return {name: node for name, node in nodes.items() if node.slots or name in in_use}
+
+    def _withhold(self, name: str) -> None:
+        """At once, or the attempts that the node has just given up would go back to it."""
+        if name in self.nodes:
+            self._join(name, _full(self.nodes[name]))
+
+    def _join(self, name: str, node: Node) -> None:
+        self.nodes[name] = node
+        cores = 0 if node.is_draining else node.cores
+        resources = node.resources | {ABORTS: 1.0} if node.takes_aborts else node.resources
+        self._tell(events.NodeJoined(name, cores, node.rack, node.slots, resources))
+        if node.is_draining:
+            self._tell(events.NodeDraining(name))
 
     def patrol(self, seconds: float) -> None:
         """Time is counted in calls, so that a pause of this process condemns nobody."""
+        watched = {name for name in self.staying() if name in self._full} if self.has_jobs else ()
+        for name in watched:  # only a TaskTracker can tell when a full node has room again
+            self.link(name)
         for link in list(self.links.values()):
             node = self.nodes[link.node]
             if (share := Share(node.resources)) != link.share:
@@ -113,7 +149,7 @@ class TaskTrackers:
             limit = self._policy.tracker_wait + (0 if link.has_answered else self._policy.patience)
             if link.silence > limit:
                 self.lose(link, f"It was silent for {limit:g} s.")
-            elif (link.is_idle or node.is_draining) and not link.sent:
+            elif (link.is_idle or node.is_draining) and not (link.sent or link.node in watched):
                 self._drop(link.node)
 
     def lose(self, link: Link, why: str) -> None:
@@ -124,6 +160,7 @@ class TaskTrackers:
         if not link.has_answered:
             rest = min(2 * rest, _LONGEST_REST)
             self._rests[link.node] = rest, now() + rest
+        self._full.note_death(link.node, why)
         what = "ended" if link.has_answered else "did not start"
         self._leave(link.node, f"its TaskTracker {what}. {_ends_of(why)}")
 
@@ -139,6 +176,7 @@ class TaskTrackers:
     def _drop(self, node: str) -> None:
         if link := self.links.pop(node, None):
             link.close()
+            self._full.stop_following(node)
             if link.name != TRACKER_NAME:
                 asyncio.get_running_loop().run_in_executor(None, _kill, link.name)
 
@@ -150,7 +188,8 @@ class TaskTrackers:
         """A node with another rayreduce is left out of the jobs that have gone to it."""
         node, name = config.node, f"the node at {self.nodes[config.node].address}"
         actor = await asyncio.to_thread(_make, config)
-        theirs = await releases.of_new_actor(actor, on_node(node))
+        once = {"max_retries": 0}  # Ray would try a task on a full node for ever
+        theirs = await releases.of_new_actor(actor, on_node(node) | once)
         if mismatch := releases.mismatch(theirs, name, "the JobTracker"):
             for job in (link := self.links[node]).sent:
                 self.hear(link, events.NodeUnfit(job, node, mismatch))
@@ -163,10 +202,14 @@ class TaskTrackers:
             async with asyncio.timeout(self._policy.tracker_wait):
                 node, held = await ask(actor, "attach", PROTOCOL, self.token, jobs)
             if node in self.nodes and node not in self.links:
-                self.links[node] = Link(name, node, asyncio.sleep(0, partial(_call, actor)), self)
+                self._link(name, node, asyncio.sleep(0, partial(_call, actor)))
                 return list(held)
         await asyncio.to_thread(_kill, name)
         return []
+
+
+def _full(node: Node) -> Node:
+    return replace(node, cores=0, is_full=True)
 
 
 def _ends_of(text: str) -> str:

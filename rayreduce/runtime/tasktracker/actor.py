@@ -53,9 +53,8 @@ class TaskTracker:
         prepare_tracker()
         self._config = config
         self._slots = NodeSlots(self._new_pool, config.cores, config.local)
-        self._dispatcher = dispatch.Dispatcher(
-            self._report, Watchdog(lambda: self._slots).was_short
-        )
+        self._watchdog = Watchdog(self._slots)
+        self._dispatcher = dispatch.Dispatcher(self._report, self._watchdog.was_short)
         self._mailbox = self._new_mailbox(config.token)
         self._peers = Peers(config.name)
         self._jobs: dict[str, HostedJob] = {}
@@ -104,6 +103,10 @@ class TaskTracker:
             else:
                 self._close(name)
         return node, held
+
+    async def wait_for_memory(self, is_full: bool) -> None:
+        """Answers once the node's memory is full, or else once it has room."""
+        await self._watchdog.wait_until(is_full)
 
     # What slots and other TaskTrackers call.
 

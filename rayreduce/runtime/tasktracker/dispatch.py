@@ -12,6 +12,7 @@ from typing import Any
 from ray import exceptions
 
 from rayreduce.errors import NO_SPACE
+from rayreduce.ray_internals.memory import is_monitors_kill
 from rayreduce.runtime.clock import now
 from rayreduce.runtime.messages import Assignment, JobSetup, Outcome, Printed, Report
 from rayreduce.runtime.slot.actor import STORE_FULL, MapSlot, ReduceSlot, is_store_full
@@ -159,6 +160,8 @@ class Dispatcher:
             self._report(Printed(attempt, unread.text))
             if slot.size_when_killed:
                 return events.AttemptFailed(attempt, _GREW, slot.size_when_killed)
+            if slot.gave_way:
+                return events.AttemptStopped(attempt, "other processes took its node's memory")
             return _cause_of_death(attempt, error, unread.text, self._was_short())
         except _NotUnpacked as error:
             pool.release(slot)
@@ -246,7 +249,7 @@ def _cause_of_death(
 ) -> events.AttemptEnded:
     if fatal := _FATAL.search(printed):
         return events.SlotDied(attempt, _RAY_FRAME.sub("", fatal[0]).strip()[:4000])
-    if was_short or isinstance(error, exceptions.OutOfMemoryError) or "low on memory" in str(error):
+    if was_short or isinstance(error, exceptions.OutOfMemoryError) or is_monitors_kill(str(error)):
         message = "Its slot was killed while the node was running out of memory."
         return events.AttemptFailed(attempt, Failure(Cause.MEMORY, message))
     return events.SlotDied(attempt, "It exited or was killed, as the kernel does for memory.")

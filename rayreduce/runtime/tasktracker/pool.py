@@ -25,7 +25,9 @@ class SlotHandle:
     process: psutil.Process | None = None
     """Once it has started. Unlike a pid, it never comes to stand for another process."""
     size_when_killed: int = 0
-    """Its bytes of memory, if the watchdog killed it."""
+    """Its bytes of memory, if the watchdog killed it for having most."""
+    gave_way: bool = False
+    """Whether the watchdog killed it because others had taken the node's memory."""
     sent: Sent = field(default_factory=Sent)
 
 

@@ -52,6 +52,9 @@ class NodeSlots:
     def __iter__(self) -> Iterator[SlotHandle]:
         return (slot for pool in self.pools.values() for slot in pool.slots)
 
+    def idle(self) -> set[SlotHandle]:
+        return {slot for pool in self.pools.values() for slot in pool.idle}
+
     def pool(self, kind: SlotKind) -> SlotPool:
         if kind not in self.pools:
             spare = self.pools.pop(_SPARE, None) if kind.is_plain else None
