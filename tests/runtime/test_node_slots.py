@@ -3,15 +3,17 @@
 import asyncio
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import psutil
+import pytest
 
 from rayreduce.runtime.jobtracker.nodes import _Share
 from rayreduce.runtime.messages import Share
 from rayreduce.runtime.slot.actor import MapSlot
 from rayreduce.runtime.tasktracker.pool import SlotHandle, SlotPool
 from rayreduce.runtime.tasktracker.slots import NodeSlots, SlotKind
-from rayreduce.runtime.tasktracker.watchdog import kill_largest
+from rayreduce.runtime.tasktracker.watchdog import give_up, kill_largest
 
 from .test_pool import Starter, asking, settle, warmed
 
@@ -35,6 +37,22 @@ def test_an_idle_slot_gives_its_gpu_to_one_that_waits_while_others_hold_the_rest
         assert starter.stopped == starter.started[:1]
 
     asyncio.run(run())
+
+
+@pytest.mark.parametrize("is_own_fault", [False, True])
+def test_the_watchdog_gives_up_idle_slots_and_then_the_largest(is_own_fault):
+    with ExitStack() as stack:
+        slots = []
+        for size in (1e6, 1e6, 30e6):
+            grow = f"held = b'x' * {size:.0f}; print(flush=True); input()"
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            child = stack.enter_context(subprocess.Popen([sys.executable, "-Sc", grow], **pipes))
+            stack.callback(child.kill)
+            child.stdout.readline()
+            slots.append(SlotHandle("slot", MapSlot, child, process=psutil.Process(child.pid)))
+        give_up(slots, [slots[1]], 20e6, 30e6 if is_own_fault else 1e9)
+        assert [slot.actor.poll() for slot in slots] == [None, -9, -9]
+        assert bool(slots[2].size_when_killed) == is_own_fault != slots[2].gave_way
 
 
 def test_the_watchdog_counts_a_slots_children_and_spares_a_stranger_with_its_pid():

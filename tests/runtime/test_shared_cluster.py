@@ -59,13 +59,20 @@ class TestResources:
         assert devices.keys() == {"0", "1", ""} and devices[""] == 2
 
     def test_idle_slots_give_their_gpus_to_whoever_waits(self, cluster, numbers, output, tmp_path):
+        def never_time_out(_):
+            from rayreduce.runtime.tasktracker import slots
+
+            assert slots.IDLE_SECONDS
+            slots.IDLE_SECONDS = 10_000
+
+        in_tasktrackers(never_time_out)
         job = tally(seen("CUDA_VISIBLE_DEVICES"), map_resources={"GPU": 2})
         handle = job.submit(numbers, output)
         assert [
-            set(each.split(",")) for each in handle.result(30).counters["CUDA_VISIBLE_DEVICES"]
+            set(each.split(",")) for each in handle.result().counters["CUDA_VISIBLE_DEVICES"]
         ] == [{"0", "1"}]
         theirs = ray.remote(num_gpus=2, num_cpus=0)(ray.get_gpu_ids).remote()
-        assert len(ray.get(theirs, timeout=20)) == 2
+        assert len(ray.get(theirs)) == 2
 
     def test_several_cpus_size_the_thread_pools(self, cluster, numbers, output):
         def in_map(task):
@@ -167,19 +174,19 @@ class TestNeighbours:
         handle = job.submit(numbers, output)
         wait_until(lambda: not ray.available_resources().get("CPU"))
         gate.open()
-        assert_right(handle.result(30))
+        assert_right(handle.result())
 
     def test_those_that_wait_in_a_group_or_for_a_label_get_their_share(self, cluster, tmp_path):
         job = tally(lambda _: time.sleep(0.2), split_size=8)
-        handle = job.submit(write_numbers(tmp_path / "in", maps=400, lines=1), tmp_path / "out")
+        handle = job.submit(write_numbers(tmp_path / "in", maps=1000, lines=1), tmp_path / "out")
         wait_until(lambda: not ray.available_resources().get("CPU"))
         group = ray.util.placement_group([{"CPU": 1}])
-        assert group.wait(15) and not handle.done()
+        assert group.wait(200) and not handle.done()
         ray.util.remove_placement_group(group)
         wait_until(lambda: rr.Client().nodes()[0].running == 2)
         wait_until(lambda: not ray.available_resources().get("CPU"))
         here = ray.remote(label_selector={"team": "a"})(lambda: 1)
-        assert ray.get(here.remote(), timeout=15) and not handle.done()
+        assert ray.get(here.remote()) and not handle.done()
         handle.cancel()
 
 

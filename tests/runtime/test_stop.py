@@ -1,17 +1,21 @@
 """`rayreduce stop`. The tests share a cluster whose head has no CPUs."""
 
 import io
+import os
+import signal
 
 import pytest
 import ray
+from blockstore.stores import replicas
 from click.testing import CliRunner
-from clusters import Cluster, wait_until
+from clusters import Cluster, actors, drain, wait_until
 from gates import is_running
 from tallies import assert_right, tally
 
 import rayreduce as rr
 from rayreduce import session
 from rayreduce.cli import main
+from rayreduce.ray_internals import draining_nodes
 from rayreduce.runtime.driver import stopping
 
 
@@ -39,9 +43,9 @@ def test_with_no_cluster_there_is_nothing_to_stop(tmp_path, monkeypatch):
 class TestOnACluster:
     @pytest.fixture(scope="class", autouse=True)
     @classmethod
-    def _cluster(cls, tmp_path_factory):
-        with Cluster(tmp_path_factory.mktemp("cluster"), nodes=2, head_cpus=0):
-            yield
+    def cluster(cls, tmp_path_factory):
+        with Cluster(tmp_path_factory.mktemp("cluster"), nodes=2, head_cpus=0) as cluster:
+            yield cluster
 
     def test_it_spares_jobs_unless_forced_and_ends_only_what_is_ours(self, numbers, output, gate):
         rr.fs.put(io.BytesIO(content := bytes(range(256)) * 4000), "/kept", block_size="256KiB")
@@ -99,3 +103,37 @@ class TestOnACluster:
         assert "use --force" in stop().output
         assert "1 JobTracker, 1 placement group" in stop("--force").output
         wait_until(lambda: not groups() and not living())
+
+    def test_a_job_is_cancelled_with_no_worker_left(self, cluster, numbers, output, gate):
+        handle = tally(in_reduce=lambda _: gate.wait()).submit(numbers, output)
+        gate.arrivals()
+        assert output.exists()
+        cluster.kill(cluster.nodes[1])
+        wait_until(lambda: not any(node.cores for node in rr.Client().nodes()))
+        handle.cancel()
+        with pytest.raises(rr.JobCancelled):
+            handle.result()
+        assert not output.exists()
+        head = cluster.nodes[0].node_id
+        assert [each.id.kind for each in handle.attempts() if each.node == head] == ["abort"]
+        wait_until(lambda: not rr.Client().nodes())
+
+    def test_it_lets_a_draining_node_hand_its_blocks_over(self, cluster, monkeypatch):
+        node, content = cluster.add_node(), bytes(range(256)) * 4000
+        cluster.add_node(home=cluster.folder / "node1")  # the disk of the worker that was lost
+        wait_until(lambda: rr.fs.fsck().stores == 3)
+        rr.fs.put(io.BytesIO(content), "/sole", block_size="256KiB", replication=1)
+        assert replicas(node.home)
+        (store,) = (a for a in actors("BlockStore") if a["Address"]["NodeID"] == node.node_id)
+        os.kill(store["Pid"], signal.SIGSTOP)  # so that the hand-over cannot end yet
+        drain(node.node_id)
+        wait_until(draining_nodes)
+        with monkeypatch.context() as impatient:
+            impatient.setattr(stopping, "_HAND_OVER_SECONDS", 0)
+            refused = stop()
+        os.kill(store["Pid"], signal.SIGCONT)
+        assert refused.exit_code == 1 and "yet to hand over" in refused.output
+        assert "1 NameNode" in stop().output
+        cluster.kill(node)
+        cluster.wait_until_dead(node)
+        assert rr.fs.cat("/sole") == content
