@@ -76,9 +76,9 @@ class TestAWorker:
 
     @pytest.fixture
     def reducing(self, worker, numbers, output, gate):
-        """A job that may not fail once, with its map output and one reduce on the worker."""
+        """A job with its map output and one reduce on the worker."""
         use(worker, ROOMY)
-        handle = tally(in_reduce=lambda _: gate.wait(), max_attempts=1).submit(numbers, output)
+        handle = tally(in_reduce=lambda _: gate.wait()).submit(numbers, output)
         gate.arrivals()
         return handle
 
@@ -89,7 +89,8 @@ class TestAWorker:
         assert not is_running(gate.arrivals()[0].pid)
         use(worker, ROOMY)
         gate.open()
-        assert_right(reducing.result())
+        assert_right(result := reducing.result())
+        assert result.counters["job"]["failed_attempts"] == 0
         assert not endings(reducing, "map")
         assert endings(reducing, "reduce") == {0: ["interrupted", "succeeded"]}
         assert pids("JobTracker", "TaskTracker", "NameNodeActor", "BlockStore") == services
