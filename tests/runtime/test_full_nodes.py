@@ -1,12 +1,14 @@
-"""Nodes whose memory others use up, under Ray's real monitor.
+"""Nodes whose memory is used up, under Ray's real monitor.
 
-No memory is really taken. A node runs in a mount namespace in which the files of its container's
+No node is really filled. A node runs in a mount namespace in which the files of its container's
 memory are the test's own, so nothing else on the machine moves its figures.
 """
 
 import ctypes
 import io
+import os
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from unittest.mock import patch
@@ -22,7 +24,7 @@ import rayreduce as rr
 pytestmark = pytest.mark.cluster
 
 TOTAL = 4 * 2**30
-ROOMY, NEARLY_FULL, OVERFULL = 0.3, 0.945, 0.99  # Ray's monitor acts at 0.95
+ROOMY, TIGHT, NEARLY_FULL, OVERFULL = 0.3, 0.935, 0.945, 0.99  # Ray's monitor acts at 0.95
 CLONE_NEWNS = 0x20000
 DATA = bytes(range(256)) * 4000
 
@@ -127,6 +129,31 @@ class TestAWorker:
         with pytest.raises(rr.JobFailed, match=r"memory of 127.0.0.1 was used up, and not by its"):
             reducing.result()
         assert not output.exists()
+
+
+def test_the_task_that_grew_is_killed_for_memory_and_nothing_else(numbers, output, gate, tmp_path):
+    def in_reduce(task):
+        """The one that grows has the older slot, and Ray would begin with the newer."""
+        (tmp_path / f"pid-{os.getpid()}").touch()
+        while len(found := list(tmp_path.glob("pid-*"))) < 2:
+            time.sleep(0.01)
+        is_older = os.getpid() == min(int(path.name[4:]) for path in found)
+        held = b"x" * (400_000_000 if is_older else 1)
+        gate.wait()
+        assert held
+
+    folder = tmp_path / "memory"
+    with container(folder) as inside, Cluster(tmp_path, nodes=1, head_cpus=0) as cluster:
+        inside(cluster.add_node, cpus=2, object_store_memory=100e6)
+        handle = tally(in_reduce=in_reduce, max_attempts=1).submit(numbers, output)
+        grown = min(gate.arrivals(2), key=lambda arrival: arrival.pid)
+        trackers = pids("JobTracker", "TaskTracker")
+        use(folder, TIGHT)
+        with pytest.raises(rr.JobFailed, match=r"(?s)having the most.*memory at [3-9]\S+ MiB"):
+            handle.result()
+        reduces = {a.id.task: a.ending for a in handle.attempts() if a.id.kind == "reduce"}
+        assert reduces == {grown.task: "out of memory", 1 - grown.task: "cancelled"}
+        assert pids("JobTracker", "TaskTracker") == trackers
 
 
 def test_a_job_outlasts_a_full_head(tmp_path, numbers, output, gate):

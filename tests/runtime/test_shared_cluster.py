@@ -14,7 +14,6 @@ from tallies import assert_right, endings, tally, write_numbers
 
 import rayreduce as rr
 from rayreduce import session
-from rayreduce.ray_internals import memory
 from rayreduce.runtime.driver.tracker import Tracker
 from rayreduce.scheduler.policy import Policy
 
@@ -257,28 +256,3 @@ def test_a_local_ray_refuses_at_once_what_it_lacks(two_slots, numbers, output):
     with pytest.raises(rr.RayReduceError, match="map_resources asks for: 1 CPU, 1 GPU"):
         tally(map_resources={"GPU": 1}).run(numbers, output)
     assert_right(tally(map_resources={"GPU": 1}).run(numbers, output, runner="inline"))
-
-
-def test_the_task_that_grew_is_killed_for_memory_and_nothing_else(numbers, output, gate, tmp_path):
-    def in_reduce(task):
-        """The one that grows has the older slot, and Ray would begin with the newer."""
-        (tmp_path / f"pid-{os.getpid()}").touch()
-        pids = wait_until(lambda: (found := list(tmp_path.glob("pid-*")))[1:] and found)
-        if f"pid-{os.getpid()}" == min(pid.name for pid in pids):
-            held = [b"x" * 50_000_000 for _ in range(160)]
-            assert held
-        gate.wait()
-
-    config = {"memory_usage_threshold": (memory.used() + 3e9) / memory.total()}
-    with Cluster(tmp_path / "cluster", nodes=1, cpus=2, config=config):
-        handle = tally(in_reduce=in_reduce, max_attempts=1).submit(numbers, output)
-        trackers = wait_until(lambda: (found := actors("JobTracker", "TaskTracker"))[1:] and found)
-        with pytest.raises(
-            rr.JobFailed, match=r"(?s)killed for having the most.*memory at \S+ GiB"
-        ):
-            handle.result()
-        reduces = [a.ending for a in handle.attempts() if a.id.kind == "reduce"]
-        assert sorted(reduces) == ["cancelled", "out of memory"]
-        assert {t["Pid"] for t in trackers} == {
-            t["Pid"] for t in actors("JobTracker", "TaskTracker")
-        }
