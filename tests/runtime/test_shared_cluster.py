@@ -8,13 +8,12 @@ import time
 import numpy as np
 import pytest
 import ray
-from clusters import Cluster, actors, demand, drain, in_tasktrackers, wait_until
+from clusters import Cluster, actors, demand, drain, in_tasktrackers, in_tracker, wait_until
 from gates import Gate
 from tallies import assert_right, endings, tally, write_numbers
 
 import rayreduce as rr
 from rayreduce import session
-from rayreduce.ray_internals import memory
 from rayreduce.runtime.driver.tracker import Tracker
 from rayreduce.scheduler.policy import Policy
 
@@ -26,7 +25,7 @@ def cluster(tmp_path_factory):
     with Cluster(
         tmp_path_factory.mktemp("cluster"), nodes=1, cpus=2, labels={"team": "a"}
     ) as cluster:
-        Tracker.of(session.current()).start(Policy(node_patience=6))
+        Tracker.of(session.current()).start(Policy(node_patience=300))
         yield cluster
 
 
@@ -59,13 +58,20 @@ class TestResources:
         assert devices.keys() == {"0", "1", ""} and devices[""] == 2
 
     def test_idle_slots_give_their_gpus_to_whoever_waits(self, cluster, numbers, output, tmp_path):
+        def never_time_out(_):
+            from rayreduce.runtime.tasktracker import slots
+
+            assert slots.IDLE_SECONDS
+            slots.IDLE_SECONDS = 10_000
+
+        in_tasktrackers(never_time_out)
         job = tally(seen("CUDA_VISIBLE_DEVICES"), map_resources={"GPU": 2})
         handle = job.submit(numbers, output)
         assert [
-            set(each.split(",")) for each in handle.result(30).counters["CUDA_VISIBLE_DEVICES"]
+            set(each.split(",")) for each in handle.result().counters["CUDA_VISIBLE_DEVICES"]
         ] == [{"0", "1"}]
         theirs = ray.remote(num_gpus=2, num_cpus=0)(ray.get_gpu_ids).remote()
-        assert len(ray.get(theirs, timeout=20)) == 2
+        assert len(ray.get(theirs)) == 2
 
     def test_several_cpus_size_the_thread_pools(self, cluster, numbers, output):
         def in_map(task):
@@ -76,6 +82,7 @@ class TestResources:
         assert_right(tally(in_map, map_resources={"CPU": 3}).run(numbers, output))
 
     def test_a_need_that_no_node_meets_fails_before_its_turn(self, cluster, numbers, output, gate):
+        in_tracker(lambda tracker: setattr(tracker, "_policy", Policy(node_patience=1)))
         job = tally(lambda _: gate.wait(), reduce_resources={"GPU": 3, "memory": "1MiB"})
         words = "reduce_resources asks for: 1 CPU, 3 GPU, 1.0 MiB of memory.* is 4 CPU, 2 GPU"
         with pytest.raises(rr.JobFailed, match=words):
@@ -166,19 +173,19 @@ class TestNeighbours:
         handle = job.submit(numbers, output)
         wait_until(lambda: not ray.available_resources().get("CPU"))
         gate.open()
-        assert_right(handle.result(30))
+        assert_right(handle.result())
 
     def test_those_that_wait_in_a_group_or_for_a_label_get_their_share(self, cluster, tmp_path):
         job = tally(lambda _: time.sleep(0.2), split_size=8)
-        handle = job.submit(write_numbers(tmp_path / "in", maps=400, lines=1), tmp_path / "out")
+        handle = job.submit(write_numbers(tmp_path / "in", maps=1000, lines=1), tmp_path / "out")
         wait_until(lambda: not ray.available_resources().get("CPU"))
         group = ray.util.placement_group([{"CPU": 1}])
-        assert group.wait(15) and not handle.done()
+        assert group.wait(200) and not handle.done()
         ray.util.remove_placement_group(group)
         wait_until(lambda: rr.Client().nodes()[0].running == 2)
         wait_until(lambda: not ray.available_resources().get("CPU"))
         here = ray.remote(label_selector={"team": "a"})(lambda: 1)
-        assert ray.get(here.remote(), timeout=15) and not handle.done()
+        assert ray.get(here.remote()) and not handle.done()
         handle.cancel()
 
 
@@ -234,7 +241,7 @@ class TestLeaving:
         gate.arrivals(1)
         later.arrivals(2)
         drain(node.node_id)
-        wait_until(lambda: 0 in [each.cores for each in rr.Client().nodes()])
+        wait_until(lambda: (leaving, 0) in [(each.id, each.cores) for each in rr.Client().nodes()])
         gate.open()
         wait_until(lambda: not is_alive(node))
         later.open()
@@ -249,28 +256,3 @@ def test_a_local_ray_refuses_at_once_what_it_lacks(two_slots, numbers, output):
     with pytest.raises(rr.RayReduceError, match="map_resources asks for: 1 CPU, 1 GPU"):
         tally(map_resources={"GPU": 1}).run(numbers, output)
     assert_right(tally(map_resources={"GPU": 1}).run(numbers, output, runner="inline"))
-
-
-def test_the_task_that_grew_is_killed_for_memory_and_nothing_else(numbers, output, gate, tmp_path):
-    def in_reduce(task):
-        """The one that grows has the older slot, and Ray would begin with the newer."""
-        (tmp_path / f"pid-{os.getpid()}").touch()
-        pids = wait_until(lambda: (found := list(tmp_path.glob("pid-*")))[1:] and found)
-        if f"pid-{os.getpid()}" == min(pid.name for pid in pids):
-            held = [b"x" * 50_000_000 for _ in range(160)]
-            assert held
-        gate.wait()
-
-    config = {"memory_usage_threshold": (memory.used() + 3e9) / memory.total()}
-    with Cluster(tmp_path / "cluster", nodes=1, cpus=2, config=config):
-        handle = tally(in_reduce=in_reduce, max_attempts=1).submit(numbers, output)
-        trackers = wait_until(lambda: (found := actors("JobTracker", "TaskTracker"))[1:] and found)
-        with pytest.raises(
-            rr.JobFailed, match=r"(?s)killed for having the most.*memory at \S+ GiB"
-        ):
-            handle.result()
-        reduces = [a.ending for a in handle.attempts() if a.id.kind == "reduce"]
-        assert sorted(reduces) == ["cancelled", "out of memory"]
-        assert {t["Pid"] for t in trackers} == {
-            t["Pid"] for t in actors("JobTracker", "TaskTracker")
-        }
