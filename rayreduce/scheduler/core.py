@@ -8,6 +8,7 @@ from itertools import count
 from math import inf
 from typing import Any
 
+from rayreduce.scheduler import launching, outcomes, recovery
 from rayreduce.scheduler.attempts import World
 from rayreduce.scheduler.commands import Command, Release
 from rayreduce.scheduler.events import (
@@ -53,18 +54,18 @@ class Scheduler:
             self._note(event)
             return []
         for job in self._active:
-            _guarded(job, job.keep_time)
+            _guarded(job, Job.keep_time)
         patrolling = isinstance(event, Tick) and now >= self._next_patrol
         if patrolling:
             self._next_patrol = now + world.policy.patrol_every
             for job in self._active:
-                _guarded(job, job.patrol)
+                _guarded(job, recovery.patrol)
         else:
             self._apply(event)
         self._dispatch()
         if patrolling:
             for job in self._active:
-                _guarded(job, job.speculate)
+                _guarded(job, launching.speculate)
         commands, world.commands = world.commands, []
         return commands
 
@@ -110,7 +111,7 @@ class Scheduler:
 
     def needs(self, job: str) -> list[Setting]:
         """Of the job's tasks that have yet to get a place."""
-        return self._jobs[job].needs()
+        return launching.needs(self._jobs[job])
 
     def waiting(self, job: str) -> Need | None:
         """What the job's tasks need, if some are ready to run and none of them has a place."""
@@ -124,46 +125,46 @@ class Scheduler:
                 self._ended(event)
             case NodeJoined(node=name):
                 for job in () if name in cluster.nodes else self._active:
-                    _guarded(job, job.node_joined)
+                    _guarded(job, recovery.node_joined)
                 cluster.join(name, event.cores, event.rack, event.slots, event.resources)
                 self._world.freed.append(name)
             case NodeDraining(node=name):
                 if node := cluster.nodes.get(name):
                     cluster.drain(node)
                     for job in self._active:
-                        _guarded(job, job.node_draining, node)
+                        _guarded(job, recovery.node_draining, node)
             case NodeLeft(node=name):
                 if node := cluster.nodes.get(name):
                     cluster.leave(name)
                     for job in self._active:
-                        _guarded(job, job.node_left, node, event.detail)
+                        _guarded(job, recovery.node_left, node, event.detail)
             case NodeUnfit(job=name):
                 if (named := self._jobs.get(name)) and named in self._active:
-                    _guarded(named, named.node_unfit, event.node, event.reason)
+                    _guarded(named, recovery.node_unfit, event.node, event.reason)
             case JobSubmitted(submission=submission):
                 if submission.id not in self._jobs:
                     job = self._jobs[submission.id] = Job(submission, event.checkpoint, self._world)
                     self._active[job] = 0
-                    _guarded(job, job.begin, event.outputs)
+                    _guarded(job, outcomes.begin, event.outputs)
             case JobBroke(job=name):
                 if (named := self._jobs.get(name)) and not named.is_stopping:
                     named.break_down(event.error)
             case NeedUnmet(job=name):
                 if named := self._jobs.get(name):
-                    _guarded(named, named.refuse, event.error)
+                    _guarded(named, Job.refuse, event.error)
             case CancelRequested(job=name):
                 if named := self._jobs.get(name):
-                    _guarded(named, named.cancel, event.reason)
+                    _guarded(named, Job.cancel, event.reason)
             case OutputMoved(sources=sources):
                 if (named := self._jobs.get(sources[0].job)) and event.node in cluster.nodes:
-                    _guarded(named, named.output_moved, sources, cluster.nodes[event.node])
+                    _guarded(named, recovery.output_moved, sources, cluster.nodes[event.node])
 
     def _ended(self, event: AttemptEnded) -> None:
         name = event.attempt
         job = self._jobs.get(name.job)
         if job and (held := job.attempts.holding.get(name)):
             if held[0].ending is None:
-                _guarded(job, job.ended, *held, event)
+                _guarded(job, outcomes.ended, *held, event)
                 return
             job.attempts.close(held[0])
         # It was killed or written off, unless this is the winner's report a second time.
@@ -201,20 +202,20 @@ class Scheduler:
                 del self._active[job]
                 continue
             for node in world.freed:
-                _guarded(job, job.offer, node)
-            if _guarded(job, job.has_waiting_tasks):
+                _guarded(job, launching.offer, node)
+            if _guarded(job, launching.has_waiting_tasks):
                 claims.append((job.attempts.cores, turn, order, job))
         world.freed.clear()
         heapify(claims)
         kept = []
         while claims and world.cluster.free:
             _, _, order, job = claims[0]
-            if _guarded(job, job.launch_next):
+            if _guarded(job, launching.launch_next):
                 turn = self._active[job] = next(self._turns)
                 heapreplace(claims, (job.attempts.cores, turn, order, job))
             else:
                 heappop(claims)
-                if claims and (room := job.room_to_keep()):  # from the jobs that hold more
+                if claims and (room := launching.room_to_keep(job)):  # from the jobs that hold more
                     world.cluster.take(*room)
                     kept.append(room)
         for place, need in kept:
@@ -230,7 +231,7 @@ def fault_of_ours(error: BaseException) -> str:
 def _guarded(job: Job, step: Callable[..., bool | None], *args: Any) -> bool | None:
     """Whatever goes wrong in a job's step ends that job alone."""
     try:
-        return step(*args)
+        return step(job, *args)
     except Exception as error:
         job.break_down(fault_of_ours(error))
         return None
