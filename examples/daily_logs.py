@@ -1,9 +1,9 @@
 """Keep a Parquet table of hits by day and page. A run replaces only the days that its logs have.
 
-rayreduce run examples/daily_logs.py examples/data/logs hits --overwrite-partitions
+rayreduce run examples/daily_logs.py examples/data/logs/access-1.log.gz hits --overwrite-partitions
 
-To do one day again, give that day's log alone. Lines that cannot be read are kept in
-hits/_outputs/bad_records, and the requests that failed in hits/_outputs/errors.
+Run it on each day's log, and again on any that was mended. Lines that cannot be read are kept in
+hits/_outputs/bad_records, and requests that failed in hits/_outputs/errors. A rerun replaces both.
 """
 
 import re

@@ -36,6 +36,9 @@ Runner = Literal["auto", "ray", "inline"]
 
 
 class Runnable(ABC):
+    params: tuple[tuple[str, str], ...] = ()
+    """What `rayreduce run` made it from. A resume must be given the same."""
+
     name: str | None
 
     @property
@@ -169,7 +172,8 @@ class Runnable(ABC):
             on_cluster = has_cluster() and (runner != "inline" or session.current())
             held.append(TemporaryOutput(name, session.connect() if on_cluster else None))
             jobs, output = _keeping_types(jobs), held[-1].location
-        program = Program(name, jobs, sources, absolute_output(output), overwrite, bool(resume))
+        output, title = absolute_output(output), self.name or _script_name()
+        program = Program(name, jobs, sources, output, overwrite, bool(resume), title, self.params)
         submission = replace(self._submission(program, detach, resumable), profile=profile)
         submission.references.update({each.job: each for each in held})
         if runner == "inline" and submission.runtime_env:

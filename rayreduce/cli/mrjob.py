@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from rayreduce.cli import options
+from rayreduce.terminal import printable
 
 if TYPE_CHECKING:
     from rayreduce.api.job import Pipeline, Runner
@@ -35,13 +36,16 @@ def command(
     """
     from rayreduce import session
     from rayreduce.api.job import has_cluster
-    from rayreduce.cli.progress import follow
+    from rayreduce.cli.progress import follow, resumed
     from rayreduce.compat.mrjob.script import run_script
 
     def execute(pipeline: "Pipeline", inputs: list[str], output: str) -> "JobResult":
         handle = pipeline.submit(inputs, output, overwrite, runner, address, resume=resume)
         is_quiet = not logging.getLogger("mrjob").isEnabledFor(logging.INFO)
-        return handle.result() if is_quiet else follow(handle)
+        result = handle.result() if is_quiet else follow(handle)
+        for line in () if is_quiet else resumed(result.status):
+            click.echo(printable(line), err=True)
+        return result
 
     try:
         if address:

@@ -135,7 +135,7 @@ def summary(status: JobStatus) -> str:
     took = wording.duration(wording.elapsed(status))
     took += wording.time_left(status)
     lines = [f"Job {status.id} ({status.name}) {state} {took}: {status.output}"]
-    lines += _resumed(status)
+    lines += resumed(status)
     counters = wording.counters(status)
     width = max((len(name) for names in counters.values() for name in names), default=0)
     for group, named in counters.items():
@@ -155,7 +155,7 @@ def summary(status: JobStatus) -> str:
     return printable("\n".join(lines))
 
 
-def _resumed(status: JobStatus) -> Iterator[str]:
+def resumed(status: JobStatus) -> Iterator[str]:
     for number, stage in enumerate(status.stages, 1):
         if stage.is_kept:
             yield f"Kept stage {number} ({stage.name}) from the earlier run."

@@ -89,6 +89,9 @@ def command(
             if reducers is not None:
                 *earlier, last = runnable.jobs
                 runnable = Pipeline(*earlier, replace(last, reducers=reducers), name=runnable.title)
+            if params:
+                runnable = Pipeline(runnable, name=runnable.title)
+                runnable.params = tuple(params.items())
             if preview:
                 if address:
                     session.connect(address)

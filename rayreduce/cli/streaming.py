@@ -91,7 +91,7 @@ def _translate(arguments: Arguments) -> "Translation":
 
 def _run(translation: "Translation", arguments: Arguments) -> None:
     from rayreduce.api.job import has_cluster
-    from rayreduce.cli.progress import follow
+    from rayreduce.cli.progress import follow, resumed
     from rayreduce.compat.streaming.counters import format_counters
 
     address = arguments.first("address")
@@ -120,6 +120,8 @@ def _run(translation: "Translation", arguments: Arguments) -> None:
         was_planned = any(stage.maps.total for stage in handle.status().stages)
         _fail(error, _FAILED if was_planned else _BAD_PATH)
     _say(f"Job {result.id} completed successfully. Output directory: {result.output}")
+    for line in resumed(result.status):
+        _say(line)
     _say(format_counters(result.counters))
 
 

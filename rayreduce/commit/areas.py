@@ -45,7 +45,8 @@ class AreaGone(RayReduceError):
     def __init__(self, what: str) -> None:
         super().__init__(
             f"{what} has gone, and the job's work with it: it was deleted, or another job has "
-            "committed to the same output or resumed this one. Give each job an output of its own."
+            "resumed this one, or has committed to the same output or partition. Let one job at "
+            "a time write there."
         )
         self.what = what
 

@@ -12,7 +12,7 @@ These are the steps, all under the lock:
 """
 
 import errno
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
@@ -30,7 +30,7 @@ from rayreduce.commit.record import (
     areas_among,
     read_record,
 )
-from rayreduce.commit.replacing import check_names, replaceable
+from rayreduce.commit.replacing import check_names, check_rights, replaceable
 from rayreduce.errors import JobCancelled, RayReduceError
 from rayreduce.fs.stores.base import Entry, FileChanged
 from rayreduce.fs.uris import ancestors, join
@@ -84,7 +84,19 @@ class Output:
         self, found: dict[str, Entry], overwrite: bool
     ) -> tuple[dict[str, Entry], Table | None]:
         old = replaceable(self._location, found, overwrite)
-        return old, Table(self._location, self._partition_by, old) if self._partition_by else None
+        if self._partition_by:
+            return old, Table(self._location, self._partition_by, old)
+        check_rights(self._location, old.values())
+        return old, None
+
+    def example(self, new: Collection[str]) -> str | None:
+        """A part that will stay, if these replace only some partitions."""
+
+        def example(*_: object) -> str | None:
+            table = self._old(self._listing(), overwrite=True)[1]
+            return table.example(new) if table else None
+
+        return self._locked(example) if self._partition_by else None
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:
@@ -121,6 +133,7 @@ class Output:
                 areas = sorted({self._job, *resumed, *beaten(record, found)})
                 staying = whole.files.keys() - record.files.keys()
                 old = {name: entry for name, entry in old.items() if name not in staying}
+                check_rights(self._location, old.values())
             # Deleting a key may hide an upload to it that began earlier, so on S3 none is deleted.
             kept = set() if self._store.has_folders else old.keys() & {RECORD, *record.files}
             kept |= old.keys() & {RECORD} if table else set()  # it vouches for those that stay

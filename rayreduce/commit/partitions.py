@@ -1,17 +1,28 @@
 """A commit that replaces some partitions of a table, and keeps the others.
 
 A part's folder is its partition. A run's named outputs and side files stay for as long as any of
-its parts does. Runs may overlap, but of two that write one partition, the first to commit wins.
+its parts does, unless they are in a partition's folder too. Runs may overlap, but of two that
+write one partition, the first to commit wins.
 """
 
 import json
+import re
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from decimal import Decimal
 from urllib.parse import unquote
 
 from rayreduce.commit.areas import PARTS, Area, Staged, area_of
-from rayreduce.commit.record import RECORD, SUCCESS, TEMPORARY, Record, areas_among, read_record
+from rayreduce.commit.record import (
+    NAMED,
+    RECORD,
+    SUCCESS,
+    TEMPORARY,
+    Record,
+    areas_among,
+    read_record,
+)
 from rayreduce.errors import RayReduceError
 from rayreduce.fs.listing import is_hidden
 from rayreduce.fs.stores import Entry
@@ -64,13 +75,27 @@ class Table:
         """For `SEEN`."""
         return json.dumps([each.job for each in self._commits]).encode()
 
+    def example(self, new: Collection[str]) -> str | None:
+        """The latest part that would stay beside these, if it is of their kind."""
+        partitions, kinds = set(map(_partition_of, new)), set(map(_kind_of, new))
+        staying = (name for name in reversed(self._parts) if _partition_of(name) not in partitions)
+        return next((join(self._output, name) for name in staying if _kind_of(name) in kinds), None)
+
     def after(self, record: Record, seen: Collection[str]) -> Record:
         """The record of the table, once it has these new files."""
         partitions, names = set(map(_partition_of, record.parts)), record.own_files
 
+        folders = set(map(_partition_of, self._parts))
+
         def staying(files: Mapping[str, int]) -> dict[str, int]:
-            there = ((name, size) for name, size in files.items() if name in self._files)
-            return {n: s for n, s in there if n not in names and _partition_of(n) not in partitions}
+            """A part that is missing from its folder stays missing, for readers to refuse."""
+            return {
+                name: size
+                for name, size in files.items()
+                if (name in self._files or _partition_of(name) in folders)
+                and name not in names
+                and _partition_of(name)[2 * name.startswith(f"{NAMED}/") :] not in partitions
+            }
 
         earlier = []
         for commit in self._commits:
@@ -89,10 +114,28 @@ class Table:
                 left = replace(left, replaced_by=record.job)
             if left.parts or (left.side_files and not commit.parts):
                 earlier.append(left)
+        values = {_values_in(partition): partition for partition in partitions}
+        for name in (name for each in earlier if each.job == _UNKNOWN for name in each.parts):
+            if ours := values.get(_values_in(_partition_of(name))):
+                raise self._refusal(
+                    f"another program wrote {name.rpartition('/')[0]}, which readers may take for "
+                    f"this job's {'/'.join(ours)}"
+                )
         kinds = {_kind_of(name) for each in (*earlier, record) for name in each.parts}
         if len(kinds) > 1:
             raise self._refusal(f"it would hold both {' and '.join(sorted(kinds))} files")
         return replace(record, earlier=tuple(earlier))
+
+
+def _values_in(partition: Partition) -> tuple[object, ...]:
+    """Equal for `k=1`, `k=01` and `k=1.0`, and for `k=true` and `k=True`."""
+
+    def value(text: str) -> object:
+        if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", text):
+            return Decimal(text)
+        return text.lower() if text.lower() in ("true", "false") else text
+
+    return tuple(value(step.partition("=")[2]) for step in partition)
 
 
 def _kind_of(name: str) -> str:

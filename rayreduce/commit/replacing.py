@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from rayreduce.commit.record import OURS, RECORD, SUCCESS, TEMPORARY, read_record
 from rayreduce.errors import RayReduceError
@@ -44,12 +44,15 @@ def replaceable(output: str, found: Mapping[str, Entry], overwrite: bool) -> dic
             f"The output {output} {why}, and overwrite replaces only an earlier job's output. "
             "Name a new folder, or remove this one yourself."
         )
-    if kept := store_of(output).undeletable(files.values()):
+    return files
+
+
+def check_rights(output: str, files: Iterable[Entry]) -> None:
+    if kept := store_of(output).undeletable(files):
         raise RayReduceError(
             f"The output {output} cannot be replaced: you may not delete "
             f"{kept.location.removeprefix(join(output, ''))}. Name a new folder, or ask its owner."
         )
-    return files
 
 
 def _known_by_name(names: Collection[str]) -> set[str]:

@@ -58,8 +58,9 @@ class RecordReader(Protocol):
 class InputFormat(Protocol):
     packs: bool = True
     """Whether one map may read several small splits."""
-    has_versions: bool = True
-    """Whether equal splits hold the same records, so that a resume need not read them again."""
+    has_versions: bool = False
+    """Whether equal splits always hold the same records. If not, a resume reads them again, unless
+    each one's `source` is a file that has not changed."""
 
     def find(self, source: str) -> Sequence[InputSplit]:
         """Everything that `source` names, in order and uncut: one split per file, say."""

@@ -2,17 +2,18 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import chain
 from typing import Protocol
 
 import pyarrow as pa
 
+from rayreduce.errors import RayReduceError
 from rayreduce.formats.partitions.output import PartitionedOutputFormat, Separated
 from rayreduce.formats.partitions.types import partition_types, with_partition_types
 from rayreduce.formats.protocols import RecordWriter
 from rayreduce.formats.rows import Column, tables_of
-from rayreduce.formats.schemas import conform, merge_schemas, padding
+from rayreduce.formats.schemas import conform, merge_schemas, padding, plain
 from rayreduce.formats.streams import delete_file, move_file, scratch_beside, task_memory, tick
 from rayreduce.fs.stores import store_of
 from rayreduce.records.batch import Batch
@@ -82,7 +83,8 @@ class TableOutputFormat(PartitionedOutputFormat):
             for some in rows:
                 writer.add(some)
 
-    def reconcile(self, files: Sequence[str]) -> None:
+    def reconcile(self, files: Sequence[str], table: pa.Schema | None = None) -> None:
+        """`table` is the schema of files that are published already, and so cannot widen."""
         if not files or not self.reconciles:
             return
         distinct: dict[bytes, pa.Schema] = {}
@@ -91,6 +93,7 @@ class TableOutputFormat(PartitionedOutputFormat):
             schemas.append(distinct.setdefault(schema.serialize().to_pybytes(), schema))
             tick()
         merged = merge_schemas(distinct.values())
+        merged = merged if table is None else within(table, merged)
         types = merge_schemas(map(partition_types, distinct.values()))
         for part, schema in zip(files, schemas, strict=True):
             differs = schema != merged and self.file_schema(schema) != self.file_schema(merged)
@@ -108,6 +111,26 @@ class TableOutputFormat(PartitionedOutputFormat):
                     writer.add(rows)
                     tick()
         move_file(scratch, target)
+
+
+def within(table: pa.Schema, new: pa.Schema) -> pa.Schema:
+    """The schema for new files of a table. Other programs cast every file to the first's types."""
+    for name in set(table.names).intersection(new.names):
+        old, field = pa.field(name, plain(table.field(name).type)), new.field(name)
+        with suppress(RayReduceError):
+            merged = merge_schemas([pa.schema([old]), pa.schema([field])]).field(0)
+            if old.type in (pa.null(), plain(merged.type)):
+                new = new.set(new.get_field_index(name), field if merged == field else merged)
+                continue
+        raise drifted(name, old.type, field.type)
+    return new
+
+
+def drifted(name: str, old: pa.DataType, new: pa.DataType) -> RayReduceError:
+    return RayReduceError(
+        f"The column {name!r} is {old} in the table's other partitions, and {new} in this run's. "
+        "Give schema= the table's type, or write the whole table again in the new one."
+    )
 
 
 def _is_narrower(types: pa.Schema, merged: pa.Schema) -> bool:

@@ -1,7 +1,7 @@
 """What the outputs share whose files store their columns' types: Parquet, ORC and Avro."""
 
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import pyarrow as pa
 
@@ -16,7 +16,7 @@ from rayreduce.formats.schemas import (
     stand_in,
     to_arrow,
 )
-from rayreduce.formats.tables import TableOutputFormat
+from rayreduce.formats.tables import TableOutputFormat, drifted
 
 JAVA_TYPES = {
     pa.uint8(): pa.int16(),
@@ -70,6 +70,16 @@ class TypedOutputFormat(TableOutputFormat):
     @abstractmethod
     def storable(self, column: pa.Array) -> pa.Array:
         """A column in the nearest type that the format has. Raises ValueError if there is none."""
+
+    def reconcile_with(self, files: Sequence[str], published: str) -> None:
+        """As `reconcile`, for new parts of the table that has the part `published`."""
+        table = self.schema_of(published)
+        for field in self.file_schema(self.first_schema()):
+            if field.name in self.types and field.name in table.names:
+                old = table.field(field.name).type
+                if plain(old) not in (pa.null(), plain(field.type)):
+                    raise drifted(field.name, old, field.type)
+        self.reconcile(files, table)
 
     def inherit_types(self, types: pa.Schema) -> None:
         """Learn the types of the input's columns."""

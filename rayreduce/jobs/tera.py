@@ -71,6 +71,7 @@ class TeraRows(InputFormat):
     """Makes up its records. The source is their number."""
 
     reads_files = False
+    has_versions = True
 
     def find(self, source: str) -> list[_Rows]:
         try:

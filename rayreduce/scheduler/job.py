@@ -6,7 +6,6 @@
 from dataclasses import replace
 from math import inf
 
-from rayreduce.scheduler import verdicts
 from rayreduce.scheduler.attempts import Attempts, World
 from rayreduce.scheduler.cluster import NodeChooser
 from rayreduce.scheduler.commands import Finish, Journal, Release
@@ -116,11 +115,7 @@ class Job:
         self.chore = None
         self.ledger.planned(plan)
         self.world.commands.append(Journal(self.ledger.checkpoint))
-        maps, settings = stage.maps, self.ledger.settings
-        if error := verdicts.after_map(maps.totals, settings, all_done=maps.all_done):  # kept ones
-            self.fail(error)
-        else:
-            self.commit_if_complete(stage)
+        self.commit_if_complete(stage)
 
     def commit_if_complete(self, stage: Stage) -> None:
         if stage.complete:

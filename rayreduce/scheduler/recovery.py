@@ -1,4 +1,4 @@
-"""How a job goes on after an attempt has failed or fallen silent, or a node or its output is lost."""
+"""How a job goes on when an attempt fails or falls silent, or a node or its output is lost."""
 
 from math import inf
 

@@ -180,7 +180,7 @@ class JobSpec:
             speculative=bool(self.speculative),
             task_memory=self.memory,
             combines=self.combiner is not None or isinstance(self.reducer, Aggregator),
-            own_roles=tuple(role for role in _ROLES if is_users(getattr(self, role))),
+            own_roles=tuple(role for role in _ROLES if is_own_role(getattr(self, role))),
             shown=self._shown(),
             samples=isinstance(self.partitioner, RangePartitioner),
             **{needs: getattr(self, needs) or {} for needs in _RESOURCES},
@@ -212,7 +212,7 @@ def _name_of(setting: object) -> str:
     return str(getattr(setting, "__name__", type(setting).__name__))
 
 
-def is_users(role: object) -> bool:
+def is_own_role(role: object) -> bool:
     return role is not None and not str(getattr(role, "__module__", "")).startswith("rayreduce.")
 
 

@@ -75,6 +75,10 @@ class Program:
     output: str
     overwrite: Overwrite = False
     resume: bool = False
+    name: str | None = None
+    """Of the pipeline, or of the script that runs it."""
+    params: tuple[tuple[str, str], ...] = ()
+    """Those that the command line made the job from."""
     rehearsal: bool = False
     """Whether this is `job.apply`, which tries to expose a faulty combiner."""
     first_records: int | None = None

@@ -11,11 +11,19 @@ from rayreduce.tasks.describing import position
 from rayreduce.tasks.failures import blames_record
 
 _SAMPLES = 10
+_CONTAINERS = frozenset({dict, list})
 
 
 def as_read(record: Any) -> Any:
-    """A mapper may well change a row's fields before it fails on one."""
-    return record.copy() if type(record) is dict or type(record) is list else record
+    """A copy, since a mapper may well change a row before it fails on one of its fields."""
+    if type(record) is dict:
+        if _CONTAINERS.isdisjoint(map(type, record.values())):
+            return record.copy()
+        return {name: as_read(value) for name, value in record.items()}
+    if type(record) is list:
+        is_flat = _CONTAINERS.isdisjoint(map(type, record))
+        return record.copy() if is_flat else list(map(as_read, record))
+    return record
 
 
 class BadRecords:

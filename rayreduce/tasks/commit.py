@@ -1,14 +1,16 @@
 """Beginning a stage, committing it, and aborting a job. `rayreduce.commit` has the protocol."""
 
 import os
-from collections.abc import Container, Sequence
-from contextlib import ExitStack
+from collections.abc import Container, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
 
 import msgpack
 
 from rayreduce.commit.areas import Area, AreaGone, Staged, Tick, area_of
 from rayreduce.commit.output import Output
-from rayreduce.commit.record import Record
+from rayreduce.commit.record import SUCCESS, Record
 from rayreduce.context import TaskContext
 from rayreduce.errors import JobCancelled, RayReduceError, shown
 from rayreduce.formats.handover import Handover
@@ -29,7 +31,22 @@ _STAGES_KEPT = 8  # before the one that runs, whose records a resume may want
 def check_output(program: Program) -> None:
     """Refuse an output that the job may not write. First finish any commit that was cut short."""
     _check_apart(program)
-    _output_of(program, lambda: None).check(bool(program.overwrite))
+    with _explaining_a_late_resume(program):
+        _output_of(program, lambda: None).check(bool(program.overwrite))
+
+
+@contextmanager
+def _explaining_a_late_resume(program: Program) -> Iterator[None]:
+    """A run that was killed past its commit point has its commit finished by the next."""
+    try:
+        yield
+    except RayReduceError:
+        if program.resume and not program.overwrite and stat(join(program.output, SUCCESS)):
+            raise RayReduceError(
+                f"There is nothing to resume: the output {program.output} already exists, and is "
+                "whole. To run the job again and replace it, add overwrite=True (--overwrite)."
+            ) from None
+        raise
 
 
 def _output_of(program: Program, tick: Tick) -> Output:
@@ -66,7 +83,8 @@ def begin_stage(
     """For the first, return the areas of the output's other runs."""
     if stage == 0:
         _check_apart(program)
-        return _output_of(program, context.tick).begin(bool(program.overwrite))
+        with _explaining_a_late_resume(program):
+            return _output_of(program, context.tick).begin(bool(program.overwrite))
     # A resume reads a stage's records again if the next stage alone has changed. One that
     # repeats an earlier stage, as a loop's rounds do, is not expected to.
     spent = [stage - 1 - _STAGES_KEPT]
@@ -96,10 +114,12 @@ def run_commit(
             for earlier in range(stage):
                 side_files += Handover.read(program.handover(earlier)).side_files
             area.check()
+            area.reveal([file for file in (*parts, *side_files) if file.area], context.tick)
             try:
                 _publish(program, output, parts, side_files, context.tick)
             except RayReduceError as error:
                 if not isinstance(error, JobCancelled | AreaGone):
+                    output.check(bool(program.overwrite))  # or it is not the parts' fault
                     area.note(REFUSED, b"")
                 raise
 
@@ -110,7 +130,8 @@ def _publish(
     area, format = output.area, program.stage(len(program.jobs) - 1).output_format
     side_files = [file for file in others if not output_of(file)]
     area.verify(side_files, tick)
-    parts, notes = _verified(area, parts, format, _VERIFIED, tick), {}
+    example = hasattr(format, "reconcile_with") and output.example([part.name for part in parts])
+    parts, notes = _verified(area, parts, format, _VERIFIED, tick, example or None), {}
     for name, its_format in program.named_outputs.items():
         if files := [file for file in others if output_of(file) == name]:
             files.sort(key=lambda file: name_of(file.name))
@@ -133,12 +154,19 @@ def _notes_of(format: OutputFormat) -> tuple[str, ...]:
 
 
 def _verified(
-    area: Area, parts: list[Staged], format: OutputFormat, mark: str, tick: Tick
+    area: Area, parts: list[Staged], format: Any, mark: str, tick: Tick, example: str | None = None
 ) -> list[Staged]:
-    """The parts, found at the sizes that their tasks wrote, and then made to agree."""
+    """The parts, found at the sizes that their tasks wrote, and then made to agree.
+
+    They must agree with an `example` too, which is a part that stays in the table.
+    """
+    locations = [area.location_of(part) for part in parts]
+    reconcile = partial(format.reconcile_with, published=example) if example else None
     if hasattr(format, "check_parts"):
-        format.check_parts([area.location_of(part) for part in parts])
+        format.check_parts(locations)
     if not reconciles(format):
+        if reconcile:
+            reconcile([])
         area.verify(parts, tick)
         return parts
     found = area.find(parts)
@@ -153,7 +181,7 @@ def _verified(
     with ExitStack() as drafts:
         for name in {part.area or area.name for part in parts}:
             drafts.enter_context(area_of(area.output, name).draft("", None))
-        format.reconcile([area.location_of(part) for part in parts])
+        (reconcile or format.reconcile)(locations)
     found = area.find(parts)
     _check_present(area, parts, found)
 

@@ -6,6 +6,7 @@ that a job writes the same bytes wherever it runs.
 
 import pickle
 import time
+from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from math import ceil
@@ -30,10 +31,9 @@ from rayreduce.spec.work import KeptPart, MapPlan, StagePlan
 from rayreduce.tasks.commit import begin_stage
 from rayreduce.tasks.inputs import find_all, inherited_types, threads_for
 from rayreduce.tasks.package import bare_program, fingerprints_of, opened
-from rayreduce.tasks.resume.digest import Digester
-from rayreduce.tasks.resume.fingerprints import digest_of_input
+from rayreduce.tasks.resume.fingerprints import digest_of_input, digest_of_sources
 from rayreduce.tasks.resume.kept import Receipt, Run, read_run, write_receipt
-from rayreduce.tasks.resume.takeover import begin_run
+from rayreduce.tasks.resume.takeover import begin_run, within_limit
 from rayreduce.tasks.sampling import sample_keys
 from rayreduce.tasks.writing import AttemptOutput
 
@@ -66,6 +66,8 @@ class Shared(NamedTuple):
     """Of the job's input, if it has any and the output format can use them."""
     keeps_parts: bool = False
     """Whether each finished part gets a receipt, for a resume."""
+    cuts: int = 0
+    """A checksum of the maps' sizes, so that no receipt fits an input that was cut otherwise."""
 
     def informed(self, format: OutputFormat) -> OutputFormat:
         if self.column_types is not None:
@@ -84,10 +86,9 @@ def run_plan(package: bytes, stage: int, context: TaskContext) -> StagePlan:
         wholes = find_all(this, context)
         maps, reducers = lay_out(this, wholes, context)
         types = inherited_types(program, stage, wholes)
-        keeps_parts = bool(stages) and (reducers or len(maps)) > 1
-        keeps_parts |= bool(stages) and len(maps) > 1 and this.job.reducers is None
+        keeps_parts = bool(stages) and max(reducers, 0 if this.job.reducers else len(maps)) > 1
         if stages and stage == 0 and (keeps_parts or others or not this.is_last):
-            sources = Digester().digest([source.title for source in this.sources])
+            sources = digest_of_sources(this, stages[0])
             run = Run(stages, sources, digest_of_input(this, wholes), time.time_ns())
             run = begin_run(program, run, others, context.tick)
             if run.kept_stages:
@@ -99,10 +100,12 @@ def run_plan(package: bytes, stage: int, context: TaskContext) -> StagePlan:
                 bounds = RangePartitioner.fit(sample_keys(this, wholes, context), reducers).bounds
         is_hashed = type(this.job.partitioner or HashPartitioner()) is HashPartitioner
         size = _partition_size(this.job) if this.job.reducers is None and is_hashed else 0
-        shared = pickle.dumps(Shared(len(maps), reducers, size, bounds, types, keeps_parts))
+        plans = tuple(map(_plan_of, maps))
+        cuts = _checksum(array("Q", [plan.size for plan in plans]))
+        shared = pickle.dumps(Shared(len(maps), reducers, size, bounds, types, keeps_parts, cuts))
         receipts = run.kept_parts if run and stage == run.kept_stages else ()
-        kept = tuple(each.part for each in receipts if each.plan == _checksum(shared))
-        return StagePlan(tuple(map(_plan_of, maps)), reducers, shared, size, kept)
+        kept = [each.part for each in receipts if each.plan == _checksum(shared)]
+        return StagePlan(plans, reducers, shared, size, within_limit(kept, this.job))
 
 
 def _finished(program: Program, stage: int) -> StagePlan:

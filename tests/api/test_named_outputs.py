@@ -157,13 +157,19 @@ def test_every_bad_record_comes_back_whole(tmp_path):
         "file": str(source),
         "offset": len(long) + 6 + len(lines[0]),
         "reason": f"ValueError: invalid literal for int() with base 10: '?', on the record "
-        f"{dict(sorted(rows[0].items()))}",
+        f"{rows[0]}",
         "key": None,
         "record": rows[0],
     }
     assert bad.to_pandas()["record"][1:3].tolist() == ["\\xff\\xfe", json.dumps(rows[0])]
     (file,) = (tmp_path / "out/_outputs/bad_records").iterdir()
     assert json.loads(file.read_text().splitlines()[-1])["record"] == rows[-1]
+
+
+def test_a_bad_record_is_as_it_was_before_the_mapper_changed_it():
+    job = rr.Job(lambda _, row: row["user"]["ids"].pop() / 0, max_bad_records=1)
+    result = job.run(rr.Pairs([(None, {"user": {"ids": [1]}})]), runner="inline")
+    assert column(result.outputs["bad_records"], "record") == [{"user": {"ids": [1]}}]
 
 
 def test_a_bad_record_keeps_its_key_and_its_types():

@@ -5,13 +5,16 @@ import subprocess
 import sys
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import duckdb
 import pyarrow as pa
 import pytest
+from click.testing import CliRunner
 from helpers import contents, names, put, total, write, write_lines
 
 import rayreduce as rr
+from rayreduce.cli import main
 from rayreduce.cli.progress import summary
 from rayreduce.fs.stores import store_of
 
@@ -228,6 +231,8 @@ def test_a_run_without_resume_removes_what_was_kept(bench):
     assert "A resume" not in bench.fail(job, "a0")
     assert not names(str(bench.output))
     assert bench.resume(job).startswith("A0")  # with nothing to resume, it simply runs
+    with pytest.raises(rr.RayReduceError, match="already exists, and is whole"):
+        bench.resume(job)
 
 
 def test_another_job_is_refused_and_nothing_is_lost(bench):
@@ -306,10 +311,62 @@ def test_a_lower_limit_of_bad_records_holds_for_the_kept_parts(bench):
 
     job = rr.Job(Mapper(), reducers=0, split_size=4 * LINES, max_attempts=1, max_bad_records=1)
     bench.fail(job, "a3")
-    with pytest.raises(rr.JobFailed, match="max_bad_records=0"):
+    with pytest.raises(rr.JobFailed, match="invalid literal"):
         replace(job, max_bad_records=0).run(
             bench.source, bench.output, resume=True, runner="inline"
         )
+
+
+def test_parts_with_too_many_bad_records_are_written_again(bench):
+    def job(divisor):
+        def mapper(_, line):
+            yield 1 / (int(line) % divisor - 9), None
+
+        return rr.Job(mapper, reducers=0, split_size=4 * LINES, max_bad_records=2)
+
+    with pytest.raises(rr.JobFailed, match="more than max_bad_records=2"):
+        job(10).run(bench.source, bench.output, runner="inline")
+    bench.resume(job(5))
+
+
+def shift(by, enter, _, line):
+    yield enter(), int(line) + by
+
+
+def test_other_arguments_and_other_lambdas_keep_no_parts(bench):
+    enter, job = bench.enter("a"), replace(bench.job("a", reducers=0), name=None)
+    for first, second in [
+        (partial(shift, 1, enter), partial(shift, 2, enter)),
+        (lambda _, line: [(enter(), line)], lambda _, line: [(line, enter())]),
+    ]:
+        bench.fail(replace(job, mapper=first), "a2", overwrite=True)
+        assert bench.resume(replace(job, mapper=second), overwrite=True) == "a0 a1 a2 a3"
+
+
+def test_a_stranger_in_the_output_costs_no_part(bench):
+    stranger, marker = bench.output / "notes.txt", write(bench.folder / "marker", "")
+
+    def mapper(key, line):
+        if marker.exists():
+            stranger.touch()
+        yield key, line
+
+    job = replace(bench.job("a", reducers=0), mapper=mapper)
+    with pytest.raises(rr.JobFailed, match="4 of the job's 4 parts"):
+        job.run(bench.source, bench.output, runner="inline")
+    for path in stranger, marker:
+        path.unlink()
+    bench.resume(job)
+    assert bench.result.stages[0].kept_parts == 4
+
+
+def test_a_clean_run_also_ends_what_a_killed_resume_had_taken_over(bench, monkeypatch):
+    bench.fail(job := bench.job("a", reducers=0), "a2")
+    with monkeypatch.context() as killed:
+        killed.setattr("rayreduce.tasks.run_abort", lambda *_: False)
+        bench.fail(job, "a2", resume=True)
+    bench.fail(job, "a0")
+    assert bench.resume(job) == "a0 a1 a2 a3"
 
 
 def test_a_run_that_was_only_taken_for_dead_cannot_spoil_its_heir(bench):
@@ -399,3 +456,21 @@ def test_a_killed_run_is_resumed_from_the_command_line(tmp_path, runner, edit, r
     assert Counter((tmp_path / "ran").read_text().split()) == {"words": 1 + reruns}
     start("unbroken").communicate()
     assert contents(tmp_path / "out") == contents(tmp_path / "unbroken")
+
+
+def test_another_param_keeps_no_parts(bench, monkeypatch):
+    script = """
+import os, rayreduce as rr
+def job(tag):
+    def mapper(_, line):
+        assert line < "020" or os.path.exists("mended")
+        yield tag, None
+    return rr.Job(mapper, reducers=0, split_size=40, max_attempts=1)
+"""
+    monkeypatch.chdir(bench.folder)
+    write(bench.folder / "tagging.py", script)
+    command = ["run", "tagging.py", "in", "out", "--runner", "inline", "--resume", "--param"]
+    assert "2 of the job's 4 parts" in CliRunner().invoke(main, [*command, "tag=a"]).output
+    write(bench.folder / "mended", "")
+    assert CliRunner().invoke(main, [*command, "tag=b"]).exit_code == 0
+    assert set(b"".join(contents(bench.output).values()).split()) == {b"b"}

@@ -115,6 +115,40 @@ def test_a_failed_day_is_resumed_after_other_days_have_run(tmp_path, load):
     assert not (output / "_temporary").exists()
 
 
+def test_one_days_kept_parts_never_go_to_another_days_run(tmp_path, load):
+    def job(day):
+        def pick(_, line):
+            assert line != "x 2" or not (tmp_path / "broken").exists()
+            yield None, {"day": day, "n": int(line[2:])}
+
+        return replace(LOAD, mapper=pick, split_size=4, max_bad_records=0)
+
+    load(output := tmp_path / "table", "x 1", "x 2", job=job("a"))
+    write(tmp_path / "broken", "")
+    with pytest.raises(rr.JobFailed, match="1 of the job's 2 parts"):
+        job("a").run(tmp_path / "in-x", output, "partitions", "inline")
+    (tmp_path / "broken").unlink()
+    job("b").run(tmp_path / "in-x", output, "partitions", "inline", resume=True)
+    assert table(output) == [("a", 1), ("a", 2), ("b", 1), ("b", 2)]
+
+
+@pytest.mark.parametrize("format", [rr.ParquetOutput, rr.OrcOutput, rr.AvroOutput])
+def test_a_columns_type_does_not_drift_from_day_to_day(tmp_path, format):
+    def load(day, schema=None, **row):
+        job = rr.Job(output_format=format(schema=schema, partition_by=["day"]))
+        rows = rr.Pairs([(None, {"day": day, **row})])
+        return job.run(rows, tmp_path / "table", "partitions", "inline").to_arrow().schema.types
+
+    load("a", price=0.5, count=1)
+    assert load("b", price=1, count=None)[:2] == [pa.float64(), pa.int64()]
+    for count in 0.4, "many":
+        with pytest.raises(rr.JobFailed, match="'count' is int64 in the table's other partitions"):
+            load("c", price=1, count=count)
+    with pytest.raises(rr.JobFailed, match="'count' is int64"):
+        load("c", {"day": str, "price": float, "count": float}, price=1, count=1)
+    load("c", {"day": str, "price": float, "count": int}, price=1, count=1)
+
+
 def test_a_commit_that_was_cut_short_is_finished_by_the_next(tmp_path, load, monkeypatch):
     load(output := tmp_path / "table", "a 1", "b 2")
     with monkeypatch.context() as patch:
@@ -133,14 +167,38 @@ def test_a_commit_is_known_to_be_done_after_another_has_followed(tmp_path, load)
     assert Output(str(output), first.id).is_past_commit_point()
 
 
+def test_a_lost_part_is_not_forgiven_by_another_days_run(tmp_path, load):
+    load(output := tmp_path / "table", "a 1", "a 2", job=replace(LOAD, split_size=4))
+    (output / "day=a/part-00001.parquet").unlink()
+    load(output, "b 3")
+    with pytest.raises(rr.RayReduceError, match="parquet is missing"):
+        table(output)
+    load(output, "a 4")
+    assert table(output) == [("a", 4), ("b", 3)]
+
+
+def test_a_named_output_with_the_same_partitions_is_replaced_with_them(tmp_path, load):
+    def twice(*record):
+        rr.output("copy").write(*(pair := next(parse(*record))))
+        yield pair
+
+    job = replace(LOAD, mapper=twice, outputs={"copy": LOAD.output_format})
+    load(output := tmp_path / "table", "a 1", "b 2", job=job)
+    load(output, "b 3", job=job)
+    assert table(output / "_outputs/copy") == table(output) == [("a", 1), ("b", 3)]
+
+
 def test_another_tools_table_and_days_deleted_by_hand(tmp_path, load):
     output = tmp_path / "table"
-    for folder in ("day=a", "day=b%20b", "day=c%2D"):
+    for folder in ("day=a", "day=b%20b", "day=c%2D", "day=01"):
         (output / folder).mkdir(parents=True)
         name = "part-00000-0f8fad5b-d9cb-469f-a165-70867728950e.c000.snappy.parquet"
         pq.write_table(pa.table({"n": [0]}), output / folder / name)
         write(output / folder / f".{name}.crc", "")
     write(output / "_SUCCESS", "")
+    with pytest.raises(rr.JobFailed, match="another program wrote day=01"):
+        load(output, "1 1")
+    shutil.rmtree(output / "day=01")
     load(output, "c- 1")
     assert table(output) == [("a", 0), ("b b", 0), ("c-", 1)]
     assert not (output / "day=c%2D").exists()

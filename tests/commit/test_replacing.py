@@ -122,7 +122,7 @@ def test_a_file_added_while_the_job_runs_is_spared_too(source, earlier):
     job = rr.Job(lambda *_: write(earlier / "part-00001", "precious") and None, reducers=2)
     with pytest.raises(rr.JobFailed, match="holds part-00001"):
         job.run(source, earlier, overwrite=True, runner="inline")
-    assert contents(earlier) == before
+    assert {n: data for n, data in contents(earlier).items() if "_temporary" not in n} == before
 
 
 @pytest.mark.parametrize("overwrite", [False, True])

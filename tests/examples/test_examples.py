@@ -102,6 +102,7 @@ def test_page_hits(run):
     assert {page: int(count) for page, count in pairs(run("page_hits", "hits")).items()} == hits
 
 
+@pytest.mark.long
 def test_daily_logs(run, tmp_path):
     def hits():
         rows = pq.read_table(table).to_pylist()
@@ -116,16 +117,18 @@ def test_daily_logs(run, tmp_path):
     served = (fields for fields in requests if fields[8] < "400")
     expected = Counter((f"2026-03-{f[3][1:3]}", f[6].partition("?")[0]) for f in served)
     table = run("daily_logs", "hits")
+    command = [sys.executable, "-m", "rayreduce", "run", EXAMPLES / "daily_logs.py"]
+    options = [table, "--overwrite-partitions"]
+    subprocess.run([*command, DATA / "logs/access-2.log.gz", *options], check=True)
     assert hits() == expected
     assert len(kept("errors")) == len(requests) - expected.total() > 0
     assert len(kept("bad_records")) == 4
 
     (tmp_path / "mended.log").write_bytes(logs[1][0] + b"\n")
-    command = [sys.executable, "-m", "rayreduce", "run", EXAMPLES / "daily_logs.py"]
-    subprocess.run([*command, tmp_path / "mended.log", table, "--overwrite-partitions"], check=True)
+    subprocess.run([*command, tmp_path / "mended.log", *options], check=True)
     first_day = {key: count for key, count in expected.items() if key[0] == "2026-03-02"}
     assert hits() == first_day | {("2026-03-03", "/prices.html"): 1}
-    assert len(kept("bad_records")) == 4
+    assert len(kept("bad_records")) == sum(len(line.split()) != 10 for line in logs[0]) < 4
 
 
 def test_inverted_index(run):

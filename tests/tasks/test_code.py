@@ -47,6 +47,25 @@ def run(tmp_path, runner):
     return run
 
 
+def test_a_modules_own_type_hints_travel(project, run):
+    project(
+        "my_hints.py",
+        """
+        from typing import Callable, Generic, NewType, ParamSpec, TypeVar
+
+        T, P, Name = TypeVar("T", bound="Box"), ParamSpec("P"), NewType("Name", str)
+
+        class Box(Generic[T]):
+            def get(self, item: T, _: Callable[P, T] | None = None) -> Name:
+                return Name(item)
+
+        def mapper(_, line):
+            yield Box[int]().get(line), 1
+        """,
+    )
+    assert run(importlib.import_module("my_hints").mapper) == [("line", "1")]
+
+
 def test_edited_modules_take_effect(project, run):
     project(
         "my_job.py",

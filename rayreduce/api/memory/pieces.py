@@ -101,6 +101,7 @@ class MemoryInput(InputFormat):
 
     packs = False
     reads_files = False
+    has_versions = True
     kind = "table"
     """What messages and the history call it."""
 

@@ -51,7 +51,6 @@ class SqlInput(InputFormat):
 
     packs = False
     reads_files = False
-    has_versions = False
 
     def __init__(
         self,

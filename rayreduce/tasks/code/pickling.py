@@ -12,6 +12,7 @@ import pickle
 import random
 import sys
 import threading
+import typing
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -19,7 +20,7 @@ from contextvars import ContextVar
 from functools import cached_property, lru_cache, partial, singledispatch
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NewType, ParamSpec, TypeVar, TypeVarTuple
 from weakref import WeakSet
 
 import cloudpickle
@@ -41,6 +42,9 @@ _LOCKS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
     threading.BoundedSemaphore: lambda each: (threading.BoundedSemaphore, (each._initial_value,)),
 }
 """How to make a new one like it."""
+
+_HINTS = (TypeVar, ParamSpec, TypeVarTuple, NewType, getattr(typing, "TypeAliasType", None))
+"""These pickle by their names, which a module's copy does not have yet."""
 
 _lock = threading.RLock()  # cloudpickle's choice of modules is global, and so are classes
 _native_classes: WeakSet[type] = WeakSet()
@@ -139,6 +143,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if id(obj) in self._locks:
             self._note_locks(obj)  # a condition has one inside
             return _LOCKS[type(obj)](obj)
+        if type(obj) in _HINTS and self._takes_by_value(sys.modules.get(obj.__module__, sys)):
+            return _reduce_hint(obj)
         if not isinstance(obj, DEFINITION | ModuleType):
             return super().reducer_override(obj)
         self.unpickles |= obj is RecordInput
@@ -200,6 +206,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduced
         _native_classes.add(obj)
         return (*reduced[:5], partial(_fill_class, reduced[5]))
+
+
+def _reduce_hint(hint: Any) -> tuple[Any, ...]:
+    """A bound or an alias may lead back to the hint itself, and has no effect as code runs."""
+    kind = type(hint)
+    if kind in (TypeVar, ParamSpec, TypeVarTuple):
+        return kind, (hint.__name__,)
+    return kind, (hint.__name__, getattr(hint, "__supertype__", Any))
 
 
 @contextmanager

@@ -5,9 +5,10 @@ globals and helpers that they use. Installed ones count by name. In doubt, two d
 """
 
 import argparse
+import random
 import secrets
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection
 from functools import cached_property
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -21,12 +22,13 @@ from rayreduce.spec.references import CACHED_FUNCTION, is_object_ref
 from rayreduce.spec.snapshot import Snapshot, restore
 from rayreduce.tasks.code import bytecode
 from rayreduce.tasks.code.ownership import import_root, is_users
+from rayreduce.tasks.collector import is_plain
 
 _PLAIN = frozenset({str, bytes, int, float, bool, type(None), tuple, list, dict})
 _SORTABLE = ({str}, {int}, {bytes})
 _REFLECTION = {"getattr", "vars", "__dict__", "globals", "eval", "attrgetter", "methodcaller"}
 _NOT_OF_A_CLASS = {"__dict__", "__weakref__", "__doc__", "__firstlineno__", "__slotnames__"}
-_NOT_OF_A_CLASS |= {"_abc_impl", "__dataclass_fields__", "__dataclass_params__", "__annotations__"}
+_NOT_OF_A_CLASS |= {"_abc_impl", "__dataclass_fields__", "__dataclass_params__"}
 
 _of_snapshots: WeakKeyDictionary[Snapshot, str] = WeakKeyDictionary()
 
@@ -38,14 +40,15 @@ class _Hash:
 
 
 class Digester(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, *, with_data: bool = True) -> None:
-        """Without `with_data`, all inputs in memory are taken for the same."""
+    def __init__(self, *, with_data: bool = True, with_code: bool = True) -> None:
+        """Without `with_data`, all inputs in memory are taken for the same. Without `with_code`,
+        only the values that functions use count, and not their instructions."""
         self._hash = _Hash()
         super().__init__(self._hash, protocol=5)
         self.words: set[str] = set()
         """The names and the text in the user's code."""
         self.imports: set[str] = set()
-        self._with_data = with_data
+        self._with_data, self._with_code = with_data, with_code
         self._numbers: dict[int, int] = {}
         self._met: list[Any] = []
         """The user's functions, classes and modules. Each stands for its place here."""
@@ -70,7 +73,7 @@ class Digester(cloudpickle.Pickler):  # type: ignore[misc]
             attributes = {
                 (number, name): value
                 for number, each in enumerate(self._met)
-                if isinstance(each, ModuleType | argparse.Namespace)
+                if isinstance(each, ModuleType)
                 for name, value in sorted(vars(each).items())
                 if (number, name) not in done
                 and (name in self.words or (is_all_used and not name.startswith("__")))
@@ -87,23 +90,27 @@ class Digester(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is set or kind is frozenset:
             return kind.__name__, self._in_order(obj)
         if kind is CodeType:
-            return _instructions(obj)
+            return self._with_code and _instructions(obj)
         if kind is CACHED_FUNCTION or kind is cached_property:
             return "cached", obj.func if kind is cached_property else obj.__wrapped__
-        if issubclass(kind, FunctionType | type | ModuleType | argparse.Namespace):
+        if issubclass(kind, FunctionType | type | ModuleType):
             return self._definition(obj)
+        if kind is argparse.Namespace:  # a script's own flag for it changes nothing else
+            return "options", {name: value for name, value in vars(obj).items() if name != "resume"}
         if kind is Broadcast:
             return "broadcast", obj._load, obj._code, obj._snapshot and of_snapshot(obj._snapshot)
         if issubclass(kind, Snapshot):
             return "data", self._with_data and xxhash.xxh3_128_hexdigest(obj.data)
+        if obj is random._inst or obj is _numpys_generator():  # each task seeds its own
+            return ("random",)
         if is_object_ref(obj):
             return "object", obj.hex()
         return ("lock",) if kind.__module__ in ("_thread", "threading") else None
 
-    def _in_order(self, items: Iterable[Any]) -> list[Any]:
+    def _in_order(self, items: Collection[Any]) -> list[Any]:
         if set(map(type, items)) in _SORTABLE:
             return sorted(items)
-        return sorted(items, key=lambda item: Digester().digest(item))
+        return sorted(items, key=repr if all(map(is_plain, items)) else _Glance.of)
 
     def _definition(self, obj: Any) -> Any:
         if id(obj) not in self._numbers:
@@ -116,9 +123,17 @@ class Digester(cloudpickle.Pickler):  # type: ignore[misc]
     def _description(self, obj: Any) -> Any:
         if isinstance(obj, type):
             own = {name: value for name, value in vars(obj).items() if name not in _NOT_OF_A_CLASS}
-            return obj.__name__, obj.__bases__, own
+            return (
+                obj.__name__,
+                type(obj),
+                obj.__bases__,
+                own,
+                getattr(obj, "__struct_defaults__", ()),
+            )
         if not isinstance(obj, FunctionType):
             return None
+        if {"registry", "dispatch"} <= vars(obj).keys():  # of `singledispatch`
+            return list(vars(obj)["registry"].items())
         cells = [cell.cell_contents for cell in obj.__closure__ or () if _is_filled(cell)]
         used = {}
         if is_users(obj.__globals__):
@@ -131,11 +146,25 @@ class Digester(cloudpickle.Pickler):  # type: ignore[misc]
         return obj.__code__, obj.__defaults__, obj.__kwdefaults__, cells, used, vars(obj)
 
 
+class _Glance(Digester):
+    """Enough to put a set in order. It looks into no function or class, which may hold that set."""
+
+    @staticmethod
+    def of(item: object) -> str:
+        (glance := _Glance()).dump(item)
+        return glance._hash.state.hexdigest()
+
+    def _definition(self, obj: Any) -> Any:
+        return getattr(obj, "__qualname__", obj.__name__)
+
+
 def _installed_name(obj: Any) -> tuple[str, str] | None:
     """Its module and its name there, unless it is the user's or was made as the program ran."""
     if isinstance(obj, ModuleType):
         return None if import_root(obj) else (obj.__name__, "")
-    if isinstance(obj, argparse.Namespace) or not (module := sys.modules.get(obj.__module__)):
+    if isinstance(obj, FunctionType) and is_users(obj.__globals__):  # whatever name it has taken
+        return None
+    if not (module := sys.modules.get(obj.__module__)):
         return None
     if import_root(module) or "<" in obj.__qualname__:
         return None
@@ -145,6 +174,10 @@ def _installed_name(obj: Any) -> tuple[str, str] | None:
         if is_made and not hasattr(module, obj.__name__)
         else (module.__name__, obj.__qualname__)
     )
+
+
+def _numpys_generator() -> object:
+    return getattr(sys.modules.get("numpy.random.mtrand"), "_rand", None)
 
 
 def _is_filled(cell: Any) -> bool:

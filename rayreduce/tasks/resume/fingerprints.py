@@ -4,13 +4,14 @@ import secrets
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from rayreduce.formats.files import FileSplit
 from rayreduce.formats.protocols import InputSplit
 from rayreduce.fs.stores import Entry, store_of
-from rayreduce.spec.job import is_users
-from rayreduce.spec.program import Program, Stage
+from rayreduce.spec.job import is_own_role
+from rayreduce.spec.program import Program, Route, Stage
 from rayreduce.spec.snapshot import Snapshot
 from rayreduce.tasks.code import bytecode
 from rayreduce.tasks.code.sources import Source, modules_reached
@@ -21,20 +22,21 @@ class Fingerprint(NamedTuple):
     """Of a stage."""
 
     name: str
-    """The job's `name`, if it has one."""
+    """The job's `name`, or else its pipeline's or its script's."""
     roles: str
     """The names of its functions. One that keeps its name is taken to be mended, not replaced."""
     settings: str
-    """All that its finished parts depend on, apart from its input."""
     code: str
-    """What else it depends on once it has finished. The last stage never has."""
+    """What a finished stage depends on besides those. The last stage never has finished."""
+    values: str
+    """What its finished parts depend on besides those: the values that are not mere code."""
 
     def is_of_same_job(self, other: "Fingerprint") -> bool:
         return self.name == other.name if self.name and other.name else self.roles == other.roles
 
     def shares_parts_with(self, other: "Fingerprint") -> bool:
-        is_alike = (self.roles, self.settings) == (other.roles, other.settings)
-        return is_alike and self.is_of_same_job(other)
+        is_alike = self.roles == other.roles and self.settings == other.settings
+        return is_alike and self.values == other.values and self.is_of_same_job(other)
 
     def is_same_as(self, other: "Fingerprint") -> bool:
         return (self.settings, self.code) == (other.settings, other.code)
@@ -53,26 +55,41 @@ def fingerprint(
     roles = [*(route.mapper for route in stage.routes), job.combiner, job.reducer]
     names = dict.fromkeys(_name_of(role) for role in roles if role is not None)
     settings = (
-        [None if is_users(role) else role for role in roles],
+        [_arguments_of(role) if is_own_role(role) else role for role in roles],
         [(route.format, route.input) for route in stage.routes],
         (stage.output_format, job.outputs, program.overwrite == "partitions"),
         (job.partitioner, job.sort_values, job.reducers, job.split_size),
         [(name, entry.size, entry.version) for name, entry in files.items() if not entry.is_folder],
     )
-    digest = Digester(with_data=not rests_on_map_output(stage)).digest(settings)
+    is_for_partitions = program.overwrite == "partitions"
+    digest = Digester(with_data=is_for_partitions or not rests_on_map_output(stage)).digest(
+        settings
+    )
     code = ""
-    if not stage.is_last or program.overwrite == "partitions":
+    if not stage.is_last or is_for_partitions:
         limits = job.task_memory, job.max_bad_records, job.runtime_env
         code = _digest_of_code((roles, limits), sources)
-    if stage.is_last:  # its code is not looked into, and may use any broadcast
-        shared = sorted(of_snapshot(each) for each in references if type(each) is Snapshot)
-        digest = Digester().digest((digest, shared))
-    return Fingerprint(job.name or "", " and ".join(names) or "identity", digest, code)
+    values = [sorted(of_snapshot(each) for each in references if type(each) is Snapshot)]
+    if not job.name and "<lambda>" in names:  # nothing tells a mended one from another
+        values.append([Digester().digest(roles)])
+    elif is_for_partitions:  # any value may choose the day, whose parts are not another day's
+        values.append([Digester(with_code=False).digest(roles)])
+    return Fingerprint(
+        job.name or program.name or "",
+        " and ".join(names) or "identity",
+        digest,
+        code,
+        Digester().digest((values, sorted(program.params))),
+    )
 
 
 def rests_on_map_output(stage: Stage) -> bool:
     """Whether only reduces' parts can be kept. The maps run again, and vouch for the input."""
     return stage.is_last and stage.job.reducers != 0
+
+
+def _arguments_of(role: Any) -> Any:
+    return (role.args, role.keywords) if isinstance(role, partial) else None
 
 
 def _name_of(role: Any) -> str:
@@ -92,25 +109,28 @@ def _digest_of_code(subject: object, sources: dict[str, Source]) -> str:
     return Digester().digest((digest, [sources[name][1:3] for name in reached]))
 
 
+def digest_of_sources(stage: Stage, first: Fingerprint) -> str:
+    """Which input it is, at whatever version. Only files are known by their names alone."""
+    has_names = all(route.reads_files for route in stage.routes)
+    return Digester().digest(([each.title for each in stage.sources], has_names or first.settings))
+
+
 def digest_of_input(stage: Stage, wholes: Iterable[tuple[int, InputSplit]]) -> str:
     if rests_on_map_output(stage):
         return ""
-    if not all(getattr(route.format, "has_versions", True) for route in stage.routes):
-        return secrets.token_hex(16)
-    reads_files = [route.reads_files for route in stage.routes]
-    versions = [(route, _version_of(whole, reads_files[route])) for route, whole in wholes]
-    return Digester().digest(versions)
+    routes = stage.routes
+    return Digester().digest([(n, _version_of(whole, routes[n])) for n, whole in wholes])
 
 
-def _version_of(whole: InputSplit, reads_files: bool) -> Any:
-    file = getattr(whole, "file", None) if isinstance(whole, FileSplit) else None
-    if file is None and reads_files:
+def _version_of(whole: InputSplit, route: Route) -> Any:
+    if getattr(route.format, "has_versions", False):
+        return whole
+    file = whole.file if isinstance(whole, FileSplit) else None
+    if file is None and route.reads_files:
         with suppress(OSError):
             file = store_of(whole.source).file(whole.source)
-    version = file and (
-        file.size,
-        store_of(file.location).known_version(file) or secrets.token_hex(),
-    )
+    if not (file and (version := store_of(file.location).known_version(file))):
+        return secrets.token_hex(16)
     if type(whole) is FileSplit:
         return whole.source, whole.start, whole.length, whole.block_size, whole.notes, version
     return replace(whole, hosts=()) if isinstance(whole, FileSplit) else whole, version

@@ -12,7 +12,9 @@ from rayreduce.commit.areas import Area, Staged, Tick, area_of
 from rayreduce.errors import RayReduceError
 from rayreduce.formats.handover import Handover
 from rayreduce.fs.uris import join
+from rayreduce.spec.job import JobSpec
 from rayreduce.spec.program import Program
+from rayreduce.spec.work import KeptPart
 from rayreduce.tasks.resume.fingerprints import Fingerprint
 from rayreduce.tasks.resume.kept import RUN, Run, Work, encode, read_run, read_work
 from rayreduce.tasks.writing import as_reported, from_report
@@ -24,6 +26,7 @@ def begin_run(program: Program, run: Run, others: Sequence[str], tick: Tick) -> 
     if program.resume and (mine := read_run(area)) and mine.resumed:  # by an earlier attempt
         if mine.input != run.input:
             raise RayReduceError("The input changed as the job began. Resume it again.")
+        _close(area, mine)
         return mine
     areas = [area_of(program.output, name) for name in others]
     runs = {each.name: found for each in areas if (found := read_run(each))}
@@ -38,14 +41,23 @@ def begin_run(program: Program, run: Run, others: Sequence[str], tick: Tick) -> 
         latest = max(earlier, key=lambda name: runs[name].began)
         run = _take_over(area, run, area_of(program.output, latest), runs[latest], tick)
     area.note(RUN, encode(run))
+    _close(area, run)
     for name in earlier:
-        is_alive = name in still_open and name not in run.resumed  # for all that can be known
-        if is_alive:
-            area.store.delete(join(area_of(program.output, name).folder, RUN))
-        for spent in () if is_alive else {name, *runs[name].resumed}.difference(run.resumed):
-            area_of(program.output, spent).discard()
+        may_be_alive = name in still_open and name not in run.resumed
+        for other in (each for each in (*runs[name].resumed, name) if each not in run.resumed):
+            spent = area_of(program.output, other)
+            if may_be_alive:  # it keeps its files, but can no longer be resumed
+                area.store.delete(join(spent.folder, RUN))
+            else:
+                spent.discard()
             tick()
     return run
+
+
+def _close(area: Area, run: Run) -> None:
+    """Only once `run` is noted, or their aborts would not know to leave their files alone."""
+    for name in run.resumed:
+        area_of(area.output, name).close()
 
 
 def _is_rerun(run: Run, earlier: Run, may_be_alive: bool) -> bool:
@@ -58,7 +70,7 @@ def _take_over(area: Area, run: Run, old: Area, earlier: Run, tick: Tick) -> Run
     if not (work.stages or work.receipts):
         return run
     pairs = list(zip(run.stages, earlier.stages, strict=False))
-    if not any(new.is_of_same_job(was) for new, was in pairs):
+    if not any(new.is_of_same_job(was) or (new.code and new.is_same_as(was)) for new, was in pairs):
         names = " | ".join(stage.name or stage.roles for stage in earlier.stages)
         raise RayReduceError(
             f"{area.output} holds the unfinished work of another job, {names} ({old.name}). "
@@ -75,7 +87,6 @@ def _take_over(area: Area, run: Run, old: Area, earlier: Run, tick: Tick) -> Run
     work = _intact(area, work, run, tick)
     if not (work.stages or work.receipts):
         return run
-    old.close()
     for number, stage in enumerate(work.stages):
         area.note(Handover.name(number), stage.encode())
     resumed = tuple(sorted({old.name, *(file.area for file in work.all_files(run))}))
@@ -113,3 +124,17 @@ def _intact(area: Area, work: Work, run: Run, tick: Tick) -> Work:
         return Work(stages, [])
     of_receipts = zip(work.receipts, list(work.files(run))[len(stages) :], strict=True)
     return Work(stages, [each for each, (read, other) in of_receipts if is_sound(read + other)])
+
+
+def within_limit(parts: Sequence[KeptPart], job: JobSpec) -> tuple[KeptPart, ...]:
+    """If they have too many bad records to stand, those that have any get another chance."""
+
+    def count(part: KeptPart, counter: str) -> float:
+        return part.report.counters.get("task", {}).get(counter, 0)
+
+    bad, read = (
+        sum(count(p, name) for p in parts) for name in ("bad_records", "map_input_records")
+    )
+    limit = job.max_bad_records * (read if isinstance(job.max_bad_records, float) else 1)
+    can_stand = bad <= limit and bad < read
+    return tuple(part for part in parts if can_stand or not count(part, "bad_records"))
