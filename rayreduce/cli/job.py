@@ -15,7 +15,7 @@ from rayreduce.api.client import Client
 from rayreduce.cli.progress import display, summary
 from rayreduce.errors import RayReduceError
 from rayreduce.history import comparison, wording
-from rayreduce.history.diagnosis import diagnose
+from rayreduce.history.diagnosis import diagnose, main_causes
 from rayreduce.history.entries import History, Summary
 from rayreduce.history.search import STATES, Search
 from rayreduce.scheduler.plain import to_plain
@@ -101,11 +101,12 @@ def compare(job_id: str, other_id: str | None, address: str | None, as_json: boo
     else:
         second = client.status(job_id)
         first = comparison.previous_run(second, client.jobs())
-    sections = comparison.compare(first, second)
+    sections, notes = comparison.compare(first, second), comparison.caveats(first, second)
     if as_json:
-        _print_json({"jobs": [first.id, second.id], "rows": list(_compared_objects(sections))})
+        rows = list(_compared_objects(sections))
+        _print_json({"jobs": [first.id, second.id], "rows": rows, "notes": notes})
     else:
-        click.echo(_table(_compared_rows(first, second, sections)))
+        click.echo("\n".join([*notes, _table(_compared_rows(first, second, sections))]))
 
 
 @command.command()
@@ -233,7 +234,7 @@ def _print_logs(printed: Iterable[tuple[AttemptId, str]], wanted: str | None) ->
 
 
 def _row(summary: Summary) -> Sequence[str]:
-    job, state = summary.status, "stopping" if summary.is_stopping else summary.status.state
+    job, state = summary.status, summary.listed_state
     done, took = f"{wording.fraction(job):.0%}", wording.duration(wording.elapsed(job))
     return job.id, state, done, wording.clock(job.start_time), took, job.name
 
@@ -274,6 +275,9 @@ def _table(rows: Iterable[Sequence[str]]) -> str:
 def _description(history: History, all_attempts: bool) -> Iterator[str]:
     job = history.status
     yield summary(job)
+    if job.times and (causes := main_causes(job)):
+        spent = (f"{cause} {wording.duration(seconds)}" for cause, seconds in causes.items())
+        yield f"Where the time went: {', '.join(spent)}"
     if history.summary.is_stopping:
         yield "It is stopping, and has not finished its clean-up."
     if history.summary.is_silent:

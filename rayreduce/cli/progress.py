@@ -133,7 +133,8 @@ def summary(status: JobStatus) -> str:
     """A job in a few lines: its time, output and counters, what it skipped, and why it was slow."""
     state = "has been running for" if status.state == "running" else f"{status.state} in"
     took = wording.duration(wording.elapsed(status))
-    took += wording.time_left(status)
+    if status.state == "running":
+        took += f", {wording.fraction(status):.0%} done{wording.time_left(status)}"
     lines = [f"Job {status.id} ({status.name}) {state} {took}: {status.output}"]
     lines += _resumed(status)
     counters = wording.counters(status)

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from rayreduce.errors import RayReduceError
-from rayreduce.history import entries
+from rayreduce.history import entries, first_release
 from rayreduce.history.entries import History, Summary
+from rayreduce.history.secrets import Redactor
 from rayreduce.home import home
 from rayreduce.scheduler.status import AttemptId, AttemptRecord, Ending
 from rayreduce.sizes import MiB, parse_size
@@ -52,10 +53,17 @@ class Archive:
             for name in os.listdir(self.folder):
                 if name.endswith(".json"):
                     with suppress(RayReduceError):
-                        found.append(self.summary(name.removesuffix(".json")))
+                        found.append(self._current(name.removesuffix(".json")))
         return [summary for summary in found if summary]
 
     def summary(self, job: str) -> Summary | None:
+        summary = self._current(job)
+        if summary and first_release.wrote(summary):
+            return first_release.updated_summary(summary)
+        return summary
+
+    def _current(self, job: str) -> Summary | None:
+        """With what only a reader can tell of a job that was stored as running."""
         summary = self._load(job)
         if summary is None or summary.status.state != "running":
             return summary
@@ -86,11 +94,12 @@ class Archive:
         end = summary.status.end_time
         attempts += (_cut_short(attempt, end) for attempt in latest.values())
         logs = {name: "".join(text) for name, text in printed.items()}
-        return History(summary, _each_once(attempts), logs)
+        history = History(summary, _each_once(attempts), logs)
+        return first_release.updated_history(history) if first_release.wrote(summary) else history
 
     def printed(self, job: str, cursor: int) -> tuple[list[tuple[AttemptId, str]], int] | None:
         """What has been printed past a cursor, and the next cursor. The first is 0."""
-        if self._load(job) is None:
+        if (summary := self._load(job)) is None:
             return None
         found = []
         with self._events(job, cursor) as events:
@@ -98,6 +107,9 @@ class Archive:
                 cursor = end
                 if event[0] == entries.PRINTED:
                     found.append((entries.attempt_id(job, event[1]), event[2]))
+        if first_release.wrote(summary):
+            redact = Redactor()
+            found = [(attempt, redact(text)) for attempt, text in found]
         return found, cursor
 
     def ask_to_stop(self, job: str) -> bool:

@@ -41,6 +41,18 @@ def compare(first: JobStatus, second: JobStatus) -> dict[str, list[Row]]:
     return {heading: rows for heading, rows in sections.items() if rows}
 
 
+def caveats(*jobs: JobStatus) -> list[str]:
+    """Why the figures of one may not be those of a whole run."""
+    notes = []
+    for job in jobs:
+        if job.state != "succeeded":
+            why = "is still running" if job.state == "running" else "did not finish"
+            notes.append(f"Job {job.id} {why}, so its figures are partial.")
+        if any(stage.is_kept or stage.kept_parts for stage in job.stages):
+            notes.append(f"Job {job.id} was resumed, so its times leave out the work that it kept.")
+    return notes
+
+
 def previous_run(job: JobStatus, jobs: Iterable[JobStatus]) -> JobStatus:
     """The latest before it with its name. A script's jobs share that, but differ in stages."""
 
@@ -70,7 +82,7 @@ def _sizes(job: JobStatus) -> dict[str, int]:
         counted = stage.counters.get("task", {})
         sizes: dict[str, Any] = {"maps": stage.maps.total, "reduces": stage.reduces.total}
         sizes |= {name: counted[name] for name in _SIZES if name in counted}
-        if stage.partition_records:
+        if any(stage.partition_records):
             sizes["largest_partition_records"] = max(stage.partition_records)
         prefix = f"stage {number}: " if number > 1 else ""
         found |= {prefix + name: size for name, size in sizes.items()}

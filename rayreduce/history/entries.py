@@ -54,6 +54,12 @@ class Summary:
         """Whether the process that runs the job has stalled, so that its figures are old."""
         return self.silence > _SILENT_SECONDS
 
+    @property
+    def listed_state(self) -> str:
+        if self.is_stopping:
+            return "stopping"
+        return "silent" if self.is_silent else self.status.state
+
 
 @dataclass(frozen=True)
 class History:

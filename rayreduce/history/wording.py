@@ -21,7 +21,10 @@ def time_left(job: JobStatus) -> str:
     if job.state != "running" or job.seconds_left is None:
         return ""
     seconds = max(round(job.seconds_left), 1)
-    return f", about {f'{seconds} s' if seconds < 60 else duration(seconds)} left"
+    left = f", about {f'{seconds} s' if seconds < 60 else duration(seconds)} left"
+    # Nothing tells the pace of reduces until they run, so the estimate leaves them out.
+    reduces_wait = any(stage.phase == "map" and stage.reduces.total for stage in job.stages)
+    return f"{left}, plus the reduces" if reduces_wait else left
 
 
 def elapsed(job: JobStatus) -> float:
@@ -106,7 +109,8 @@ def caveat(stage: StageStatus) -> str:
         notes.append("Counted after the combiner, which hides how often the maps yielded a key.")
     if stage.reduces.done < stage.reduces.total:
         notes.append(
-            f"Partial: {stage.reduces.done:,} of {stage.reduces.total:,} reduces finished."
+            f"Partial: {stage.reduces.done:,} of {stage.reduces.total:,} reduces finished. "
+            "Keys of the others may be missing."
         )
     if unknown := len(stage.unknown_partitions):
         notes.append(f"The size of {unknown:,} partition{'s' * (unknown > 1)} is not known.")

@@ -11,7 +11,7 @@ from werkzeug.exceptions import HTTPException
 
 from rayreduce.api.client import Client, UnknownJob
 from rayreduce.errors import RayReduceError
-from rayreduce.history.comparison import compare, previous_run
+from rayreduce.history.comparison import caveats, compare, previous_run
 from rayreduce.history.entries import History
 from rayreduce.history.search import STATES, Search
 from rayreduce.scheduler.status import AttemptRecord
@@ -46,7 +46,8 @@ class Site:
             "jobs.html",
             jobs=Paged(jobs, _page_number()),
             total=len(everything),
-            stopping={each.status.id for each in everything if each.is_stopping} | {*self._killed},
+            listed={each.status.id: each.listed_state for each in everything},
+            killed=self._killed,
             search={name: text for name, text in asdict(search).items() if text},
             states=STATES,
             mistake=mistake,
@@ -62,7 +63,7 @@ class Site:
         if len(jobs) == 1:
             jobs.append(previous_run(jobs[0], self._link.ask(Client.jobs)))
         jobs.sort(key=lambda job: job.start_time)
-        return self._page("compare.html", jobs=jobs, sections=compare(*jobs))
+        return self._page("compare.html", jobs=jobs, sections=compare(*jobs), notes=caveats(*jobs))
 
     def job(self, job: str) -> str:
         history = self._link.ask(Client.history, job)

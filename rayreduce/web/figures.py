@@ -7,9 +7,17 @@ from heapq import nlargest
 from typing import NamedTuple
 
 from rayreduce.history import wording
-from rayreduce.history.diagnosis import time_account
+from rayreduce.history.diagnosis import main_causes
 from rayreduce.history.entries import History
-from rayreduce.scheduler.status import AttemptId, AttemptRecord, Ending, JobStatus, Kind, Locality
+from rayreduce.scheduler.status import (
+    AttemptId,
+    AttemptRecord,
+    Ending,
+    JobStatus,
+    Kind,
+    Locality,
+    Progress,
+)
 
 _PHASES = ("read", "mapper", "combiner", "sort", "spill", "shuffle", "reducer", "write", "other")
 
@@ -71,9 +79,26 @@ def phases(seconds: Mapping[str, float]) -> list[Slice]:
 
 def causes(job: JobStatus) -> list[Slice]:
     """Of its wall time. The largest come first, each in a colour of its own."""
-    account = time_account(job)
-    total, ranked = sum(account.values()), zip(_RANKS, account.items(), strict=False)
-    return [Slice(style, cause, s / total) for style, (cause, s) in ranked if s > total / 100]
+    main = main_causes(job)
+    total, ranked = sum(main.values()), zip(_RANKS, main.items(), strict=False)
+    return [Slice(style, cause, seconds / total) for style, (cause, seconds) in ranked]
+
+
+def tasks(waves: Sequence[Progress]) -> Progress:
+    """The maps of all stages, or their reduces."""
+    total, done = sum(wave.total for wave in waves), sum(wave.done for wave in waves)
+    fraction = sum(wave.fraction * wave.total for wave in waves) / max(total, 1)
+    return Progress(total, done, sum(wave.running for wave in waves), fraction)
+
+
+def records_in_hand(job: JobStatus) -> str:
+    """What the tasks whose turn it is have read, unless that is the job's own input."""
+    for number, stage in enumerate(job.stages):
+        if stage.phase == "reduce" or (number and stage.phase == "map"):
+            records = stage.counters.get("task", {}).get(f"{stage.phase}_input_records", 0)
+            where = f" in stage {number + 1}" if len(job.stages) > 1 else ""
+            return f"{records:,} {'mapped' if stage.phase == 'map' else 'reduced'}{where}"
+    return ""
 
 
 def locality(attempts: Sequence[AttemptRecord], stage: int) -> list[Slice]:

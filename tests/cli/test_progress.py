@@ -2,6 +2,7 @@
 
 import io
 import sys
+from dataclasses import replace
 
 import pytest
 from helpers import on_terminal, write
@@ -45,7 +46,9 @@ def test_the_records_and_the_time_left_are_shown(monkeypatch, plain):
         show(status)
     assert "25%" in terminal.getvalue()
     assert "12,345 records, about 42 s left" in terminal.getvalue()
-    assert "about 42 s left" in summary(status)
+    assert "12% done, about 42 s left, plus the reduces:" in summary(status)
+    reducing = replace(status, stages=(replace(stage, phase="reduce"),))
+    assert "about 42 s left:" in summary(reducing)
 
 
 def test_an_inline_jobs_log_holds_only_what_it_printed(tmp_path, monkeypatch):

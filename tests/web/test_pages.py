@@ -1,5 +1,6 @@
 import re
 import socket
+import time
 
 import pytest
 from clusters import wait_until
@@ -9,8 +10,11 @@ from tallies import tally, write_numbers
 
 import rayreduce as rr
 from benchmarks.history import record_large_job
+from rayreduce.history.entries import History, Summary
+from rayreduce.scheduler.status import JobStatus, Progress, StageStatus
 from rayreduce.web.app import make_app
 from rayreduce.web.link import Link
+from rayreduce.web.pages import report
 from rayreduce.web.server import Server
 from rayreduce.web.timeline import MAX_BARS, lay_out
 
@@ -68,12 +72,21 @@ def test_a_page_shows_progress_and_then_where_the_time_went(site, tmp_path):
     handle = tally(in_reduce=lambda _: gate.wait()).submit(
         write_numbers(tmp_path / "in"), tmp_path / "out", runner="inline"
     )
-    wait_until(lambda: re.search(r"Done</dt><dd>[1-9]\d%", site.get(f"/jobs/{handle.id}").text))
-    gate.open()
+    try:
+        moving = r"(?s)Done</dt><dd>[1-9]\d%.*>\d+ reduced<"
+        wait_until(lambda: re.search(moving, site.get(f"/jobs/{handle.id}").text))
+    finally:
+        gate.open()
     handle.result()
     page = text(site.get(f"/jobs/{handle.id}"))
     assert "Where the time went" in page
     assert "Done</dt>" not in page
+
+
+def test_the_bar_of_one_map_moves_while_it_runs():
+    stage = StageStatus("s", "map", maps=Progress(1, 0, 1, 0.4))
+    job = JobStatus("j", "n", "running", None, (), "o", time.time(), None, {}, (stage,))
+    assert 'map"><i style="width:40.000%"' in report(History(Summary(job, 0), [], {}))
 
 
 def test_a_report_needs_nothing_else(site, tmp_path):

@@ -13,7 +13,9 @@ from rayreduce.history.diagnosis.shares import shares_of, waves_of
 from rayreduce.history.wording import duration, elapsed
 from rayreduce.scheduler.status import JobStatus
 
-__all__ = ["Finding", "diagnose", "time_account"]
+__all__ = ["Finding", "diagnose", "main_causes", "time_account"]
+
+_MAIN_CAUSES = 6
 
 
 def time_account(job: JobStatus) -> dict[str, float]:
@@ -28,6 +30,15 @@ def time_account(job: JobStatus) -> dict[str, float]:
         account[Cause.OTHER.value] = account.get(Cause.OTHER.value, 0) + whole - known
     ranked = sorted(account.items(), key=lambda item: -item[1])
     return {cause: seconds for cause, seconds in ranked if seconds > 1e-6}
+
+
+def main_causes(job: JobStatus) -> dict[str, float]:
+    """The account as it is shown: the largest causes, and then the rest if that is over 1%."""
+    account = time_account(job)
+    whole = sum(account.values())
+    main = {cause: s for cause, s in list(account.items())[:_MAIN_CAUSES] if s > whole / 100}
+    rest = whole - sum(main.values())
+    return main | {"the rest": rest} if rest > whole / 100 else main
 
 
 def diagnose(job: JobStatus) -> list[Finding]:
@@ -59,6 +70,8 @@ def _completed(finding: Finding, prefix: str, job: JobStatus) -> Finding:
     advice, seconds = finding.advice, min(finding.seconds, elapsed(job))
     if seconds >= NOTICEABLE:
         advice += f" Up to {duration(seconds)} of {duration(elapsed(job))} could be saved."
+    if not job.times and finding.cause in (Cause.CODE, Cause.READING, Cause.WRITING):
+        advice += " This job's history has only totals, so one long task would not show here."
     if job.state != "succeeded":
         why = "is still running" if job.state == "running" else "did not finish"
         advice += f" These figures are partial, since the job {why}."

@@ -86,7 +86,7 @@ def _usual_but_for(wave: TimedWave, tasks: tuple[LongTask, ...]) -> _Usual | Non
     return _Usual(
         max(time.working - sum(task.seconds for task in finished), 0) / others,
         (time.size - sum(task.size for task in finished)) / others,
-        (records - sum(task.records for task in finished)) / others,
+        (records - sum(task.records for task in finished)) / (others + wave.kept),
     )
 
 

@@ -67,10 +67,10 @@ def _is_users(wave: TimedWave, phase: str) -> bool:
 
 def _is_slow(wave: TimedWave, phase: str, seconds: float) -> bool:
     kind = wave.time.kind
-    records = wave.count(f"{kind}_input_records") + wave.count(f"{kind}_output_records")
+    records = sum(wave.timed_count(f"{kind}_{end}_records") for end in ("input", "output"))
     if phase in _ROLES or phase == "write":
         return seconds > records * _SECONDS_A_RECORD
-    size = wave.time.size if phase == "read" else wave.count("shuffle_bytes")
+    size = wave.time.size if phase == "read" else wave.timed_count("shuffle_bytes")
     if phase == "shuffle":  # which moves bytes, however many records they are
         return seconds > size / _BYTES_A_SECOND
     return seconds > max(records * _SECONDS_A_RECORD, size / _BYTES_A_SECOND)
@@ -89,7 +89,7 @@ def _words(wave: TimedWave, phase: str, share: float) -> tuple[str, str]:
                 " The profile shows where." if wave.is_profiled else " --profile shows which lines."
             )
     if (
-        time.tasks > 1
+        time.tasks > 2
         and time.longest
         and 2 * time.longest[0].seconds > time.working + time.unfinished
     ):

@@ -1,6 +1,7 @@
 """Shares each wave's wall time out among causes."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from rayreduce.history.diagnosis.findings import Cause, Share, counted
 from rayreduce.history.diagnosis.imbalance import imbalance
@@ -40,7 +41,10 @@ def waves_of(job: JobStatus) -> Iterator[TimedWave]:
     for time in job.times or _estimated_times(job):
         stage = job.stages[time.stage]
         settings = job.settings[time.stage] if job.settings else StageSettings(stage.name)
-        yield TimedWave(time, stage, settings, bool(job.profile))
+        writers = Kind.REDUCE if stage.reduces.total else Kind.MAP
+        kept = stage.kept_parts if time.kind == writers else 0
+        ran = replace(time, tasks=max(time.tasks - kept, time.finished))
+        yield TimedWave(ran, stage, settings, bool(job.profile), kept)
 
 
 def _estimated_times(job: JobStatus) -> Iterator[WaveTime]:
@@ -115,8 +119,10 @@ def _starting(wave: TimedWave, seconds: float) -> Share:
 
 def _idle(wave: TimedWave, seconds: float) -> Share:
     time = wave.time
+    if wave.kept:  # few tasks were left, which is no fault of the job's
+        return Share(Cause.IDLE, seconds)
     fact = f"Cores were idle, with {counted(time.tasks, time.kind)} for {time.slots:,} slots."
-    if time.tasks == 1 and time.longest and time.longest[0].label:
+    if time.tasks == 1 and time.longest and wave.label_of(time.longest[0]):
         fact = f"Cores were idle: one map read {time.longest[0].label}, with {time.slots:,} slots."
     advice = wave.how_to_split(time.longest[0] if time.longest else None)
     return Share(Cause.IDLE, seconds, (fact, advice), least_share=_MUCH_IDLE)

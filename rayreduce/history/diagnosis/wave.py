@@ -1,5 +1,6 @@
 """A wave's times, with what else the job's status says of it."""
 
+import re
 from dataclasses import dataclass
 
 from rayreduce.scheduler.status import Kind, StageStatus
@@ -7,6 +8,7 @@ from rayreduce.scheduler.times import LongTask, WaveTime
 from rayreduce.spec.work import StageSettings
 
 _COMPRESSED = ".gz", ".tgz", ".bz2", ".xz", ".zst", ".lz4", ".snappy", ".deflate"
+_PACKED = re.compile(r" and [\d,]+ more$")  # how a plan labels a map of several files
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,8 @@ class TimedWave:
     stage: StageStatus
     settings: StageSettings
     is_profiled: bool
+    kept: int = 0
+    """Its tasks whose parts a resume kept. They are in the stage's counters, but not in `time`."""
 
     @property
     def is_maps(self) -> bool:
@@ -35,13 +39,25 @@ class TimedWave:
     def count(self, name: str) -> float:
         return self.stage.counters.get("task", {}).get(name, 0)
 
+    def timed_count(self, name: str) -> float:
+        """Without the share of the kept tasks, which took none of this run's time."""
+        return self.count(name) * (1 - self.kept / max(self.time.finished + self.kept, 1))
+
+    def label_of(self, task: LongTask) -> str:
+        """A later stage reads temporary files, whose names tell a user nothing."""
+        return "" if self.time.stage else task.label
+
     def name_of(self, task: LongTask) -> str:
-        label = f" ({task.label})" if task.label else ""
+        label = f" ({task.label})" if self.label_of(task) else ""
         return f"{self.time.kind.capitalize()} {task.task}{label}"
 
     def how_to_split(self, task: LongTask | None) -> str:
         if not self.is_maps:
             return "Raise reducers."
+        if self.time.stage:
+            return "Lower split_size, or give the stage before it more reducers."
+        if task and _PACKED.search(task.label):
+            return "Small files are packed into one map. Lower split_size."
         if task and task.label.endswith(_COMPRESSED):
             return "A compressed file is one map's work. Store it as several files, or as Parquet."
         return "Lower split_size or, if the format cannot be split, store the input as more files."
