@@ -121,7 +121,9 @@ def node_name(node: str, addresses: Mapping[str, str]) -> str:
     """Ray's ids are long, and several nodes may share an address."""
     if node in addresses:
         return f"{addresses[node]} ({node[:6]})"
-    return node[:6] if addresses else "local"
+    if addresses:
+        return node[:6]
+    return f"local ({node[:6]})" if len(node) > 32 else "local"  # as the diagnosis names it
 
 
 def gist(message: str) -> str:

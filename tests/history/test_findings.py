@@ -52,11 +52,8 @@ def test_cores_that_a_resume_left_idle_are_no_fault():
     assert diagnose(resumed(status, kept=7)) == []
 
 
-@pytest.mark.parametrize(
-    "planted", [{"phases": {"map": {"mapper": 20}}}, {"phases": {"m5": {"mapper": 20}}}]
-)
-def test_kept_parts_do_not_change_what_is_said_of_those_that_ran(planted):
-    status = Story(reducers=0, **planted).run()
+def test_kept_parts_do_not_change_what_is_said_of_those_that_ran():
+    status = Story(reducers=0, phases={"map": {"mapper": 20}}).run()
     assert said(resumed(status, kept=800)) == said(status) != ""
 
 

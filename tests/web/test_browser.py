@@ -253,8 +253,6 @@ def test_a_kill_is_pending_while_the_driver_is_suspended(page, tmp_path):
         try:
             [job] = wait_until(rr.Client().jobs)
             driver.send_signal(signal.SIGSTOP)
-            page.goto("/")
-            expect(page.locator("#jobs .state")).to_contain_text("silent")
             page.goto(f"/jobs/{job.id}")
             page.once("dialog", lambda dialog: dialog.accept())
             page.get_by_role("button", name="Kill").click()

@@ -83,6 +83,12 @@ def test_a_page_shows_progress_and_then_where_the_time_went(site, tmp_path):
     assert "Done</dt>" not in page
 
 
+def test_the_list_marks_a_job_whose_figures_are_old(site, monkeypatch):
+    job = JobStatus("j", "n", "running", None, (), "o", 0, None, {}, (StageStatus("s"),))
+    monkeypatch.setattr(rr.Client, "summaries", lambda _: [Summary(job, 0, silence=60)])
+    assert ">silent 0%<" in text(site.get("/"))
+
+
 def test_the_bar_of_one_map_moves_while_it_runs():
     stage = StageStatus("s", "map", maps=Progress(1, 0, 1, 0.4))
     job = JobStatus("j", "n", "running", None, (), "o", time.time(), None, {}, (stage,))
