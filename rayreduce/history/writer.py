@@ -145,6 +145,9 @@ class Writer:
         events = []
         for attempt, pieces in list(self._waiting.items()):
             text = "".join(pieces)
+            if self._logged >= WHOLE_LOG and (start := _last_lines(text)):
+                self._cut.add(attempt)
+                text = text[start:]
             end = text.rfind("\n") + 1
             if len(text) - end > _MAX_LINE:  # its end waits, masked, for what may belong to it
                 text = self._redact(text)
@@ -177,6 +180,11 @@ class Writer:
     def _prune(self) -> None:
         with suppress(OSError):
             _free[self._archive] = self._archive.size - self._archive.prune()
+
+
+def _last_lines(text: str) -> int:
+    """Where the lines begin that may hold its last words. The rest is not worth masking."""
+    return text.rfind("\n", 0, max(len(text) - 4 * LAST_WORDS, 0)) + 1
 
 
 def _private(path: str, flags: int) -> int:

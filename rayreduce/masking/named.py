@@ -11,7 +11,6 @@ Span = tuple[int, int]
 
 _NAME_CHARACTERS = string.ascii_letters + string.digits + "_.-"
 _LONGEST_NAME = 80
-_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 _QUOTE = r"""\\{0,3}["']"""  # escaped, in JSON that is inside a string
 _AFTER_CLUE = (
     rf"[a-z0-9_.-]{{0,{_LONGEST_NAME}}}+(?P<separator>"
@@ -30,11 +29,11 @@ _CODE = r"[a-z_][a-z_.]*[(\[]"
 _WORD = r"[^\W\d]{1,20}|[\d.]{1,8}|.{1,5}"
 _RANDOM = r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z0-9_%+/=-]{20,}"
 _NOTHING = ""
-_VARIABLE = r"[A-Z]+_[A-Z\d_]+"
+_VARIABLE = r"[A-Z][A-Z\d]*_[A-Z\d_]+"
 
 
 def named_secrets(text: str) -> Iterator[Span]:
-    lower = text.lower() if text.isascii() else text.translate(_LOWER)  # which keeps positions
+    lower = text.replace("İ", "I").lower()  # the one letter that would become two
     for clue in CLUES:
         if (position := lower.find(clue)) < 0:
             continue

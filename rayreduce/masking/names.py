@@ -4,8 +4,11 @@ import re
 from enum import Enum, auto
 from functools import lru_cache
 
-CLUES = ("pass", "pwd", "secret", "token", "key", "credential", "auth", "cookie", "sig")
-"""Each name that `kind_of` takes for more than `ORDINARY` holds one of these."""
+CLUES = (
+    *("pass", "pw", "secret", "token", "key", "credential", "auth", "cookie", "sig"),
+    *("dsn", "webhook"),
+)
+"""Each name that `kind_of` or `is_secret_variable` takes for a secret's holds one of these."""
 
 _SECRET_PARTS = ("PASSWORD", "PASSWD", "PASSPHRASE", "SECRET", "CREDENTIAL", "APIKEY", "AUTHTOKEN")
 _SECRET_WORDS = {"TOKEN", "KEY", "PASS", "PWD", "PW", "AUTH", "COOKIE", "DSN", "WEBHOOK"}

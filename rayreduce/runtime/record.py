@@ -34,6 +34,7 @@ _LAST_WORDS = 2 * KiB  # all that is kept of an attempt once the job's limit is 
 _TRANSCRIPT_LIMIT = WHOLE_LOG + 4 * MiB  # what a slow driver may fall behind
 _BACKLOG_LIMIT = 32 * MiB  # and a slow disk
 _GAP = "\n[some output is left out]\n"
+_PIECE_BYTES = 64  # what a string takes beside its text
 _HOT_LINES = 20
 # Between saves, in times as long as one took and at most in seconds. The second pair is for a
 # status so large, as with 100,000 partitions, that saving it every second would slow the job.
@@ -61,6 +62,25 @@ class Transcript:
         return (_GAP if skip < 0 else "") + text, self._dropped + len(self._pieces)
 
 
+class _LogEnds:
+    """An attempt's first and last words. One thread adds to them, and any may read them."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._pieces: list[str] = []
+        self._limit = self._added = 0
+
+    def add(self, text: str, limit: int) -> None:
+        self._limit, self.size = limit, min(self.size + len(text), limit)
+        self._pieces.append(text)
+        self._added += len(text) + _PIECE_BYTES
+        if self._added > limit // 8:  # to shorten it for each write would copy it all each time
+            self._pieces, self._added = [self.text()], 0
+
+    def text(self) -> str:
+        return shorten("".join(self._pieces), self._limit)
+
+
 class JobRecord:
     def __init__(self, job: str, scheduler: Scheduler, disk: Executor | None = None) -> None:
         """With `disk`, which must have one thread, no call here waits for a file."""
@@ -69,7 +89,7 @@ class JobRecord:
         """The one in which it is recorded."""
         self.transcript = Transcript()
         self.final: JobStatus | None = None
-        self.logs: dict[AttemptId, str] = {}
+        self._logs: dict[AttemptId, _LogEnds] = defaultdict(_LogEnds)
         self._scheduler = scheduler
         self._attempts: list[AttemptRecord] = []
         self._logged = 0
@@ -123,13 +143,17 @@ class JobRecord:
     def attempts(self) -> list[AttemptRecord]:
         return self._attempts if self.final else self._scheduler.attempts(self.id)
 
+    @property
+    def logs(self) -> dict[AttemptId, str]:
+        return {name: text for name, log in self._logs.copy().items() if (text := log.text())}
+
     def printed(self, attempt: AttemptId, text: str) -> None:
         if not text:
             return
-        before = self.logs.get(attempt, "")
-        limit = ATTEMPT_LOG_LIMIT if self._logged < JOB_LOG_LIMIT else _LAST_WORDS
-        self.logs[attempt] = log = shorten(before + text, limit)
-        self._logged += len(log) - len(before)
+        log = self._logs[attempt]
+        before = log.size
+        log.add(text, ATTEMPT_LOG_LIMIT if self._logged < JOB_LOG_LIMIT else _LAST_WORDS)
+        self._logged += log.size - before
         if (writer := self._writer) and self._handed_over - self._written < _BACKLOG_LIMIT:
             self._handed_over += len(text)
             self._write(self._write_printed, writer, attempt, text)

@@ -33,8 +33,9 @@ def seconds_left(stage: "Stage | None", stages: Sequence[StageStatus], now: floa
     wave = stage.reduces if stage.maps.all_done else stage.maps
     if (left := _left_of(wave, now)) is None:
         return None
-    took = [(s.end_time or now + left) - s.start_time for s in stages if s.start_time is not None]
-    return left + (len(stages) - len(took)) * sum(took) / len(took)
+    ran = [stage for stage in stages if not stage.is_kept]
+    took = [(s.end_time or now + left) - s.start_time for s in ran if s.start_time is not None]
+    return left + (len(ran) - len(took)) * sum(took) / len(took)
 
 
 def _left_of(wave: "Wave", now: float) -> float | None:
@@ -47,7 +48,10 @@ def _left_of(wave: "Wave", now: float) -> float | None:
         return None
     pace = (wave.pace.seconds + sum(one.age(now) for one, _ in running if one.fraction)) / done
     each = [_left_for(one, weight * pace, now) for one, weight in running]
-    waiting = wave.size + len(wave.tasks) - finished - sum(weight for _, weight in running)
+    waiting: float = wave.size + len(wave.tasks) - finished - sum(weight for _, weight in running)
+    if wave.kept:  # a resume has those already. They are taken to be like the ones that wait.
+        queued = len(wave.tasks) - wave.done - len(running)
+        waiting *= queued / max(queued + len(wave.kept), 1)
     return max(*each, (sum(each) + max(waiting, 0) * pace) / len(running))
 
 

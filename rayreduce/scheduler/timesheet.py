@@ -1,7 +1,9 @@
 """Keeps the account of a job's wall time, at a fixed cost for each event and each attempt."""
 
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from copy import copy
+from dataclasses import astuple, dataclass
 
 from rayreduce.scheduler.cluster import Node
 from rayreduce.scheduler.needs import Need
@@ -22,7 +24,7 @@ class Timesheet:
     def __init__(self, now: float) -> None:
         self._now = now
         self._waves: dict[tuple[int, Kind], _Sheet] = {}
-        self._ended: list[tuple[Attempt, Wave]] = []
+        self._ended: deque[tuple[Attempt, Wave]] = deque()
 
     def ended(self, attempt: Attempt, wave: Wave) -> None:
         """It is entered after this event, by when the wave has its report."""
@@ -30,8 +32,8 @@ class Timesheet:
 
     def advance(self, now: float, stage: int, waves: Sequence[Wave], turn: Wave | None) -> None:
         """`turn` is the one of the job's `waves` to which its free slots would go."""
-        ended, self._ended = self._ended, []
-        for attempt, wave in ended:
+        while self._ended:
+            attempt, wave = self._ended.popleft()
             self._sheet(attempt.id.stage, wave).enter(attempt, wave)
         left = seconds = now - self._now
         self._now = now
@@ -43,7 +45,7 @@ class Timesheet:
                 busy = min(seconds * len(wave.running) / max(sheet.slots(wave), 1), left)
                 sheet.time.busy += busy
                 left -= busy
-        if turn and turn.tasks:
+        if left and turn and turn.tasks:
             sheet = self._sheet(stage, turn)
             if not turn.queue:
                 sheet.time.idle += left
@@ -69,11 +71,22 @@ class Timesheet:
         return sheet
 
 
+@dataclass(slots=True)
+class _NodeSums:
+    tasks: int = 0
+    seconds: float = 0.0
+    size: int = 0
+    longest: float = 0.0
+
+    def usual_seconds(self) -> float:
+        return (self.seconds - self.longest) / (self.tasks - 1)
+
+
 class _Sheet:
     def __init__(self, time: WaveTime) -> None:
         self.time = time
         self._is_chore = time.kind not in (Kind.MAP, Kind.REDUCE)
-        self._nodes: dict[str, NodeTime] = {}
+        self._nodes: dict[str, _NodeSums] = defaultdict(_NodeSums)
         self._slots = 0
         self._counted_for: object = None
 
@@ -94,23 +107,19 @@ class _Sheet:
         assert attempt.end_time is not None
         records = wave.totals.input_records(attempt.id.task)
         if seconds := _enter(self.time, attempt, attempt.end_time, records):
-            name = attempt.node.id
-            node = self._nodes.get(name) or NodeTime(name)
-            size, longest = node.size + attempt.task.input.size, max(node.longest, seconds)
-            self._nodes[name] = NodeTime(
-                name, node.tasks + 1, node.seconds + seconds, size, longest
-            )
+            node = self._nodes[attempt.node.id]
+            node.tasks += 1
+            node.seconds += seconds
+            node.size += attempt.task.input.size
+            node.longest = max(node.longest, seconds)
 
     def snapshot(self) -> WaveTime:
-        time = copy(self.time)
-        if len(self._nodes) > 1:
-            known = (node for node in self._nodes.values() if node.tasks >= _FEW_TASKS)
-            time.slowest_node = max(known, key=_usual_seconds, default=None)
+        time, nodes = copy(self.time), self._nodes
+        known = [name for name, node in nodes.items() if node.tasks >= _FEW_TASKS]
+        if known and len(nodes) > 1:
+            slowest = max(known, key=lambda name: nodes[name].usual_seconds())
+            time.slowest_node = NodeTime(slowest, *astuple(nodes[slowest]))
         return time
-
-
-def _usual_seconds(node: NodeTime) -> float:
-    return (node.seconds - node.longest) / (node.tasks - 1)
 
 
 def _room(node: Node, need: Need) -> int:
@@ -124,10 +133,12 @@ def _enter(time: WaveTime, attempt: Attempt, end: float, records: int = 0) -> fl
     if attempt.speculative:
         time.copying += seconds
         return 0
-    earlier = [one for one in attempt.task.attempts if one.id.number < attempt.id.number]
-    is_rerun = any(one.seconds is not NO_FIGURES for one in earlier)  # it had a report
-    time.last_starting = 0
-    time.last_lost = sum(_lost_seconds(one) for one in earlier)
+    is_rerun = False
+    time.last_starting = time.last_lost = 0
+    for earlier in attempt.task.attempts:
+        if earlier.id.number < attempt.id.number:
+            is_rerun |= earlier.seconds is not NO_FIGURES  # it had a report
+            time.last_lost += _lost_seconds(earlier)
     if is_rerun or attempt.ending not in _NOT_LOST:
         why = "ran again" if attempt.ending in _NOT_LOST else str(attempt.ending)
         time.lost += seconds

@@ -14,7 +14,6 @@ Name = TypeVar("Name", bound=Hashable)
 CounterName = tuple[str, str]
 
 SHOWN = 10  # heavy keys and bad records: enough to see a pattern, few enough to read
-_INPUT_RECORDS = "map_input_records", "reduce_input_records"  # a task counts one of them
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +70,10 @@ class Totals:
 
     def put(self, task: int, report: TaskReport, *, data_local: bool) -> Result:
         """Count a task's report, in place of its earlier one."""
-        counters = dict(_flat(report.counters))
+        counters, task_counters = _flat(report.counters), report.counters.get("task", {})
+        records = task_counters.get("map_input_records") or task_counters.get(
+            "reduce_input_records"
+        )
         if data_local:
             counters["job", "data_local_maps"] = 1
         result = Result(
@@ -80,7 +82,7 @@ class Totals:
             report.checksum,
             report.files,
             report.heavy_keys[:SHOWN],
-            int(sum(counters.get(("task", name), 0) for name in _INPUT_RECORDS)),
+            int(records or 0),
         )
         if (earlier := self.results.get(task)) is not None:
             self._add(earlier, -1)
@@ -159,7 +161,7 @@ def shuffled_records(task: Mapping[str, int | float]) -> int:
 
 
 def add_counters(*terms: Counters) -> Counters:
-    return nest(figure for counters in terms for figure in _flat(counters))
+    return nest(figure for counters in terms for figure in _flat(counters).items())
 
 
 def nest(figures: Iterable[tuple[CounterName, int | float]]) -> Counters:
@@ -171,7 +173,5 @@ def nest(figures: Iterable[tuple[CounterName, int | float]]) -> Counters:
     return groups
 
 
-def _flat(counters: Counters) -> Iterator[tuple[CounterName, int | float]]:
-    for group, named in counters.items():
-        for name, value in named.items():
-            yield (group, name), value
+def _flat(counters: Counters) -> dict[CounterName, int | float]:
+    return {(group, name): n for group, named in counters.items() for name, n in named.items()}

@@ -15,6 +15,7 @@ from rayreduce.tasks.collector import is_plain
 
 _GATHERED_BYTES = 256 * KiB
 _OBJECT_BYTES = 32
+_SLIGHT = 0.005  # of a task's input: where the task is within such a split shows in no percentage
 
 
 def read_split(
@@ -60,8 +61,9 @@ def read_splits(
     read_ahead = getattr(format, "read_ahead", iter)
     for split, ahead in zip(splits, read_ahead(splits), strict=True):
         context.ruler = None
+        is_slight = 0 < split.length < total * _SLIGHT
         for batch in read_split(format, split, columnar, bad, context, ahead):
-            share = min(max(_share(batch, split, context), 0), 1)
+            share = 1 if is_slight else min(max(_share(batch, split, context), 0), 1)
             context.meter.give(len(batch), float(done + share * split.length) / total)
             yield batch
         done += split.length

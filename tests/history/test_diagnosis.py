@@ -1,7 +1,7 @@
 import time
 
 import pytest
-from helpers import total, words, write_lines
+from helpers import total, words, write, write_lines
 from scheduler.driver import Driver
 
 import rayreduce as rr
@@ -97,10 +97,13 @@ def test_reduces_that_spill_are_told_of():
 
 @pytest.mark.long
 def test_a_real_straggler_is_named_by_its_file(tmp_path, runner):
-    """It is launched last, and sleeps the longer the slower the machine has been."""
+    """It outwaits the others, and then sleeps the longer the slower the machine has been."""
 
     def mapper(_, line):
+        write(tmp_path / "seen" / line, "")
         if line == "z":
+            while len(list((tmp_path / "seen").iterdir())) < 6:
+                time.sleep(0.01)
             time.sleep(3 + 3 * (time.time() - began))
         yield line, 1
 

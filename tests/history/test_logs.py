@@ -1,5 +1,6 @@
 """All that an attempt prints is in its log, and nothing else is."""
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -7,8 +8,10 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
 
 import pytest
+from clusters import wait_until
 from gates import Gate
 from helpers import write
 
@@ -17,10 +20,18 @@ from rayreduce.history import writer
 from rayreduce.history.archive import Archive
 from rayreduce.history.entries import Summary
 from rayreduce.history.secrets import Redactor
-from rayreduce.runtime.record import shorten
+from rayreduce.runtime.record import ATTEMPT_LOG_LIMIT, shorten
 from rayreduce.runtime.slot import capture
 
 RUNNERS = ["inline", pytest.param("ray", marks=pytest.mark.long)]
+
+
+@pytest.fixture(autouse=True)
+def no_finalizers():
+    """What another test's garbage logs as it is freed would count as the running task's."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture
@@ -121,7 +132,35 @@ def test_two_inline_jobs_and_their_driver_stay_apart(submit, tmp_path, capfd, mo
     for name, handle in handles.items():
         assert said(log_of(handle)) == [f"{name} {way}" for way in (*WAYS, "shared")]
     pool.shutdown()
-    assert {line.split()[0] for line in capfd.readouterr().out.splitlines()} == {"driver"}
+    assert {"a", "b", "driver"} & set(capfd.readouterr().out.split()) == {"driver"}
+
+
+def test_a_child_writes_to_the_file_that_a_task_has_made_its_stdout(submit, tmp_path):
+    def work():
+        with open(tmp_path / "by name", "w") as file, redirect_stdout(file):
+            subprocess.run(["echo", "one"], stdout=file)
+        saved = os.dup(1)
+        try:
+            with open(tmp_path / "by number", "w") as file:
+                os.dup2(file.fileno(), 1)
+            os.system("echo two; echo three >&2")
+        finally:
+            os.dup2(saved, 1)
+            os.close(saved)
+
+    assert log_of(submit(work)) == "three\n"
+    assert (tmp_path / "by name").read_text() == "one\n"
+    assert (tmp_path / "by number").read_text() == "two\n"
+
+
+@pytest.mark.long
+def test_a_task_may_hand_os_system_to_another_process(submit):
+    def work():
+        child = multiprocessing.get_context("spawn").Process(target=os.system, args=["echo one"])
+        child.start()
+        child.join()
+
+    assert log_of(submit(work)) == "one\n"
 
 
 def test_nothing_stays_replaced(submit):
@@ -137,21 +176,35 @@ def test_nothing_stays_replaced(submit):
 def test_a_burst_is_whole(submit, runner, capsys):
     burst = "".join(f"{n:07} {'é' * 92}\n" for n in range(15_000))
     assert log_of(submit(lambda: print(burst, end=""), runner)) == burst
-    assert capsys.readouterr().err == burst
+    assert capsys.readouterr().err.count("é") == burst.count("é")  # among the driver's own lines
 
 
 @pytest.mark.long
-def test_a_burst_before_a_crash_is_whole(submit):
+def test_a_burst_before_a_crash_is_whole(submit, tmp_path):
+    """The slot is stopped first, so that no heartbeat dies with a part of the burst in hand."""
     burst = "".join(f"{n:099}\n" for n in range(5000))
-    handle = submit(lambda: (print(burst, end="", flush=True), os._exit(1)), "ray")
+    script = f"kill -STOP $PPID; cat {write(tmp_path / 'burst', burst)}; kill -KILL $PPID"
+    handle = submit(lambda: os.system(script), "ray")
     with pytest.raises(rr.JobFailed):
         handle.result()
     assert "".join(rr.Client().logs(handle.id).values()) == burst
 
 
 @pytest.mark.parametrize("runner", RUNNERS)
-def test_a_shell_that_opens_stderr_anew(submit, runner):
-    handle = submit(lambda: os.system("echo one > /dev/stderr; echo two"), runner)
+def test_a_shell_that_opens_stderr_anew(submit, runner, tmp_path):
+    gate = Gate(tmp_path / "gate")
+
+    def work():
+        os.system("echo one > /dev/stderr")
+        gate.wait()
+        os.system("echo two")
+
+    handle = submit(work, runner)
+    try:
+        gate.arrivals()
+        wait_until(handle.logs)
+    finally:
+        gate.open()
     assert log_of(handle) == "one\ntwo\n"
 
 
@@ -185,3 +238,31 @@ def test_a_secret_printed_in_two_pieces_of_an_endless_line_is_masked(submit):
     history.printed(attempt, "456789")
     history.save(Summary(status, 0), [])
     assert log_of(handle)[-13:] == "word word ***"
+
+
+def test_past_the_limit_only_what_may_be_kept_is_searched_for_secrets(submit, monkeypatch):
+    monkeypatch.setattr(writer, "WHOLE_LOG", 0)
+    handle, searched = submit(lambda: None), []
+
+    class Counting(Redactor):
+        def __call__(self, text):
+            searched.append(len(text))
+            return super().__call__(text)
+
+    status, attempt = handle.result().status, handle.attempts()[0].id
+    history = writer.Writer(Archive.here(), handle.id, Counting(["s3cret-" * 10]))
+    history.open()
+    history.printed(attempt, f"{'s3cret-' * 10}\n" * 100_000)
+    history.save(Summary(status, 0), [])
+    first, last = log_of(handle).split(writer.GAP)
+    assert (first, set(last.split())) == ("\n", {"***"})
+    assert sum(searched) < 100_000
+
+
+def test_a_handles_log_has_both_ends_of_many_small_writes(submit):
+    handle = submit(lambda: [print(f"{n:019}") for n in range(5000)])
+    handle.result()
+    (log,) = handle.logs().values()
+    first, last = (list(map(int, part.split())) for part in log.split(writer.GAP))
+    assert first == list(range(len(first))) and last == list(range(5000 - len(last), 5000))
+    assert ATTEMPT_LOG_LIMIT - 100 < len(log) <= ATTEMPT_LOG_LIMIT

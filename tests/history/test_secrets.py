@@ -77,6 +77,7 @@ def test_secrets_are_known_by_their_shape(text, kept):
         "mapreduce.map.output.key.class=org.apache.hadoop.io.Text",
         "risk-assessment-of-the-year-2026-in-full",
         "the secret garden",
+        "pw=3 dsn=main",
     ],
 )
 def test_other_text_is_kept(text):
@@ -124,6 +125,10 @@ def test_the_environment_gives_secrets_by_name_and_by_url():
         "curl -u ann:%s https://example.com",
         "-D fs.s3a.secret.key=%s -input in",
         "fs_s3a_secret_key=%s",
+        "DB_PW=%s",
+        "{'SENTRY_DSN': '%s'}",
+        "ALERT_WEBHOOK=%s",
+        "S3_KEY=%s",
         "fs.azure.account.key.shop.blob.core.windows.net=%s",
         "<name>fs.s3a.secret.key</name>\n<value>%s</value>",
         "AccountName=shop;AccountKey=%s;EndpointSuffix=example.com",

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import subprocess
 import sys
 import tarfile
@@ -15,9 +16,14 @@ import pytest
 from clusters import wait_until
 from gates import Gate
 from helpers import write, write_lines
+from scheduler.driver import Driver, splits
 
 import rayreduce as rr
 from rayreduce.history import wording
+from rayreduce.scheduler import events
+from rayreduce.scheduler.plain import to_plain
+from rayreduce.scheduler.status import StageStatus
+from rayreduce.spec.work import KeptPart, StagePlan, TaskReport
 from rayreduce.tasks.counting import FETCH_SHARE
 
 COUNT, HELD = 1000, 400
@@ -136,6 +142,13 @@ def test_a_file_of_several_batches(held, gate, tmp_path, name, pack):
     job = rr.Job(waits_at(gate, 4000), split_size="1GiB")
     with held(job, tmp_path / name, records=4000, total=10_000) as status:
         assert_at(status, "map", 4000, 10_000, within=0.1)
+
+
+def test_a_task_of_many_small_files(held, gate, tmp_path):
+    for first in range(0, COUNT, 4):
+        write_lines(tmp_path / f"in/{first:04}", LINES[first : first + 4])
+    with held(rr.Job(waits_at(gate, HELD), split_size="1GiB"), tmp_path / "in") as status:
+        assert_at(status, "map")
 
 
 @pytest.mark.parametrize("kind", ["parquet", "orc", "csv", "memory"])
@@ -299,3 +312,16 @@ def test_a_script_that_reduces_many_equal_lines(gate, tmp_path, monkeypatch, fro
     assert driver.returncode == 0
     assert read(status, "reduce") <= 42_000
     assert 0.25 < status.stages[-1].reduces.fraction < 0.46
+
+
+def test_what_a_resume_has_kept_takes_no_time():
+    d = Driver(a=1)
+    d.submit(stages=3)
+    done = json.dumps(to_plain(StageStatus("first"))).encode()
+    d.send(events.AttemptSucceeded(d.id("plan"), StagePlan((), 0, finished=done)))
+    kept = tuple(KeptPart(task, 0, TaskReport({})) for task in range(8))
+    plan = StagePlan(tuple(splits(*[""] * 10)), 0, kept=kept)
+    *_, launch = d.scheduler.handle(events.AttemptSucceeded(d.id("plan"), plan), 0)
+    d.scheduler.handle(events.AttemptStarted(launch.attempt), 0)
+    d.scheduler.handle(events.AttemptProgressed(launch.attempt, 0.5), 5)
+    assert d.status.seconds_left == pytest.approx(15 + 20)  # and the last stage is like this one

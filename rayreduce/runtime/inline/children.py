@@ -7,28 +7,29 @@ debugger's prompt, and the last words of a crash.
 import _posixsubprocess
 import os
 import subprocess
-import sys
 import threading
 from contextlib import suppress
 from types import BuiltinFunctionType
 from typing import Any
 
 from rayreduce.runtime.inline.log import JobLog, current_log
+from rayreduce.runtime.inline.streams import Tee
 from rayreduce.tasks.code.watching import Hook
 
-_STDOUT, _STDERR = 9, 11  # among the arguments of `fork_exec`
+_PLACES = {1: 9, 2: 11}  # of stdout and stderr among the arguments of `fork_exec`
 
 _forking = threading.local()
 
 
-def _is_the_drivers(target: Any) -> bool:
-    """Whether a child's `stdout` or `stderr` would be that of this process."""
-    streams = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
-    if target is None or any(target is stream for stream in streams):
-        return True
+def _redirected(log: JobLog, target: Any, inherited: int) -> Any:
+    """A child's `stdout` or `stderr`, or the log's pipe if it would be the driver's own."""
+    if isinstance(target, Tee):
+        return log.pipe()
+    descriptor = inherited if target is None else target
     with suppress(OSError, ValueError, AttributeError):
-        return (target if isinstance(target, int) else target.fileno()) in (1, 2)
-    return False
+        if log.is_the_drivers(descriptor if isinstance(descriptor, int) else descriptor.fileno()):
+            return log.pipe()
+    return target
 
 
 def _popen(
@@ -43,13 +44,14 @@ def _popen(
     **options: Any,
 ) -> None:
     if log := current_log():
-        stdout, stderr = (log.pipe() if _is_the_drivers(e) else e for e in (stdout, stderr))
+        stdout, stderr = _redirected(log, stdout, 1), _redirected(log, stderr, 2)
     _POPEN.original(self, args, bufsize, executable, stdin, stdout, stderr, *rest, **options)
 
 
 def _system(command: Any) -> Any:
-    if not (current_log() and isinstance(_SYSTEM.original, BuiltinFunctionType)):
-        return _SYSTEM.original(command)
+    original = _SYSTEM.original or os.system  # in a process to which a task has sent this function
+    if not (current_log() and isinstance(original, BuiltinFunctionType)):
+        return original(command)
     code = subprocess.call(os.fsdecode(command), shell=True, close_fds=False)
     return code << 8 if code >= 0 else -code  # as `wait` encodes it
 
@@ -57,19 +59,20 @@ def _system(command: Any) -> Any:
 def _fork_exec(*given: Any) -> Any:
     """How `multiprocessing` spawns."""
     arguments = list(given)
-    for place in (_STDOUT, _STDERR):
-        if arguments[place] == -1 and (log := current_log()):
+    for descriptor, place in _PLACES.items():
+        if arguments[place] == -1 and (log := current_log()) and log.is_the_drivers(descriptor):
             arguments[place] = log.pipe()
     return _FORK_EXEC.original(*arguments)
 
 
 def _before_fork() -> None:
-    _forking.pipe = log.pipe() if (log := current_log()) else None
+    log = current_log()
+    _forking.pipes = {each: log.pipe() for each in (1, 2) if log and log.is_the_drivers(each)}
 
 
 def _in_fork() -> None:
-    for descriptor in () if _forking.pipe is None else (1, 2):
-        os.dup2(_forking.pipe, descriptor)
+    for descriptor, pipe in _forking.pipes.items():
+        os.dup2(pipe, descriptor)
 
 
 os.register_at_fork(before=_before_fork, after_in_child=_in_fork)

@@ -27,6 +27,7 @@ class JobLog:
         self._decoder = getincrementaldecoder("utf-8")("replace")
         self._read_end: int | None = None
         self._write_end: int | None = None
+        self._drivers_files: dict[int, tuple[int, int] | None] = {}
 
     @property
     def is_open(self) -> bool:
@@ -38,6 +39,12 @@ class JobLog:
 
     def begin(self, attempt: AttemptId) -> None:
         self._attempt = attempt
+        self._drivers_files = {descriptor: _file_of(descriptor) for descriptor in (1, 2)}
+
+    def is_the_drivers(self, descriptor: int) -> bool:
+        """Whether it is stdout or stderr, and the attempt has not pointed it at another file."""
+        files = self._drivers_files
+        return descriptor in files and files[descriptor] == _file_of(descriptor)
 
     def write(self, text: str, terminal: TextIO | None = None) -> None:
         """Keep `text`, and show it on `terminal`."""
@@ -47,7 +54,8 @@ class JobLog:
                 data = data[os.write(2, data) :]
             return
         with self._lock:
-            self.catch_up()
+            if self._read_end is not None:
+                self.catch_up()
             self._add(text, terminal)
 
     def pipe(self) -> int:
@@ -55,6 +63,8 @@ class JobLog:
         if self.is_in_fork:
             return 2
         with self._lock:
+            if not self.is_open:  # the job has ended since this thread looked
+                return 2
             if self._write_end is None:
                 self._read_end, self._write_end = os.pipe()
                 os.set_blocking(self._read_end, False)
@@ -103,6 +113,14 @@ class JobLog:
             ready.register(end, select.POLLIN)
             ready.poll()
             self.catch_up()
+
+
+def _file_of(descriptor: int) -> tuple[int, int] | None:
+    try:
+        found = os.fstat(descriptor)
+    except OSError:
+        return None
+    return found.st_dev, found.st_ino
 
 
 working_for: ContextVar[JobLog | None] = ContextVar("log")

@@ -79,7 +79,7 @@ class InlineJob:
             return self.record.attempts()
 
     def logs(self) -> dict[AttemptId, str]:
-        return dict(self.record.logs)
+        return self.record.logs
 
     def cancel(self) -> None:
         self._tell(events.CancelRequested(self.id))
