@@ -1,6 +1,7 @@
 """All that an attempt prints is in its log, and nothing else is."""
 
 import gc
+import io
 import logging
 import multiprocessing
 import os
@@ -163,13 +164,28 @@ def test_a_task_may_hand_os_system_to_another_process(submit):
     assert log_of(submit(work)) == "one\n"
 
 
-def test_nothing_stays_replaced(submit):
-    def parts():
-        return sys.stdout, os.system, subprocess.Popen.__init__, logging.Handler.handle
+def replaced():
+    parts = type(sys.stdout), os.system, subprocess.Popen.__init__, logging.Handler.handle
+    return [part for part in parts if part.__module__.startswith("rayreduce")]
 
-    before = parts()
-    submit(lambda: talk("a")).result()
-    assert parts() == before
+
+def test_nothing_stays_replaced(submit):
+    assert log_of(submit(lambda: print(len(replaced())))) == "4\n"
+    assert not replaced()
+
+
+def test_a_cancelled_task_that_never_stops_keeps_nothing_replaced(submit, tmp_path, monkeypatch):
+    monkeypatch.setattr("rayreduce.runtime.inline.runner._GRACE", 0)
+    gate = Gate(tmp_path / "gate")
+    stuck = submit(gate.wait, output="stuck")
+    try:
+        gate.arrivals()
+        stuck.cancel()
+        assert not replaced()
+        with redirect_stdout(io.StringIO()):
+            assert log_of(submit(lambda: print("one"))) == "one\n"
+    finally:
+        gate.open()
 
 
 @pytest.mark.long

@@ -5,7 +5,7 @@ import time
 from bdb import BdbQuit
 from collections import deque
 from concurrent.futures import Future, wait
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from rayreduce import tasks
@@ -16,7 +16,7 @@ from rayreduce.runtime.inline.log import JobLog
 from rayreduce.runtime.inline.package import InlinePackage
 from rayreduce.runtime.inline.process import borrowed
 from rayreduce.runtime.inline.store import SegmentStore
-from rayreduce.runtime.inline.tee import new_log, tee
+from rayreduce.runtime.inline.tee import listen, new_log, tee
 from rayreduce.runtime.memory import private_memory
 from rayreduce.runtime.record import POLL_SECONDS, JobRecord
 from rayreduce.scheduler import commands, events
@@ -42,6 +42,7 @@ class InlineJob:
         self._scheduler = Scheduler()
         self._store = SegmentStore()
         self._launches: deque[tuple[commands.Launch, TaskContext]] = deque()
+        self._listening: dict[AttemptId, ExitStack] = {}
         self._interrupt: BaseException | None = None
         self._checkpoint: Checkpoint | None = None
         self.record = JobRecord(self.id, self._scheduler)
@@ -106,8 +107,12 @@ class InlineJob:
             self.exception = None  # the job goes on, and may need the memory that its frames hold
         try:
             self._tell(events.AttemptStarted(attempt, NODE))
-            with tee(log, attempt):
-                ending = self._perform(launch, ctx)
+            self._listening[attempt] = listen(log)
+            try:
+                with tee(log, attempt):
+                    ending = self._perform(launch, ctx)
+            finally:
+                self._stop_listening(attempt)
         except (KeyboardInterrupt, BdbQuit) as interrupt:
             if self._interrupt:  # a second one does not wait for the clean-up
                 raise
@@ -127,8 +132,14 @@ class InlineJob:
                 self._tell(ending)
             return running
 
+    def _stop_listening(self, attempt: AttemptId) -> None:
+        with self._lock:
+            if listening := self._listening.pop(attempt, None):
+                listening.close()
+
     def _write_off(self, attempt: AttemptId) -> None:
         """No thread can be killed. If the attempt has not stopped, this one cleans up instead."""
+        self._stop_listening(attempt)
         if self._end(events.AttemptStopped(attempt)):
             self.run()
 

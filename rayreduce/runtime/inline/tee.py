@@ -63,15 +63,23 @@ def new_log(keep: Callable[[AttemptId, str], None]) -> JobLog:
     return JobLog(keep, bare(sys.stderr))
 
 
-@contextmanager
-def tee(log: JobLog, attempt: AttemptId) -> Iterator[None]:
-    """What is printed in this context goes to `log` and, as from a slot, to stderr."""
+def listen(log: JobLog) -> ExitStack:
+    """Wrap the process's ways to print, until any thread closes the result."""
     with ExitStack() as stack:
         stack.enter_context(streams_replaced(log))
-        log.begin(attempt)
-        stack.callback(log.catch_up)
-        stack.callback(working_for.reset, working_for.set(log))
         stack.enter_context(watching.threads.watched(partial(_note_thread, log)))
         for hook in (_HANDLE, _SUBMIT, *children.HOOKS):
             stack.enter_context(hook.watched(log))
+        return stack.pop_all()
+
+
+@contextmanager
+def tee(log: JobLog, attempt: AttemptId) -> Iterator[None]:
+    """While `log` listens, what this context prints goes to it and, as from a slot, to stderr."""
+    log.begin(attempt)
+    token = working_for.set(log)
+    try:
         yield
+    finally:
+        working_for.reset(token)
+        log.catch_up()
