@@ -51,6 +51,18 @@ def local_ray(slots):
     session.disconnect()
 
 
+def is_cleaned_up(output):
+    """Whether a run that did not succeed has left nothing, but for any work that it had finished."""
+    if not output.exists():
+        return True
+    if os.listdir(output) != ["_temporary"]:
+        return False
+    (area,) = (output / "_temporary").iterdir()
+    notes = b"".join(path.read_bytes() for path in area.glob("[rs]*") if path.is_file())
+    drafts = [path.name.encode() for path in area.iterdir() if path.is_dir()]
+    return not (area / "claim").exists() and bool(drafts) and all(d in notes for d in drafts)
+
+
 def on_terminal(command, **options):
     """What a command that succeeds shows on stderr, when that is a terminal."""
     ours, theirs = pty.openpty()

@@ -8,8 +8,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, lru_cache
-
-import msgspec
+from typing import Any
 
 from rayreduce.errors import RayReduceError
 from rayreduce.fs.stores import Entry, store_of
@@ -75,12 +74,24 @@ class Record:
             stored = json.loads(data)
             if stored["version"] > VERSION:
                 raise RayReduceError(f"A newer rayreduce wrote {location}. Upgrade this one.")
-            return msgspec.convert(stored, Record)
-        except (ValueError, KeyError, TypeError, msgspec.ValidationError):
+            return _record(stored)
+        except (ValueError, KeyError, TypeError, AttributeError):
             raise RayReduceError(
                 f"{location}, the record of a job's files, is damaged. Delete it, and the folder "
                 "is taken as it stands."
             ) from None
+
+
+def _record(stored: dict[str, Any]) -> Record:
+    return Record(
+        stored["job"],
+        dict(stored["parts"]),
+        dict(stored["side_files"]),
+        tuple(stored["notes"]),
+        {name: tuple(notes) for name, notes in dict(stored.get("outputs", {})).items()},
+        tuple(map(_record, stored.get("earlier", ()))),
+        stored.get("replaced_by", ""),
+    )
 
 
 def areas_among(names: Iterable[str]) -> list[str]:

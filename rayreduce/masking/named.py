@@ -11,11 +11,11 @@ Span = tuple[int, int]
 
 _NAME_CHARACTERS = string.ascii_letters + string.digits + "_.-"
 _LONGEST_NAME = 80
-_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 _QUOTE = r"""\\{0,3}["']"""  # escaped, in JSON that is inside a string
 _AFTER_CLUE = (
     rf"[a-z0-9_.-]{{0,{_LONGEST_NAME}}}+(?P<separator>"
     rf"(?:{_QUOTE}\]?)?(?:: str(?= ?=))?[ \t]{{0,40}}+(?:=>|=(?!=)|:(?!:))[ \t]{{0,40}}+"
+    r"|>(?=[^<\n]{1,200}+</)"
     r"|</name>\s{0,40}+<value>"
     rf"|{_QUOTE}, ?(?=b?{_QUOTE})"
     r"| (?!-))"
@@ -30,11 +30,11 @@ _CODE = r"[a-z_][a-z_.]*[(\[]"
 _WORD = r"[^\W\d]{1,20}|[\d.]{1,8}|.{1,5}"
 _RANDOM = r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z0-9_%+/=-]{20,}"
 _NOTHING = ""
-_VARIABLE = r"[A-Z]+_[A-Z\d_]+"
+_VARIABLE = r"[A-Z][A-Z\d]*_[A-Z\d_]+"
 
 
 def named_secrets(text: str) -> Iterator[Span]:
-    lower = text.lower() if text.isascii() else text.translate(_LOWER)  # which keeps positions
+    lower = text.replace("İ", "I").lower()  # the one letter that would become two
     for clue in CLUES:
         if (position := lower.find(clue)) < 0:
             continue
@@ -52,6 +52,8 @@ def _secret_after(text: str, name_end: int, start: int) -> Span | None:
     name, separator = before[len(lead) :], text[name_end:start]
     is_option = name.startswith("-")
     if separator == " " and not is_option:
+        return None
+    if separator == ">" and not lead.endswith("<"):
         return None
     if "," in separator and not (is_option or lead[-2:-1] == "("):  # a list of column names
         return None
@@ -72,6 +74,9 @@ def _secret_after(text: str, name_end: int, start: int) -> Span | None:
     if not quote and _is_code(beginning[0], name, text[beginning.end() : beginning.end() + 1]):
         return None
 
+    if not quote and separator[0] in "'\"" and re.fullmatch(r"\d{1,3}", beginning[0]):
+        return None  # the count of a word
+
     end = (value.match(text, first) or beginning).end()
     if "," in separator and not is_option and not text.startswith(f"{quote})", end):
         return None
@@ -86,7 +91,7 @@ def _value_pattern(quote: str, separator: str, in_query: bool, is_header: bool) 
         return rf"(?:(?!{re.escape(quote)}).)++"
     if quote:
         return rf"(?:[^{quote}\\\n]|\\.)++"
-    if separator.endswith("<value>"):
+    if separator == ">" or separator.endswith("<value>"):
         return r"[^<\n]++"
     if in_query:
         return r"""[^\s&;"'<>]++"""

@@ -62,7 +62,7 @@ def run_reduce(
                     counted(reduced, "reduce_output_records", context),
                 )
             except Exception as error:
-                if blames_record(error):
+                if blames_record(error) or isinstance(error, MemoryError):  # as a hot key causes
                     attach_partition(error, tally.after_failure(groups, sorter.records))
                 raise
 

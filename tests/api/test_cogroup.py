@@ -5,7 +5,7 @@ from functools import partial, reduce
 import pyarrow as pa
 import pytest
 from click.testing import CliRunner
-from helpers import total, write, write_lines, write_records
+from helpers import is_cleaned_up, total, write, write_lines, write_records
 
 import rayreduce as rr
 from rayreduce.cli import run
@@ -122,7 +122,7 @@ def test_mistakes_are_refused_before_the_job_starts(tmp_path):
     ]:
         with pytest.raises(rr.RayReduceError, match=message):
             job.run(inputs, tmp_path / "out")
-    assert not (tmp_path / "out").exists()
+    assert is_cleaned_up(tmp_path / "out")
     for role in ("mapper", "combiner"):
         with pytest.raises(rr.RayReduceError, match=f"not a {role}"):
             rr.Job(**{role: sides})

@@ -5,7 +5,7 @@ from datetime import date
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import contents, gather, total, words, write
+from helpers import contents, gather, is_cleaned_up, total, words, write
 
 import rayreduce as rr
 
@@ -63,7 +63,7 @@ def test_a_failure_in_a_later_stage_leaves_nothing_in_sight(tmp_path, runner):
     pipeline = rr.Pipeline(rr.Job(words, total), rr.Job(lambda *_: 1 / 0, max_attempts=1))
     with pytest.raises(rr.JobFailed, match="ZeroDivisionError"):
         pipeline.run(write(tmp_path / "in", "a\n"), tmp_path / "out", runner=runner)
-    assert [path.name for path in (tmp_path / "out").iterdir()] == ["_temporary"]
+    assert is_cleaned_up(tmp_path / "out")
 
 
 def test_a_result_is_the_next_input(tmp_path, runner):

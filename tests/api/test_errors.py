@@ -6,7 +6,7 @@ import threading
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
-from helpers import total, words, write, write_lines
+from helpers import is_cleaned_up, total, words, write, write_lines
 
 import rayreduce as rr
 
@@ -16,7 +16,7 @@ def failure(tmp_path, runner):
     def run(job, content="good one\nbad two\n"):
         with pytest.raises(rr.RayReduceError) as raised:
             job.run(write(tmp_path / "in.txt", content), tmp_path / "out", runner=runner)
-        assert not (tmp_path / "out").exists()
+        assert is_cleaned_up(tmp_path / "out")
         return str(raised.value)
 
     return run
@@ -25,7 +25,7 @@ def failure(tmp_path, runner):
 def test_an_input_that_matches_nothing(tmp_path, runner):
     with pytest.raises(rr.RayReduceError, match=r"\*.txt matches nothing"):
         rr.Job(words).run(tmp_path / "*.txt", tmp_path / "out", runner=runner)
-    assert not (tmp_path / "out").exists()
+    assert is_cleaned_up(tmp_path / "out")
 
 
 def test_a_database_url_without_its_format_keeps_its_password(tmp_path):

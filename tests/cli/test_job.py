@@ -8,7 +8,7 @@ import sys
 import pytest
 from click.testing import CliRunner
 from clusters import wait_until
-from helpers import total, write, write_lines
+from helpers import is_cleaned_up, total, write, write_lines
 
 import rayreduce as rr
 from rayreduce.cli import main
@@ -83,7 +83,7 @@ def test_a_local_job_is_seen_and_killed_from_another_process(start_driver, tmp_p
     assert "maps 0/1 (1 running)" in job("status", listed["id"]).stdout
     assert told("kill", listed["id"])["state"] == "cancelled"
     assert driver.wait(60) == 1
-    assert not (tmp_path / "out").exists()
+    assert is_cleaned_up(tmp_path / "out")
     assert sorted(path.suffix for path in (tmp_path / "home/history").iterdir()) == [
         ".events",
         ".json",

@@ -145,7 +145,8 @@ def test_a_lost_part_fails_the_job_and_spares_the_old_output(root, source, monke
     with pytest.raises(rr.JobFailed, match="part-00001 has gone"):
         COUNT.run(source, output, True, "inline")
     assert sorted(old.records()) == [("a", "2"), ("b", "1")]
-    assert names(output) == [*MARKS, "part-00000", "part-00001"]
+    in_sight = [name for name in names(output) if not name.startswith("_temporary/")]
+    assert in_sight == [*MARKS, "part-00000", "part-00001"]
 
 
 def test_a_part_lost_in_mid_commit_is_not_taken_for_the_old_one(root, source, monkeypatch):

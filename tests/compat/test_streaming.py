@@ -9,6 +9,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from helpers import is_cleaned_up
 
 import rayreduce as rr
 from rayreduce.compat.streaming import outputs
@@ -227,7 +228,7 @@ def test_a_write_that_fails_behind_the_task_fails_the_job(stream, monkeypatch):
 
     monkeypatch.setattr(outputs.Text, "write", full)
     assert "space" in stream(b"a\n", "-mapper", "cat", status=1).stderr
-    assert not Path("out").exists()
+    assert is_cleaned_up(Path("out"))
 
 
 def test_aggregate_over_many_batches(stream):

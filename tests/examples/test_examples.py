@@ -116,7 +116,7 @@ def test_daily_logs(run, tmp_path):
     requests = [fields for fields in requests if len(fields) == 10]
     served = (fields for fields in requests if fields[8] < "400")
     expected = Counter((f"2026-03-{f[3][1:3]}", f[6].partition("?")[0]) for f in served)
-    table = run("daily_logs", "hits")
+    table = run("daily_logs", "days")
     command = [sys.executable, "-m", "rayreduce", "run", EXAMPLES / "daily_logs.py"]
     options = [table, "--overwrite-partitions"]
     subprocess.run([*command, DATA / "logs/access-2.log.gz", *options], check=True)

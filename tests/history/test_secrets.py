@@ -24,6 +24,10 @@ TOKEN = "made" + "".join(f"{n:03}Up" for n in range(60))
         ("mysql://ann@server:p/ss@db/shop", "mysql://***@db/shop"),
         ("mysql://ann:2024/ss@db/shop", "mysql://***@db/shop"),
         ("/f?accessToken=a&api_key=b&KeyId=c", "/f?accessToken=***&api_key=***&KeyId=***"),
+        ("mysql -u ann -phunter2 shop", "mysql -u ann -p*** shop"),
+        ("<password>hunter 2</password>", "<password>***</password>"),
+        ("jdbc:oracle:thin:ann/hunter2@db:1521", "jdbc:oracle:thin:ann/***@db:1521"),
+        ("{'password': 17, 'the': 200}", "{'password': 17, 'the': 200}"),
         ("redis://:hunter2@cache", "redis://***@cache"),
         ("https://ghp_abc@example.com/r", "https://***@example.com/r"),
         (
@@ -77,6 +81,7 @@ def test_secrets_are_known_by_their_shape(text, kept):
         "mapreduce.map.output.key.class=org.apache.hadoop.io.Text",
         "risk-assessment-of-the-year-2026-in-full",
         "the secret garden",
+        "pw=3 dsn=main",
     ],
 )
 def test_other_text_is_kept(text):
@@ -124,6 +129,10 @@ def test_the_environment_gives_secrets_by_name_and_by_url():
         "curl -u ann:%s https://example.com",
         "-D fs.s3a.secret.key=%s -input in",
         "fs_s3a_secret_key=%s",
+        "DB_PW=%s",
+        "{'SENTRY_DSN': '%s'}",
+        "ALERT_WEBHOOK=%s",
+        "S3_KEY=%s",
         "fs.azure.account.key.shop.blob.core.windows.net=%s",
         "<name>fs.s3a.secret.key</name>\n<value>%s</value>",
         "AccountName=shop;AccountKey=%s;EndpointSuffix=example.com",

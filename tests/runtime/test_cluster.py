@@ -20,6 +20,7 @@ from clusters import (
     wait_until,
 )
 from gates import Gate, is_running
+from helpers import is_cleaned_up
 from ray.autoscaler.sdk import request_resources
 from sabotage import segments_of
 from tallies import (
@@ -155,7 +156,7 @@ class TestTwoNodes:
             driver.kill()
         with pytest.raises(rr.JobCancelled, match="driver left"):
             rr.Client().job(job).result()
-        assert not output.exists()
+        assert is_cleaned_up(output)
         assert_right(mine.result())
 
     def test_a_restarted_jobtracker_runs_no_finished_map_again(

@@ -16,6 +16,7 @@ import pytest
 import ray
 from clusters import actors, in_tasktrackers, in_tracker, wait_until
 from gates import Gate, is_running
+from helpers import is_cleaned_up
 from sabotage import replace_data, segments_of, with_a_bit_flipped
 from tallies import assert_each_once, assert_right, endings, overfull, tally, write_numbers
 
@@ -194,7 +195,7 @@ def test_a_segfault_is_named_with_its_line(numbers, output):
     with pytest.raises(rr.JobFailed, match=r"(?s)Map task 1 .*Segmentation fault.*crashing_hook"):
         handle.result()
     assert endings(handle, "map")[1] == ["crashed", "crashed"]
-    assert not output.exists()
+    assert is_cleaned_up(output)
     for log in handle.logs().values():
         assert not Path(log.split()[2]).exists()
 
@@ -224,7 +225,7 @@ def test_a_task_that_always_fails_stops_with_its_cause(numbers, output, fault, t
     with pytest.raises(rr.JobFailed, match=f"(?s)Reduce task 0 .*{told}"):
         handle.result()
     assert handle.status().counters["job"]["failed_attempts"] == tries
-    assert not output.exists()
+    assert is_cleaned_up(output)
 
 
 @pytest.mark.parametrize(
@@ -326,7 +327,7 @@ def test_cancel_leaves_no_child_file_or_object(numbers, output, gate, role):
     handle = padded(tally(**{role: hook})).submit(numbers, output, runner="ray")
     gate.arrivals(2)
     handle.cancel()
-    assert handle.status().state == "cancelled" and not output.exists()
+    assert handle.status().state == "cancelled" and is_cleaned_up(output)
     children = [int(path.name[5:]) for path in gate.folder.glob("child*")]
     wait_until(lambda: not any(map(is_running, children)))
     wait_until(lambda: not objects_held())

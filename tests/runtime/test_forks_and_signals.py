@@ -7,6 +7,7 @@ import pytest
 from clusters import Cluster
 from drivers import passes, python, started
 from gates import is_running
+from helpers import is_cleaned_up
 
 FORK = """
 handle = held.submit(numbers, output, runner=os.environ["RUNNER"])
@@ -64,7 +65,7 @@ def test_a_signal_cancels_and_then_ends_the_driver(runner, numbers, output, gate
         process.send_signal(number)
         assert process.communicate() == ("", "")
     assert process.returncode == -number
-    assert not output.exists() and not is_running(slot)
+    assert is_cleaned_up(output) and not is_running(slot)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
@@ -81,7 +82,7 @@ def test_a_signal_cancels_and_then_ends_a_command(runner, tmp_path, numbers, out
         process.send_signal(number)
         told, errors = process.communicate()
     assert process.returncode == -number, errors
-    assert json.loads(told)["state"] == "cancelled" and not output.exists()
+    assert json.loads(told)["state"] == "cancelled" and is_cleaned_up(output)
 
 
 def test_only_default_handlers_are_replaced_and_only_while_a_job_runs(numbers, output, gate):

@@ -17,6 +17,7 @@ import pytest
 from clusters import Cluster, actors, in_tracker, wait_until
 from drivers import passes
 from gates import is_running
+from helpers import is_cleaned_up
 from tallies import assert_right, endings, tally
 
 import rayreduce as rr
@@ -128,7 +129,7 @@ class TestAWorker:
         use(worker, OVERFULL)
         with pytest.raises(rr.JobFailed, match=r"memory of 127.0.0.1 was used up, and not by its"):
             reducing.result()
-        assert not output.exists()
+        assert is_cleaned_up(output)
 
 
 def test_the_task_that_grew_is_killed_for_memory_and_nothing_else(numbers, output, gate, tmp_path):

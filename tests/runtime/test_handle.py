@@ -10,6 +10,7 @@ import time
 import pytest
 from clusters import actors, in_tasktrackers, wait_until
 from gates import is_running
+from helpers import is_cleaned_up
 from tallies import assert_right, tally, write_numbers
 
 import rayreduce as rr
@@ -62,7 +63,7 @@ def test_cancel_ends_a_task_that_never_looks_up(runner, numbers, output, gate):
     handle.cancel()
     with pytest.raises(rr.JobCancelled):
         handle.result()
-    assert not output.exists()
+    assert is_cleaned_up(output)
 
 
 def test_prints_reach_stderr_and_the_attempts_log(runner, numbers, output, capsys):
@@ -102,7 +103,7 @@ def test_ctrl_c_in_an_inline_task_cleans_up(numbers, output):
 
     with pytest.raises(KeyboardInterrupt):
         tally(in_reduce=in_reduce).run(numbers, output, runner="inline")
-    assert not output.exists()
+    assert is_cleaned_up(output)
 
 
 def test_a_slot_logs_its_children_and_keeps_only_the_ends_of_a_flood(numbers, output, capsys):
@@ -166,13 +167,13 @@ def test_a_runtime_env_brings_variables_and_folders(numbers, output, tmp_path):
 def test_a_bad_runtime_env_is_refused(numbers, output, runtime_env):
     with pytest.raises(rr.RayReduceError, match="runtime_env"):
         tally(runtime_env=runtime_env).run(numbers, output)
-    assert not output.exists()
+    assert is_cleaned_up(output)
 
 
 def test_a_runtime_env_that_will_not_install_fails_the_job(numbers, output, tmp_path):
     with pytest.raises(rr.JobFailed, match="could not set up the job's runtime_env"):
         tally(runtime_env={"working_dir": f"file://{tmp_path}/none.zip"}).run(numbers, output)
-    assert not output.exists()
+    assert is_cleaned_up(output)
 
 
 @pytest.mark.parametrize("runner", ["auto", "inline"])

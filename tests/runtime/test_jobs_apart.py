@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import pytest
 from clusters import actors, in_tracker, wait_until
+from helpers import is_cleaned_up
 from tallies import assert_right, tally
 
 import rayreduce as rr
@@ -84,7 +85,7 @@ def test_a_fault_in_the_trackers_work_for_a_job_is_that_jobs_error(
     (tmp_path / "go").touch()
     with pytest.raises(rr.JobFailed, match=r"(?s)could not go on.*ZeroDivisionError"):
         handle.result()
-    assert not (tmp_path / "output").exists()
+    assert is_cleaned_up(tmp_path / "output")
 
 
 def test_a_call_to_ray_that_fails_is_made_again(neighbour):

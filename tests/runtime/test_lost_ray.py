@@ -9,6 +9,7 @@ import pytest
 import ray
 from clusters import Cluster, in_tracker
 from drivers import passes, python
+from helpers import is_cleaned_up
 from tallies import assert_right, tally
 
 import rayreduce as rr
@@ -41,7 +42,7 @@ def test_a_dead_local_ray_fails_its_job_and_is_replaced(numbers, output, gate, n
     kill("{name}")
     with pytest.raises(rr.JobFailed, match="{name} process was killed.*memory"):
         handle.result(50)
-    assert not output.exists()
+    assert is_cleaned_up(output)
     assert handle.status().state == "failed"
     assert "{name}" in rr.Client().status(handle.id).error
     assert_right(tally().run(numbers, output, runner="ray"))
@@ -86,7 +87,7 @@ def test_a_frozen_tracker_is_restarted(numbers, output, gate):
     assert handle.status().id == handle.id
     with pytest.raises(rr.JobCancelled):
         handle.result()
-    assert not output.exists()
+    assert is_cleaned_up(output)
     """
     errors = passes(FROZEN + textwrap.dedent(script), numbers, output, gate)
     assert "has not answered for" in errors and "being restarted" in errors
@@ -96,7 +97,7 @@ def test_a_frozen_tracker_is_restarted(numbers, output, gate):
 def test_a_frozen_tracker_does_not_keep_its_driver_from_leaving(numbers, output, gate):
     errors = passes(FROZEN, numbers, output, gate)
     assert "not answered the request to cancel" in errors and "Traceback" not in errors
-    assert not output.exists()
+    assert is_cleaned_up(output)
 
 
 def test_the_time_that_a_driver_is_suspended_is_not_held_against_the_tracker(monkeypatch):
@@ -151,7 +152,7 @@ def test_a_busy_or_newer_tracker_is_left_alone(tmp_path, numbers, output, protoc
         with pytest.raises(rr.RayReduceError, match=said):
             tally().run(numbers, output)
         assert len(ray.get(other.jobs.remote())) == 1 + len(running)
-    assert not output.exists() and not list(tmp_path.glob(".rayreduce*"))
+    assert is_cleaned_up(output) and not list(tmp_path.glob(".rayreduce*"))
 
 
 @pytest.mark.long

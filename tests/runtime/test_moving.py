@@ -7,7 +7,7 @@ import time
 import pytest
 from clusters import wait_until
 from drivers import passes, started
-from helpers import contents, write_lines
+from helpers import contents, is_cleaned_up, write_lines
 
 import rayreduce as rr
 from rayreduce import session
@@ -99,7 +99,7 @@ def test_a_job_can_be_cancelled_across_the_move(source, output, gate, monkeypatc
         handles[0].cancel()
     with pytest.raises(rr.JobCancelled):
         handles[0].result()
-    assert not output.exists() and rr.Client().status(handles[0].id).state == "cancelled"
+    assert is_cleaned_up(output) and rr.Client().status(handles[0].id).state == "cancelled"
 
 
 def test_a_job_whose_ray_will_not_start_fails_cleanly(source, output, monkeypatch):
@@ -109,7 +109,7 @@ def test_a_job_whose_ray_will_not_start_fails_cleanly(source, output, monkeypatc
     monkeypatch.setattr(session, "connect", connect)
     with pytest.raises(rr.JobFailed, match=r"too large.*No room"):
         pipeline().run(source, output)
-    assert not output.exists() and "No room" in rr.Client().status("last").error
+    assert is_cleaned_up(output) and "No room" in rr.Client().status("last").error
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -124,7 +124,7 @@ def test_a_signal_reaches_a_job_that_has_moved(numbers, output, gate, number):
         assert gate.arrivals()[0].pid != process.pid
         process.send_signal(number)
         _, errors = process.communicate()
-    assert process.returncode and not output.exists() and "JobCancelled" not in errors
+    assert process.returncode and is_cleaned_up(output) and "JobCancelled" not in errors
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,8 @@ from gates import is_running
 DRIVER = """
 import sys, threading
 import ray  # first, as a user may
+from helpers import is_cleaned_up
+
 import rayreduce as rr
 from gates import Gate
 from rayreduce import session
@@ -75,7 +77,7 @@ def test_a_local_run_is_closed_and_ctrl_c_leaves_nothing(numbers, output, gate):
         assert process.wait() != 0
         assert process.stdout.read() == ""
     assert not any(is_running(pid) for pid in pids)
-    assert not output.exists() and not os.path.exists(folder)
+    assert is_cleaned_up(output) and not os.path.exists(folder)
 
 
 def test_a_killed_driver_takes_ray_along_and_the_next_clears_up(numbers, output, gate):

@@ -10,6 +10,7 @@ import pytest
 import ray
 from clusters import Cluster, actors, demand, drain, in_tasktrackers, in_tracker, wait_until
 from gates import Gate
+from helpers import is_cleaned_up
 from tallies import assert_right, endings, tally, write_numbers
 
 import rayreduce as rr
@@ -87,7 +88,7 @@ class TestResources:
         words = "reduce_resources asks for: 1 CPU, 3 GPU, 1.0 MiB of memory.* is 4 CPU, 2 GPU"
         with pytest.raises(rr.JobFailed, match=words):
             job.run(numbers, output)
-        assert not output.exists()
+        assert is_cleaned_up(output)
 
 
 DRIVER = """

@@ -10,6 +10,7 @@ from blockstore.stores import replicas
 from click.testing import CliRunner
 from clusters import Cluster, actors, drain, wait_until
 from gates import is_running
+from helpers import is_cleaned_up
 from tallies import assert_right, tally
 
 import rayreduce as rr
@@ -66,7 +67,7 @@ class TestOnACluster:
         assert "1 JobTracker, 1 NameNode, 1 TaskTracker" in told and "BlockStore" in told
         with pytest.raises(rr.JobCancelled):
             handle.result()
-        assert not output.exists()
+        assert is_cleaned_up(output)
         assert [(job.id, job.state) for job in client.jobs()][-1] == (handle.id, "cancelled")
         wait_until(lambda: not any(map(is_running, filter(None, pids))))
         wait_until(lambda: [actor["ActorClassName"] for actor in living()] == ["Theirs"])
@@ -113,7 +114,7 @@ class TestOnACluster:
         handle.cancel()
         with pytest.raises(rr.JobCancelled):
             handle.result()
-        assert not output.exists()
+        assert is_cleaned_up(output)
         head = cluster.nodes[0].node_id
         assert [each.id.kind for each in handle.attempts() if each.node == head] == ["abort"]
         wait_until(lambda: not rr.Client().nodes())

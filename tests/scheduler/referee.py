@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from rayreduce.scheduler import commands, events
+from rayreduce.scheduler.launching import room_to_keep
 from rayreduce.scheduler.status import Checkpoint, JobStatus, Kind
 from rayreduce.spec.work import StagePlan, Submission, TaskReport
 
@@ -230,7 +231,7 @@ class Referee:
             assert node.running == running[node.id]
         for job in scheduler._active:
             check_stage(job.stage)
-            if not any(other.room_to_keep() for other in scheduler._active if other is not job):
+            if not any(room_to_keep(other) for other in scheduler._active if other is not job):
                 check_no_core_idles(job)
 
     def check_nothing_is_left(self, scheduler):

@@ -71,14 +71,11 @@ class SerialCaller:
         counting = task.counting_on_success() if call.may_repeat else nullcontext()
         writing = task.outputs.on_success() if call.may_skip else nullcontext()
         try:
-            with task.back_in(call.split), counting, writing:
-                result = guarded(self._function)(*call.arguments)
-                output = self._convert(result, call.arguments)
-                if not call.may_skip:
-                    yield from output
-                    return
-                output = list(output)
-            with task.back_in(call.split):
+            with task.back_in(call.split), counting:
+                with writing:
+                    result = guarded(self._function)(*call.arguments)
+                    output = self._convert(result, call.arguments)
+                    output = list(output) if call.may_skip else output
                 yield from output
         except (Exception, SystemExit) as error:
             call.error = error
