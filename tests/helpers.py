@@ -6,8 +6,6 @@ import subprocess
 import tempfile
 from contextlib import contextmanager, suppress
 
-import pytest
-
 import rayreduce as rr
 from rayreduce import session
 from rayreduce.formats.streams import create_file
@@ -52,7 +50,7 @@ def local_ray(slots):
 
 
 def is_cleaned_up(output):
-    """Whether a run that did not succeed has left nothing, but for any work that it had finished."""
+    """Whether a run that did not succeed has left nothing but the work that it had finished."""
     if not output.exists():
         return True
     if os.listdir(output) != ["_temporary"]:

@@ -45,7 +45,7 @@ class AreaGone(RayReduceError):
     def __init__(self, what: str) -> None:
         super().__init__(
             f"{what} has gone, and the job's work with it: it was deleted, or another job has "
-            "resumed this one, or has committed to the same output or partition. Let one job at "
+            "committed to the same output or partition, or has resumed this one. Let one job at "
             "a time write there."
         )
         self.what = what

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 from helpers import contents, names, put, total, values, words, write, write_lines
+from marks import slow_on_s3
 
 import rayreduce as rr
 
@@ -44,6 +45,7 @@ def column(output, name):
     return [row[name] for _, row in output.records()]
 
 
+@slow_on_s3
 def test_each_output_has_its_own_format_on_every_store(root, tmp_path):
     result = SIFT.run(numbers(tmp_path), f"{root}/out", runner="inline")
     assert column(result.outputs["odd"], "n") == list(range(1, 40, 2))

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pytest
 from click.testing import CliRunner
 from helpers import contents, names, put, total, write, write_lines
+from marks import slow_on_s3
 
 import rayreduce as rr
 from rayreduce.cli import main
@@ -114,6 +115,7 @@ def bench(tmp_path):
 
 
 @pytest.mark.parametrize("format", [rr.TextOutput(), rr.ParquetOutput()], ids=["text", "parquet"])
+@slow_on_s3
 def test_a_resume_runs_only_the_rest_on_every_store(bench, root, format):
     bench.output, job = f"{root}/out", bench.pipeline(output_format=format)
     error = bench.fail(job, "C2")

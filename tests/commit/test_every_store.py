@@ -5,6 +5,7 @@ import os
 import pyarrow as pa
 import pytest
 from helpers import names, put, total, values, words, write
+from marks import slow_on_s3
 
 import rayreduce as rr
 from rayreduce.commit.areas import Area
@@ -61,6 +62,7 @@ def test_a_pipeline_on_ray(root):
     ],
     ids=lambda format: type(format).__name__,
 )
+@slow_on_s3
 def test_each_format_gives_the_bytes_that_it_does_on_a_disk(root, source, tmp_path, format):
     job = rr.Job(lambda *_: PAIRS, reducers=2, output_format=format)
     here, there = (job.run(source, f"{at}/out", runner="inline") for at in (tmp_path / "a", root))
@@ -74,6 +76,7 @@ def test_each_format_gives_the_bytes_that_it_does_on_a_disk(root, source, tmp_pa
 
 
 @pytest.mark.parametrize("format", [rr.ParquetOutput(), rr.CsvOutput()], ids=["parquet", "csv"])
+@slow_on_s3
 def test_parts_are_given_one_schema(root, source, format):
     def reducer(key, _):
         yield None, {"a": 1}
@@ -184,6 +187,7 @@ def test_a_job_whose_folder_is_deleted_fails_and_does_not_make_it_again(root, so
     assert names(f"{root}/out") == []
 
 
+@slow_on_s3
 def test_a_retry_accepts_the_parts_that_the_first_try_rewrote(root, source, monkeypatch):
     faults = [OSError("The slot was lost.")]
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from helpers import contents, names, values, write, write_lines
+from marks import slow_on_s3
 
 import rayreduce as rr
 from rayreduce.commit.areas import Area
@@ -64,6 +65,7 @@ def rejects(output):
     return [line for line, _ in job.preview(f"{output}/_outputs/bad_records")]
 
 
+@slow_on_s3
 def test_only_the_partitions_that_are_written_are_replaced(root, load):
     output = f"{root}/table"
     first = load(output, "a 1", "b 2", "b bad", job=replace(LOAD, split_size=4))
@@ -81,6 +83,7 @@ def test_only_the_partitions_that_are_written_are_replaced(root, load):
     assert len(names(output)) == 6
 
 
+@slow_on_s3
 def test_runs_overlap_and_of_two_for_one_partition_the_first_wins(root, load, running):
     output = f"{root}/table"
     with running(output, "a", 1) as apart, running(output, "b", 2) as rival:

@@ -12,6 +12,7 @@ from .stores import S3, STORES, Disk, Gcs
 
 
 @pytest.mark.parametrize("store", STORES)
+@pytest.mark.long
 def test_the_output_is_one_jobs_whatever_goes_wrong(store):
     seen = simulate(range(80), store)
     assert min(seen[each] for each in ("kill", "error", "freeze", "jobs killed", "jobs failed")) > 5

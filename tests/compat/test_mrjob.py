@@ -76,6 +76,7 @@ def job(body, end="Job.run()"):
         ("mr_words_containing_u_freq_count", [POEMS[0]]),
     ],
 )
+@pytest.mark.long
 def test_the_examples_print_the_same_bytes(mrjob, local_runner, name, arguments):
     expected = local_runner(EXAMPLES / f"{name}.py", *arguments)
     assert expected
@@ -344,6 +345,7 @@ def test_a_second_key_field_parts_no_key(mrjob):
     assert mrjob(script, stdin="abcd\n").stdout == '"key"\t6000\n'
 
 
+@pytest.mark.long
 def test_the_raw_mapper_example_with_a_library_and_a_python_of_its_own(mrjob, local_runner):
     with zipfile.ZipFile("library.zip", "w") as library:  # pages as JSON, in place of WARC
         library.writestr("warcio/__init__.py", "")

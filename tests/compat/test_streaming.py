@@ -177,6 +177,7 @@ def test_how_a_reducers_lines_are_split_moves_no_combined_line(stream, setting):
 
 
 @pytest.mark.parametrize("reducers", [1, 3])
+@pytest.mark.long
 def test_a_tally_changes_neither_lines_nor_counters(stream, reducers, monkeypatch):
     monkeypatch.setattr("rayreduce.compat.streaming.tallying._TALLY_BYTES", 4_000_000)
     rng = random.Random(0)

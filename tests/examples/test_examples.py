@@ -166,6 +166,7 @@ def test_pagerank(run):
 
 
 @pytest.mark.parametrize(("side", "output"), [("reduce", "joined"), ("map", "enriched")])
+@pytest.mark.long
 def test_join(run, sql, side, output):
     expected = sql("select orders.*, name, city from orders left join customers on id = customer")
     assert any(city is None for *_, city in expected)

@@ -13,12 +13,11 @@ import psutil
 import pytest
 from clusters import wait_until
 from gates import is_running
+from helpers import is_cleaned_up
 
 DRIVER = """
 import sys, threading
 import ray  # first, as a user may
-from helpers import is_cleaned_up
-
 import rayreduce as rr
 from gates import Gate
 from rayreduce import session
