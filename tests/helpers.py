@@ -6,6 +6,8 @@ import subprocess
 import tempfile
 from contextlib import contextmanager, suppress
 
+import pytest
+
 import rayreduce as rr
 from rayreduce import session
 from rayreduce.formats.streams import create_file
