@@ -16,11 +16,9 @@ STEPS, RUNS = 10, 5
 
 
 def shuffling(broken: Path, fails):
-    def mapper(offset, line):
-        yield offset, " ".join(reversed(line.split()))
-
     class Mapper:
-        __call__ = staticmethod(mapper)
+        def __call__(self, offset, line):
+            yield offset, " ".join(reversed(line.split()))
 
         def setup(self):
             if fails(rr.context().partition) and broken.exists():

@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil, pytest
 import rayreduce as rr
 from gates import Gate
+from helpers import is_cleaned_up
 from rayreduce import session
 from tallies import assert_right, tally
 
