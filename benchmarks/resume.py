@@ -22,6 +22,7 @@ def shuffling(broken: Path, fails):
 
         def setup(self):
             if fails(rr.context().partition) and broken.exists():
+                time.sleep(1)  # so that the task beside it finishes, and 90% is done
                 raise rr.RayReduceError("It is broken.")
 
     return Mapper()
