@@ -152,14 +152,16 @@ def _batch_rows(file: BinaryIO, orc: Any, stripe: Stripe, size: int, uneven: lis
     Only totals are known, and a few rows may hold nearly all of their group's.
     """
     mean = max(size // max(orc.nrows, 1), len(stripe.place) // max(len(stripe.rows), 1), 1)
-    count, room = max(min(2 * BATCH_BYTES // mean, unweighed_rows()), 1), task_memory() // 4
-    if size <= room or not uneven or count <= _FEW_ROWS:
-        return count
+    count, room = max(2 * BATCH_BYTES // mean, 1), task_memory() // 4
+    unweighed = max(min(count, unweighed_rows()), 1)
+    if size <= room or not uneven or unweighed <= _FEW_ROWS:
+        return unweighed
     if not (sizes := group_sizes(file, orc, stripe, uneven)):
-        return count
+        return unweighed
     if max(map(sum, pairwise([0, *sizes]))) > room:
         return _FEW_ROWS
-    return min(count, orc.row_index_stride or count)  # and so within two groups
+    groups = max(min(room, 4 * BATCH_BYTES) // max(*sizes, 1) - 1, 1)  # it may reach into one more
+    return min(count, room // mean, groups * (orc.row_index_stride or unweighed)) or 1
 
 
 def _announce(stream: RangeFile, stripes: list[Stripe]) -> None:
