@@ -133,6 +133,8 @@ class Chaos:
         count = rng.choice([1, 1, 2, 3])
         moments = sorted(rng.randrange(earliest, MAPS + REDUCERS - 3) for _ in range(count))
         plan = [(moment, rng.choice(faults)) for moment in moments]
+        # A resume has something to keep only once reduces have finished.
+        plan = sorted((max(at, (MAPS + 3) * (fault == "cancel-job")), fault) for at, fault in plan)
         in_merge = next((fault for _, fault in plan if fault.endswith("merge")), None)
         handle = self.job(name).submit(source, output)
         if in_merge or rng.random() < 0.6:
