@@ -19,17 +19,22 @@ def is_monitors_kill(error: str) -> bool:
     return "low on memory" in error
 
 
+def _setting(name: str, default: float) -> float:
+    config = ray._private.state.state.get_system_config()
+    return float(config.get(name, os.environ.get(f"RAY_{name}", default)))
+
+
+def is_monitor_idle() -> bool:
+    """Whether it looks less than once an hour, as on a local Ray."""
+    return _setting("memory_monitor_refresh_ms", 250) > 3_600_000
+
+
 def limit() -> float | None:
     """The bytes in use past which the monitor kills. None if it is off."""
-    config = ray._private.state.state.get_system_config()
-
-    def setting(name: str, default: float) -> float:
-        return float(config.get(name, os.environ.get(f"RAY_{name}", default)))
-
-    if sys.platform != "linux" or not setting("memory_monitor_refresh_ms", 250):
+    if sys.platform != "linux" or not _setting("memory_monitor_refresh_ms", 250):
         return None
     share, least_free = (
-        setting("memory_usage_threshold", 0.95),
-        setting("min_memory_free_bytes", -1),
+        _setting("memory_usage_threshold", 0.95),
+        _setting("min_memory_free_bytes", -1),
     )
     return max(share * total(), total() - least_free if least_free >= 0 else 0)

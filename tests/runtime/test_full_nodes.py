@@ -90,7 +90,7 @@ class TestAWorker:
         use(worker, NEARLY_FULL)
         says(capsys, "The memory of 127.0.0.1 is used up")
         assert not is_running(gate.arrivals()[0].pid)
-        use(worker, ROOMY)
+        use(worker, TIGHT)  # which may be how it always is
         gate.open()
         assert_right(result := reducing.result())
         assert result.counters["job"]["failed_attempts"] == 0
@@ -181,9 +181,10 @@ def test_a_local_ray_loses_only_slots(tmp_path, numbers, output, gate):
     script = f"""
     import ray, time
     from clusters import actors, wait_until
-    from runtime.test_full_nodes import OVERFULL, ROOMY, use
+    from runtime.test_full_nodes import NEARLY_FULL, OVERFULL, ROOMY, use
     from tallies import endings
     folder = Path({str(tmp_path / "memory")!r})
+    use(folder, NEARLY_FULL)  # as a laptop often is
     handle = held.submit(numbers, output, runner="ray")
     gate.arrivals()
     (tracker,) = actors("JobTracker")

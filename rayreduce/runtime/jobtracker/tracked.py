@@ -134,7 +134,8 @@ class TrackedJob:
         if not (sources := self.footprint.left_on(origin, self._tasktrackers.is_staying)):
             return
         if nodes := [node for node in self._tasktrackers.staying() if not self.unshared.get(node)]:
-            target = self.open_on(self.footprint.emptiest(nodes))
+            roomy = [node for node in nodes if not self._tasktrackers.nodes[node].is_full]
+            target = self.open_on(self.footprint.emptiest(roomy or nodes))
             self.footprint.moving.update(dict.fromkeys(sources, target))
             self._send(target, messages.TakeOver(tuple(sources), origin.name))
 

@@ -147,6 +147,7 @@ class Dispatcher:
     ) -> events.AttemptEnded | None:
         """None if the slot had died while it was idle."""
         attempt = running.launch.attempt
+        slot.is_cleaning_up = attempt.kind == Kind.ABORT
         try:
             ending = await self._perform(slot, running, assignment)
         except exceptions.RayError as error:

@@ -28,6 +28,8 @@ class SlotHandle:
     """Its bytes of memory, if the watchdog killed it for having most."""
     gave_way: bool = False
     """Whether the watchdog killed it because others had taken the node's memory."""
+    is_cleaning_up: bool = False
+    """Whether it is running an abort, which must end even on a full node."""
     sent: Sent = field(default_factory=Sent)
 
 
@@ -76,6 +78,7 @@ class SlotPool:
             raise
 
     def release(self, slot: SlotHandle) -> None:
+        slot.is_cleaning_up = False
         if self._waiters:
             self._waiters.popleft().set_result(slot)
         else:

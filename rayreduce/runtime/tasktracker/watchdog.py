@@ -27,6 +27,7 @@ _OWN_FAULT = 0.05  # of the node's memory; slots that hold more between them sho
 _FASTEST_GROWTH = 8 * GiB  # a second; it looks again before that could use up the room
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.02, 1.0
 _FREEING_SECONDS = 5
+_CALM_SECONDS = 20  # with no slot given up, after which a node within the lead is tried again
 
 
 class Watchdog:
@@ -34,7 +35,7 @@ class Watchdog:
 
     def __init__(self, slots: NodeSlots) -> None:
         self._slots = slots
-        self._last_short = -math.inf
+        self._last_short = self._last_full = -math.inf
         self._is_full: bool | None = None  # until it has looked
         self._changed: Future[None] = Future()
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
@@ -64,6 +65,7 @@ class Watchdog:
             return
         total = memory.total()
         lead = min(_LEAD * total, _LONGEST_LEAD)
+        leeway = lead if memory.is_monitor_idle() else lead / 2
         while True:
             room = limit - lead - memory.used()
             if room < lead:
@@ -72,18 +74,19 @@ class Watchdog:
                 self._note(is_full=False)
             else:
                 with suppress(psutil.Error, RuntimeError):  # a process or a pool has just changed
-                    self._free(-room, lead, total)
+                    self._free(-room, lead, leeway, total)
                 room = lead
             time.sleep(min(max(room / _FASTEST_GROWTH, _SHORTEST_WAIT), _LONGEST_WAIT))
 
-    def _free(self, excess: float, lead: float, total: int) -> None:
-        """A slot that has grown goes at once, and the others when half of the lead is used up."""
+    def _free(self, excess: float, lead: float, leeway: float, total: int) -> None:
+        """A slot that has grown goes at once, and the others when `leeway` is used up too."""
         if kill_largest(self._slots, max(lead, _PLAIN_SLOT)):
             return
-        if excess > lead / 2:
+        if excess > leeway:
+            self._last_full = time.monotonic()
             self._note(is_full=True)
             give_up(self._slots, self._slots.idle(), excess, max(_OWN_FAULT * total, _PLAIN_SLOT))
-        elif self._is_full is None:
+        elif time.monotonic() > self._last_full + _CALM_SECONDS:
             self._note(is_full=False)
 
 
@@ -105,7 +108,7 @@ def give_up(
 
     Their attempts are to blame only if the busy slots hold over `own_fault` bytes between them.
     """
-    families = _families(list(slots))
+    families = _families([slot for slot in slots if not slot.is_cleaning_up])
     sizes = {slot: sum(map(_private, family)) for slot, family in families.items()}
     is_own_fault = sum(size for slot, size in sizes.items() if slot not in idle) > own_fault
     doomed = []
