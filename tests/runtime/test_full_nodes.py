@@ -184,6 +184,7 @@ def test_a_local_ray_loses_only_slots(tmp_path, numbers, output, gate):
     from runtime.test_full_nodes import NEARLY_FULL, OVERFULL, ROOMY, use
     from tallies import endings
     folder = Path({str(tmp_path / "memory")!r})
+    session.connect()
     use(folder, NEARLY_FULL)  # as a laptop often is
     handle = held.submit(numbers, output, runner="ray")
     gate.arrivals()
