@@ -13,6 +13,8 @@ from rayreduce.commit import lock
 from rayreduce.fs.stores import store_of, uploads
 from rayreduce.sizes import GiB, MiB
 
+pytestmark = pytest.mark.long
+
 LINE = "v" * 999
 
 

@@ -76,3 +76,12 @@ def test_dates_and_times_as_spark_wrote_them():
         assert (row["day"], row["days"]) == (time.date(), [time.date(), None])
         assert (row["ntz"], row["nested"]) == (time, {"times": [("k", [time])]})
         assert row["time"] == (time if 1900 < time.year < 2100 else None)
+
+
+def test_an_arrow_that_is_too_old_is_named(tmp_path, monkeypatch):
+    import pyarrow.orc
+
+    pyarrow.orc.write_table(pa.table({"n": [1]}), tmp_path / "in")
+    monkeypatch.delattr(pyarrow.orc.ORCFile, "iter_batches")
+    with pytest.raises(rr.RayReduceError, match="Install PyArrow 27"):
+        rr.Job(input_format=rr.OrcInput()).preview(tmp_path / "in")

@@ -12,6 +12,8 @@ from servers import transcoding_gcs
 import rayreduce as rr
 from rayreduce.fs.stores.s3 import S3Store
 
+pytestmark = pytest.mark.long
+
 
 def require_together(s3, count, after=0):
     """Hold some GETs until that many are in flight. If they come in turn, each is refused."""

@@ -52,6 +52,11 @@ def opened(file: BinaryIO, source: str) -> Iterator[Any]:
     """An ORCFile, whose errors name it."""
     import pyarrow.orc
 
+    if not hasattr(pyarrow.orc.ORCFile, "iter_batches"):
+        raise RayReduceError(
+            f"PyArrow {pa.__version__} cannot read ORC in batches, as {source} needs. Install "
+            "PyArrow 27 or later."
+        )
     with arrow_errors(source, "ORC"):
         try:
             yield pyarrow.orc.ORCFile(pa.PythonFile(file.raw, "r"))  # type: ignore[attr-defined]
