@@ -36,7 +36,9 @@ class Aggregator(ABC):
         return not values.null_count
 
     def lift(self, values: pa.Array) -> pa.Array:
-        return values
+        """Numbers get the type that `fold` gives, so that the two can be joined cheaply."""
+        numbers = _numbers(values)
+        return values if numbers is None else from_numpy(numbers)
 
     @abstractmethod
     def fold(self, partials: pa.Array, groups: Rows, count: int) -> pa.Array:
@@ -75,8 +77,11 @@ class _Adding(Aggregator):
         kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean
         return super().takes_all(values) and any(is_kind(values.type) for is_kind in kinds)
 
+    def lift(self, values: pa.Array) -> pa.Array:
+        return super().lift(values.cast(pa.int64()) if values.type == pa.bool_() else values)
+
     def _add(self, partials: pa.Array, groups: Rows, count: int) -> pa.Array:
-        numbers = _numbers(partials.cast(pa.int64()) if partials.type == pa.bool_() else partials)
+        numbers = _numbers(partials)
         if numbers is not None and not _may_wrap(numbers):
             return _accumulate(np.add, np.zeros(count, numbers.dtype), numbers, groups)
         return self._fold_objects(self._add_objects, partials, groups, count)
@@ -149,7 +154,7 @@ class Mean(_Adding):
     closed = False
 
     def lift(self, values: pa.Array) -> pa.Array:
-        return tuple_column([values, _ones(len(values))])
+        return tuple_column([super().lift(values), _ones(len(values))])
 
     def fold(self, partials: pa.Array, groups: Rows, count: int) -> pa.Array:
         return tuple_column([self._add(field, groups, count) for field in partials.flatten()])

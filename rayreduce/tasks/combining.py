@@ -1,4 +1,4 @@
-"""Shrinks a spill before the shuffle, by the job's combiner or by its built-in reducer."""
+"""Shrinks a spill before the shuffle, by a combiner of the user's."""
 
 from collections.abc import Iterator
 
@@ -13,30 +13,30 @@ from rayreduce.records.grouping import Groups, joined
 from rayreduce.records.merging import Sorter, pieces
 from rayreduce.records.numbering import number_keys
 from rayreduce.records.sorting import sort
-from rayreduce.spec.aggregators import Aggregator
 from rayreduce.spec.job import JobSpec
 from rayreduce.spec.roles import Transform
 from rayreduce.tasks.calls import RecordCombiner
 from rayreduce.tasks.counting import counted
-from rayreduce.tasks.roles import combiner_of, sort_keys_of
+from rayreduce.tasks.roles import sort_keys_of
 
 _ALWAYS_COMBINED = 4096  # keys, so that a faulty combiner shows on the smallest input
 
 
 class Combining:
-    def __init__(self, job: JobSpec, context: TaskContext, passes: int) -> None:
-        self._job, self._context, self._passes = job, context, passes
-        self._combiner = combiner_of(job)
+    def __init__(
+        self, job: JobSpec, combiner: Transform, context: TaskContext, passes: int
+    ) -> None:
+        self._job, self._combiner, self._context, self._passes = job, combiner, context, passes
 
-    def __call__(self, spill: Batch) -> list[Batch]:
-        release_excess(self._job.memory)  # the batches that were joined into the spill
-        batches = [spill]
+    def __call__(self, batches: list[Batch]) -> list[Batch]:
+        """It empties `batches`, so that their memory can go once they are joined."""
         with self._context.phase("combiner"):
-            if isinstance(self._combiner, Aggregator):
-                return self._fold(self._combiner, spill)
             for _ in range(self._passes):
-                if self._combiner and batches:
-                    batches = self._combine(self._combiner, joined(batches))
+                if batches:
+                    spill = joined(batches)
+                    batches.clear()
+                    release_excess(self._job.memory)
+                    batches = self._combine(self._combiner, spill)
         return batches
 
     def _combine(self, combiner: Transform, spill: Batch) -> list[Batch]:
@@ -45,13 +45,6 @@ class Combining:
         with Sorter(self._job.memory, sort_keys_of(self._job), self._context.tick) as sorter:
             sorter.add(spill)
             return self._call(combiner, sorter.groups())
-
-    def _fold(self, aggregator: Aggregator, spill: Batch) -> list[Batch]:
-        numbers, examples = number_keys(spill.keys)
-        partials = aggregator.fold(aggregator.lift(spill.values), numbers, len(examples))
-        self._context.counter("task", "combine_input_records").add(len(spill))
-        self._context.counter("task", "combine_output_records").add(len(examples))
-        return [Batch(take(spill.keys, examples), partials)]
 
     def _call(self, combiner: Transform, groups: Iterator[Groups]) -> list[Batch]:
         context = self._context

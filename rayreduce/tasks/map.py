@@ -9,8 +9,7 @@ import xxhash
 from rayreduce.context import TaskContext
 from rayreduce.records.batch import Batch
 from rayreduce.records.columns import storable
-from rayreduce.records.grouping import joined
-from rayreduce.records.merging import FAN_IN, Load, sorting_cost
+from rayreduce.records.merging import FAN_IN, sorting_cost
 from rayreduce.shuffle.cutting import cut_segments
 from rayreduce.shuffle.partitions import Span, grown
 from rayreduce.shuffle.segment import Segment, position_of
@@ -25,8 +24,8 @@ from rayreduce.spec.partitioners import (
 from rayreduce.spec.roles import is_cogroup
 from rayreduce.spec.work import TaskReport
 from rayreduce.tasks.bad_records import BadRecords
+from rayreduce.tasks.buffering import buffer_for
 from rayreduce.tasks.cogroup import tagged
-from rayreduce.tasks.combining import Combining
 from rayreduce.tasks.counting import counted, start_counters
 from rayreduce.tasks.joins import key_families
 from rayreduce.tasks.package import opened
@@ -90,7 +89,7 @@ def run_map(
 
 
 class _Spiller:
-    """The map's output buffer. Each time it fills, it is combined, partitioned and sent."""
+    """Each time that the map's buffer fills, its records are partitioned and sent."""
 
     def __init__(
         self,
@@ -103,32 +102,27 @@ class _Spiller:
     ) -> None:
         self._job, self._plan, self._route, self._context = job, plan, route, context
         self._tag = tag
-        self._combine = Combining(job, context, passes)
         self._partitioner = partitioner_of(job, plan.bounds)
-        self._buffer: list[Batch] = []
+        self._buffer = buffer_for(job, context, passes)
         self._sorted_size: int | None = None
         self._spilled = 0  # bytes
 
     def segments(self, batches: Iterator[Batch], compress: bool) -> Iterator[Segment]:
-        load, is_first, memory = Load(), True, self._job.memory
+        buffer, is_first = self._buffer, True
         for batch in batches:
-            before, load = load, load.plus(batch)
-            if load.cost - load.apart > memory // 2 and load.widest > before.widest:
-                yield from self._spill(compress, is_only=False)  # before it widens them all
-                load, is_first = Load().plus(batch), False
-            self._buffer.append(batch)
-            if load.cost >= memory:
+            if buffer.is_widened_by(batch):
                 yield from self._spill(compress, is_only=False)
-                load, is_first = Load(), False
+                is_first = False
+            buffer.add(batch)
+            if buffer.is_full:
+                yield from self._spill(compress, is_only=False)
+                is_first = False
         yield from self._spill(compress, is_only=is_first)
 
     def _spill(self, compress: bool, *, is_only: bool) -> Iterator[Segment]:
-        context = self._context
-        if self._buffer:
-            self._buffer = self._combine(self._drain())
-        if not self._buffer:
+        context, label = self._context, None
+        if (spill := self._buffer.drain()) is None:
             return
-        spill, label = self._drain(), None
         if self._tag is not None:
             spill = Batch(spill.keys, tagged(spill.values, self._tag))
         context.counter("task", "spilled_records").add(len(spill))
@@ -171,10 +165,6 @@ class _Spiller:
             return None
         runs = maps if is_only and 2 * cost < job.memory else FAN_IN  # other maps may spill twice
         return job.memory // (2 * max(runs, 4))
-
-    def _drain(self) -> Batch:
-        batches, self._buffer = self._buffer, []
-        return joined(batches)
 
 
 def partitioner_of(job: JobSpec, bounds: pa.Array | None) -> Partitioner:

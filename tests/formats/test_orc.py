@@ -79,8 +79,6 @@ def test_dates_and_times_as_spark_wrote_them():
 
 
 def test_an_arrow_that_is_too_old_is_named(tmp_path, monkeypatch):
-    import pyarrow.orc
-
     pyarrow.orc.write_table(pa.table({"n": [1]}), tmp_path / "in")
     monkeypatch.delattr(pyarrow.orc.ORCFile, "iter_batches")
     with pytest.raises(rr.RayReduceError, match="Install PyArrow 27"):
