@@ -1,10 +1,11 @@
 """The block store on Ray: a NameNode on the head, and a BlockStore on each node with blocks.
 
-Ray's memory monitor kills the actors that Ray would restart before any other, so these are not
-such. The NameNode starts the BlockStores again, and they or any client start the NameNode again.
-All are detached: a node with blocks stays busy to Ray meanwhile, and a draining node, where Ray
-would start nothing, keeps its BlockStore. That takes edits only from the NameNode that surveyed
-it last, so two can never write to one disk.
+Ray's memory monitor kills restartable actors first, so these actors are not restartable. Instead
+the NameNode restarts the BlockStores, and a BlockStore or any client restarts the NameNode.
+
+All are detached. While the NameNode is down, a node with blocks thus still looks busy to Ray, and a
+draining node, where Ray starts nothing new, keeps its BlockStore. A BlockStore accepts edits only
+from the NameNode that surveyed it last, so two NameNodes can never write to one disk.
 """
 
 import os
@@ -43,8 +44,8 @@ from rayreduce.sizes import KiB
 _INLINE = 64 * KiB  # a smaller block travels inside the call
 _TICK = 0.5
 _OWNER_CHECK = 2.0  # how often to ask whether the writers of open files are alive
-_QUIET = 2.0  # without a heartbeat, after which a store asks whether the NameNode is alive
-_BRIEF = 2.0  # the wait of a caller that can do without the answer
+_QUIET = 2.0  # seconds without a heartbeat before a store checks that the NameNode is alive
+_BRIEF = 2.0  # the timeout of `ask_if_running`
 
 # These run one at a time and in order, so a late one can never undo what came after it.
 _ORDERED = frozenset(
@@ -68,7 +69,7 @@ class BlockStore:
         return getattr(self._disk, method)(*args)
 
     def obey(self, term: str, method: str, *args: Any) -> Any:
-        """A call of the NameNode whose id is `term`."""
+        """Run a call from the NameNode whose actor id is `term`, unless it has been replaced."""
         if method == "survey":
             self._term, self._name_node = term, ray.get_actor("NameNode", NAMESPACE)
             if self._disk is None:
@@ -81,7 +82,7 @@ class BlockStore:
         return self.call(method, *args)
 
     def _keep_watch(self) -> None:
-        """Return once the NameNode has been stopped on purpose, or if none ever calls."""
+        """Restart the NameNode if it dies. Returns if it was stopped on purpose, or none calls."""
         while True:
             time.sleep(_QUIET / 2)
             quiet, name_node = time.monotonic() - self._heard, self._name_node
@@ -100,7 +101,7 @@ class BlockStore:
 
 
 class ActorLink:
-    """The first call starts a node's BlockStore, unless the link was made with one."""
+    """A link to a BlockStore actor. Without a `name`, the first call starts a new actor."""
 
     def __init__(self, node: str, name: str | None = None) -> None:
         """Raises ValueError if no actor has that name."""
@@ -177,13 +178,15 @@ class NameNodeActor:
                     self._links[name] = ActorLink(name)
                     self._nodes[name] = node._replace(link=self._links[name])
             self._service.tick(dict(self._nodes))
-            time.sleep(0.005)  # so that a stream of edits is followed by few ticks, not one each
+            time.sleep(0.005)  # lets a burst of edits share one tick
             self._service.woken.wait(_TICK)
 
     def _look(self) -> None:
+        """Update the nodes and their links from Ray's list of nodes."""
         live, draining = _live_nodes(), draining_nodes()
         for name in self._links.keys() - live.keys():
-            self._links.pop(name).stop()  # if it has yet to start, it would wait for ever
+            # An actor that has not started would wait for its node for ever.
+            self._links.pop(name).stop()
             self._nodes.pop(name, None)
         if new := live.keys() - self._nodes.keys():
             removable = removable_workers()
@@ -199,7 +202,11 @@ class NameNodeActor:
             self._check_writers()
 
     def _check_writers(self) -> None:
-        """Apart from its loop, whose variables would keep a writer's node busy."""
+        """Abandon the open files of writers that have died.
+
+        This is a separate method so that its ObjectRefs are dropped between rounds. Holding one
+        keeps the writer's node busy.
+        """
         for [owned], files in self._service.writers(_OWNER_CHECK):
             try:
                 ray.get(owned, timeout=_OWNER_CHECK)
@@ -210,7 +217,7 @@ class NameNodeActor:
 
 
 class Remote:
-    """A process's way to the block store of the cluster that it is connected to."""
+    """The `Connection` to the block store of the cluster that this process has joined."""
 
     def __init__(self, session: Session) -> None:
         context = ray.get_runtime_context()
@@ -223,9 +230,11 @@ class Remote:
 
     @property
     def owner(self) -> Any:
-        """Ray loses an object with the process that made it, even one that holds the GIL.
+        """A new Ray object, by which the NameNode can tell whether this process is alive.
 
-        Each write has its own, since an object keeps its node busy for as long as it is held.
+        Ray loses an object when its owner dies. Unlike a heartbeat, this works while the owner
+        holds the GIL. Each write gets its own object, since an object keeps its node busy while it
+        is held.
         """
         self._check_open()
         return [ray.put(b"")]
@@ -246,7 +255,7 @@ class Remote:
         return ray.put(content) if len(content) > _INLINE else content
 
     def _ask(self, method: str, *args: Any) -> Any:
-        """A call that the NameNode's death cuts is made again, to a new one."""
+        """Call the NameNode. If it dies, retry with a new one."""
         deadline = None
         while True:
             self._check_open()
@@ -310,7 +319,7 @@ def _start_name_node() -> Any:
 
 
 def _running_stores() -> dict[str, ActorLink]:
-    """Those that an earlier NameNode started, by node."""
+    """Links to the BlockStores that an earlier NameNode started, by node."""
     links: dict[str, ActorLink] = {}
     for actor in cast(Any, ray.util.list_named_actors)(all_namespaces=True):
         if actor["namespace"] == NAMESPACE and actor["name"].startswith("BlockStore-"):
@@ -331,7 +340,7 @@ def _is_alive(node: str) -> bool:
 
 
 def _describe(node: Mapping[str, Any], link: Link, is_removable: bool) -> Node:
-    """From what `ray.nodes()` says of it."""
+    """Convert an entry of `ray.nodes()`."""
     mark, warning = node["Labels"].get(STORAGE_LABEL, "").lower(), None
     if mark and mark not in _MARKS:
         warning = f"Node {node['NodeID'][:8]} has {STORAGE_LABEL}={mark}. Write true or false."
@@ -341,7 +350,7 @@ def _describe(node: Mapping[str, Any], link: Link, is_removable: bool) -> Node:
 
 
 def _is_death(error: BaseException) -> bool:
-    """Of the actor that was called, and not of a store that was to send it a block."""
+    """Whether the called actor itself died, rather than a store that was to send it a block."""
     is_fatal = isinstance(error, ActorDiedError | OutOfMemoryError)
     return is_fatal and not isinstance(error, RayTaskError)
 
@@ -355,7 +364,10 @@ def _unwrapped(error: BaseException) -> BaseException:
 
 
 def _or_exit(loop: Callable[[], None]) -> None:
-    """An actor ends with its background work. Its successor starts afresh from the disks."""
+    """Run an actor's background loop, and end the actor when that returns or raises.
+
+    The next actor rebuilds its state from the disks.
+    """
     try:
         loop()
     except Exception:

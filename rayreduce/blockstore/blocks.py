@@ -1,7 +1,7 @@
 """A block's file: a header, the data, and a checksum for each 64 KiB of it.
 
-The checksums are seeded with the block's name and the chunk's number, so sound bytes in the wrong
-place fail too.
+The checksums are seeded with the block's name and the chunk's number, so intact bytes in the wrong
+place fail the check too.
 """
 
 import os
@@ -60,7 +60,7 @@ class Encoder:
 
 
 def read_range(descriptor: int, block: str, size: int, start: int, stop: int) -> Any:
-    """Verified bytes, as a `pyarrow.Buffer`, of a block that holds `size`."""
+    """Read and verify bytes `start` to `stop` of a block of `size`, as a `pyarrow.Buffer`."""
     first, last = start // CHUNK, _chunks(stop)
     data = pa.allocate_buffer(min(last * CHUNK, size) - first * CHUNK)
     count = os.preadv(descriptor, [data], len(_HEADER) + first * CHUNK)

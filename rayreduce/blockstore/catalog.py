@@ -1,9 +1,12 @@
 """The tree of files and folders. It decides what an edit means, and does no I/O.
 
-Every entry carries the `(term, sequence)` of the record that wrote it, and the catalog's clock
-holds the last sequence seen of each term. So any two copies can be merged, however they came to
-differ: an entry that only one holds is new if the other's clock has not reached it, and deleted
-if it has. No tombstones are needed, and a stale copy brings nothing back.
+Each edit is a log record, numbered by `(term, sequence)`, where a term identifies one writer of the
+log. Every entry carries the number of the record that wrote it, and the catalog's clock is a
+version vector: the last sequence seen of each term.
+
+So any two copies can be merged. An entry that only one holds is new if the other's clock has not
+reached it, and was deleted if it has. No tombstones are needed, and a stale copy cannot bring a
+deleted file back.
 """
 
 import errno
@@ -47,6 +50,8 @@ Changes = list[tuple[str, Entry | None]]
 
 
 class Record(NamedTuple):
+    """One edit in the log."""
+
     term: str
     sequence: int
     changes: Changes
@@ -84,15 +89,16 @@ def refusal(code: int, path: str) -> OSError:
 
 
 class Catalog:
-    """Paths are normalized. A `plan_` method changes nothing: `apply` does, once it is logged."""
+    """Paths must be normalized. The `plan_` methods only return changes, for `apply` once
+    logged."""
 
     def __init__(self) -> None:
         self.entries: dict[str, Entry] = {"/": Entry()}
         self.files: dict[str, Entry] = {}
-        """By id."""
+        """The entries of files, by file id."""
         self.clock: dict[str, int] = {}
         self.keepers: tuple[str, ...] = ()
-        """The stores that hold the log."""
+        """The ids of the stores that keep a copy of the log."""
         self._children: dict[str, set[str]] = {}
 
     def file(self, path: str) -> Entry:
@@ -177,7 +183,7 @@ class Catalog:
         return Record(term, sequence, stamped, keepers)
 
     def apply(self, record: Record) -> list[Entry]:
-        """Returns the files that are gone, whose blocks can be deleted."""
+        """Apply a record. Returns the files that it removed, whose blocks can be deleted."""
         self.clock[record.term] = record.sequence
         self.keepers = record.keepers
         return self.change(record.changes)
@@ -198,15 +204,16 @@ class Catalog:
         return [old for old in replaced if old.file not in self.files]
 
     def merge(self, other: "Catalog", term: str) -> list[Entry]:
-        """Take in what another copy has done and this has not. Returns the files that are gone.
+        """Merge in the edits that only `other` has. Returns the files that this removed.
 
-        Where both wrote to one path, the folder or the later file keeps the name and the other
-        file gets `.conflict-<id>` after it. Such mends are stamped as a record of `term`.
+        Where both wrote to one path, the folder or the later file keeps the name and the other file
+        gets `.conflict-<id>` after it. Such repairs are stamped as a record of `term`.
         """
         if covers(self.clock, other.clock):
             return []
         kept = [*self._survivors(other), *(e for e in other._survivors(self) if self._is_new(e[1]))]
-        kept.sort(key=lambda found: (-found[1].modified, found))  # the same wherever it is done
+        # Newest first, and the same order on every node.
+        kept.sort(key=lambda found: (-found[1].modified, found))
         if covers(other.clock, self.clock):
             self.keepers = other.keepers
         for each, sequence in other.clock.items():

@@ -1,7 +1,8 @@
-"""Which Ray node has which of the stores under a home.
+"""Which Ray node owns each of the stores under one RAYREDUCE_HOME.
 
-A node's BlockStore locks the store's `holder`. The actor of an empty store is stopped, so the
-node is also named in `node`, which counts for as long as its raylet runs.
+A node's BlockStore actor locks the store's `holder` file. An empty store's actor is stopped, which
+releases that lock. So the owner is also written to the `node` file, which is valid while that
+node's raylet runs.
 """
 
 import errno
@@ -24,7 +25,7 @@ def serving_cluster(root: Path) -> str | None:
 def claim(
     root: Path, node: str, address: str, is_of_cluster: Callable[[str], bool]
 ) -> tuple[Disk, IO[bytes]]:
-    """Lock the store that `node` had, or else the first that no node of its cluster has."""
+    """Lock the store that `node` owned before, or else the first that no other node owns."""
     note = f"{node} {address}"
     with turn(root):
         own = [Path(folder) for folder in store_folders(root) if _claimant(folder) == note]
@@ -45,7 +46,7 @@ def claim(
 
 
 def _claimant(folder: str | Path) -> str | None:
-    """The id of the node that has a store, and its cluster's address."""
+    """The store's owner as "<node id> <cluster address>", or None if it has no owner."""
     if (note := holder(f"{folder}/holder")) is not None:
         return note
     with suppress(OSError, ValueError), open(f"{folder}/node") as file:
@@ -63,7 +64,10 @@ def _raylet() -> str:
 
 
 def _identity(pid: int) -> str:
-    """It tells a living process from a later one with the same id. Raises if there is none."""
+    """A live process's pid and start time, which stay unique if the pid is reused.
+
+    Raises ProcessLookupError if it is not running.
+    """
     os.kill(pid, 0)
     import psutil  # only now, or every command would start more slowly
 

@@ -156,7 +156,7 @@ def du(path: Names = "/") -> int:
 
 @_explained()
 def matches(path: Names) -> list[Entry]:
-    """What names and globs stand for in the store."""
+    """The entries in the store that these names and globs match."""
     return _expand(path, _stored)
 
 
@@ -194,7 +194,7 @@ def _stored(name: Name) -> str:
 
 def _expand(names: Names, locate: Callable[[Name], str], missing_ok: bool = False) -> list[Entry]:
     found: list[Entry] = []
-    is_strict = locate is absolute  # a source that is missing must not pass for copied
+    is_strict = locate is absolute  # for `put`, a missing source must be an error, not skipped
     for name in [names] if isinstance(names, str | os.PathLike) else names:
         # As in a shell, and unlike in a job's input, `*` takes `_SUCCESS` and `__init__.py` too.
         matched = glob(locate(name), hidden=(".",), strict=is_strict)
@@ -207,7 +207,7 @@ def _expand(names: Names, locate: Callable[[Name], str], missing_ok: bool = Fals
 def _pairs(
     sources: list[Entry], target: Name, locate: Callable[[Name], str]
 ) -> list[tuple[Entry, str]]:
-    """Where each source goes."""
+    """Each source, with the location that it is copied or moved to."""
     location = locate(target)
     if len(sources) == 1 and not _is_folder(target, location):
         return [(sources[0], location)]
@@ -231,7 +231,7 @@ def _is_folder(target: Name, location: str) -> bool:
 
 
 def _refuse_existing(locations: Sequence[str], overwrite: bool) -> None:
-    """The locations are all in one file system."""
+    """Raise if any of the locations exists, unless `overwrite`. All must be in one file system."""
     if locations and not overwrite:
         found = store_of(locations[0]).stat_all(locations)
         for location, entry in zip(locations, found, strict=True):
@@ -249,7 +249,11 @@ def _copy(
     overwrite: bool,
     progress: Progress | None,
 ) -> None:
-    """`stage` takes the paths of the files and folders, and makes them appear as it is left."""
+    """Copy `sources` to `target`.
+
+    `stage` takes the target files and folders. It returns a context manager that makes them all
+    appear on exit.
+    """
     pairs = _pairs(sources, target, locate)
     is_one_folder = len(sources) == 1 and sources[0].is_folder
     if is_one_folder and _is_left_by_killed_copy(sources[0], target, locate(target)):
@@ -264,7 +268,7 @@ def _copy(
 
 
 def _is_left_by_killed_copy(source: Entry, target: Name, location: str) -> bool:
-    """Whether the same command made the target folder, and was killed before it could say so."""
+    """Whether the same command created the target folder, and was killed before it exited."""
     return (
         notes.is_commit_noted(source.location, location)
         and not os.fspath(target).endswith("/")
@@ -276,7 +280,7 @@ def _is_left_by_killed_copy(source: Entry, target: Name, location: str) -> bool:
 def _contents(
     pairs: list[tuple[Entry, str]], overwrite: bool
 ) -> tuple[dict[str, Entry], list[str]]:
-    """The source for the path of each file, and the path of each folder before those inside it."""
+    """Expand folders. Returns each file's source by target path, and the folders, parents first."""
     _refuse_existing([target for source, target in pairs if not source.is_folder], overwrite)
     everything = list(pairs)
     for source, target in pairs:

@@ -23,7 +23,7 @@ class Connection(Protocol):
 
     @property
     def node(self) -> str:
-        """The stores at sites on this node are read and written straight on their disks."""
+        """This process's node id. Stores on this node are accessed directly on disk."""
 
     @property
     def is_worker(self) -> bool:
@@ -31,17 +31,20 @@ class Connection(Protocol):
 
     @property
     def owner(self) -> Any:
-        """Tells the service whether this process is alive."""
+        """A token by which the service can tell whether this process is still alive."""
 
     def call(self, site: Site, method: str, *args: Any) -> Future[Any]:
         """Call a method of the `Disk` at a site on another node."""
 
     def share(self, content: Any) -> Any:
-        """`content` as an argument for several such calls."""
+        """Prepare `content` to be passed to several `call`s without a copy for each."""
 
 
 class Local:
-    """Every site is on this node, which has no id."""
+    """The `Connection` of a machine with no cluster.
+
+    Every store is local, and the node id is "".
+    """
 
     node = ""
     is_worker = True

@@ -17,7 +17,7 @@ Progress = Callable[[int, int], None]
 
 PIECE = 1 * MiB  # stays in the cache between being read, checksummed and written
 _LARGE = 16 * MiB  # only two such files go at a time, as each may hold two blocks in memory
-_THREADS = 8  # a small file's time goes in waiting for syncs, which disks do together
+_THREADS = 8  # small files mostly wait for fsync, and disks batch concurrent ones
 
 
 class _Stopped(Exception):
@@ -25,7 +25,7 @@ class _Stopped(Exception):
 
 
 def copy_files(files: Mapping[str, Entry], create: Create, progress: Progress | None) -> None:
-    """Copy every source in `files`, which are by target, or else raise."""
+    """Copy all of `files`, which maps each target to its source, or else raise."""
     total, copied = sum(source.size for source in files.values()), 0
     pending, lock, stopped, large = iter(files.items()), Lock(), Event(), Semaphore(2)
 
@@ -59,7 +59,7 @@ def copy_files(files: Mapping[str, Entry], create: Create, progress: Progress | 
 
 
 def read(file: Entry, piece_size: int) -> Iterator[memoryview]:
-    """One version of a file, from any store."""
+    """Yield a file's content from any store, all of it from one version of the file."""
     store = store_of(file.location)
     with store.open(*store.for_reading([file])) as stream:
         if isinstance(stream, RangeFile):

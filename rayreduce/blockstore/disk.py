@@ -4,13 +4,13 @@ RAYREDUCE_HOME/blocks/
     turn                 locked by whoever reads or edits the catalog without a cluster
     writers/             a locked file for each such process that writes
     store-0/             and store-1, ... where several Ray nodes share the home
-        id               who this store is, whatever its node is called
+        id               the store's id, which stays the same when its node's changes
         holder           locked by the BlockStore actor that serves it
         node             the Ray node that it belongs to, and that node's raylet
         decommissioned   if it is there, the store takes no blocks and gives up its own
-        catalog          the log, if this store is or was one of its keepers
+        catalog          the log, if this store keeps or once kept a copy of it
         mark             the latest clock of the catalog that this store has heard of
-        ballast          given up on a full disk, so that a deletion can still be logged
+        ballast          deleted on a full disk, so that a deletion can still be logged
         data/3f/3f...-0  blocks
 """
 
@@ -42,7 +42,7 @@ _VERIFY_STEP = 8 * MiB
 
 
 class Survey(NamedTuple):
-    """What a store holds when it joins."""
+    """A store's report of its contents, made when it joins."""
 
     store: str
     folder: str
@@ -54,7 +54,7 @@ class Survey(NamedTuple):
 
 
 class Draft:
-    """A file that takes its name only once it is whole and on disk."""
+    """A file that is written under a temporary name, and renamed once it is complete and synced."""
 
     def __init__(self, path: str) -> None:
         self._path, self._temporary = path, f"{path}.{secrets.token_hex(4)}.partial"
@@ -62,7 +62,7 @@ class Draft:
         self._hastened = 0
 
     def hasten(self) -> None:
-        """Have Linux start writing what has piled up, so that `publish` has little to wait for."""
+        """Have Linux start writing back dirty pages, so that the fsync in `publish` is short."""
         if (size := self.file.tell()) >= self._hastened + _WRITE_BEHIND:
             if hasattr(os, "posix_fadvise"):  # pages that are not yet on disk stay in the cache
                 length = size - self._hastened
@@ -92,12 +92,14 @@ class Draft:
 
 
 class Disk:
+    """Reads and writes one store's folder."""
+
     def __init__(self, folder: str | Path) -> None:
         self.folder = str(folder)
 
     @classmethod
     def open(cls, folder: Path) -> "Disk":
-        """The store in `folder`, made if there is none. The caller holds the home's turn."""
+        """Open the store in `folder`, creating it if needed. The caller must hold `locks.turn`."""
         disk = cls(folder)
         if not disk.exists():
             (folder / "data").mkdir(parents=True, exist_ok=True)
@@ -145,7 +147,7 @@ class Disk:
         return os.path.exists(self._path(block))
 
     def sizes(self, names: Iterable[str]) -> dict[str, int]:
-        """Of those of these blocks that are whole."""
+        """The data size of each of these blocks. Those not yet completely written are left out."""
         found = {}
         for block in names:
             with suppress(FileNotFoundError):
@@ -185,7 +187,7 @@ class Disk:
         self.draft(block).fill(content)
 
     def delete(self, names: Iterable[str]) -> None:
-        """Delete blocks and drafts. A file's bare id stands for all of its own."""
+        """Delete blocks and drafts by name. A file id deletes all of that file's."""
         files = set()
         for name in names:
             if "-" in name:
@@ -232,11 +234,11 @@ class Disk:
                 raise
             Path(self.folder, "ballast").unlink(missing_ok=True)
             self._append(offset, record)
-        with suppress(OSError):  # the record stands, and a mark may lag
+        with suppress(OSError):  # the record is durable, and the mark is allowed to lag
             self.write_mark(clock, sync=False)
 
     def discard_log(self) -> None:
-        """For an empty store that is no keeper, which will hear of no more edits."""
+        """Delete the log and the mark, before an empty store stops receiving edits."""
         for name in "catalog", "mark":
             Path(self.folder, name).unlink(missing_ok=True)
 
@@ -246,14 +248,17 @@ class Disk:
         return {}
 
     def write_mark(self, clock: Clock, sync: bool = True) -> None:
-        """In place, which takes no room on a full disk."""
+        """Overwrite the mark in place, which works on a full disk."""
         with _descriptor(f"{self.folder}/mark", os.O_WRONLY | os.O_CREAT) as descriptor:
             os.write(descriptor, log.frame(clock))
             if sync:
                 os.fsync(descriptor)
 
     def heartbeat(self, mark: Clock | None, doomed: list[str]) -> int:
-        """A NameNode's regular call. Returns the free bytes."""
+        """The NameNode's regular call: delete blocks and update the mark.
+
+        Returns the free bytes.
+        """
         self.delete(doomed)
         if mark is not None:
             with suppress(OSError):  # a store that cannot write can still be read
@@ -284,7 +289,7 @@ class Disk:
 def store_folders(root: Path) -> list[str]:
     """The stores under `root`, in order. Of folders with one id, all but the first are backups."""
     numbers = sorted(int(match[1]) for match in map(_STORE.fullmatch, os.listdir(root)) if match)
-    if numbers == [0]:  # as is usual, and every call to the catalog comes here
+    if numbers == [0]:  # a fast path for the usual case, since every catalog call comes here
         return [f"{root}/store-0"]
     stores: dict[str | None, str] = {}
     for number in numbers:
@@ -292,7 +297,7 @@ def store_folders(root: Path) -> list[str]:
         try:
             stores.setdefault(disk.id, disk.folder)
         except OSError:
-            if number == 0:  # new or damaged, and no other folder may take its place unnoticed
+            if number == 0:  # store-0 is new or damaged, and no other may silently replace it
                 stores[None] = disk.folder
     return list(stores.values())
 

@@ -33,7 +33,7 @@ def arrow_filesystem() -> Any:
 
 
 class Handler(FileSystemHandler):  # type: ignore[misc]
-    """It holds no state, so it can be pickled, and follows the process from cluster to cluster."""
+    """It has no state, so it can be pickled, and always uses the process's current connection."""
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Handler)
@@ -112,7 +112,10 @@ class Handler(FileSystemHandler):  # type: ignore[misc]
 
 
 def create(path: str, **settings: Any) -> FileWriter:
-    """Makes missing folders too, except in a task: it may have outlived its job's clean-up."""
+    """Open a new file for writing, and create its missing folders.
+
+    In a task, folders are not created: the task may have outlived its job's clean-up.
+    """
     path = normalize(path)
     with suppress(RayReduceError):  # outside a task
         settings |= {"parents": False, "is_staged": f"/_temporary/{context().job_id}/" in path}

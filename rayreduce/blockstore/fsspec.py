@@ -42,7 +42,7 @@ class RayReduceFileSystem(ArrowFSWrapper):  # type: ignore[misc]
 
 
 class _Output(io.BufferedIOBase):
-    """A `FileWriter` that text wrappers and pandas take for a file."""
+    """Adapts a `FileWriter` to the `io` interface that text wrappers and pandas expect."""
 
     mode = "wb"
 
@@ -50,7 +50,7 @@ class _Output(io.BufferedIOBase):
         self._writer = writer
 
     def __del__(self) -> None:
-        """Unlike other files it is not closed here, which would commit half of it."""
+        """Do not close, as other files do here: that would commit a half-written file."""
 
     def writable(self) -> bool:
         return True

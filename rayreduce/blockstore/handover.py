@@ -1,4 +1,4 @@
-"""What others ask of the NameNode about a node that is leaving."""
+"""Client calls to the NameNode about nodes that are being decommissioned or drained."""
 
 import sys
 import time
@@ -14,9 +14,9 @@ _STALL = 300.0  # longer than a transfer may take
 
 
 def has_sole_replicas(node: str) -> bool:
-    """Whether a node has yet to hand over blocks that no staying node has, and can do so.
+    """Whether a node has blocks that no staying node has, and that can still be copied off it.
 
-    It starts nothing, raises nothing and waits for two seconds at most.
+    This never starts a NameNode, never raises, and waits for two seconds at most.
     """
     if session.current() is None:
         return False
@@ -26,7 +26,7 @@ def has_sole_replicas(node: str) -> bool:
 
 
 def decommission(name: str, progress: Callable[[Departure], None] | None = None) -> Departure:
-    """Return once the node is empty."""
+    """Move all blocks off a node, and return once it is empty."""
     service, node = _find(name)
     service.set_decommissioned(node, True)
     last, changed = None, time.monotonic()
@@ -51,7 +51,7 @@ def recommission(name: str) -> None:
 
 
 def _find(name: str) -> tuple[NameNode, str]:
-    """The live node with that address or host name, or whose id begins so."""
+    """The NameNode, and the id of the live node with that address, host name or id prefix."""
     service = connection().service
     if session.current() is None or session.is_embedded():
         raise RayReduceError("This block store is on no cluster. Name one with --address.")

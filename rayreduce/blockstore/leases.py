@@ -43,7 +43,7 @@ class Leases:
         return self._files_on.get(store, ())
 
     def blocks_only_on(self, store: str, staying: set[str]) -> Iterator[str]:
-        """Those that were sent to `store`, and to none of `staying`."""
+        """The blocks of open files that were sent to `store`, and to none of `staying`."""
         for file in self.files_on(store):
             for block, stores in self.by_file[file].placed.items():
                 if store in stores and staying.isdisjoint(stores):

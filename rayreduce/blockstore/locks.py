@@ -14,14 +14,14 @@ from rayreduce.errors import RayReduceError
 # Seconds of waiting for a lock.
 _TELL_AFTER = 2
 _SUSPENDED_LIMIT = 15  # less than a client waits for a node's store, so that it hears the reason
-_LIMIT = 600  # a holder that runs may be deleting millions of blocks
+_LIMIT = 600  # a running holder may be busy deleting millions of blocks
 
 _PID_WIDTH = 10
 
 
 @contextmanager
 def turn(root: Path) -> Iterator[None]:
-    """Keep every other thread and process out of the stores under `root`."""
+    """Lock the stores under `root` against every other thread and process."""
     if not root.is_dir():
         root.parent.mkdir(parents=True, exist_ok=True)
         root.mkdir(mode=0o700, exist_ok=True)
@@ -39,7 +39,7 @@ def turn(root: Path) -> Iterator[None]:
 
 
 def hold(path: Path, note: str = "") -> IO[bytes]:
-    """Lock `path` until the result is closed or the process ends. The note is written after."""
+    """Lock `path` and then write `note` in it. The lock lasts until the result is closed."""
     file = open(path, "r+b" if path.exists() else "w+b", buffering=0)  # noqa: SIM115
     _lock(file.fileno(), str(path))
     file.write(note.encode())
@@ -48,7 +48,7 @@ def hold(path: Path, note: str = "") -> IO[bytes]:
 
 
 def holder(path: str | Path) -> str | None:
-    """The note of whoever holds `path`, if anybody does."""
+    """The note in `path` if it is locked, or else None."""
     with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -58,7 +58,10 @@ def holder(path: str | Path) -> str | None:
 
 
 def _lock(descriptor: int, path: str) -> None:
-    """Pauses are added up, so that time for which this process is itself suspended is left out."""
+    """Wait for an exclusive lock, or raise an error that names its holder.
+
+    The wait is the sum of the sleeps, so time for which this process is suspended does not count.
+    """
     waited, has_told = 0.0, False
     while True:
         with suppress(BlockingIOError):
@@ -84,7 +87,7 @@ def _write_pid(descriptor: int, pid: str) -> None:
 
 
 def _describe_holder(descriptor: int) -> tuple[str, bool]:
-    """Words for the process that has the lock, and whether it is suspended."""
+    """A description of the process that has the lock, and whether it is suspended."""
     import psutil  # here, or every command would start more slowly
 
     try:

@@ -1,7 +1,7 @@
 """The catalog as bytes: a header, a snapshot, then one record for each edit.
 
-Each is msgpack in a frame of length and checksum. Reading stops at the first frame that does not
-check out. Whether that lost anything that was acknowledged is for `recovery` to say.
+Each is msgpack in a frame with a length and a checksum. Reading stops at the first damaged frame.
+`recovery` decides whether an acknowledged edit was lost that way.
 """
 
 import struct
@@ -30,7 +30,7 @@ def frame(value: object) -> bytes:
 
 
 def frames(data: bytes | memoryview) -> Iterator[tuple[Any, int]]:
-    """The value and size of each sound frame."""
+    """Yield the value and size of each frame, up to the first damaged one."""
     rest = memoryview(data)
     while len(rest) >= _FRAME.size:
         length, checksum = _FRAME.unpack_from(rest)
@@ -47,7 +47,7 @@ def snapshot(catalog: Catalog) -> bytes:
 
 
 def is_bloated(changes: int, catalog: Catalog) -> bool:
-    """Whether a log of so many changes is mostly dead. Rewriting it only then keeps cost linear."""
+    """Whether most of a log's `changes` are obsolete. Rewriting only then keeps the cost linear."""
     return changes > 2 * len(catalog.entries) + 10_000
 
 
@@ -57,7 +57,7 @@ class Replay:
 
     catalog: Catalog = field(default_factory=Catalog)
     size: int = 0
-    """The sound bytes, after which the next record goes."""
+    """The length of the log's valid part. The next record is written there."""
     changes: int = 0
 
     def extend(self, tail: bytes | memoryview) -> None:

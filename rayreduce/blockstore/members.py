@@ -1,4 +1,7 @@
-"""The stores of a cluster as the NameNode sees them, and the log that three of them keep."""
+"""The NameNode's view of the cluster's stores, and the catalog's replicated log.
+
+The stores that hold a copy of the log, three at most, are its *keepers*.
+"""
 
 import secrets
 from collections.abc import Callable, Collection, Mapping
@@ -16,13 +19,16 @@ from rayreduce.errors import NO_SPACE
 STORAGE_LABEL = "rayreduce/storage"
 KEEPERS = 3
 SILENCE = 15.0
-"""Seconds without an answer after which a store is passed over, though its node seems alive."""
+"""Seconds without an answer after which a store is skipped, even if its node is alive."""
 _LAST_HOPE = 60.0  # how long to wait for a store when no other has answered
-_REST = 30.0  # how long a store that could not write the log is not asked to
+_REST = 30.0  # how long a store is avoided as a keeper after a failed log write
 
 
 class Link(Protocol):
-    """Calls the methods of one store's `Disk`. A store that is out of reach: ConnectionError."""
+    """Calls the methods of one store's `Disk`.
+
+    Raises ConnectionError if the store is unreachable.
+    """
 
     @property
     def name(self) -> str: ...
@@ -30,11 +36,11 @@ class Link(Protocol):
     def call(self, method: str, *args: Any) -> Future[Any]: ...
 
     def export(self, block: str) -> Any:
-        """Stands for the block's file as an argument of another store's call."""
+        """A reference to a block's file, to pass as an argument to another store's call."""
 
     @property
     def is_running(self) -> bool:
-        """Whether the store's process has been started, as it is by the first call."""
+        """Whether the store's process is running. The first call starts it."""
 
     def stop(self) -> None:
         """End the store's process, so that its node is idle to Ray."""
@@ -52,24 +58,26 @@ class Node(NamedTuple):
 
 @dataclass(eq=False)
 class Member:
+    """A store that has joined the NameNode."""
+
     store: Store
     site: Site
     link: Link
     log_size: int
     log_clock: Clock | None
-    """What its log holds. None if it has none."""
+    """The clock of the catalog in its log, or None if it has no log."""
     mark: Clock
     is_gone: bool = False
     rests_until: float = 0
     is_spare: bool = False
-    """It is empty, and will be stopped once it is no keeper."""
+    """Whether it is empty, and will be stopped as soon as it is not a keeper."""
     due: dict[str, float] = field(default_factory=dict)
-    """When each of its regular calls is next made."""
+    """When each periodic job, such as "heartbeat" or "sweep", is next due for it."""
     unpatrolled: list[str] = field(default_factory=list)
 
 
 class ReplicatedLog:
-    """An edit counts once every keeper has synced it, or has been struck from the keepers."""
+    """An edit is committed once every keeper has synced it or has been dropped as a keeper."""
 
     def __init__(self, catalog: Catalog, blocks: BlockMap, now: Callable[[], float]) -> None:
         self.term = secrets.token_hex(8)
@@ -80,7 +88,7 @@ class ReplicatedLog:
         return any(member.log_clock == self._catalog.clock for member in members)
 
     def append(self, changes: Changes, members: Collection[Member]) -> list[Entry]:
-        """Log an edit and apply it. Returns the files that are gone."""
+        """Log an edit and apply it. Returns the files that it removed."""
         catalog = self._catalog
         keepers = self._equip(self._choose(members))
         record = catalog.record(self.term, changes, _ids(keepers))
@@ -111,6 +119,8 @@ class ReplicatedLog:
             self.append([], members)
 
     def _choose(self, members: Collection[Member]) -> list[Member]:
+        """The keepers for the next record: the current ones that are still usable, plus new
+        ones."""
         present = [member for member in members if not member.is_gone]
         rested = [member for member in present if member.rests_until <= self._now()]
         staying = [member for member in rested if not member.store.is_leaving]
@@ -120,7 +130,7 @@ class ReplicatedLog:
         return [able[s] for s in kept + self._blocks.choose(KEEPERS - len(kept), 0, able, kept)]
 
     def _equip(self, keepers: list[Member]) -> list[Member]:
-        """Those whose log holds the whole catalog, once those that need one have a snapshot."""
+        """Send a snapshot to the keepers that need one. Returns those that are now up to date."""
         clock = dict(self._catalog.clock)
         level = [keeper for keeper in keepers if keeper.log_clock == clock]
         needy = [keeper for keeper in keepers if keeper not in level]
@@ -138,7 +148,7 @@ class ReplicatedLog:
         return [keeper for keeper in keepers if keeper.log_clock == clock and not keeper.is_gone]
 
     def _await(self, calls: Mapping[Member, Future[Any]]) -> list[Member]:
-        """Those whose call succeeded. Raises if none did."""
+        """Wait for the calls, and return the stores whose call succeeded. Raises if none did."""
         done, pending = futures.wait(calls.values(), SILENCE)
         if pending and all(call.exception() for call in done):
             futures.wait(pending, _LAST_HOPE, futures.FIRST_COMPLETED)
@@ -153,7 +163,7 @@ class ReplicatedLog:
             if isinstance(error, OSError) and error.errno in NO_SPACE:
                 failure = error
             else:
-                member.is_gone = True  # nobody knows what its log holds until it joins again
+                member.is_gone = True  # its log is in an unknown state until it joins again
         if not succeeded:
             raise failure
         return succeeded

@@ -37,7 +37,7 @@ class Departure(NamedTuple):
 
 
 class NameNode(Service):
-    """Calls may come on many threads. Another must call `tick`, at once when `woken` is set."""
+    """Thread-safe. A background thread must call `tick` regularly, and whenever `woken` is set."""
 
     def __init__(
         self, now: Callable[[], float] = time.monotonic, patience: float = PATIENCE
@@ -55,9 +55,9 @@ class NameNode(Service):
             self._changed.notify_all()
 
     def writers(self, older_than: float) -> list[tuple[Any, list[str]]]:
-        """The owners of files that have been open so long, with those files.
+        """Each owner of files that have been open for `older_than` seconds, with those files.
 
-        Abandon the files of an owner that is dead.
+        The caller must `abandon` the files of an owner that is dead.
         """
         with self._changed:
             began = self._now() - older_than
@@ -94,7 +94,8 @@ class NameNode(Service):
             if waking := self._roster.want_stores():
                 self._wait(lambda: not any(self._blocks.stores.get(s.id) is s for s in waking))
             self._wait_for_stores(True, unless=lambda: bool(takers()))
-            if file not in self._leases.by_file:  # or a long put would learn of it only at its end
+            # Fail now, or a long put would find out only at its commit.
+            if file not in self._leases.by_file:
                 raise broken_write()
             if not (sites := takers()) and not have:
                 raise ConnectionError(" ".join(["No node takes blocks.", *self._warnings()]))
@@ -124,7 +125,7 @@ class NameNode(Service):
             return member is not None and self._blocks.has_sole_replicas(member.store)
 
     def set_decommissioned(self, node: str, is_decommissioned: bool) -> None:
-        """The store itself keeps the mark, so it outlasts this NameNode and this cluster."""
+        """The flag is saved on the store's disk, so it outlasts this NameNode and cluster."""
         roster = self._roster
         with self._turn():
             self._wait_for_stores(returning=True)
@@ -199,10 +200,11 @@ class NameNode(Service):
             yield roster.catalog
 
     def _wait(self, condition: Callable[[], bool]) -> bool:
-        """This lets other calls in, so the catalog may have changed when it returns."""
+        """Wait for `condition`. This releases the lock, so the catalog may change meanwhile."""
         return self._changed.wait_for(condition, self._patience)
 
     def _wait_for_stores(self, returning: bool, unless: Callable[[], bool] = bool) -> None:
+        """Wait for stores that are joining, including rejoining ones if `returning`."""
         self._wait(lambda: unless() or not self._roster.is_expecting(self._patience, returning))
 
     def _absence(self, node: str) -> str:
@@ -265,7 +267,7 @@ class NameNode(Service):
         return [self._blocks.stores[each] for each in ids if each in self._blocks.stores]
 
     def _scrub(self, sizes: Mapping[str, int]) -> Scrub:
-        """Replicas that were thought damaged are read too: they may have been restored."""
+        """Verify every replica of these blocks, even damaged ones, which may have been restored."""
         with self._changed:
             self._wait_for_stores(returning=True)
             members = list(self._roster.members.values())

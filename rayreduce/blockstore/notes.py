@@ -1,6 +1,6 @@
-"""What a `put` or `get` notes in RAYREDUCE_HOME/unfinished, in case it is killed.
+"""Marker files in RAYREDUCE_HOME/unfinished, for cleaning up after a killed `put` or `get`.
 
-A command works without its note, so a home that cannot be written stops none.
+They are optional: a command still works if the home cannot be written.
 """
 
 import atexit
@@ -16,11 +16,11 @@ from rayreduce.blockstore.locks import hold, holder
 from rayreduce.home import home
 
 _kept: list[str] | None = None
-"""Within `kept_until_exit`, the notes of copies that have ended well."""
+"""Inside `kept_until_exit`: the notes of successful copies, to be deleted at exit."""
 
 
 def note_commit(source: str, target: str) -> None:
-    """Note that the copy of a folder is about to appear. It stays until `forget_commit`."""
+    """Record that a folder's copy is about to be committed, until `forget_commit`."""
     with suppress(OSError):
         _make_folder()
         _commit_note(source, target).touch()
@@ -39,10 +39,10 @@ def forget_commit(source: str, target: str) -> None:
 
 @contextmanager
 def kept_until_exit() -> Iterator[None]:
-    """Around all that a process does. If that ends well, deleting its notes is the last act.
+    """Wrap a whole command, so that its notes are deleted only as the process exits.
 
     Python and Ray take a while to shut down, and a command killed then looks unfinished to its
-    user. So the process exits straight after the deletion.
+    user. So the notes are deleted last, and the process exits straight afterwards.
     """
     global _kept
     _kept = []
@@ -53,7 +53,7 @@ def kept_until_exit() -> Iterator[None]:
             _delete(_kept)
             os._exit(0)
 
-    atexit.register(leave)  # first, so that it runs after the exit handlers that the block adds
+    atexit.register(leave)  # registered first, so that it runs after all later exit handlers
     yield
     has_ended_well = True
 

@@ -13,7 +13,7 @@ from rayreduce.blockstore.blocks import block_name
 from rayreduce.blockstore.catalog import Entry
 
 TRANSFERS_PER_STORE = 4  # keeps a disk busy, and leaves jobs most of it
-HANDOVERS_PER_STORE = 8  # more would only share its link, and be unfinished at its deadline
+HANDOVERS_PER_STORE = 8  # more would only share its bandwidth, and miss the drain's deadline
 _ROUND = 10_000  # blocks looked at in one round of planning, during which clients wait
 _LOOKAHEAD = 200  # blocks put off for a busy store before the round ends
 
@@ -26,25 +26,25 @@ class Store:
     used: int = 0
     blocks: set[str] = field(default_factory=set)
     doomed: set[str] = field(default_factory=set)
-    """What it is to delete. Nothing is copied over these until it has."""
+    """The blocks that it is to delete. They are not copied to it again until it has."""
     transfers: int = 0
     last_placed: int = 0
-    """When a writer was last sent to it, by a count of placements."""
+    """The sequence number of the last placement that chose it, for round robin."""
     is_new: bool = True
-    """It has yet to take its share."""
+    """Whether blocks should still be rebalanced onto it."""
     is_failing: bool = False
-    """A copy to it failed a moment ago."""
+    """Whether a transfer to or from it has failed since its last heartbeat."""
     is_storage: bool = True
     is_draining: bool = False
     is_decommissioned: bool = False
     is_asleep: bool = False
-    """It is empty, and its process has been stopped."""
+    """Whether its process has been stopped because it is empty."""
     is_wanted: bool = False
-    """It is asleep, and is to be woken."""
+    """Whether it is asleep and must be started again."""
     sending: int = 0
-    """The transfers that it is the source of."""
+    """How many transfers it is the source of."""
     sole: dict[str, None] = field(default_factory=dict)
-    """What it is to hand over first, as it is draining."""
+    """While it drains: the blocks that no staying store has, as an ordered set. They go first."""
 
     @property
     def is_leaving(self) -> bool:
@@ -59,7 +59,7 @@ class Store:
 
 
 class Transfer(NamedTuple):
-    """Verify a block at `source` and copy it to `target`, if any. Only then may `drop` lose it."""
+    """Verify a block at `source`, copy it to `target` if any, and then delete it from `drop`."""
 
     block: str
     size: int
@@ -85,7 +85,7 @@ class BlockMap:
         self._bad: dict[str, list[Store]] = {}
         self._unchecked: dict[str, None] = {}
         self._stuck: set[str] = set()
-        """Blocks that want a replica which no store can take for now."""
+        """Blocks that need another replica, which no store can take for now."""
         self._moving: set[str] = set()
         self._moves: list[Transfer] = []
         self._placements = itertools.count(1)
@@ -94,7 +94,10 @@ class BlockMap:
         return self._good.get(block, [])
 
     def bad(self, block: str) -> list[Store]:
-        """Damaged replicas. They stay until there are enough good ones: most of each is sound."""
+        """The stores with a damaged replica.
+
+        Most of such a replica is still readable, so it is kept until there are enough good ones.
+        """
         return self._bad.get(block, [])
 
     def damaged_on(self, store: Store) -> int:
@@ -114,7 +117,7 @@ class BlockMap:
 
     def has_sole_replicas(self, store: Store) -> bool:
         """Whether a store has blocks that no staying one has, and that there may be room for."""
-        if not store.is_draining:  # or not known to be, as yet
+        if not store.is_draining:  # or the NameNode has not heard of the drain yet
             return any(self._is_sole(block, store) for block in store.blocks)
         moving = (block for block in self._moving if block in store.blocks)
         return bool(store.sole) or any(self._is_sole(block, store) for block in moving)
@@ -139,7 +142,7 @@ class BlockMap:
         self.reconsider()
 
     def review(self, store: Store) -> None:
-        """After a store has begun to leave, or has ceased to."""
+        """Check a store's blocks again, after it has begun or stopped leaving."""
         if store.takes_blocks:
             store.is_new = True
             self._offer(store)
@@ -158,6 +161,7 @@ class BlockMap:
             self.reconsider()
 
     def reconsider(self) -> None:
+        """Check again the blocks that no store could take."""
         for block in self._stuck:
             self._recheck(block)
         self._stuck.clear()
@@ -173,7 +177,7 @@ class BlockMap:
             self._recheck(block)
 
     def add_open(self, block: str, size: int, replication: int, store: Store) -> None:
-        """Look after a block whose file is still being written."""
+        """Track a replica of a block whose file is still being written."""
         self._open.setdefault(block, (size, replication))
         self.add(block, store)
 
@@ -215,9 +219,9 @@ class BlockMap:
     ) -> list[Store]:
         """Up to `count` stores to add to `have`: `near` first, then each on the least used rack.
 
-        A writer gives the `shares` of its file's blocks that stores have had. Its ties go to the
-        least of those and then by turns, so that any input is spread evenly. Others' go to the
-        emptiest store.
+        For a write, `shares` counts the file's blocks on each store. Ties then go to the store with
+        the fewest, and then round robin, so that any input is spread evenly. Without `shares`, ties
+        go to the emptiest store.
         """
         racks = Counter(store.rack for store in have)
         left = [store for store in candidates if store not in have]
@@ -238,7 +242,7 @@ class BlockMap:
         return chosen
 
     def plan(self) -> list[Transfer]:
-        """Transfers to start now: draining stores' sole replicas, then repairs, then shares."""
+        """The transfers to start now: draining stores' sole replicas, repairs, then rebalancing."""
         draining = [store for store in self.stores.values() if store.is_draining]
         transfers = [transfer for store in draining for transfer in self._rescue(store)]
         if any(map(self.has_sole_replicas, draining)):
@@ -274,11 +278,11 @@ class BlockMap:
         kept = transfer.worker
         if drop and block in drop.blocks and block in kept.blocks and not kept.is_leaving:
             self._remove(block, drop)
-            if not drop.is_draining:  # its node may come back, and is then a replica to spare
+            if not drop.is_draining:  # a draining node may come back, so it keeps its replica
                 drop.doomed.add(block)
 
     def _rescue(self, source: Store) -> Iterator[Transfer]:
-        """One copy of each block that would be lost. A compute node takes it if no other can."""
+        """Copy each block that would be lost with `source`, to a compute node if need be."""
         for _ in range(_ROUND):
             if not source.sole or source.sending >= HANDOVERS_PER_STORE:
                 return
@@ -302,6 +306,7 @@ class BlockMap:
                 self._stuck.add(block)
 
     def _mend(self, block: str, takers: list[Store], racks: int) -> Transfer | None:
+        """The next transfer that brings a block closer to the right replicas and racks, if any."""
         self._stuck.discard(block)
         if not (good := self.good(block)) or not (found := self._describe(block)):
             return None
@@ -353,7 +358,7 @@ class BlockMap:
         return started
 
     def _share(self, target: Store) -> Iterator[Transfer]:
-        """Moves from the fullest stores, each of which brings the two closer to even."""
+        """Moves to `target` from the fullest stores, each of which makes the two more even."""
         takers = self.takers()
         mean = sum(store.used for store in takers) / len(takers)
         filled, taken = target.used, set()
@@ -385,7 +390,7 @@ class BlockMap:
         return all(store is holder or store.is_leaving for store in self.good(block))
 
     def _offer(self, store: Store) -> None:
-        """Look at every block again, if a new taker may let some be better placed."""
+        """Check every block again, if the new `store` allows more replicas or another rack."""
         others = [each for each in self.takers() if each is not store]
         if len(others) < self.most_replicas or all(store.rack != each.rack for each in others):
             self._unchecked |= dict.fromkeys(self._good)

@@ -1,4 +1,4 @@
-"""Reads a file, each block from one replica for as long as that replica is sound."""
+"""Reads a file. Each block comes from one replica, or from the next if that one fails."""
 
 import errno
 import os
@@ -16,7 +16,7 @@ from rayreduce.blockstore.service import BlockLost, Site
 from rayreduce.sizes import MiB
 
 _LOCATED = 16  # blocks whose sites are asked for at a time
-_REMOTE_LEAST, _REMOTE_MOST = 1 * MiB, 16 * MiB  # one call's worth
+_REMOTE_LEAST, _REMOTE_MOST = 1 * MiB, 16 * MiB  # the bytes read in one remote call
 _ROUNDS = 3  # times to ask where a block is now, after all its known replicas have failed
 
 
@@ -80,7 +80,8 @@ class FileReader:
         for attempt in range(_ROUNDS):
             if not self._sites.get(index):
                 self._locate(index)
-                if failure and silent.issuperset(self._sites[index]):  # or else it has moved
+                # Only the replicas that failed are known, so wait and ask again.
+                if failure and silent.issuperset(self._sites[index]):
                     time.sleep(attempt)  # the NameNode learns of a dead store within a second
                     del self._sites[index]
                     self._locate(index)
@@ -128,6 +129,6 @@ class FileReader:
             self._sites[each] = self._sites.get(each) or self._ranked(found)
 
     def _ranked(self, sites: list[Site]) -> list[Site]:
-        """This node first. The others take turns, by chance that leaves the user's seed alone."""
+        """This node first, and the others shuffled without touching the user's random state."""
         shuffled = random.SystemRandom().sample(sites, len(sites))
         return sorted(shuffled, key=lambda site: site.node != self._connection.node)

@@ -1,6 +1,6 @@
-"""Whether the catalog merged from the stores at hand can be trusted to be the latest.
+"""Whether the catalog merged from the available stores is certain to be the latest.
 
-If not, it would show deleted files and take live blocks for orphans, so nothing is served.
+A stale catalog would show deleted files and treat live blocks as orphans, so it is never served.
 """
 
 from collections.abc import Collection
@@ -16,7 +16,7 @@ _LAST_RESORT = (
 
 
 class Witness(NamedTuple):
-    """What one store can say of the catalog."""
+    """What one store's disk shows about the state of the catalog."""
 
     store: str
     folder: str
@@ -41,7 +41,7 @@ class Witness(NamedTuple):
 
 
 def doubt(catalog: Catalog, witnesses: Collection[Witness]) -> str | None:
-    """Why `catalog` may be stale, and the mend."""
+    """Why `catalog` may be stale and how to fix that, or None if it can be trusted."""
     for witness in witnesses:
         if witness.is_ahead_of(catalog):
             return witness.complaint()

@@ -1,9 +1,9 @@
 """The NameNode's background work: stores join and leave, blocks are repaired and collected.
 
-`tick` starts calls and acts on those that have ended. It waits for none but the log's.
+`tick` starts calls to stores and handles those that have finished. It blocks only on log writes.
 
-A running store keeps its node busy to Ray. So an empty one is put to sleep: it hands on its copy
-of the catalog and is stopped, and is started again when there are blocks for it.
+A running store keeps its node busy to Ray. So an empty one is put to sleep: another store takes
+over its copy of the catalog, and it is stopped until there are blocks for it.
 """
 
 from collections.abc import Callable, Mapping
@@ -30,9 +30,9 @@ AWAKE = 20.0
 """Seconds for which empty stores stay up after a write, since waking one takes about a second."""
 _GIVE_UP = 2 * SILENCE  # after which a store that has not joined is no longer counted on
 _SWEEP = 600.0  # between searches for orphans that no failed write or deletion pointed to
-_RECONSIDER = 30.0  # between looks at the blocks that no store could take
+_RECONSIDER = 30.0  # between retries of the blocks that no store could take
 _SLOW_CALL = 120.0  # for a survey, an inventory or a transfer
-_DELETIONS = 1000  # in one heartbeat, behind which an edit's log record may have to wait
+_DELETIONS = 1000  # the most in one heartbeat, since log writes queue behind it
 _PATROL_SPEED, _PATROL_REST = 4 * MiB, 24 * 3600.0  # bytes a second; seconds between rounds
 _FOREVER = float("inf")
 
@@ -45,7 +45,7 @@ class _Call(NamedTuple):
 
 @dataclass
 class _Applicant:
-    """A live node whose store is not a member."""
+    """A live node whose store has not joined yet."""
 
     since: float
     is_returning: bool
@@ -60,12 +60,15 @@ class Roster:
         self.catalog = Catalog()
         self.blocks = BlockMap(self.catalog.files)
         self.members: dict[str, Member] = {}
-        """By node."""
+        """The stores that have joined, by node."""
         self.sleepers: dict[str, Store] = {}
-        """By node. One that is being woken stays here until it is a member."""
+        """The stores that are asleep, by node.
+
+        One that is waking stays here until it has joined.
+        """
         self.nodes: Mapping[str, Node] = {}
         self.doubt: str | None = "The block store has not started yet."
-        """Why the catalog cannot be served."""
+        """Why the catalog cannot be served, or None if it can."""
         self.has_begun = False
         self._log = ReplicatedLog(self.catalog, self.blocks, now)
         self._leases, self._now, self._wake = leases, now, wake
@@ -84,7 +87,10 @@ class Roster:
         self._wake()
 
     def is_expecting(self, seconds: float, returning: bool, compute: bool = True) -> bool:
-        """Whether a new (or else a returning) store began to join lately, and still may."""
+        """Whether a store began to join in the last `seconds`, and may still succeed.
+
+        Rejoining stores count only if `returning`, and those of compute nodes only if `compute`.
+        """
         return any(
             self._now() < each.since + seconds and not each.problem and not each.arrival
             for each in self._applicants.values()
@@ -92,7 +98,7 @@ class Roster:
         )
 
     def want_stores(self) -> list[Store]:
-        """Keep up those that take blocks. Returns those that must first be woken."""
+        """Keep awake the stores that take blocks. Returns those that must first be woken."""
         self._written_at = self._now()
         asleep = [store for store in self.sleepers.values() if store.takes_blocks]
         for store in asleep:
@@ -105,7 +111,10 @@ class Roster:
             self._wake()
 
     def is_emptied(self, member: Member) -> bool:
-        """A draining store waits for nothing that it could not hand over."""
+        """Whether a store can be stopped.
+
+        Pending deletions and damage do not hold a draining one.
+        """
         store = member.store
         if store.blocks or store.transfers or store.sending or self._leases.files_on(store.id):
             return False
@@ -125,6 +134,8 @@ class Roster:
         self.doubt = None
 
     def sweep(self, member: Member) -> Future[Any]:
+        """List a store's blocks, and delete those that belong to no file."""
+
         def collect(inventory: list[str], error: BaseException | None) -> None:
             if not error and self.catalog.clock:
                 self.blocks.doom_orphans(member.store, inventory, self._leases.by_file)
@@ -156,6 +167,7 @@ class Roster:
             self._maintain()
 
     def _follow(self, nodes: Mapping[str, Node]) -> None:
+        """Bring the members, applicants and sleepers in line with the live `nodes`."""
         for name, member in list(self.members.items()):
             if member.is_gone or name not in nodes or nodes[name].link is not member.link:
                 member.is_gone = True
@@ -227,7 +239,10 @@ class Roster:
         applicant.arrival = member, Witness.of(survey, read), survey.blocks
 
     def _judge(self) -> None:
-        """An empty catalog is served, but may yet give way to one that a later node brings."""
+        """Decide whether the catalog can be served.
+
+        An empty catalog is served but not yet trusted, since a later node may bring the real one.
+        """
         witnesses = [each.arrival[1] for each in self._applicants.values() if each.arrival]
         if witnesses or self.members:
             self.doubt = doubt(self.catalog, witnesses)
@@ -242,7 +257,8 @@ class Roster:
                 member.store.is_draining = self.nodes[name].is_draining
                 if sleeper := self.sleepers.pop(name, None):
                     self.blocks.leave(sleeper)
-                if member.store.id in self.blocks.stores:  # or its last node's death is not known
+                # A copied folder, or its previous node is not yet known to be dead.
+                if member.store.id in self.blocks.stores:
                     applicant.arrival, applicant.ask_at = None, self._now() + _HEARTBEAT
                     applicant.problem = f"{member.site.folder} is a copy of another node's store."
                     continue
@@ -316,7 +332,7 @@ class Roster:
                 self._expect(call, _SLOW_CALL, partial(self._transferred, transfer))
 
     def _heartbeat(self, member: Member, is_durable: bool) -> None:
-        """Stores hear of a state of the catalog, and act on it, only once it is on a disk."""
+        """Send a store its deletions and the new mark, but only if the catalog is durable."""
         doomed = list(islice(member.store.doomed, _DELETIONS if is_durable else 0))
         is_news = is_durable and member.mark != self.catalog.clock
         mark = dict(self.catalog.clock) if is_news else None
@@ -334,7 +350,7 @@ class Roster:
         self._expect(member.link.call("heartbeat", mark, doomed), SILENCE, answered)
 
     def _find_open_blocks(self, member: Member) -> None:
-        """Hand over what a draining store has of open files too: a put may outlast its node."""
+        """Find a draining store's blocks of open files, since a put may outlast the node."""
 
         def measured(sizes: dict[str, int] | None, error: BaseException | None) -> None:
             member.due["open"] = self._now() + _HEARTBEAT / 2
@@ -351,7 +367,7 @@ class Roster:
             self._expect(member.link.call("sizes", unknown), SILENCE, measured)
 
     def _patrol(self, member: Member) -> None:
-        """Verify the store's next block, so that rot is mended even where nobody reads."""
+        """Verify the store's next block, so that corruption is repaired even in unread files."""
 
         def verified(bad: list[str] | None, error: BaseException | None) -> None:
             for block in bad or ():
@@ -381,6 +397,7 @@ class Roster:
     def _expect(
         self, future: Future[Any], seconds: float, then: Callable[[Any, BaseException | None], None]
     ) -> Future[Any]:
+        """Have `tick` call `then(result, error)` once `future` is done, or after `seconds`."""
         self._calls.append(_Call(future, self._now() + seconds, then))
         future.add_done_callback(lambda _: self._wake())
         return future

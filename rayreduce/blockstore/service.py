@@ -13,7 +13,7 @@ from rayreduce.errors import RayReduceError
 
 
 class BlockLost(RayReduceError, OSError):
-    """No store has a sound replica."""
+    """No store has a good replica of a block."""
 
 
 def broken_write(location: str | None = None) -> OSError:
@@ -31,7 +31,7 @@ class Site(NamedTuple):
 
 
 class Upload(NamedTuple):
-    """A file whose blocks are written."""
+    """A file whose blocks are all written, and which is ready to commit."""
 
     path: str
     entry: Entry
@@ -106,13 +106,13 @@ class Service(ABC):
                 self._edit(catalog.plan_delete(path, folder=True))
 
     def open(self, path: str, blocks: int | None) -> tuple[Entry, list[list[Site]]]:
-        """A file, and where its first `blocks` are."""
+        """A file's entry, and the sites of its first `blocks` blocks."""
         with self._turn() as catalog:
             entry = catalog.file(path)
             return entry, self._sites(entry.file, entry.blocks[:blocks])
 
     def open_all(self, paths: Sequence[str]) -> list[tuple[Entry, list[list[Site]]]]:
-        """Files, and where all their blocks are."""
+        """Each file's entry, and the sites of all its blocks."""
         with self._turn() as catalog:
             return [(e, self._sites(e.file, e.blocks)) for e in map(catalog.file, paths)]
 
@@ -172,7 +172,10 @@ class Service(ABC):
         have: Collection[str],
         avoid: Collection[str],
     ) -> list[Site]:
-        """Where else to write a block that the stores `have`, beginning on the node `near`."""
+        """The sites for a block's further replicas, with the node `near` first.
+
+        `have` are the stores that hold it already, and `avoid` those that must not be chosen.
+        """
 
     @abstractmethod
     def abandon(self, files: Collection[str]) -> None:
@@ -183,11 +186,11 @@ class Service(ABC):
 
     @abstractmethod
     def accept_loss(self) -> None:
-        """Take the catalog that can be read as the latest."""
+        """Accept the catalog that can be read as the latest, even if it may be stale."""
 
     @abstractmethod
     def _turn(self) -> AbstractContextManager[Catalog]:
-        """The latest catalog, which nobody else changes meanwhile."""
+        """Lock the catalog, and give its latest state."""
 
     @abstractmethod
     def _edit(self, changes: Changes) -> None:
@@ -201,7 +204,7 @@ class Service(ABC):
 
     @abstractmethod
     def _first_broken(self, uploads: Sequence[Upload]) -> Upload | None:
-        """One whose blocks are not all safe on a store."""
+        """The first upload with a block that is not safely on a store, if any."""
 
     @abstractmethod
     def _committed(self, upload: Upload) -> None: ...

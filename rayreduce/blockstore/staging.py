@@ -13,7 +13,7 @@ from rayreduce.blockstore.copying import Create
 
 @contextmanager
 def stage_locally(files: Collection[str], folders: Collection[str]) -> Iterator[Create]:
-    """Local files and folders, of which none appears unless the block ends well.
+    """Create local files and folders, which appear only if the `with` block succeeds.
 
     Each folder must be listed before those inside it.
     """

@@ -33,7 +33,10 @@ class Standalone(Service):
         self._disks: list[Disk] = []
         self._read = log.Replay()
         self._head: bytes | None = None
-        """How the log began when it was read. None if what is in memory cannot be trusted."""
+        """The log's first bytes when it was read.
+
+        None if the catalog in memory must be reloaded.
+        """
         self._is_logged = False
         self._writer = secrets.token_hex(6)
         self._sign_of_life: IO[bytes] | None = None
@@ -67,13 +70,16 @@ class Standalone(Service):
                 disk.write_mark(self._read.catalog.clock)
 
     def check(self, path: str) -> Health:
-        """The catalog is read again, since the one in memory would hide damage to its log."""
+        """Reload the catalog first, since the one in memory would hide damage to its log."""
         with turn(self._root):
             self._head = None
         return super().check(path)
 
     def close(self) -> None:
-        """Leave. A writer's file that stays behind unlocked tells the next process to sweep."""
+        """Release this process's file in `writers/`.
+
+        If a write is unfinished the file stays, which tells the next process to delete orphans.
+        """
         if self._sign_of_life:
             if not self._writing and self._head is not None:
                 Path(self._sign_of_life.name).unlink(missing_ok=True)
@@ -96,6 +102,7 @@ class Standalone(Service):
             )
 
     def _catch_up(self) -> bool:
+        """Apply what other processes have logged. Returns False if a full reload is needed."""
         head, self._head = self._head, None
         if head is None or (disk := self._disks[0]).read_log(0, log.HEAD_SIZE) != head:
             return False
@@ -194,6 +201,7 @@ class Standalone(Service):
             return Scrub(kept, 1, 1)
 
     def _show_life(self) -> None:
+        """Lock a file in `writers/`, so that other processes leave this one's new blocks alone."""
         if not (self._sign_of_life and os.path.exists(self._sign_of_life.name)):
             self.close()
             (self._root / "writers").mkdir(exist_ok=True)

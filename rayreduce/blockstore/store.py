@@ -1,4 +1,4 @@
-"""The block store, as the engine's other stores are."""
+"""The block store behind the interface of `rayreduce.fs.stores`."""
 
 from collections.abc import Sequence
 from typing import Any

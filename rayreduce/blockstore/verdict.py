@@ -4,7 +4,7 @@ from rayreduce.blockstore.service import Damage, Health
 
 
 def complaint(health: Health) -> str | None:
-    """What is wrong, with the mend. None if the store is healthy."""
+    """What is wrong and how to fix it, or None if the store is healthy."""
     if lost := sum(not each.good_replicas for each in health.damage):
         return (
             f"Blocks with no good replica: {lost:,}. Start the nodes that held them, or delete "

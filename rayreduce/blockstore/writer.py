@@ -24,15 +24,16 @@ from rayreduce.sizes import GiB, KiB, MiB, format_size, parse_size
 
 REPLICATION = 3
 BLOCK_SIZE = 32 * MiB
-"""For a stream, whose size is not known when it begins."""
+"""The default for a stream, whose size is not known in advance."""
 MAX_BLOCK_SIZE = 1 * GiB  # a block travels between nodes in one piece
 MAX_BLOCKS = 1_000_000
 MAX_REPLICATION = 512
-_SLOWEST = 2 * MiB  # bytes a second, below which a store is passed over
+_SLOWEST = 2 * MiB  # bytes a second; a slower store is skipped
 
 
 def block_size_for(size: int) -> int:
-    """About 16 blocks, so that a modest input gives enough maps to fill a workstation."""
+    """A size that gives about 16 blocks, so that a modest input has enough maps for a
+    workstation."""
     return min(max(-(-size // (16 * 64 * KiB)) * 64 * KiB, 2 * MiB), 128 * MiB)
 
 
@@ -47,7 +48,7 @@ def checked(replication: int | str, block_size: int | str) -> tuple[int, int]:
 
 
 class _Block:
-    """Streams to this node's disk if that is one of its sites, and waits in memory if not."""
+    """A block being written: straight to disk if it has a replica here, or else to memory."""
 
     def __init__(self, connection: Connection, name: str, sites: list[Site]) -> None:
         self.name, self.sites = name, sites
@@ -86,9 +87,9 @@ class FileWriter:
         is_staged: bool = False,
         file: str | None = None,
     ) -> None:
-        """A file that `is_staged` is published by a job's commit, so closing it needs no care.
+        """`is_staged` says that a job's commit publishes the file, so `close` may always commit it.
 
-        `file` is its id, if the caller has begun it.
+        `file` is the file's id, if the caller has already called `Service.begin`.
         """
         self._connection, self._path, self._replace = connection, path, replace
         self._replication, self._block_size = checked(replication, block_size)
@@ -96,7 +97,7 @@ class FileWriter:
         self._block: _Block | None = None
         self._holders: list[list[str]] = []
         self._avoid: dict[str, OSError] = {}
-        """The stores that have failed this file."""
+        """The stores that failed to take a block of this file, with their errors."""
         self._background: ThreadPoolExecutor | None = None
         self._storing: Future[list[str]] | None = None
         self._is_staged, self._earlier_error = is_staged, sys.exception()
@@ -115,7 +116,8 @@ class FileWriter:
 
     def __del__(self) -> None:
         if not self.closed:
-            with suppress(RuntimeError):  # elsewhere, as this thread may hold the catalog's lock
+            # On another thread, since this one may hold the catalog's lock.
+            with suppress(RuntimeError):
                 threading.Thread(target=self.abort, daemon=True).start()
 
     def tell(self) -> int:
@@ -145,10 +147,11 @@ class FileWriter:
         return count
 
     def close(self) -> None:
-        """Commit, unless an exception has cut the writing short.
+        """Commit the file, unless an exception has interrupted the writing.
 
-        Arrow's streams, text wrappers and pandas all close a file as an exception passes, and do
-        not say so. It is raised again, so that a caller who meant to commit is not deceived.
+        Arrow's streams, text wrappers and pandas all close a file while an exception propagates,
+        and do not say so. The exception is raised again, so that no caller thinks the file was
+        written.
         """
         if self.closed:
             return
@@ -232,11 +235,12 @@ class FileWriter:
                     call.result(max(0, deadline - time.monotonic()))
                     holders.append(site.store)
                 except OSError as error:
-                    self._avoid[site.store] = error.with_traceback(None)  # which holds `content`
+                    # Its traceback would keep `content` alive.
+                    self._avoid[site.store] = error.with_traceback(None)
             has_failed = any(site.store in self._avoid for site in sites)
             sites = self._place(block.name, holders) if has_failed else []
         if len(holders) < self._replication:
-            # A node that is gone excuses a replica. One that is there, and full, does not.
+            # Fewer replicas are accepted if a node is gone, but not if its disk is full.
             for failure in self._avoid.values():
                 if failure.errno in NO_SPACE:
                     raise failure
@@ -253,9 +257,9 @@ def write_together(
     replace: bool,
     **settings: Any,
 ) -> Iterator[Create]:
-    """Files and folders that appear in one edit of the catalog if the block ends well, or never.
+    """Write files and folders that all appear in one catalog edit, or not at all.
 
-    The block must write each of `paths`. `settings` are those of `FileWriter`.
+    The `with` block must write each of `paths`. `settings` are those of `FileWriter`.
     """
     service = connection.service
     top = os.path.commonpath([*folders, *paths] or ["/"])
