@@ -14,30 +14,31 @@ from rayreduce.scheduler.timesheet import Timesheet
 
 
 class World:
-    """What the jobs share."""
+    """The scheduler's state that all jobs share."""
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self.cluster = Cluster()
         self.now = 0.0
         self.commands: list[Command] = []
-        """The answer so far to the event in hand."""
+        """The commands issued so far for the event that is being handled."""
         self.freed: list[str] = []
-        """The nodes where a core has come free since the queues were last told."""
+        """The nodes where a core has come free since the last dispatch."""
 
 
 class Attempts:
-    """One job's attempts. Each is opened, judged once, and gives its core back once."""
+    """One job's attempts. Each is opened, given an ending, and closed to free its core, once
+    each."""
 
     def __init__(self, job: str, world: World) -> None:
         self._job, self._world = job, world
         self.all: list[Attempt] = []
         self.holding: dict[AttemptId, tuple[Attempt, Wave]] = {}
-        """Those with a core: running, or killed and not yet heard from."""
+        """The attempts that hold a core: running, or killed and not yet known to have stopped."""
         self.stopping: dict[Attempt, float] = {}
-        """The killed ones among them, with when to write each off."""
+        """The killed ones among them, with the time at which to stop waiting for each."""
         self.on_node: dict[Node, set[Attempt]] = defaultdict(set)
-        """Those with a core, by node."""
+        """The attempts in `holding`, by node."""
         self.cores: Amount = 0
         self.timesheet = Timesheet(world.now)
 
@@ -69,7 +70,7 @@ class Attempts:
         return attempt
 
     def adopt(self, name: AttemptId, task: Task, node: Node, seconds: float) -> Attempt:
-        """An attempt that succeeded under an earlier scheduler. It has no slot."""
+        """Record an attempt that succeeded under an earlier scheduler. It holds no core."""
         now, where = self._world.now, locality(task, node, self._world.cluster)
         attempt = Attempt(name, task, node, Need(0), where, False, now - seconds, now)
         attempt.ending, attempt.fraction = Ending.SUCCEEDED, 1.0
@@ -104,5 +105,6 @@ class Attempts:
         self._world.freed.append(attempt.node.id)
 
     def write_off(self, due_by: float) -> None:
+        """Free the cores of killed attempts that were due to stop by `due_by`."""
         for attempt in [one for one, due in self.stopping.items() if due <= due_by]:
             self.close(attempt)

@@ -15,12 +15,15 @@ class Node:
     rack: str
     cores: int = 0
     slots: int = 0
-    """Its cores, with those that others hold. An attempt that runs alone may need that many."""
+    """All its cores, including those that other users of Ray hold.
+
+    An attempt that runs alone on the node may ask for this many.
+    """
     resources: dict[str, Amount] = field(default_factory=dict)
     taken: Amount = 0
-    """Cores. It may pass `cores`, since an attempt that is short of memory counts as several."""
+    """The cores in use. It may exceed `cores`, since an attempt short of memory takes several."""
     used: dict[str, Amount] = field(default_factory=lambda: defaultdict(int))
-    """Of `resources`."""
+    """How much of each of `resources` is in use."""
     running: int = 0
 
     @property
@@ -59,9 +62,9 @@ class Cluster:
         self.nodes: dict[str, Node] = {}
         self.cores = 0
         self.free: dict[str, Node] = {}
-        """The nodes with a core to spare, the one that was last given work at the end."""
+        """The nodes with a free core, least recently used first."""
         self.free_in: dict[str, dict[str, Node]] = defaultdict(dict)
-        """The same by rack."""
+        """The same, by rack."""
 
     def join(
         self, name: str, cores: int, rack: str, slots: int, resources: Mapping[str, float]
@@ -98,9 +101,9 @@ class Cluster:
 
 
 class NodeChooser:
-    """One job's view of the cluster, less the nodes that are unfit for it or keep failing it.
+    """One job's view of the cluster, without the nodes that are unfit for it or keep failing.
 
-    At most half are left out for failing, for when more seem bad the fault is the job's.
+    At most half of the nodes are excluded for failures. If more fail, the job is likely at fault.
     """
 
     def __init__(self, cluster: Cluster, policy: Policy) -> None:
@@ -108,9 +111,9 @@ class NodeChooser:
         self.need = ONE_CORE
         self.is_for_abort = False
         self.unfit: dict[str, str] = {}
-        """With the reason."""
+        """The nodes where the job cannot run, each with the reason."""
         self._strikes: dict[str, int] = {}
-        self._left_out: dict[str, float] = {}  # until when
+        self._left_out: dict[str, float] = {}  # the nodes excluded for failures, and until when
 
     def needing(self, need: Need) -> "NodeChooser":
         """The same view, for attempts with that need."""
@@ -144,13 +147,14 @@ class NodeChooser:
         return node.suits(self.need) and self._welcome(node.id)
 
     def stranded(self) -> str | None:
-        """The reason, if there are nodes and none of them is fit."""
+        """Why the job cannot run, if the cluster has nodes and all of them are unfit."""
         nodes = self.cluster.nodes
         if nodes and all(name in self.unfit for name in nodes):
             return self.unfit[next(iter(nodes))]
         return None
 
     def blame(self, name: str, now: float) -> None:
+        """Count a failure on a node, and exclude the node after too many in a row."""
         self._strikes[name] = self._strikes.get(name, 0) + 1
         if self._strikes[name] >= self._policy.strikes and len(self._left_out) < self._most():
             self._left_out[name] = now + self._policy.left_out_for
@@ -159,7 +163,7 @@ class NodeChooser:
         self._strikes.pop(name, None)
 
     def readmit(self, now: float) -> list[str]:
-        """Take back, and name, the nodes that have done their time or cannot be spared."""
+        """End the exclusions that have expired or are over the limit. Returns those nodes."""
         if not self._left_out:
             return []
         nodes = self.cluster.nodes

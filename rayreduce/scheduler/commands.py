@@ -18,9 +18,11 @@ class Launch:
     splits: bytes = field(default=b"", repr=False)
     """For a map: `MapPlan.splits`."""
     inputs: tuple[AttemptId, ...] = field(default=(), repr=False)
-    """For a reduce: the attempts whose segments it reads, in map order. Look them up at once,
-    since a later command may release them. Reduces get the very same tuple until a map runs
-    again or its output moves, so where they are holds for as long as `inputs is` the last one."""
+    """For a reduce: the map attempts whose segments it reads, in map order.
+
+    Look them up at once, since a later command may release them. All reduces get the same tuple
+    object until a map reruns or its output moves, so a look-up can be cached by its identity.
+    """
     reducers: int = 0
     """For a reduce: how many the stage has, which may differ from its plan."""
     files: tuple[str, ...] = field(default=(), repr=False)
@@ -28,9 +30,9 @@ class Launch:
     resources: dict[str, float] = field(default_factory=dict, hash=False)
     """What it needs, as the job's settings give it. Empty means one CPU."""
     checksum: int = 0
-    """For a reduce: of all the map output."""
+    """For a reduce: the checksum of all the map output."""
     status: bytes = field(default=b"", repr=False)
-    """For a commit that is not the last: the stage's, to be kept for a resume."""
+    """For a commit other than the last: the stage's status as JSON, to be saved for a resume."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +49,7 @@ class Kill:
 
 @dataclass(frozen=True, slots=True)
 class Homes:
-    """Where a stage's reduces would like to run: `nodes[i]` has partitions from `starts[i]`."""
+    """The preferred node of each reduce: `nodes[i]` has the partitions from `starts[i]` on."""
 
     starts: tuple[int, ...]
     nodes: tuple[str, ...]
@@ -73,9 +75,9 @@ class Prefetch:
 
 @dataclass(frozen=True, slots=True)
 class Release:
-    """Drop these map attempts' segments, prefetched copies too. Some may have none.
+    """Drop these map attempts' segments, and any prefetched copies. Some may have no segments.
 
-    Every map's `AttemptSucceeded` is met by one, before its job's `Finish` or else at once.
+    Every map that succeeds is released: before its job's `Finish`, or at once if it reports later.
     """
 
     sources: tuple[AttemptId, ...]
@@ -85,8 +87,8 @@ class Release:
 class Journal:
     """Store this in place of the job's last checkpoint, durably, before its next command.
 
-    The first comes on submission: store the Submission with it. A tracker that has been replaced
-    must fail here and go no further, which is what keeps it from committing.
+    The first is issued on submission, and the Submission must be stored with it. A tracker that has
+    been replaced must fail here and go no further, which is what keeps it from committing.
     """
 
     checkpoint: Checkpoint
@@ -94,9 +96,9 @@ class Journal:
 
 @dataclass(frozen=True, slots=True)
 class Finish:
-    """The job's last command: record its history, drop its journal, wake those who wait.
+    """The job's last command: record its history, drop its journal, and wake its waiters.
 
-    The scheduler answers for the job until `Scheduler.forget`.
+    The job's status and attempts stay available until `Scheduler.forget`.
     """
 
     status: JobStatus

@@ -70,16 +70,18 @@ class Scheduler:
         return commands
 
     def jobs(self) -> list[str]:
-        """Running or finished, in order of submission."""
+        """The ids of the running and finished jobs, in order of submission."""
         return list(self._jobs)
 
     def status(self, job: str) -> JobStatus:
-        """It costs in proportion to the running attempts and the reducers, not the maps."""
+        """The cost grows with the running attempts and the reducers, but not with the maps."""
         return self._jobs[job].status()
 
     def attempts(self, job: str, since: int = 0, also: Iterable[int] = ()) -> list[AttemptRecord]:
-        """Every attempt that this scheduler launched for the job, in that order. Or only those at
-        the positions `also`, and then those from the position `since` on."""
+        """The job's attempts in launch order, from position `since` on.
+
+        Those at the positions in `also` are put before them.
+        """
         launched = self._jobs[job].attempts.all
         return [one.record() for one in (*(launched[at] for at in also), *launched[since:])]
 
@@ -93,7 +95,7 @@ class Scheduler:
         return [NodeStatus(node.id, node.rack, node.cores, node.running) for node in nodes]
 
     def used(self) -> dict[str, dict[str, float]]:
-        """What the attempts on each node take of it."""
+        """The resources that attempts are using, by node."""
         return {
             node.id: {
                 name: float(amount) for name, amount in ((CPU, node.taken), *node.used.items())
@@ -102,7 +104,7 @@ class Scheduler:
         }
 
     def demand(self) -> Counter[Need]:
-        """How many tasks are ready to run and have no place, by what each needs."""
+        """How many tasks are ready to run and waiting for a node, by what each needs."""
         demand: Counter[Need] = Counter()
         for job in self._active:
             if (wave := job.open_wave()) and wave.queue:
@@ -110,11 +112,11 @@ class Scheduler:
         return demand
 
     def needs(self, job: str) -> list[Setting]:
-        """Of the job's tasks that have yet to get a place."""
+        """The resource settings of the job's tasks that have yet to be launched."""
         return launching.needs(self._jobs[job])
 
     def waiting(self, job: str) -> Need | None:
-        """What the job's tasks need, if some are ready to run and none of them has a place."""
+        """What the job's tasks need, if some are ready to run and none is running."""
         wave = self._jobs[job].open_wave()
         return wave.need if wave and wave.queue and not wave.running else None
 
@@ -167,7 +169,8 @@ class Scheduler:
                 _guarded(job, outcomes.ended, *held, event)
                 return
             job.attempts.close(held[0])
-        # It was killed or written off, unless this is the winner's report a second time.
+        # The attempt was killed or given up on, so its output is released. But a repeated report
+        # from the winner must not release the output that the stage uses.
         stands = job and job.stage and job.stage.output_of(name)
         if isinstance(event, AttemptSucceeded) and name.kind == Kind.MAP and not stands:
             self._world.commands.append(Release((name,)))
@@ -215,7 +218,8 @@ class Scheduler:
                 heapreplace(claims, (job.attempts.cores, turn, order, job))
             else:
                 heappop(claims)
-                if claims and (room := launching.room_to_keep(job)):  # from the jobs that hold more
+                # Reserve it, or jobs that already hold more cores would take it.
+                if claims and (room := launching.room_to_keep(job)):
                     world.cluster.take(*room)
                     kept.append(room)
         for place, need in kept:
@@ -224,12 +228,13 @@ class Scheduler:
 
 
 def fault_of_ours(error: BaseException) -> str:
+    """The job's error message for an unexpected exception in rayreduce itself."""
     told = "".join(traceback.format_exception(error))
     return f"rayreduce could not go on with the job.\n{told}"
 
 
 def _guarded(job: Job, step: Callable[..., bool | None], *args: Any) -> bool | None:
-    """Whatever goes wrong in a job's step ends that job alone."""
+    """Call `step(job, *args)`. An exception fails that job, and no other."""
     try:
         return step(job, *args)
     except Exception as error:

@@ -13,12 +13,12 @@ from rayreduce.spec.work import Failure, StagePlan, Submission, TaskReport
 
 @dataclass(frozen=True, slots=True)
 class Tick:
-    """Time has passed. Send a few a second while jobs run: no wait or timeout ends without."""
+    """Time has passed. Send a few a second while jobs run, since waits and timeouts need them."""
 
 
 @dataclass(frozen=True, slots=True)
 class NodeJoined:
-    """Sent again for the same node, it changes what the node has."""
+    """A node is available. If the node is already known, this updates its resources."""
 
     node: str
     """The name by which `MapPlan.hosts` knows it."""
@@ -26,21 +26,21 @@ class NodeJoined:
     """The most attempts, of whatever kind and with one CPU each, that it runs at once."""
     rack: str = ""
     slots: int = 0
-    """Its cores with those that others hold, if there are any such."""
+    """Its cores including those that other users of Ray hold, if that is more than `cores`."""
     resources: dict[str, float] = field(default_factory=dict, hash=False)
     """What attempts may use besides cores."""
 
 
 @dataclass(frozen=True, slots=True)
 class NodeDraining:
-    """It will leave. It gets no more attempts, and those that have begun there go on."""
+    """A node is about to leave. It gets no more attempts, but those that have begun go on."""
 
     node: str
 
 
 @dataclass(frozen=True, slots=True)
 class NodeLeft:
-    """Its attempts and the map output that it made are gone. No `Kill` follows."""
+    """A node is gone, with its attempts and its map output. No `Kill` follows."""
 
     node: str
     detail: str = ""
@@ -48,9 +48,9 @@ class NodeLeft:
 
 @dataclass(frozen=True, slots=True)
 class NodeUnfit:
-    """This job can run nothing there, as when the node does not share its paths.
+    """A job can run nothing on a node, for example because the node does not share its paths.
 
-    Attempts that then stop there are not charged. With no other node, the job fails.
+    Attempts that then stop there do not count as losses. With no other node, the job fails.
     """
 
     job: str
@@ -72,7 +72,7 @@ class JobSubmitted:
     checkpoint: Checkpoint | None = None
     """The last one journalled, when a restarted tracker takes the job up again."""
     outputs: tuple[HeldOutput, ...] = ()
-    """All that the nodes hold for the job then. Each is met by a `Release`, sooner or later."""
+    """The job's map output that nodes still hold after a restart. Each gets a `Release` later."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,7 +93,7 @@ class NeedUnmet:
 
 @dataclass(frozen=True, slots=True)
 class CancelRequested:
-    """It loses to a final commit that has begun, and to an earlier failure."""
+    """It is ignored if the final commit has begun, or if the job has already failed."""
 
     job: str
     reason: str = "The job was cancelled."
@@ -114,15 +114,15 @@ class AttemptStarted:
     attempt: AttemptId
     slot: str = ""
     waited: float | None = None
-    """How long after its launch that was, since the event itself may come later."""
+    """Seconds from the launch to the start. The event itself may arrive later."""
 
 
 @dataclass(frozen=True, slots=True)
 class AttemptProgressed:
-    """Restarts `task_timeout`, so it is no mere heartbeat.
+    """The attempt has made progress. This restarts `task_timeout`, so it is not a heartbeat.
 
     Send it when `TaskContext.activity()` has changed, or while the attempt waits for something
-    that is not its own doing, such as room in the object store.
+    outside its control, such as room in the object store.
     """
 
     attempt: AttemptId
@@ -130,7 +130,7 @@ class AttemptProgressed:
     status: str = ""
     peak_memory: int = 0
     records: int = 0
-    """Of its input, that it has done with."""
+    """How many input records it has processed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,8 +139,11 @@ class AttemptSucceeded:
 
     attempt: AttemptId
     result: StagePlan | TaskReport | bool | str | None = None
-    """A plan's StagePlan, a map's or reduce's TaskReport, or True from an abort that found the
-    job past its commit point and published the output. An abort's text says what it has kept."""
+    """A plan's StagePlan, or a map's or reduce's TaskReport.
+
+    An abort gives True if it found the job past its commit point and published the output, or a
+    message that says what it kept for a resume.
+    """
     peak_memory: int = 0
 
 
@@ -155,7 +158,7 @@ class AttemptFailed:
 
 @dataclass(frozen=True, slots=True)
 class SlotDied:
-    """The process died under the attempt. Output of the slot's earlier maps still stands."""
+    """The slot's process died during the attempt. The output of its earlier maps is not lost."""
 
     attempt: AttemptId
     detail: str = ""

@@ -20,10 +20,10 @@ from rayreduce.spec.work import StagePlan, Submission
 
 
 class Job:
-    """Until it finishes, it has either a `stage` of maps and reduces or a chore.
+    """Until it finishes, a job runs either a `stage` of maps and reduces or one control task.
 
-    A chore is a plan, a commit or an abort. It waits for the job's killed attempts to stop, so
-    that nothing writes to the staging folder while it is published or removed.
+    A control task is a plan, a commit or an abort. It waits for the job's killed attempts to stop,
+    so that nothing writes to the staging folder while it is published or removed.
     """
 
     def __init__(self, submission: Submission, checkpoint: Checkpoint | None, world: World) -> None:
@@ -67,7 +67,7 @@ class Job:
         return settings.reduce_resources if kind is Kind.REDUCE else {}
 
     def keep_time(self) -> None:
-        """Call it before anything changes."""
+        """Bring the timesheet up to date. Call it before an event changes the job."""
         stage = self.stage
         waves = (stage.maps, stage.reduces) if stage else (self.chore,) if self.chore else ()
         turn = (stage.open_wave() or stage.reduces) if stage else self.chore
@@ -82,7 +82,7 @@ class Job:
             self._stop("failed", error)
 
     def break_down(self, error: str) -> None:
-        """Fail without a look at the stage, whose state is in doubt."""
+        """Fail after an internal error, without reading the stage's status, which may be broken."""
         if not self.finished:
             self._release_stage()
             self.fail(error)
@@ -130,7 +130,7 @@ class Job:
         self.stage = None
 
     def go_on(self) -> None:
-        """Journal where the job stands, and queue the chore that follows from that alone."""
+        """Journal the checkpoint, and queue the control task that it calls for, or else finish."""
         kind = self.ledger.next_chore()
         if kind is None:
             self.finish()

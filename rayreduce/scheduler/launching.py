@@ -1,4 +1,4 @@
-"""Which of a job's tasks wait for a place, and starting their attempts."""
+"""Which of a job's tasks are waiting for a node, and launching their attempts."""
 
 from functools import partial
 from itertools import compress
@@ -44,9 +44,9 @@ def launch_next(job: Job) -> bool:
 
 
 def room_to_keep(job: Job) -> tuple[Node, Need] | None:
-    """A node that only other jobs' attempts keep its waiting task from, if the task is large.
+    """A node to reserve for a large waiting task, which would fit there but for other jobs.
 
-    Unless that room is kept, smaller attempts would take each part of it as it comes free.
+    Without the reservation, smaller attempts would take each core as it came free.
     """
     wave = job.open_wave()
     if not (wave and wave.queue) or (wave.need.cores <= 1 and not wave.need.others):
@@ -64,7 +64,7 @@ def room_to_keep(job: Job) -> tuple[Node, Need] | None:
 
 
 def speculate(job: Job) -> None:
-    """Copy stragglers onto cores that no waiting task wants."""
+    """Launch speculative copies of stragglers, on cores that no waiting task wants."""
     wave, settings, cluster = job.open_wave(), job.ledger.settings, job.world.cluster
     if not (settings.speculative and wave and not wave.queue and cluster.free):
         return

@@ -21,11 +21,11 @@ class Ledger:
         """How many counters the stages before the current one had."""
         self._stage_began = now
         self._counts: dict[str, int | float] = dict.fromkeys(_JOB_COUNTERS, 0)
-        """Of the current stage, since its status was last put in the checkpoint."""
+        """The current stage's job counters, since its status was last put in the checkpoint."""
 
     @property
     def index(self) -> int:
-        """Of the current stage, or the one in which the job ended."""
+        """The number of the current stage, or of the one in which the job ended."""
         at = self.checkpoint
         listed = at.committing is not None or at.outcome != "running"
         return min(len(at.stages) - listed, len(self._submission.stages) - 1)
@@ -36,7 +36,7 @@ class Ledger:
 
     @property
     def stages_left(self) -> tuple[StageSettings, ...]:
-        """Those that have not reached their commit."""
+        """The stages that have not reached their commit."""
         return self._submission.stages[len(self.checkpoint.stages) :]
 
     @property
@@ -74,11 +74,11 @@ class Ledger:
         self._stage_began = now
 
     def status_to_keep(self) -> bytes:
-        """Of the stage that is at its commit. A resume never has the last one finished."""
+        """The committing stage's status as JSON, for a resume. The last stage needs none."""
         return b"" if self.publishing else json.dumps(to_plain(self._current(None))).encode()
 
     def resumed(self, kept: bytes, now: float) -> None:
-        """The current stage is done, as an earlier run left it."""
+        """Mark the current stage as done, with the status that an earlier run saved."""
         status = replace(from_plain(StageStatus, json.loads(kept)), name=self.settings.name)
         status = replace(status, map_seconds={}, reduce_seconds={}, is_kept=True, kept_parts=0)
         self._enter(replace(status, phase="done", start_time=self._stage_began, end_time=now))
@@ -139,7 +139,7 @@ class Ledger:
 
 
 def given_up(submission: Submission, checkpoint: Checkpoint, error: str, now: float) -> JobStatus:
-    """The last status of a job that no scheduler is to take up again."""
+    """The final status of a job that is abandoned without being scheduled again."""
     ledger = Ledger(submission, checkpoint, now)
     if checkpoint.outcome == "running":
         ledger.stopped(None, "failed", error, now)

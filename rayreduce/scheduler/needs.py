@@ -1,4 +1,7 @@
-"""What an attempt takes of its node. Amounts are exact, so that ten tenths make one."""
+"""The resources that an attempt needs.
+
+Amounts are fractions, so that ten tenths make exactly one.
+"""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -25,7 +28,7 @@ class Need(NamedTuple):
     @staticmethod
     def of(resources: Mapping[str, float]) -> "Need":
         others = {name: exact(amount) for name, amount in resources.items() if name != CPU}
-        # What is left of one GPU cannot join what is left of another.
+        # An attempt cannot span two GPUs, so round its share up to 1/n.
         if 0 < others.get(GPU, 0) < 1:
             others[GPU] = Fraction(1, math.floor(1 / others[GPU]))
         return Need(max(exact(resources.get(CPU, 1)), _LEAST_CORES), tuple(sorted(others.items())))

@@ -11,15 +11,15 @@ Placement = tuple[Task, Node]
 
 
 class TaskQueue:
-    """Waiting tasks, handed out by delay scheduling at a cost that does not grow with them.
+    """Waiting tasks, assigned by delay scheduling at a cost that does not grow with their number.
 
-    Retries go first, to a node where they have not failed. Then come tasks on their own hosts,
-    and tasks that have none. Only when a core has idled for `node_wait` may it take a task of
-    its rack, and `rack_wait` later any task. It takes from the far end of the line, where the
-    tasks are that their own hosts would reach last.
+    Retries go first, to a node where they have not failed. Then come tasks on their own hosts, and
+    tasks that have no host. Only when a core has idled for `node_wait` may it take a task of its
+    rack, and `rack_wait` later any task. It takes from the back of the queue, where the tasks are
+    that their own hosts would reach last.
 
-    A task stands in several lines. It is struck only from `_waiting`, and the lines drop it
-    when it reaches their end.
+    A task is in several deques at once. It is removed only from `_waiting`, and each deque drops it
+    lazily, on finding it at one of its ends.
     """
 
     def __init__(self, nodes: NodeChooser, node_wait: float = 0, rack_wait: float = 0) -> None:
@@ -38,7 +38,7 @@ class TaskQueue:
         return len(self._waiting) + len(self._retries)
 
     def add(self, task: Task) -> None:
-        self.nodes.is_for_abort = task.kind is Kind.ABORT  # which has a queue to itself
+        self.nodes.is_for_abort = task.kind is Kind.ABORT  # an abort is always alone in its queue
         if task.attempts and (failed_on := task.failed_on()):
             self._retries[task] = failed_on
             return
@@ -102,7 +102,11 @@ class TaskQueue:
         return (task, node) if (task := self._last(self._hosted)) else None
 
     def _node_with_room(self) -> Node | None:
-        """Once no free node has had room, as for want of GPUs, only those offered since can."""
+        """A node with room for one of the tasks.
+
+        Once a search of all free nodes has failed, as for lack of GPUs, it checks only the nodes
+        that have been offered since.
+        """
         if self._with_room is None:
             if node := self.nodes.free(self.nodes.cluster.free):
                 return node

@@ -27,7 +27,7 @@ def from_plain(kind: type[T], plain: Any) -> T:
 
 @cache
 def _builder(kind: Any) -> Callable[[Any], Any] | None:
-    """What makes a `kind` of a plain value other than None, or None if it needs no change."""
+    """A function that builds a `kind` from a plain value, or None if the value needs no change."""
     if fields := _fields(kind):
         return partial(_record, kind, {name: _builder(field) for name, field in fields.items()})
     if get_origin(kind) is UnionType:  # always `X | None`

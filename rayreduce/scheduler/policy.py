@@ -13,7 +13,9 @@ class Policy:
 
     patience: float = 60
     """The least timeout for what is not the user's loop: starting a slot, planning, committing.
-    A short `task_timeout` must not condemn an import."""
+
+    A short `task_timeout` must not fail a slow import.
+    """
     install_patience: float = 900
     """The same for starting a slot when the job has a `runtime_env`. It outlasts the 600 s that
     Ray gives an install, so that Ray's own error is the one reported."""
@@ -40,10 +42,11 @@ class Policy:
     max_counts: int = 50_000_000
     """The most values of counters in a stage. Each task's are kept, in case it runs again."""
     commit_attempts: int = 4
-    """The least tries for a commit or an abort: `max_attempts=1` speaks of the user's code."""
+    """The fewest tries for a commit or an abort: `max_attempts=1` is about the user's code."""
     strikes: int = 3
     """Failures in a row after which a job leaves a node out."""
     left_out_for: float = 300
+    """How long the job then leaves that node out."""
 
     straggler_age: float = 5
     """No younger attempt is copied: a copy could win back little more than its slot's start."""

@@ -17,7 +17,7 @@ def leaders(running: Iterable[Attempt]) -> list[Attempt]:
 
 
 def records_in_hand(wave: "Wave", counter: str) -> list[tuple[tuple[str, str], int]]:
-    """What the running attempts have read, as a figure to add to that counter, if anything."""
+    """The records that running attempts have read, as zero or one figures for `counter`."""
     most: dict[Task, int] = {}
     for attempt in wave.running.values():
         if attempt.task.index not in wave.totals.results:  # a lost map's counters still stand
@@ -27,7 +27,10 @@ def records_in_hand(wave: "Wave", counter: str) -> list[tuple[tuple[str, str], i
 
 
 def seconds_left(stage: "Stage | None", stages: Sequence[StageStatus], now: float) -> float | None:
-    """Reduces count once they run. A stage to come is taken to be like the mean of the others."""
+    """An estimate of the job's remaining time, or None if there is nothing to base it on.
+
+    A stage's reduces count only once they run. A future stage counts as the mean of the others.
+    """
     if stage is None:
         return None
     wave = stage.reduces if stage.maps.all_done else stage.maps
@@ -39,8 +42,10 @@ def seconds_left(stage: "Stage | None", stages: Sequence[StageStatus], now: floa
 
 
 def _left_of(wave: "Wave", now: float) -> float | None:
-    """The work that is left, shared among as many tasks as run now. A map weighs as its input
-    does, and reduces weigh alike."""
+    """The wave's remaining seconds, if as many tasks keep running as do now.
+
+    Maps are weighted by the size of their input, and reduces equally.
+    """
     running = [(one, one.task.input.size + 1) for one in leaders(wave.running.values())]
     finished = wave.pace.bytes + wave.pace.tasks
     done = finished + sum(weight * one.fraction for one, weight in running)
@@ -49,7 +54,7 @@ def _left_of(wave: "Wave", now: float) -> float | None:
     pace = (wave.pace.seconds + sum(one.age(now) for one, _ in running if one.fraction)) / done
     each = [_left_for(one, weight * pace, now) for one, weight in running]
     waiting: float = wave.size + len(wave.tasks) - finished - sum(weight for _, weight in running)
-    if wave.kept:  # a resume has those already. They are taken to be like the ones that wait.
+    if wave.kept:  # resumed tasks need no work; assume that they are the size of the queued ones
         queued = len(wave.tasks) - wave.done - len(running)
         waiting *= queued / max(queued + len(wave.kept), 1)
     return max(*each, (sum(each) + max(waiting, 0) * pace) / len(running))

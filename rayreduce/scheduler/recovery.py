@@ -1,4 +1,4 @@
-"""How a job goes on when an attempt fails or falls silent, or a node or its output is lost."""
+"""How a job recovers when an attempt fails or times out, or a node or its map output is lost."""
 
 from math import inf
 
@@ -15,7 +15,7 @@ from rayreduce.scheduler.task import Attempt
 
 
 def retry(job: Job, attempt: Attempt, wave: Wave, *, hopeless: bool = False) -> None:
-    """Charge an attempt that did not succeed to the right budget, and try again or give up."""
+    """Count an unsuccessful attempt as a failure or a loss. Queue its task, or fail the job."""
     task, settings, error = attempt.task, job.ledger.settings, None
     if attempt.ending and attempt.ending.is_failure:
         job.ledger.count("failed_attempts")
@@ -63,7 +63,7 @@ def node_left(job: Job, node: Node, detail: str) -> None:
 
 
 def node_draining(job: Job, node: Node) -> None:
-    """Ray starts no process there, so an attempt that has no slot may never get one."""
+    """Requeue the node's attempts that have no slot yet, since Ray starts no process there."""
     for attempt, wave in list(job.attempts.holding.values()):
         if attempt.node is node and attempt.ending is None and attempt.start_time is None:
             job.attempts.kill(attempt, Ending.INTERRUPTED, "its node was draining")
@@ -104,7 +104,7 @@ def fetch_failed(job: Job, reduce: Attempt, event: FetchFailed) -> None:
     if job.stage is None:
         return
     named = filter(None, map(job.stage.output_of, dict.fromkeys(event.sources)))
-    # What has moved since the reduce was launched, it looked for in the old place.
+    # Output that moved after the reduce's launch is not lost: the reduce looked on the old node.
     lost = [one for one in named if not one.moved or one.moved[1] < reduce.launch_time]
     if event.unreachable:
         nodes = {one.holder for one in lost}
@@ -131,6 +131,8 @@ def _lose(job: Job, stage: Stage, outputs: list[Attempt], why: str) -> None:
 
 
 def patrol(job: Job) -> None:
+    """The periodic check: time out silent attempts, readmit nodes, and preempt a reduce if
+    needed."""
     job.attempts.write_off(due_by=job.world.now)
     _review_nodes(job)
     now, timeout = job.world.now, job.ledger.settings.task_timeout
@@ -160,7 +162,7 @@ def _patience(job: Job, *, started: bool) -> float:
 
 
 def _give_way(job: Job, stage: Stage) -> None:
-    """Reduces that wait for lost output may hold every core that its rerun could use."""
+    """Preempt a reduce, if reduces hold every core while a lost map waits to run again."""
     now, reduces = job.world.now, stage.reduces
     if stage.open_wave() is not stage.maps or stage.maps.running or not reduces.running:
         job.maps_stuck_since = inf

@@ -20,9 +20,9 @@ class Pace:
         self.bytes += winner.task.input.size
 
     def stragglers(self, running: Iterable[Attempt], now: float) -> list[Attempt]:
-        """The attempts that a fresh copy should beat, the furthest from its end first.
+        """The attempts that a fresh copy should beat, those with the most time left first.
 
-        Until a task has finished there is nothing to be slow against.
+        There are none until a task has finished, since there is nothing to compare with.
         """
         if not self.tasks:
             return []
@@ -41,13 +41,13 @@ class Pace:
 
 
 def node_for_copy(slow: Attempt, nodes: NodeChooser, policy: Policy, now: float) -> Node | None:
-    """Another node. On its own, a copy would be just as slow, unless the attempt is stuck."""
+    """A node for a copy of `slow`. Its own node would be as slow, so that needs it to be stuck."""
     node = nodes.elsewhere(slow.task.hosts, {slow.node.id, *slow.task.failed_on()})
     stuck = now - slow.active_time >= policy.straggler_age
     return node if stuck or node is not slow.node else None
 
 
 def _time_left(attempt: Attempt, now: float) -> float:
-    """At its rate so far, or as long again as it has been silent: it may hang at 99%."""
+    """The estimate from its rate, or the time it has been silent if more: it may hang at 99%."""
     done = max(attempt.fraction, 0.01)
     return max(attempt.age(now) * (1 - done) / done, now - attempt.active_time)

@@ -1,4 +1,4 @@
-"""One stage's maps and reduces: what may run, whose output stands, and what a loss undoes."""
+"""One stage's maps and reduces: what may run, whose output is used, and what a loss undoes."""
 
 from array import array
 from collections.abc import Iterable
@@ -32,7 +32,7 @@ class Wave:
         self.size = sum(task.input.size for task in tasks)
         self.need = queue.nodes.need
         self.cores_each = self.need.cores
-        """Raised when memory runs out, so that fewer of them share a node."""
+        """The cores for each attempt. It is raised when memory runs out, so fewer share a node."""
         self.totals, self.pace = Totals(), Pace(policy)
 
     @property
@@ -69,9 +69,9 @@ class Wave:
 
 
 class Stage:
-    """Every reduce reads the winners of all the maps, as they stood at its launch.
+    """Every reduce reads the output of each map's winning attempt, as of the reduce's launch.
 
-    So nothing is kept for a pair of map and reduce. When a rerun's checksum differs from the one
+    So no state is kept for a pair of map and reduce. When a rerun's checksum differs from the one
     that it replaces, every reduce launched so far has read the old output, and starts over.
     """
 
@@ -93,7 +93,7 @@ class Stage:
         self._kept = plan.kept
         if not reduces:
             self.maps.keep(plan.kept)
-        # Large splits go first, lest one of them be all that is left at the end.
+        # Large splits go first, so that none is left running alone at the end.
         for task in sorted(maps, key=lambda task: -task.input.size.bit_length()):
             if task.index not in self.maps.kept:
                 self.maps.queue.add(task)
@@ -121,7 +121,7 @@ class Stage:
         return self._homes
 
     def begin_reducing(self) -> None:
-        """Queue the reduces, if their time has come."""
+        """Queue the reduces, once all maps have finished for the first time."""
         reduces = self.reduces
         if self.is_reducing or not (self.maps.all_done and reduces.tasks):
             return
@@ -138,7 +138,7 @@ class Stage:
                 reduces.queue.add(task)
 
     def checksum(self) -> int:
-        """Of the output of all the maps, which are done, and of how many reduces share it."""
+        """A checksum of all map output and the number of reduces. All maps must be done."""
         if self._checksum is None:
             results = self.maps.totals.results
             figures = [len(self.reduces.tasks), *(results[n].checksum for n in sorted(results))]
@@ -162,7 +162,7 @@ class Stage:
         return None
 
     def lose_output(self, source: Attempt) -> None:
-        """Its counters and checksum stand until a rerun's replace them."""
+        """Queue a map again. Its counters and checksum are kept until the rerun replaces them."""
         self._inputs = None
         self.maps.reopen(source.task)
 
@@ -171,12 +171,13 @@ class Stage:
         source.moved = node, now
 
     def gain_home(self) -> None:
-        """A node has joined. Once the reduces are queued, it simply takes those that wait."""
+        """Reassign the partitions after a node has joined, unless the reduces are already
+        queued."""
         if not self.is_reducing:
             self._homes = None
 
     def lose_home(self, node: str) -> None:
-        """Its partitions go to their neighbours' home."""
+        """Give a node's partitions to the node that has the neighbouring ones."""
         if (old := self._homes) and node in old.nodes:
             homes = zip(old.starts, old.nodes, strict=True)
             left = {home: start for start, home in homes if home != node}
@@ -224,7 +225,10 @@ class Stage:
 
 
 def _share_out(partitions: int, nodes: list[Node]) -> Homes:
-    """Neighbouring partitions share a home, as they share segments, in proportion to its cores."""
+    """Give each node a range of partitions, in proportion to its cores.
+
+    Neighbouring partitions go to one node because they share segments.
+    """
     homes, cores_before, cores = {}, 0, sum(node.cores for node in nodes)
     for node in nodes:  # a later node takes the place of one whose share came to nothing
         homes[partitions * cores_before // cores] = node.id

@@ -1,4 +1,4 @@
-"""What the scheduler tells of a job. All of it is plain data: see `plain` to store it."""
+"""The status of jobs and attempts. All of it is plain data: see `plain` to store it."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -33,7 +33,7 @@ class AttemptId(NamedTuple):
 
 
 class Locality(StrEnum):
-    """Where an attempt ran, seen from a map's split or a reduce's home."""
+    """Where an attempt ran, relative to a map's split or to a reduce's preferred node."""
 
     NODE = "node"
     RACK = "rack"
@@ -90,7 +90,7 @@ class AttemptRecord:
     speculative: bool
     launch_time: float
     start_time: float | None
-    """When a slot took it up, which may have had to start first."""
+    """When a slot began to run it. The slot may have had to start first."""
     end_time: float | None
     ending: Ending | None
     """None while it runs."""
@@ -125,9 +125,9 @@ class PartitionLoad(NamedTuple):
 
 @dataclass(frozen=True)
 class StageStatus:
-    """Figures count each finished task once, by the attempt whose output stands.
+    """Figures count each finished task once, from the attempt whose output is used.
 
-    While tasks run, `map_input_records` and `reduce_input_records` count theirs too.
+    `map_input_records` and `reduce_input_records` also include the tasks that are running.
     """
 
     name: str
@@ -150,9 +150,9 @@ class StageStatus:
     is_kept: bool = False
     """Whether a resume took the whole stage from an earlier run."""
     kept_parts: int = 0
-    """Or else, how many of its parts."""
+    """How many parts a resume took from an earlier run, if it did not take the whole stage."""
     unknown_partitions: tuple[int, ...] = ()
-    """Those that `partition_records` gives as zero only because no reduce has reported them."""
+    """The partitions that are zero in `partition_records` only because no reduce has reported."""
 
     @property
     def heavy_partitions(self) -> tuple[PartitionLoad, ...]:
@@ -186,7 +186,7 @@ class JobStatus:
     """Summed over the stages."""
     stages: tuple[StageStatus, ...]
     settings: tuple[StageSettings, ...] = ()
-    """Of each stage. The runtime fills in this and the profile."""
+    """Each stage's settings. The runtime fills in this and the profile."""
     profile: tuple[HotLine, ...] = ()
     """Slowest first, if the job was run with `profile=True`."""
     seconds_left: float | None = None
@@ -221,4 +221,4 @@ class Checkpoint:
     """Once "failed" or "cancelled", only the abort remains."""
     error: str | None = None
     plan: StagePlan | None = field(default=None, repr=False)
-    """Of the stage after `stages`, while its maps and reduces run."""
+    """The plan of the stage after `stages`, while its maps and reduces run."""

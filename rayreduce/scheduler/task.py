@@ -17,10 +17,10 @@ class Task:
     index: int = 0
     input: MapPlan = _NO_INPUT
     hosts: tuple[str, ...] = ()
-    """Where it would like to run."""
+    """The nodes where it prefers to run."""
     attempts: list["Attempt"] = field(default_factory=list)
     winner: "Attempt | None" = None
-    """The attempt whose output stands. The task is done exactly while it has one."""
+    """The attempt whose output is used. The task is done while it has one."""
     losses: int = 0
 
     def running(self) -> list["Attempt"]:
@@ -48,9 +48,9 @@ class Attempt:
     start_time: float | None = None
     end_time: float | None = None
     ending: Ending | None = None
-    """Set once the scheduler has judged it. A killed attempt keeps its core a little longer."""
+    """None until the scheduler ends it. A killed attempt keeps its core a little longer."""
     unreadable: bool = False
-    """It succeeded, but its node could not be trusted to serve its output."""
+    """Whether it succeeded, but its output could not be read, so a rerun avoids its node."""
     moved: tuple[Node, float] | None = None
     """The node that took its output over, and when."""
     slot: str = ""

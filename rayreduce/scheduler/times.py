@@ -10,15 +10,15 @@ class LongTask(NamedTuple):
     node: str
     seconds: float
     size: int
-    """Of a map's input, in bytes."""
+    """The bytes of a map's input."""
     records: int
-    """That it read, if it finished."""
+    """The records that it read, if it finished."""
     state: Literal["finished", "unfinished", "overtaken"]
     """It was overtaken if a speculative copy finished first."""
 
 
 class NodeTime(NamedTuple):
-    """Of the tasks that a node finished."""
+    """Totals over the tasks that one node finished."""
 
     node: str
     tasks: int = 0
@@ -36,13 +36,13 @@ class LostAttempt(NamedTuple):
 
 @dataclass
 class WaveTime:
-    """Of one stage's plan, maps, reduces, commit or abort."""
+    """The time spent on one stage's plan, maps, reduces, commit or abort."""
 
     stage: int
     kind: str
     tasks: int = 0
     slots: int = 1
-    """The most of them for which the cluster had room at once."""
+    """The most of these tasks that the cluster had room to run at once."""
 
     # Wall time. A second in which three of four slots ran the job's attempts is 0.75 s `busy`.
     busy: float = 0.0
@@ -57,12 +57,12 @@ class WaveTime:
     starting: float = 0.0
     """From their launch until a slot took them up."""
     working: float = 0.0
-    """Of the `finished` tasks."""
+    """The run time of the `finished` tasks."""
     unfinished: float = 0.0
     lost: float = 0.0
-    """Of attempts that failed or were lost, and of maps that had to run again."""
+    """The time of attempts that failed or were lost, and of maps that had to run again."""
     copying: float = 0.0
-    """Of speculative copies."""
+    """The time of speculative copies."""
 
     finished: int = 0
     size: int = 0
@@ -71,8 +71,8 @@ class WaveTime:
     """How many attempts `lost` counts."""
     worst_loss: LostAttempt | None = None
     last_starting: float = 0.0
-    """What the task that ended last, and so held up the others, added to `starting`."""
+    """The share of `starting` of the task that ended last, and so held up the job."""
     last_lost: float = 0.0
     longest: tuple[LongTask, ...] = ()
-    """The first few, longest first."""
+    """The few longest tasks, longest first."""
     slowest_node: NodeTime | None = None

@@ -14,12 +14,12 @@ from rayreduce.scheduler.times import LongTask, LostAttempt, NodeTime, WaveTime
 from rayreduce.scheduler.totals import NO_FIGURES
 
 _LONGEST = 5
-_FEW_TASKS = 3  # fewer say nothing of their node
+_FEW_TASKS = 3  # a node must finish this many tasks before it can be called the slowest
 _NOT_LOST = {None, Ending.SUCCEEDED, Ending.SUPERSEDED, Ending.CANCELLED}
 
 
 class Timesheet:
-    """Tell it the time before each event, while the job still stands as it has since the last."""
+    """Call `advance` before each event, so that the time since the last goes to the old state."""
 
     def __init__(self, now: float) -> None:
         self._now = now
@@ -27,11 +27,11 @@ class Timesheet:
         self._ended: deque[tuple[Attempt, Wave]] = deque()
 
     def ended(self, attempt: Attempt, wave: Wave) -> None:
-        """It is entered after this event, by when the wave has its report."""
+        """Queue an attempt for the next `advance`, by when the wave has its report."""
         self._ended.append((attempt, wave))
 
     def advance(self, now: float, stage: int, waves: Sequence[Wave], turn: Wave | None) -> None:
-        """`turn` is the one of the job's `waves` to which its free slots would go."""
+        """Account for the time up to `now`. Unused slots are charged to the wave `turn`."""
         while self._ended:
             attempt, wave = self._ended.popleft()
             self._sheet(attempt.id.stage, wave).enter(attempt, wave)
@@ -55,7 +55,7 @@ class Timesheet:
                 sheet.time.crowded += left
 
     def times(self, holding: Iterable[tuple[Attempt, Wave]]) -> tuple[WaveTime, ...]:
-        """As of the last `advance`, with the attempts that are running."""
+        """The times as of the last `advance`, including the attempts that are still running."""
         times = {name: sheet.snapshot() for name, sheet in self._waves.items()}
         for attempt, _ in holding:
             time = times.get((attempt.id.stage, attempt.id.kind))

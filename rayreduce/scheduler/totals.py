@@ -56,14 +56,14 @@ class Result:
 
 
 class Totals:
-    """The sums follow results as they come and go, until `settle` makes them exact."""
+    """Running sums of the tasks' reports. Float sums are reproducible only after `settle`."""
 
     def __init__(self) -> None:
         self.results: dict[int, Result] = {}
         self.counters: dict[CounterName, int | float] = {}
         self.seconds: dict[str, int | float] = {}
         self.counts = 0
-        """How many values of counters the results hold."""
+        """How many counter values are stored, over all results."""
         self._bad_records: dict[int, tuple[str, ...]] = {}  # of the earliest tasks that have any
         self._failed: dict[int, PartitionReport] = {}  # of the reduces that have no result
         self._replaced = False  # if so, a counter that only the earlier result had is left at zero
@@ -126,7 +126,10 @@ class Totals:
         return tuple(nlargest(SHOWN, loads, key=lambda load: load.records))
 
     def partition_records(self, tasks: int, sent: int) -> tuple[int, ...]:
-        """Of the `sent` records, the last partition to finish has all that the others lack."""
+        """The records in each partition.
+
+        If only one is unfinished, it must have the rest of the `sent` records.
+        """
         sizes = [0] * tasks
         for task, report in self._failed.items():
             sizes[task] = report.records
@@ -144,7 +147,7 @@ class Totals:
         return tuple(task for task in range(tasks) if task not in known)
 
     def input_records(self, task: int) -> int:
-        """Of a map or a reduce, or zero if it has not finished."""
+        """The records that a map or a reduce read, or zero if it has not finished."""
         result = self.results.get(task)
         return result.records_read if result else 0
 
@@ -155,7 +158,7 @@ class Totals:
 
 
 def shuffled_records(task: Mapping[str, int | float]) -> int:
-    """How many the finished maps have sent, by a stage's counters of the group `task`."""
+    """How many records the finished maps have sent, from a stage's `task` counters."""
     combined_away = task.get("combine_input_records", 0) - task.get("combine_output_records", 0)
     return int(task.get("map_output_records", 0) - combined_away)
 

@@ -7,7 +7,7 @@ from rayreduce.scheduler.totals import Totals
 from rayreduce.sizes import format_size
 from rayreduce.spec.work import StageSettings
 
-_FEW_RECORDS = 10  # that may all be bad by chance, or in a test
+_FEW_RECORDS = 10  # so few records may all be bad by chance, or in a test
 
 
 def after_failure(
@@ -15,7 +15,7 @@ def after_failure(
 ) -> str | None:
     task, failures = attempt.task, attempt.task.failures()
     if hopeless and task.kind is Kind.PLAN:
-        return attempt.message  # about the input or the output, and whole as it is
+        return attempt.message  # it is about the input or the output, and needs no prefix
     # A full disk gets a second try, since the first one's files are gone by now, but no third.
     full = sum(one.ending is Ending.DISK_FULL for one in failures)
     nowhere_left = attempt.ending is Ending.DISK_FULL and full > 1 and not untried_node
@@ -37,7 +37,7 @@ def after_loss(task: Task, why: str, *, limit: int) -> str | None:
 
 
 def after_map(maps: Totals, settings: StageSettings, *, all_done: bool) -> str | None:
-    """A count of bad records is judged as it grows, and a fraction once its divisor is known."""
+    """Check `max_bad_records`: a count after every map, and a fraction once all maps are done."""
     bad, limit = maps.counters.get(("task", "bad_records"), 0), settings.max_bad_records
     if not bad:
         return None
