@@ -13,7 +13,7 @@ import ray
 
 @cache
 def actor_class(cls: Any) -> Any:
-    options: dict[str, Any] = {"enable_task_events": False}  # the history has them
+    options: dict[str, Any] = {"enable_task_events": False}  # the job history records the same
     return ray.remote(**options)(cls)
 
 
@@ -21,12 +21,13 @@ def prepare_tracker() -> None:
     """Call it first in a tracker's process."""
     gc.freeze()
     gc.set_threshold(50_000)  # collections would take a quarter of a large job's scheduling
-    # Ray would warn each driver of a `ray.get` on any thread here, and of its own after a stream.
+    # Otherwise Ray warns every driver about a `ray.get` on any thread of this process, including
+    # the one that Ray itself makes after a streaming call.
     os.environ["RAY_WARN_BLOCKING_GET_INSIDE_ASYNC"] = "0"
 
 
 def on_node(node: str) -> dict[str, Any]:
-    """Options for an actor there. It takes no CPU: a `leases.Lease` does, while attempts run."""
+    """Options that place an actor on `node`. It takes no CPU: a `leases.Lease` reserves those."""
     return {"num_cpus": 0, "label_selector": {"ray.io/node-id": node}}
 
 
@@ -40,7 +41,7 @@ def kill(actor: Any) -> None:
 
 
 async def repeat(chore: Callable[[], Awaitable[None]], seconds: Callable[[], float]) -> None:
-    """Do a chore for ever. A failure, as of a passing call to Ray, goes to the actor's log."""
+    """Call `chore` for ever, with `seconds()` between calls. Exceptions go to the actor's log."""
     while True:
         await asyncio.sleep(seconds())
         try:

@@ -1,4 +1,4 @@
-"""From a `Launch` to the task that it names. Both runners come through here."""
+"""Runs the task that a `Launch` names, for both slots and the inline runner."""
 
 from collections.abc import Generator
 from typing import TypeVar
@@ -53,14 +53,17 @@ def _task(
 
 
 def _kept(launch: Launch, package: bytes, report: TaskReport) -> TaskReport:
+    """Record a finished task's part for a resume, and return its report."""
     part = KeptPart(launch.attempt.task, launch.checksum, report)
     tasks.keep_part(package, launch.attempt.stage, launch.shared, launch.reducers, part)
     return report
 
 
 def _checked(result: T) -> T:
-    """A copy that has the declared types and no others. The trackers, which all jobs share, then
-    meet nothing that the user's code made."""
+    """A copy of `result` that holds only the declared types.
+
+    This keeps objects made by the user's code out of the trackers, which all jobs share.
+    """
     try:
         plain = msgspec.to_builtins(result, builtin_types=(bytes,), enc_hook=_as_text)
         return msgspec.convert(plain, type(result))

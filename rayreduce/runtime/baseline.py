@@ -1,7 +1,7 @@
-"""A process's settings before a job, and how to put them back.
+"""A snapshot of a process's settings before a job, to be restored after it.
 
-What importing a library or a broadcast's `load` changes becomes part of the baseline, since
-neither happens a second time.
+Changes made by importing a library or by a broadcast's `load` are added to the snapshot, since
+neither runs a second time.
 """
 
 import decimal
@@ -47,7 +47,7 @@ class Baseline:
 
     @contextmanager
     def keeping(self, but: Collection[str] = ()) -> Iterator[None]:
-        """What changes inside will not be put back."""
+        """Add changes made in this context to the baseline, except to the settings in `but`."""
         before = self._read()
         try:
             yield
@@ -58,7 +58,10 @@ class Baseline:
                         self._values[name] = _changed(self._values[name], before[name], after)
 
     def keeping_load(self) -> AbstractContextManager[None]:
-        """Its variables may hold a password. They are set again for the jobs that refer to it."""
+        """Like `keeping`, for a broadcast's `load`, but without its environment variables.
+
+        They may hold a password, so they are set again only for jobs that use the broadcast.
+        """
         return self.keeping(but=("environment", "time zone"))
 
     def _read(self) -> dict[str, Any]:
@@ -149,7 +152,7 @@ def _start_method() -> str | None:
 
 
 def _pandas_options() -> dict[str, Any]:
-    """Those that are not at their defaults. pandas has no public list of its options."""
+    """The pandas options that are not at their defaults. pandas has no public list of them."""
     config = sys.modules.get("pandas._config.config")
     changed = {}
     for name, option in list(getattr(config, "_registered_options", {}).items()):

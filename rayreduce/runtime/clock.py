@@ -6,5 +6,5 @@ _EPOCH = time.time() - time.monotonic()
 
 
 def now() -> float:
-    """Seconds since the epoch, which never go back."""
+    """Seconds since the epoch, from a clock that never goes back."""
     return _EPOCH + time.monotonic()

@@ -1,4 +1,4 @@
-"""On a local run, a task finds what it would find in the driver, though its slot is older."""
+"""Gives tasks on a local Ray the driver's current folder, variables, `sys.path` and umask."""
 
 import os
 import re
@@ -22,12 +22,12 @@ class DriverEnvironment:
     """How the driver's variables differ from those that slots start with. None unsets."""
     path: tuple[str, ...]
     path_is_first: bool = False
-    """Whether it goes before the slot's own, which it does unless a `runtime_env` adds to that."""
+    """Whether `path` goes before the slot's own. It does unless a `runtime_env` adds to that."""
     umask: int | None = None
 
     @staticmethod
     def here(inherited: Mapping[str, str], runtime_env: Mapping[str, Any]) -> "DriverEnvironment":
-        """What the job's `runtime_env` sets is left to it."""
+        """Capture this process's environment, except for what the job's `runtime_env` sets."""
         environ = dict(os.environ)
         changed = {name for name, _ in environ.items() ^ inherited.items()}
         changed -= (variables := runtime_env.get("env_vars", {})).keys()
@@ -40,7 +40,7 @@ class DriverEnvironment:
         )
 
     def enter(self) -> None:
-        """In a slot, which puts its process back after the job."""
+        """Apply it in a slot. The slot restores its own settings after the job."""
         with suppress(FileNotFoundError):  # the job's own paths are absolute
             os.chdir(self.folder or os.curdir)
         set_variables({k: v for k, v in self.environ.items() if not _OF_THE_SLOT.fullmatch(k)})

@@ -26,9 +26,9 @@ class TaskTrackerConfig:
     store_size: int
     has_gpus: bool
     token: str
-    """The JobTracker's."""
+    """Identifies the JobTracker that started it."""
     local: bool
-    """Whether Ray is one driver's own."""
+    """Whether this is a driver's embedded Ray, and not a cluster."""
     policy: Policy
 
 
@@ -38,17 +38,17 @@ class JobSetup:
 
     id: str
     package: Any = field(repr=False)
-    """Bytes, or a reference to those that each node must unpack."""
+    """The job's package: its bytes, or an ObjectRef to a package that each node must unpack."""
     bare: bytes = field(repr=False)
-    """Enough of it for an abort."""
+    """The part of the package that an abort needs."""
     owner: str
-    """Its driver. Only jobs of one driver share slots."""
+    """The id of the job's driver. Only jobs of one driver share slots."""
     runtime_env: dict[str, Any]
     environment: DriverEnvironment | None
     paths: SharedPaths | None
     profile: bool
     task_timeout: float
-    """The shortest of its stages'."""
+    """The shortest `task_timeout` of the job's stages."""
 
 
 class Holder(NamedTuple):
@@ -56,7 +56,7 @@ class Holder(NamedTuple):
 
     name: str
     version: int
-    """Of the `Serve` that says which of its maps count."""
+    """The version of the `Serve` that lists which of its maps to read."""
     sample: AttemptId
     """One of those maps, to name as lost if the TaskTracker does not answer."""
 
@@ -65,21 +65,21 @@ class Destinations(NamedTuple):
     """Where to copy a stage's segments ahead of their reduces."""
 
     homes: commands.Homes
-    """With the names of TaskTrackers in place of nodes."""
+    """The reduces' homes, with the names of TaskTrackers in place of node ids."""
     budget: int
-    """The bytes that each may be sent, past which copies would push each other out unread."""
+    """The most bytes to send to each. More would evict earlier copies before they are read."""
 
 
-# From the JobTracker. A field that is None is as it last was for that job.
+# From the JobTracker. A field that is None keeps the value last sent for that job.
 
 
 @dataclass(frozen=True, slots=True)
 class OpenJob:
-    """It comes before any other message about the job, and is answered by `JobOpened`."""
+    """The first message about a job on a node. It is answered by `JobOpened`."""
 
     setup: JobSetup
     slots: int = 0
-    """How many to start now, while the job is being planned."""
+    """How many slots to start now, while the job is being planned."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,7 +93,7 @@ class Supply:
 @dataclass(frozen=True, slots=True)
 class RunAttempt:
     launch: commands.Launch
-    """Without its `shared` and `inputs`."""
+    """The command, with its `shared` and `inputs` emptied."""
     shared: bytes | None
     holders: Any = None
     """For a reduce: a tuple of Holders, or a reference to one."""
@@ -103,7 +103,7 @@ class RunAttempt:
 
 @dataclass(frozen=True, slots=True)
 class Serve:
-    """These are the node's maps for the reduces that ask with this version."""
+    """Lists the maps whose output the node gives to reduces that ask with this version."""
 
     version: int
     sources: tuple[AttemptId, ...]
@@ -111,6 +111,8 @@ class Serve:
 
 @dataclass(frozen=True, slots=True)
 class SendAhead:
+    """Copy a map's segments to the nodes where their reduces are likely to run."""
+
     source: AttemptId
     destinations: Destinations | None
 
@@ -133,7 +135,10 @@ class CloseJob:
 
 @dataclass(frozen=True, slots=True)
 class Share:
-    """What the node's slots may hold, for all jobs. Idle ones give up the rest."""
+    """The resources that the node's slots may hold, for all jobs.
+
+    Idle slots beyond it must exit.
+    """
 
     resources: dict[str, float]
 
@@ -158,7 +163,7 @@ Instruction = (
 class JobOpened:
     job: str
     secrets: frozenset[str]
-    """Those in the node's environment, which the history must hide."""
+    """The secrets in the node's environment, which the history must hide."""
     unshared: str | None
     """Why the node cannot use one of the job's paths or stores."""
 
@@ -200,9 +205,9 @@ def job_of(message: Instruction | Report) -> str:
 class Reply(NamedTuple):
     reports: list[Report]
     is_idle: bool
-    """Whether it has neither a job nor a slot."""
+    """Whether the TaskTracker has neither a job nor a slot."""
     devices: dict[str, float]
-    """What its slots hold in Ray."""
+    """The GPUs and custom resources that its slots hold in Ray."""
 
 
 # Between a TaskTracker and its slots.
@@ -214,7 +219,7 @@ class Peer(NamedTuple):
 
 
 class Assignment(NamedTuple):
-    """An attempt, for a slot. A field that is None is as it last was for that job."""
+    """An attempt for a slot to run. A field that is None keeps the value last sent for that job."""
 
     launch: commands.Launch
     setup: JobSetup | None
@@ -229,7 +234,7 @@ class Assignment(NamedTuple):
 class Outcome(NamedTuple):
     ending: events.AttemptEnded
     segments: list[Segment]
-    """Without their data, which the slot has yielded before, an object for each."""
+    """The segments without their data, which the slot has already yielded as separate objects."""
     printed: str
 
 
@@ -249,6 +254,7 @@ class Sent:
         return bool(self._by_job)
 
     def if_new(self, job: str, name: str, value: T) -> T | None:
+        """`value`, or None if this very object is the last one sent under `name`."""
         held = self._by_job.setdefault(job, {})
         if name in held and held[name] is value:
             return None

@@ -24,7 +24,7 @@ from rayreduce.spec.work import TaskReport
 Item = TypeVar("Item")
 
 _INTERVAL = 0.002
-_LINES = 50  # that a task reports
+_LINES = 50  # the most lines that a task reports
 _ENGINE_LIBRARIES = sys.stdlib_module_names | {
     *("cloudpickle", "fsspec", "msgpack", "msgspec", "numpy", "pandas", "pyarrow", "ray")
 }
@@ -63,19 +63,23 @@ def profiled(work: Generator[Item, None, Any]) -> Generator[Item, None, Any]:
 
 
 def _users_frame(frame: FrameType | None) -> FrameType | None:
-    """A line of the user's takes the time of the libraries that it calls, but not the engine's."""
+    """The frame that a sample is charged to, if any.
+
+    A user's line is charged for the libraries that it calls, but not for time in the engine.
+    """
     called = None
     while frame:
         module = str(frame.f_globals.get("__name__"))
         package, file = module.partition(".")[0], frame.f_code.co_filename
-        if file.startswith("<") and module != "__main__":  # frozen, or made as a dataclass's are
+        # Frozen, or generated like a dataclass's methods.
+        if file.startswith("<") and module != "__main__":
             called = None
         elif package != "rayreduce" or module.startswith("rayreduce.jobs."):
             if not file.startswith(_libraries()):
                 return frame
             called = None if package in _ENGINE_LIBRARIES else frame
         elif module != "rayreduce.context":
-            return called  # by the engine: the job's code may be an installed package
+            return called  # what the engine called may be the job's code, in an installed package
         frame = frame.f_back
     return None
 

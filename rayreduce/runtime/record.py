@@ -28,16 +28,17 @@ if TYPE_CHECKING:
     from rayreduce.runtime.request import JobRequest
 
 POLL_SECONDS = 0.5
-ATTEMPT_LOG_LIMIT = 64 * KiB  # characters: an attempt's first and last words
+ATTEMPT_LOG_LIMIT = 64 * KiB  # characters kept of an attempt's output, from its start and its end
 JOB_LOG_LIMIT = 16 * MiB
 _LAST_WORDS = 2 * KiB  # all that is kept of an attempt once the job's limit is reached
-_TRANSCRIPT_LIMIT = WHOLE_LOG + 4 * MiB  # what a slow driver may fall behind
-_BACKLOG_LIMIT = 32 * MiB  # and a slow disk
+_TRANSCRIPT_LIMIT = WHOLE_LOG + 4 * MiB  # how far a slow driver may fall behind
+_BACKLOG_LIMIT = 32 * MiB  # how far a slow disk may fall behind
 _GAP = "\n[some output is left out]\n"
-_PIECE_BYTES = 64  # what a string takes beside its text
+_PIECE_BYTES = 64  # the memory overhead of a str
 _HOT_LINES = 20
-# Between saves, in times as long as one took and at most in seconds. The second pair is for a
-# status so large, as with 100,000 partitions, that saving it every second would slow the job.
+# The pause between saves, as (multiple of the last save's time, limit in seconds). The longer of
+# the two pauses is used. The second is for a status so large, as with 100,000 partitions, that
+# saving it every second would slow the job.
 _RESTS = (100, 1), (20, 5)
 
 
@@ -63,7 +64,7 @@ class Transcript:
 
 
 class _LogEnds:
-    """An attempt's first and last words. One thread adds to them, and any may read them."""
+    """The start and the end of an attempt's output. One thread adds, and any may read."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -86,7 +87,7 @@ class JobRecord:
         """With `disk`, which must have one thread, no call here waits for a file."""
         self.id = job
         self.archive: Archive | None = None
-        """The one in which it is recorded."""
+        """The archive in which the job is recorded, if any."""
         self.transcript = Transcript()
         self.final: JobStatus | None = None
         self._logs: dict[AttemptId, _LogEnds] = defaultdict(_LogEnds)
@@ -133,7 +134,8 @@ class JobRecord:
             self._metrics = metrics()
 
     def meet(self, node: str, address: str, secrets: Iterable[str]) -> None:
-        """A cluster's node is about to work for the job. These are its environment's secrets."""
+        """Record the address of a node that will run the job, and the secrets in its
+        environment."""
         self._addresses[node] = address
         self._write(self._redactor.learn, secrets)
 
@@ -159,7 +161,7 @@ class JobRecord:
             self._write(self._write_printed, writer, attempt, text)
 
     def reported(self, result: object) -> None:
-        """An attempt has succeeded with this result."""
+        """Add the profile in a successful attempt's result, if it has one."""
         for line in result.profile if isinstance(result, ProfiledReport) else ():
             self._profile[line._replace(seconds=0)] += line.seconds
 

@@ -21,11 +21,11 @@ class JobRequest:
     driver: str | None = None
     """The id of the Ray job whose end cancels this one. A detached job has none."""
     environment: DriverEnvironment | None = None
-    """Only on a Ray of the driver's own."""
+    """The driver's environment. Set only on an embedded Ray."""
     paths: SharedPaths | None = None
-    """Only on a cluster."""
+    """The paths and stores that each node must check. Set only on a cluster."""
     archive: Archive | None = None
-    """The driver's, on a Ray of its own. A cluster's jobs are recorded in the head's."""
+    """The driver's archive, on an embedded Ray. A cluster's jobs are recorded in the head's."""
     checkpoint: Checkpoint | None = None
     """How far the job had come in the driver, if it began there."""
     owner: str = ""

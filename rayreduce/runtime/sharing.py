@@ -1,8 +1,7 @@
 """Whether a node sees a job's plain paths as its driver does, and can reach its stores.
 
-If it did not, maps would read other files under the same names, and the output would be
-scattered over private disks. A node goes to a store as itself: the driver's credentials stay
-with the driver.
+If it did not, maps would read other files under the same names, and the output would be scattered
+over private disks. A node uses its own credentials for a store, never the driver's.
 """
 
 import json
@@ -17,13 +16,13 @@ from rayreduce.errors import RayReduceError, shown
 from rayreduce.fs.uris import address_of
 from rayreduce.spec.work import Submission
 
-_SAMPLE = 16  # files of each input
+_SAMPLE = 16  # how many files of each input are checked
 _MOST_STORES = 16
-_REACH_SECONDS = 60  # past which the job's own tasks find out
+_REACH_SECONDS = 60  # after this the check is skipped, and the job's tasks find any problem
 _REMEMBERED = 1000
 
 _reached: set[object] = set()
-"""By this TaskTracker, so that only a store's first job waits for the check."""
+"""The stores that this TaskTracker has reached, so that each is checked only once."""
 
 
 class SampleFile(NamedTuple):
@@ -54,7 +53,7 @@ class RemoteStore(NamedTuple):
     endpoint: str
     """The S3 server that the driver's variables name."""
     variables: tuple[str, ...]
-    """The names, and never the values, of those that the driver has for it."""
+    """The names, never the values, of the driver's environment variables for this store."""
 
     @staticmethod
     def all_of(submission: Submission) -> tuple["RemoteStore", ...]:
@@ -81,7 +80,7 @@ class RemoteStore(NamedTuple):
 class SharedPaths:
     samples: tuple[SampleFile, ...]
     marker: str | None
-    """A file made beside the output as its sample. It goes when the job ends."""
+    """A file created beside the output, for nodes to look for. It is removed when the job ends."""
     stores: tuple[RemoteStore, ...] = ()
 
     @staticmethod
@@ -107,7 +106,7 @@ class SharedPaths:
         return SharedPaths(tuple(samples), marker, stores) if samples or stores else None
 
     def unshared(self, runtime_env: Mapping[str, Any]) -> str | None:
-        """What this node lacks, and the mend: the rest of a sentence that begins with the node."""
+        """What this node cannot access and how to fix it, as text to follow "The node at ..."."""
         for sample in self.samples:
             if not sample.is_here():
                 return (
@@ -129,7 +128,11 @@ def refusal(unshared: str, node: str) -> str:
 
 
 def _unreached(stores: tuple[RemoteStore, ...], runtime_env: Mapping[str, Any]) -> str | None:
-    """A task looks: it has the job's `runtime_env`, as slots do, and takes its imports with it."""
+    """Why this node cannot reach one of the stores, or None.
+
+    The check runs in a Ray task, so it has the job's `runtime_env` and its imports stay out of the
+    TaskTracker.
+    """
     import ray
 
     from rayreduce.runtime.actors import on_node

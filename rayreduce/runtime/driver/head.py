@@ -1,7 +1,7 @@
 """Reads a cluster's history from any of its nodes.
 
-The history is on the head's disk. A plain task reads it there, so it takes none of the
-JobTracker's time, and is within reach when the cluster has been restarted and has no tracker yet.
+The history is on the head's disk. A plain Ray task reads it there, which takes none of the
+JobTracker's time, and works when a restarted cluster has no tracker yet.
 """
 
 from functools import cache

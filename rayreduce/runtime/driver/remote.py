@@ -47,10 +47,10 @@ class RemoteJob:
         submission: Submission | None = None,
         references: dict[str, Any] | None = None,
     ) -> None:
-        """With its `submission`, it can clean up after an embedded Ray that has gone."""
+        """`submission` lets it clean up the job's files if the embedded Ray dies."""
         self.id = job
         self.exception = b""
-        """The user's, pickled, if one ended a job that this process submitted."""
+        """The user's exception, pickled, if one failed a job that this process submitted."""
         self._tracker, self._references = tracker, references
         self._submission = submission and replace(
             submission, package=layout.only(submission.package, layout.BARE)
@@ -83,7 +83,7 @@ class RemoteJob:
         return dict(self._tracker.call("logs", self.id))
 
     def cancel(self) -> None:
-        self._cancelled = True  # said again with each call, in case a restart loses it
+        self._cancelled = True  # sent with every `follow`, in case a tracker's restart loses it
         if self._outcome.done():
             return
         try:
@@ -126,7 +126,10 @@ class RemoteJob:
                 self._outcome.set_exception(error)
 
     def _poll(self) -> JobStatus:
-        """For a tracker whose `News` are of a class that this release lacks."""
+        """Wait for the job by polling.
+
+        The first release's `follow` returns a class that is gone.
+        """
         status: JobStatus
         while (status := self._tracker.call("status", self.id)).state == "running":
             time.sleep(_POLL_SECONDS)
@@ -163,7 +166,8 @@ def submit(
     try:
         tracker.call("submit", request)
     except BaseException as error:
-        if not isinstance(error, Exception):  # Ctrl-C: the call is on its way all the same
+        # Ctrl-C: the tracker may still get the job, so cancel it.
+        if not isinstance(error, Exception):
             with suppress(RayReduceError):
                 tracker.call("submit", request)
                 job.cancel()
@@ -175,7 +179,7 @@ def submit(
 
 
 def _stored(referents: dict[str, Any], session: Session) -> dict[str, Any]:
-    """An ObjectRef for each. A broadcast's value goes into the object store once."""
+    """An ObjectRef for each name. A broadcast's value goes into the object store only once."""
     references = {name: it for name, it in referents.items() if isinstance(it, ray.ObjectRef)}
     snapshots = {name: it for name, it in referents.items() if isinstance(it, Snapshot)}
     with _storing:
@@ -199,7 +203,7 @@ def _put(snapshot: Snapshot) -> Any:
 
 
 def _uploaded(wanted: dict[str, Any]) -> dict[str, Any]:
-    """The job's `runtime_env` over the driver's, with its local folders sent to the cluster."""
+    """The job's `runtime_env` merged over the driver's, with its local folders uploaded."""
     inherited = dict(ray.get_runtime_context().runtime_env)
     if not wanted:
         return inherited

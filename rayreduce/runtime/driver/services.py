@@ -33,7 +33,7 @@ def find(name: str) -> Any:
 
 
 def end(actors: dict[str, Any]) -> None:
-    """Kill these, in order, and wait until their names are free. A None is passed over."""
+    """Kill these actors in order, and wait until their names are free. A None is skipped."""
     living = {name: actor for name, actor in actors.items() if actor is not None}
     for actor in living.values():
         ray.kill(actor)
@@ -42,7 +42,7 @@ def end(actors: dict[str, Any]) -> None:
 
 
 def end_all() -> Counter[str]:
-    """Return how many there were of each kind."""
+    """End all our actors and placement groups. Returns how many there were of each kind."""
     names, held = _names(), leases()
     end({name: find(name) for name in (TRACKER_NAME, NAME_NODE)})  # or they would start more
     rest, left = _names(), leases()
@@ -54,7 +54,7 @@ def end_all() -> Counter[str]:
 
 
 def stores_at_risk() -> int:
-    """The BlockStores on workers that an autoscaler would remove, were nothing running there."""
+    """How many BlockStores are on workers that an autoscaler would remove once idle."""
     if not (nodes := _nodes_with_stores()):
         return 0
     ask: Any = ray.remote(num_cpus=0, resources=ON_HEAD)(removable_workers)
@@ -66,9 +66,9 @@ def stores_at_risk() -> int:
 
 
 def has_handed_over() -> bool:
-    """Whether no draining node has a BlockStore, which ends once its blocks are safe.
+    """Whether every draining node's BlockStore has exited, as it does once its blocks are safe.
 
-    Ray starts nothing on such a node, so a hand-over that is cut short cannot be taken up again.
+    Ray starts nothing on a draining node, so an interrupted hand-over cannot be resumed.
     """
     nodes = _nodes_with_stores()
     return not (nodes and any(node.startswith(nodes) for node in draining_nodes()))

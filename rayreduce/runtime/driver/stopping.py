@@ -23,10 +23,10 @@ _NO_ANSWER = RayReduceError, RayError, pickle.UnpicklingError
 
 class Stopped(NamedTuple):
     ended: dict[str, int]
-    """How many of each kind: actors by their names, and placement groups."""
+    """How many actors and placement groups were ended, by kind."""
     cancelled: tuple[str, ...] = ()
     unfinished: tuple[str, ...] | None = ()
-    """Jobs that are left in the journal for the next JobTracker. None if it did not say."""
+    """The jobs left in the journal for the next JobTracker. None if the tracker did not answer."""
 
 
 def stop(session: Session, force: bool) -> Stopped:
@@ -61,7 +61,7 @@ def stop(session: Session, force: bool) -> Stopped:
             services.wait_for(lambda: not _cancel_all(tracker, cancelled), _CLEAN_UP_SECONDS)
         _settle(_jobs(tracker))
         unfinished = _running(_jobs(tracker))
-    if unfinished and not force:  # it has come in since
+    if unfinished and not force:  # a job was submitted meanwhile
         raise _refusal(unfinished)
     return Stopped(services.end_all(), tuple(sorted(cancelled - {*(unfinished or ())})), unfinished)
 
@@ -77,7 +77,7 @@ def _running(jobs: list[JobStatus]) -> tuple[str, ...]:
 
 
 def _cancel_all(tracker: Tracker, cancelled: set[str]) -> tuple[str, ...]:
-    """Return the jobs that have yet to end."""
+    """Cancel the running jobs that are not in `cancelled`. Returns all that are still running."""
     running = _running(_jobs(tracker))
     for job in set(running) - cancelled:
         tracker.call("cancel", job, patience=_ANSWER_SECONDS, starts=False)
@@ -86,8 +86,11 @@ def _cancel_all(tracker: Tracker, cancelled: set[str]) -> tuple[str, ...]:
 
 
 def _settle(jobs: list[JobStatus]) -> None:
-    """Let the tracker write the history of jobs that have just ended, and withdraw what it had
-    asked of the autoscaler, which it has done by the time its leases go."""
+    """Wait for the tracker to finish with jobs that have just ended.
+
+    It must write their history and withdraw its demand on the autoscaler. The latter is done by the
+    time its leases are gone.
+    """
     recent = [job.id for job in jobs if (job.end_time or 0) > time.time() - _SETTLE_SECONDS]
 
     def is_recorded(job: str) -> bool:

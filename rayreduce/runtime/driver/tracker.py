@@ -50,14 +50,14 @@ def _make(local: bool, policy: Policy | None) -> Any:
 
 
 class Tracker:
-    """Calls that outlast the tracker's restarts."""
+    """A client of the JobTracker, whose calls are retried across its restarts."""
 
     def __init__(self, session: Session) -> None:
         self.session = session
         self._actor: Any = None
         self._lock = threading.Lock()
         self._silences = 0
-        """Goes up with each answer and each kill, so that all threads count one silence."""
+        """Incremented at each answer and each kill. A change restarts every thread's timeout."""
         self._warned_of = -1
 
     @staticmethod
@@ -87,9 +87,10 @@ class Tracker:
         return actor
 
     def call(self, method: str, *args: Any, patience: float = inf, starts: bool = True) -> Any:
-        """Raise `NoAnswer` after `patience` seconds, or once restarting it has not helped.
+        """Call a method of the JobTracker.
 
-        Unless it `starts` a tracker where there is none, it raises `NotRunning`.
+        Raises `NoAnswer` after `patience` seconds, or once restarting the tracker has not helped.
+        If there is no tracker it starts one or, with `starts=False`, raises `NotRunning`.
         """
         give_up, restarted_by, kills = time.monotonic() + patience, inf, 0
         while True:
@@ -125,8 +126,10 @@ class Tracker:
 
     def upgrade(self) -> None:
         """Replace an idle tracker of an older release, and the block store's actors with it.
-        Refuse any other that differs."""
-        if self.is_of_first_release():  # which is told without a call, so it may have gone since
+
+        Raises if the tracker is of a newer release, or of an older one and busy.
+        """
+        if self.is_of_first_release():  # known from the cached handle, whose actor may be gone
             self._actor = None
         actor = self.start()
         if (protocol := self._protocol()) < PROTOCOL:
@@ -155,9 +158,9 @@ class Tracker:
 
     def _check_idle(self) -> None:
         jobs = []
-        with suppress(RayTaskError):  # it has restarted, and found its code gone
+        with suppress(RayTaskError):  # it has restarted, and its release is no longer installed
             jobs = self.call("jobs")
-        # One that has stopped needs only its clean-up, for which this tracker may get no slot.
+        # A job with an error needs only its clean-up, for which the old tracker may get no slot.
         if running := [job.id for job in jobs if job.state == "running" and not job.error]:
             raise RayReduceError(
                 "The cluster's JobTracker is of an older rayreduce, and is still running "
@@ -166,9 +169,9 @@ class Tracker:
             )
 
     def _is_answered(self, answer: Future[Any], give_up: float) -> bool:
-        """False if the tracker has long answered no thread of this process.
+        """Wait for `answer`. False if no thread of this process has had one for `_FROZEN_SECONDS`.
 
-        It counts its waits and not the clock, which runs on while this process is suspended.
+        It adds up its waits, since the clock runs on while this process is suspended.
         """
         silence, waited = self._silences, 0.0
         while not wait([answer], _STEP_SECONDS).done:
@@ -189,7 +192,7 @@ class Tracker:
         return True
 
     def _warn(self, text: str) -> None:
-        """Once for each silence."""
+        """Print a warning, but only one until the tracker answers or is restarted."""
         with self._lock:
             is_new, self._warned_of = self._warned_of != self._silences, self._silences
         if is_new:
@@ -204,7 +207,7 @@ class Tracker:
 
 
 def _start_block_store() -> None:
-    """While it is stopped, nodes that hold blocks look idle to the autoscaler."""
+    """Restart the block store, or nodes that hold blocks would look idle to the autoscaler."""
     from rayreduce.blockstore.commands import ls
 
     with suppress(RayReduceError):

@@ -1,7 +1,7 @@
-"""Points the output of a task's child processes at its job's log.
+"""Redirects the output of an inline task's child processes to its job's log.
 
 Descriptors 1 and 2 of the driver are left alone: they also carry what its other threads print, a
-debugger's prompt, and the last words of a crash.
+debugger's prompt, and crash reports.
 """
 
 import _posixsubprocess
@@ -16,7 +16,7 @@ from rayreduce.runtime.inline.log import JobLog, current_log
 from rayreduce.runtime.inline.streams import Tee
 from rayreduce.tasks.code.watching import Hook
 
-_PLACES = {1: 9, 2: 11}  # of stdout and stderr among the arguments of `fork_exec`
+_PLACES = {1: 9, 2: 11}  # the positions of stdout and stderr in the arguments of `fork_exec`
 
 _forking = threading.local()
 
@@ -49,7 +49,8 @@ def _popen(
 
 
 def _system(command: Any) -> Any:
-    original = _SYSTEM.original or os.system  # in a process to which a task has sent this function
+    # There is no hook in a process that got this function by pickle.
+    original = _SYSTEM.original or os.system
     if not (current_log() and isinstance(original, BuiltinFunctionType)):
         return original(command)
     code = subprocess.call(os.fsdecode(command), shell=True, close_fds=False)
@@ -57,7 +58,7 @@ def _system(command: Any) -> Any:
 
 
 def _fork_exec(*given: Any) -> Any:
-    """How `multiprocessing` spawns."""
+    """Replaces `_posixsubprocess.fork_exec`, through which `multiprocessing` spawns."""
     arguments = list(given)
     for descriptor, place in _PLACES.items():
         if arguments[place] == -1 and (log := current_log()) and log.is_the_drivers(descriptor):

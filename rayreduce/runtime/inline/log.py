@@ -16,7 +16,7 @@ from rayreduce.terminal import printable
 
 
 class JobLog:
-    """Passes text on as the latest attempt's. Any thread may use it."""
+    """Records printed text as the current attempt's output. Thread-safe."""
 
     def __init__(self, keep: Callable[[AttemptId, str], None], terminal: TextIO | None) -> None:
         self._keep: Callable[[AttemptId, str], None] | None = keep
@@ -42,7 +42,7 @@ class JobLog:
         self._drivers_files = {descriptor: _file_of(descriptor) for descriptor in (1, 2)}
 
     def is_the_drivers(self, descriptor: int) -> bool:
-        """Whether it is stdout or stderr, and the attempt has not pointed it at another file."""
+        """Whether `descriptor` is stdout or stderr, and the attempt has not redirected it."""
         files = self._drivers_files
         return descriptor in files and files[descriptor] == _file_of(descriptor)
 
@@ -73,8 +73,8 @@ class JobLog:
             return self._write_end
 
     def catch_up(self) -> None:
-        """Take what children have printed so far."""
-        if self.is_in_fork:  # where the lock may be held for good
+        """Read what child processes have printed so far."""
+        if self.is_in_fork:  # a fork may have copied the lock while it was held
             return
         with self._lock:
             if self._read_end is None:
@@ -90,7 +90,7 @@ class JobLog:
                 self._add(self._decoder.decode(data, final=not data), self._terminal)
 
     def close(self) -> None:
-        """What a child prints from now on is only shown."""
+        """Stop recording. What child processes print later still goes to the terminal."""
         if self.is_in_fork:
             return
         with self._lock:
@@ -107,7 +107,7 @@ class JobLog:
             terminal.write(printable(text))
 
     def _follow(self) -> None:
-        """Until the log is closed, and every child has ended."""
+        """Read the pipe until the log is closed and every child has exited."""
         while (end := self._read_end) is not None:
             ready = select.poll()
             ready.register(end, select.POLLIN)
@@ -125,7 +125,7 @@ def _file_of(descriptor: int) -> tuple[int, int] | None:
 
 working_for: ContextVar[JobLog | None] = ContextVar("log")
 started_by: WeakKeyDictionary[threading.Thread, JobLog] = WeakKeyDictionary()
-"""For a thread in whose context `working_for` is not set."""
+"""The log of the job that started each thread. It is used where `working_for` is not set."""
 
 
 def current_log() -> JobLog | None:

@@ -17,7 +17,7 @@ class InlinePackage:
 
     def ready(self) -> bytes:
         if layout.has_files(self._package):
-            self.close()  # of a try that failed
+            self.close()  # removes the folder of an earlier, failed try
             self._folder = tempfile.mkdtemp(prefix="rayreduce-files-")
             self._package = layout.unpack(io.BytesIO(self._package), self._folder)
         return self._package
@@ -26,7 +26,7 @@ class InlinePackage:
         return self._references[name]
 
     def snapshot(self, name: str) -> None:
-        """A broadcast finds its own in the process that made it."""
+        """Always None: in the driver, a broadcast already has its value."""
 
     def close(self) -> None:
         if self._folder:

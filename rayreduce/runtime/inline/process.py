@@ -1,7 +1,7 @@
-"""Gives a driver its process back, as it was before an inline job.
+"""Restores the driver's process settings after an inline job.
 
-Settings belong to the whole process. If another thread may have changed one meanwhile, to put it
-back would undo that thread's work, so this is done only when the job had the process to itself.
+Settings belong to the whole process, so restoring one could undo another thread's change. They are
+therefore restored only if the job had the process to itself.
 """
 
 import random
@@ -48,7 +48,7 @@ def borrowed() -> Iterator[None]:
 
 
 def _may_interfere(threads: set[threading.Thread]) -> bool:
-    """Libraries' daemon threads, such as a notebook's, do not count."""
+    """Whether any of `threads` may change settings. Libraries' daemon threads do not count."""
     frames = sys._current_frames()
     return any(
         not (thread.daemon or thread.name.startswith(_OUR_POOLS))

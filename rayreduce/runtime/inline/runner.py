@@ -36,7 +36,7 @@ class InlineJob:
         self.id = submission.id
         self.outcome: Future[JobStatus] = Future()
         self.exception: BaseException | None = None
-        """The one that ended the job, with its frames, for a debugger."""
+        """The exception that failed the job, with its frames, for a debugger."""
         self._package, self._profile = InlinePackage(submission), submission.profile
         self._lock = threading.RLock()
         self._scheduler = Scheduler()
@@ -58,7 +58,7 @@ class InlineJob:
         log = new_log(self.record.printed)
         with closing(self._store), closing(self._package), borrowed(), closing(log):
             while not self.record.final:
-                if not self._launches:  # the scheduler is waiting something out
+                if not self._launches:  # the scheduler is waiting for a delay to pass
                     time.sleep(0.01)
                     self._tell(events.Tick())
                     continue
@@ -99,7 +99,8 @@ class InlineJob:
             self._tell(events.AttemptProgressed(launch.attempt, *progress))
 
     def _run_next(self, log: JobLog) -> bool:
-        """Say whether this thread is still the job's."""
+        """Run the next attempt. Returns False if another thread has taken over the job
+        meanwhile."""
         launch, ctx = self._launches[0]
         attempt = launch.attempt
         ending: events.AttemptEnded
@@ -138,7 +139,10 @@ class InlineJob:
                 listening.close()
 
     def _write_off(self, attempt: AttemptId) -> None:
-        """No thread can be killed. If the attempt has not stopped, this one cleans up instead."""
+        """Give up on a killed attempt that has not stopped.
+
+        A thread cannot be killed, so this timer thread takes over the job and runs its clean-up.
+        """
         self._stop_listening(attempt)
         if self._end(events.AttemptStopped(attempt)):
             self.run()
@@ -184,11 +188,12 @@ class InlineJob:
                     case commands.Journal():
                         self._checkpoint = command.checkpoint
                     case commands.Finish():
-                        self._package.close()  # now, since the process may exit at the news
+                        # First, since the process may exit once the outcome is set.
+                        self._package.close()
                         self.outcome.set_result(self.record.close(command.status))
 
 
 def _without_resources(submission: Submission) -> Submission:
-    """One attempt runs at a time, with whatever this process has."""
+    """Drop the job's resource needs: one attempt runs at a time, with what this process has."""
     stages = (replace(each, map_resources={}, reduce_resources={}) for each in submission.stages)
     return replace(submission, stages=tuple(stages))

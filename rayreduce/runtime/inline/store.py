@@ -1,4 +1,4 @@
-"""The inline runner's map output, in one file that has no name."""
+"""The inline runner's map output, in one anonymous temporary file."""
 
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -43,7 +43,7 @@ class SegmentStore:
         self._listing = Listing([])
 
     def put(self, segment: Segment) -> Segment:
-        """The segment, with each block's place in the file instead of the block."""
+        """Write a segment's blocks, and return it with their byte ranges in place of the blocks."""
         places = []
         for block in segment.data.blocks:
             start = self._file.seek(0, 2)
@@ -58,7 +58,7 @@ class SegmentStore:
             self._outputs.pop(attempt, None)
 
     def inputs(self, launch: Launch) -> _Inputs:
-        """Call it before each attempt."""
+        """An attempt's input. Call it before every attempt, since it also frees released output."""
         if not (self._outputs or self._file.closed):
             self._file.truncate(0)  # an earlier stage's segments
         if launch.inputs is not self._listed:

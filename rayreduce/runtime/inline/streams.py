@@ -36,7 +36,7 @@ class Tee:
         self._errors.flush()
 
     def close(self) -> None:
-        if not current_log():  # the stream is the driver's, and no task's to close
+        if not current_log():  # a task must not close the driver's stream
             self.stream.close()
 
     @property
@@ -54,7 +54,7 @@ class Tee:
 
 class _BytesTee(Tee):
     def close(self) -> None:
-        """A task's own wrapper calls this whenever it is freed."""
+        """Do nothing. A task's own TextIOWrapper calls this when it is freed."""
 
     def _as_text(self, text: Any) -> str:
         return str(text, "utf-8", "replace")
@@ -68,7 +68,11 @@ def bare(stream: Any) -> Any:
 
 
 def _of(stream: Any, errors: Any) -> Tee:
-    """A tee is never freed: another thread's `print` may be using it with no reference to it."""
+    """The cached tee for a stream.
+
+    Tees are never freed, since another thread's `print` may be using one without holding a
+    reference.
+    """
     stream, errors = bare(stream), bare(errors)
     return _tees.setdefault((id(stream), id(errors)), Tee(stream, errors))
 

@@ -1,5 +1,7 @@
-"""Copies what an inline attempt prints or logs, with its threads and its children. Its process is
-the user's own, so other threads print as they always did."""
+"""Copies what an inline attempt, its threads and its children print or log to the job's log.
+
+The process is the user's own, so its other threads print as usual.
+"""
 
 import logging
 import sys
@@ -22,8 +24,8 @@ _kept: WeakSet[logging.LogRecord] = WeakSet()
 
 
 def _handle(handler: logging.Handler, record: logging.LogRecord) -> Any:
-    """The driver's handlers write where they always did. The log has a record once, as the first
-    of them put it."""
+    """Replaces `Handler.handle`. The handler runs as usual, and the job's log gets each record
+    once, in the format of the first handler that takes it."""
     log = current_log()
     this_thread.has_printed = False
     is_taken = _HANDLE.original(handler, record)
@@ -36,7 +38,7 @@ def _handle(handler: logging.Handler, record: logging.LogRecord) -> Any:
 
 
 def _submit(pool: Any, function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-    """A pool's threads work for whoever gives them work, and not for whoever started them."""
+    """Replaces `ThreadPoolExecutor.submit`, so that work prints to its submitter's log."""
     return _SUBMIT.original(pool, partial(_work_for, current_log(), function), *args, **options)
 
 
@@ -64,7 +66,7 @@ def new_log(keep: Callable[[AttemptId, str], None]) -> JobLog:
 
 
 def listen(log: JobLog) -> ExitStack:
-    """Wrap the process's ways to print, until any thread closes the result."""
+    """Install the hooks that capture output, until any thread closes the result."""
     with ExitStack() as stack:
         stack.enter_context(streams_replaced(log))
         stack.enter_context(watching.threads.watched(partial(_note_thread, log)))
@@ -75,7 +77,10 @@ def listen(log: JobLog) -> ExitStack:
 
 @contextmanager
 def tee(log: JobLog, attempt: AttemptId) -> Iterator[None]:
-    """While `log` listens, what this context prints goes to it and, as from a slot, to stderr."""
+    """Send what this context prints to `log`, and to stderr as a slot's output is.
+
+    Needs `listen`.
+    """
     log.begin(attempt)
     token = working_for.set(log)
     try:

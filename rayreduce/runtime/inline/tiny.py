@@ -1,4 +1,4 @@
-"""Runs a job inline for as long as it is tiny, and then stops where a JobTracker can go on."""
+"""Runs a job inline while it is tiny, and otherwise stops at a checkpoint for the JobTracker."""
 
 from collections import Counter
 
@@ -10,7 +10,7 @@ from rayreduce.spec.work import StagePlan, Submission
 
 
 class NotTiny(Exception):
-    """How a `TinyJob` ends when the rest belongs on Ray. What it has staged stays."""
+    """Ends a `TinyJob` whose remaining work must run on Ray. Its staged files are kept."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
@@ -18,13 +18,16 @@ class NotTiny(Exception):
 
 class TinyJob(InlineJob):
     def __init__(self, submission: Submission, reducers: tuple[int | None, ...]) -> None:
-        """`reducers` is what each stage has set. Ray could do no better with one that set any."""
+        """`reducers` is each stage's setting.
+
+        If it is set, large map output does not move the job.
+        """
         self._reducers = reducers
         self._map_output: Counter[AttemptId] = Counter()
         super().__init__(submission)
 
     def let_go(self) -> None:
-        """Until this, the history shows the job as alive, even before its tracker has it."""
+        """Give up the job's history. Until then it shows as alive, even before a tracker has it."""
         self.record.let_go()
 
     def _mapped(self, attempt: AttemptId, size: int) -> None:
@@ -33,7 +36,7 @@ class TinyJob(InlineJob):
             self._leave()
 
     def _end(self, ending: events.AttemptEnded) -> bool:
-        """A plan with more than one map or reduce goes to Ray with the job."""
+        """Move the job to Ray if the attempt is a plan with more than one map or reduce."""
         plan = getattr(ending, "result", None)
         if not (isinstance(plan, StagePlan) and (len(plan.maps) > 1 or plan.reducers > 1)):
             return super()._end(ending)
@@ -45,7 +48,7 @@ class TinyJob(InlineJob):
         return is_ours
 
     def _is_running(self) -> bool:
-        """False if a cancel came first."""
+        """False if the job has been cancelled or has failed."""
         return self._checkpoint is not None and self._checkpoint.outcome == "running"
 
     def _leave(self) -> None:

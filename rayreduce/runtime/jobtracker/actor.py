@@ -50,7 +50,7 @@ _TICK = 0.25
 _SURVEY_EVERY = 0.5
 _NODES_SURVEYED_A_SECOND = 200
 _FOLLOW_SECONDS = 1
-_LINGER_SECONDS = 60  # for which a finished job's last output waits for its driver
+_LINGER_SECONDS = 60  # how long a finished job's transcript is kept for its driver
 _PIN_SECONDS = 600
 _MAX_RESTARTS = 8  # a job that has seen more is probably what kills the tracker
 _DRIVER_LEFT = "The job was cancelled because its driver left. To outlive it, use --detach."
@@ -64,7 +64,7 @@ class News(NamedTuple):
 
 class JobTracker:
     def __init__(self, local: bool, policy: Policy | None = None) -> None:
-        """`local` says that Ray is one driver's own."""
+        """`local` says that this is a driver's embedded Ray, and not a cluster."""
         prepare_tracker()
         self._local, self._began = local, now()
         folder = Path(ray_internals.session_folder())
@@ -166,6 +166,7 @@ class JobTracker:
 
     @contextmanager
     def _working_for(self, name: str) -> Iterator[None]:
+        """Fail the job `name`, and no other, if the code in this context raises."""
         try:
             yield
         except Exception as error:
@@ -208,7 +209,7 @@ class JobTracker:
     def _tell(self, event: events.Event) -> None:
         try:
             answer = self._scheduler.handle(event, now())
-        except Exception as error:  # not even failing a job worked: only the journal can mend it
+        except Exception as error:  # the scheduler is broken, so restart from the journal
             _crash(error)
         for command in answer:
             if job := self._jobs.get(commands.job_of(command)):
@@ -231,12 +232,12 @@ class JobTracker:
                     raise
 
     def _write(self, job: TrackedJob, write: Callable[[T], None], entry: T) -> None:
-        """It runs on the job's own thread."""
+        """Write to the journal. This runs on the job's disk thread."""
         try:
             write(entry)
         except Fenced as error:
             _crash(error)
-        except Exception:  # a restart would then lose the job, where a stale entry would be worse
+        except Exception:  # forget the job: losing it at a restart is safer than a stale entry
             traceback.print_exc()
             self._journal.forget(job.id)
 
@@ -317,7 +318,7 @@ class JobTracker:
             "memory, and the JobTracker's log in Ray's session folder."
         )
         job = self._track(request)
-        if restarts > 2 * _MAX_RESTARTS:  # not even its clean-up gets through
+        if restarts > 2 * _MAX_RESTARTS:  # even its clean-up keeps killing the tracker
             for output in outputs:
                 job.open_on(output.node)  # so that it is closed there
             job.record.final = given_up(request.submission, checkpoint, error, now())
@@ -331,7 +332,7 @@ class JobTracker:
             self._tell(events.JobBroke(job.id, error))
 
     async def _finish(self, job: TrackedJob, status: JobStatus) -> None:
-        """Its driver hears once the history is whole."""
+        """Write the job's history and journal entry, and only then tell its driver."""
         try:
             status = job.record.final or job.record.close(status)
         except Exception:
@@ -358,9 +359,11 @@ class JobTracker:
         if job := self._finished.get(name):
             job.transcript = None
 
-    # Chores.
+    # Background work.
 
     def _keep(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Run `work` as a background task. If it raises, the tracker exits and is restarted."""
+
         def done(task: asyncio.Task[None]) -> None:
             self._tasks.remove(task)
             if not task.cancelled() and (error := task.exception()):
@@ -396,7 +399,10 @@ class JobTracker:
         await asyncio.to_thread(self._surveyor.show_demand, self._scheduler.demand())
 
     async def _watch(self, job: TrackedJob) -> None:
-        """A call to Ray that fails is simply made again."""
+        """A job's periodic work: save its history, and check its needs and its driver.
+
+        A call to Ray that fails is made again in the next round.
+        """
         driver, pinned = job.request.driver, -float("inf")
         shortage = Shortage(self._policy, job.record.transcript.add)
         while job.id in self._jobs and not job.record.final:
@@ -423,7 +429,7 @@ class JobTracker:
 
 
 async def _has_blocks_to_move(node: str) -> bool:
-    """They go before map output, which can be made again."""
+    """Whether a draining node still has blocks to copy. They go first: maps can be rerun."""
 
     def ask() -> bool:
         from rayreduce.blockstore.handover import has_sole_replicas

@@ -15,11 +15,11 @@ JOBS_KEPT = 200
 class FinishedJob:
     status: JobStatus
     archives: tuple[Archive, ...]
-    """Those that may have its history."""
+    """The archives that may have its history."""
     transcript: Transcript | None = None
-    """Until its driver has had the last of it."""
+    """What it printed, kept until its driver has read the end."""
     exception: bytes = b""
-    """That of the `Failure` that ended it."""
+    """The pickled exception of the `Failure` that ended it."""
 
     async def attempts(self) -> list[AttemptRecord]:
         history = await self._history()

@@ -13,9 +13,9 @@ class Footprint:
     def __init__(self) -> None:
         self.running: dict[AttemptId, Link] = {}
         self.outputs: dict[AttemptId, Link] = {}
-        """Change it through `keep` and `release`."""
+        """Where each map's output is. Change it only through `keep` and `release`."""
         self.moving: dict[AttemptId, Link] = {}
-        """Output that is being copied off a draining node, with where to."""
+        """The destination of each output that is being copied off a draining node."""
         self._counts: Counter[Link] = Counter()  # of outputs
         self._readers: dict[Link, set[AttemptId]] = {}
         self._last_used: dict[Link, float] = {}
@@ -25,7 +25,7 @@ class Footprint:
         self._counts[link] += 1
 
     def release(self, sources: Iterable[AttemptId]) -> dict[Link, list[AttemptId]]:
-        """Return where they were."""
+        """Forget these outputs. Returns them, grouped by the link that held them."""
         by_link = self.by_link(source for source in sources if source in self.outputs)
         for source in chain.from_iterable(by_link.values()):
             self._counts[self.outputs.pop(source)] -= 1
@@ -39,7 +39,7 @@ class Footprint:
         return by_link
 
     def left_on(self, origin: Link, is_staying: Callable[[Link], bool]) -> list[AttemptId]:
-        """The output there that no staying node is copying."""
+        """The outputs on `origin` that no staying node is copying yet."""
         held = self.outputs.items() if self._counts[origin] else ()
         there = (source for source, link in held if link is origin)
         return [one for one in there if not (one in self.moving and is_staying(self.moving[one]))]
@@ -49,12 +49,12 @@ class Footprint:
         return min(nodes, key=held.__getitem__)
 
     def note_readers(self, sources: Iterable[AttemptId]) -> None:
-        """These are about to move, but the running reduces may go on reading the old copies."""
+        """Before these outputs move, record that running reduces may still read the old copies."""
         reduces = {name for name in self.running if name.kind is Kind.REDUCE}
         self._readers |= {self.outputs[source]: reduces for source in sources}
 
     def unused(self, links: Iterable[Link]) -> dict[Link, float]:
-        """Those of the links that have nothing of the job's, with for how many seconds."""
+        """The links that hold nothing of the job's, with the seconds for which each has not."""
         self.running = {name: link for name, link in self.running.items() if not link.is_closed}
         readers, running = self._readers.items(), self.running.keys()
         self._readers = {link: names for link, names in readers if not running.isdisjoint(names)}

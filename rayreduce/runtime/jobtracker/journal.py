@@ -45,7 +45,7 @@ class Journal:
             self._folder.mkdir()
 
     def read(self) -> Iterator[Unfinished | JobStatus]:
-        """Oldest first. Each unfinished job is noted as restarted once more."""
+        """Yield the jobs, oldest first, and add one to each unfinished job's count of restarts."""
         paths = [*self._folder.glob("*.done"), *self._folder.glob("*.job")]
         for path in sorted(paths, key=os.path.getmtime):
             entry = _merged(path)
@@ -102,7 +102,7 @@ def _pack_big_int(counter: int) -> Any:
 
 
 def _merged(path: Path) -> dict[str, Any]:
-    """A file's entries, each over those before it. Nothing if its first is missing or torn."""
+    """A file's entries, merged so that later ones win. Empty if the first is missing or torn."""
     merged: dict[str, Any] = {}
     with suppress(FileNotFoundError), open(path, "rb") as file:
         for entry in msgpack.Unpacker(
@@ -122,6 +122,6 @@ def _merged(path: Path) -> dict[str, Any]:
 
 
 def _from_version_1(request: dict[str, Any]) -> dict[str, Any]:
-    """It had other names for two fields."""
+    """Convert a request of version 1, which had other names for two fields."""
     paths = request["paths"] and request["paths"] | {"samples": request["paths"]["witnesses"]}
     return request | {"environment": request["workplace"], "paths": paths}

@@ -22,7 +22,7 @@ from rayreduce.scheduler.needs import Need
 from rayreduce.spec.resources import CPU
 
 _PREFIX = "rayreduce-lease-"
-_PIECES = 4  # of a node's resource, so that a share can be given up without the rest
+_PIECES = 4  # placement groups for each resource, so that part can be given back
 _MOST_SHOWN = 2047  # waiting tasks of one kind; the rest show when nodes have come for these
 
 
@@ -42,7 +42,7 @@ def _with_id(identity: str) -> PlacementGroup:
 
 
 class Lease:
-    """Holds one resource of one node."""
+    """Reserves an amount of one resource on one node."""
 
     def __init__(self, node: str, resource: str, total: float) -> None:
         self._node, self._resource = node, resource
@@ -54,7 +54,7 @@ class Lease:
         return sum(amount for _, amount in self._groups)
 
     def shrink(self, most: float) -> int:
-        """Return how much it gave back."""
+        """Hold at most `most`. Returns the amount that was given back."""
         before = self.held
         while self.held > most:
             remove_placement_group(self._groups.pop()[0])
@@ -69,9 +69,9 @@ class Lease:
 
 
 class Demand:
-    """Shows waiting tasks to the autoscaler, as groups that have no place.
+    """Shows waiting tasks to the autoscaler, as pending placement groups.
 
-    `request_resources` would do, but a cluster has only one such request, which is its owner's.
+    `request_resources` would do, but a cluster has only one such request, and the user may need it.
     """
 
     def __init__(self) -> None:
@@ -104,7 +104,10 @@ class Demand:
 
 
 def _sizes(count: int) -> Iterator[int]:
-    """Powers of two, from 1 up. An autoscaler may pass over a group that it cannot place whole."""
+    """Split `count` into powers of two, from 1 up.
+
+    An autoscaler may skip a group that is too big.
+    """
     size, count = 1, min(count, _MOST_SHOWN)
     while size <= count:
         yield size

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from rayreduce.runtime.messages import Instruction, Reply, Report, Sent, Share
 
 Call = Callable[..., Awaitable[Any]]
-"""Calls the TaskTracker's method of a name."""
+"""Calls a TaskTracker's method, given its name and arguments."""
 
 
 class Listener(Protocol):
@@ -24,14 +24,14 @@ class Link:
     def __init__(self, name: str, node: str, connect: Awaitable[Call], listener: Listener) -> None:
         self.name, self.node = name, node
         self.sent = Sent()
-        """It has each job that is open there."""
+        """What has been sent for each job. A job is in it while it is open on the node."""
         self.has_answered = self.is_idle = False
         self.devices: dict[str, float] = {}
-        """What its slots hold in Ray."""
+        """The GPUs and custom resources that the node's slots hold in Ray."""
         self.share: Share | None = None
-        """The last that it was sent."""
+        """The last `Share` that was sent."""
         self.silence = 0.0
-        """Seconds since an answer was due, as its owner has counted them."""
+        """Seconds since an answer was due, as counted by `TaskTrackers.patrol`."""
         self._listener = listener
         self._outbox: list[Instruction | Share] = []
         self._wake = asyncio.Event()

@@ -31,17 +31,17 @@ class Node:
     rack: str
     slots: int
     cores: int
-    """Its slots, less the CPUs that are other users' of Ray, but one at least."""
+    """Its slots minus the CPUs that other users of Ray hold, but at least one."""
     store_size: int
     totals: dict[str, float] = field(default_factory=dict)
-    """Of its resources besides CPUs."""
+    """Its total of each resource besides CPUs."""
     resources: dict[str, float] = field(default_factory=dict)
-    """How much of each of those is not other users'."""
+    """How much of each of those is available to us."""
     is_draining: bool = False
     is_full: bool = False
     """Whether its memory is used up, so that it has no cores for now."""
     takes_aborts: bool = False
-    """Whether it cleans up after jobs, though it has no cores."""
+    """Whether it may run aborts, though it has no cores for other tasks."""
 
     def could_meet(self, need: Need) -> bool:
         has_others = all(amount <= self.totals.get(name, 0) for name, amount in need.others)
@@ -96,7 +96,7 @@ class Surveyor:
     def _bundles_that_wait(
         self, groups: Mapping[str, list[dict[str, float]]], nodes: list[Any]
     ) -> list[dict[str, float]]:
-        """Those of other users' placement groups that half of the cluster would be enough for."""
+        """The bundles of other users' pending placement groups that fit in half the cluster."""
         known = self._is_ours
         self._is_ours = {name: known[name] if name in known else is_ours(name) for name in groups}
         theirs = [bundles for name, bundles in groups.items() if not self._is_ours[name]]
@@ -115,7 +115,7 @@ class Surveyor:
 
 
 class _Share:
-    """Ours of one node is all that is free or held by us, or half of it while others wait."""
+    """Our share of one node: all that is free or held by us, or half the node while others wait."""
 
     def __init__(self, node: str, totals: Resources) -> None:
         self._totals = dict(totals)
@@ -156,7 +156,7 @@ class _Share:
     def _limits_for(
         self, waiting: list[dict[str, float]], free: Resources, reachable: Resources
     ) -> Resources:
-        """Only a request that our share keeps from this node counts."""
+        """The most we may hold of each resource, given the requests that only our share blocks."""
         limits: dict[str, float] = {}
         for request in waiting:
             if all(amount <= reachable.get(name, 0) for name, amount in request.items()):
@@ -168,7 +168,7 @@ class _Share:
 
 
 def _is_for_a_slot(request: autoscaler.Request) -> bool:
-    """A slot names its node, and takes no CPU."""
+    """Whether a pending request is for one of our slots, which name a node and take no CPU."""
     return CPU not in request.resources and any(key == _NODE_ID for key, *_ in request.labels)
 
 
@@ -178,6 +178,7 @@ def _sum(*resources: Resources) -> dict[str, float]:
 
 
 def keep_code(runtime_env: Mapping[str, Any], seconds: int) -> None:
+    """Pin the uploaded folders of a `runtime_env`, so that they outlast their driver."""
     for uri in (runtime_env.get("working_dir", ""), *runtime_env.get("py_modules", ())):
         if uri.startswith("gcs://"):
             ray_internals.keep_upload(uri, seconds)

@@ -1,4 +1,4 @@
-"""A job that needs what no node has: it is told so, and fails unless such a node may come."""
+"""Warns a job that needs what no node has, and fails it unless such a node may be added."""
 
 import asyncio
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -33,7 +33,7 @@ def _amount(node: Node, resource: str) -> float:
 
 
 class Shortage:
-    """Watches one job."""
+    """Tracks how long one job has been waiting for resources."""
 
     def __init__(self, policy: Policy, tell: Callable[[str], None]) -> None:
         self._policy, self._tell = policy, tell
@@ -58,7 +58,10 @@ class Shortage:
     async def verdict(
         self, needs: Iterable[Setting], nodes: Collection[Node], waiting: Need | None
     ) -> str | None:
-        """Why the job must fail. An autoscaler knows only of the tasks that are `waiting`."""
+        """The error with which the job must fail now, if any.
+
+        With an autoscaler, only the need that is `waiting` counts, since it has seen no other.
+        """
         if error := self._memory_verdict(nodes, waiting):
             return error
         lacking, patience = dict(unmet(needs, nodes)), self._policy.node_patience
@@ -75,7 +78,10 @@ class Shortage:
         return None
 
     def _memory_verdict(self, nodes: Collection[Node], waiting: Need | None) -> str | None:
-        """The wait has an end, since the job's own map output may be what fills a node."""
+        """The error, if every node that the job could use has been out of memory for too long.
+
+        The wait is limited because the job's own map output may be what fills the nodes.
+        """
         fit = [node for node in nodes if waiting and node.could_meet(waiting)]
         fit = [node for node in fit if not node.is_draining]
         if not waiting or not all(node.is_full for node in fit):

@@ -28,10 +28,11 @@ from rayreduce.session import NAMESPACE
 from rayreduce.spec.resources import GPU
 
 _PREFIX = "TaskTracker-"
-_REPORT_SECONDS = 0.2  # between a node's reports of progress, stretched so as not to exceed:
+_REPORT_SECONDS = 0.2  # between a node's progress reports, or longer on a large cluster
 REPORTS_A_SECOND = 50
+"""The most progress reports from all nodes together."""
 _QUIET_SECONDS = 5  # between the reports of a node that has no job
-_LONGEST_REST = 30  # for a node whose TaskTracker does not start
+_LONGEST_REST = 30  # the longest back-off for a node whose TaskTracker does not start
 
 
 class TaskTrackers:
@@ -44,11 +45,11 @@ class TaskTrackers:
     ) -> None:
         self.token = secrets.token_hex(8)
         self.nodes: dict[str, Node] = {}
-        """Those that the scheduler knows."""
+        """The nodes that the scheduler has been told of."""
         self.links: dict[str, Link] = {}
         """By node."""
         self.own: TaskTracker | None = None
-        """The one that lives in this process, on a local Ray."""
+        """The TaskTracker that lives in this process, on a local Ray."""
         self.has_jobs = False
         self.hear, self._tell = hear, tell
         self._local, self._policy = local, policy
@@ -111,8 +112,10 @@ class TaskTrackers:
                 self._join(name, node)
 
     def _as_offered(self, alive: Mapping[str, Node]) -> dict[str, Node]:
-        """A full node offers no cores. While no node does, a job that has stopped may clean up on
-        a full one, or on a head that has no slots."""
+        """The nodes as the scheduler should see them. A full node offers no cores.
+
+        While no node has cores, aborts may run on a full node, or on a head that has no slots.
+        """
         nodes = {name: _full(node) if name in self._full else node for name, node in alive.items()}
         if self.has_jobs and all(node.is_draining or not node.cores for node in nodes.values()):
             return {
@@ -122,7 +125,7 @@ class TaskTrackers:
         return {name: node for name, node in nodes.items() if node.slots or name in in_use}
 
     def _withhold(self, name: str) -> None:
-        """At once, or the attempts that the node has just given up would go back to it."""
+        """Take away a full node's cores at once, or its killed attempts would go back to it."""
         if name in self.nodes:
             self._join(name, _full(self.nodes[name]))
 
@@ -135,7 +138,10 @@ class TaskTrackers:
             self._tell(events.NodeDraining(name))
 
     def patrol(self, seconds: float) -> None:
-        """Time is counted in calls, so that a pause of this process condemns nobody."""
+        """Send each node its share, and drop the TaskTrackers that are silent or idle.
+
+        Silence grows by `seconds` with each call, so a pause of this process does not count.
+        """
         watched = {name for name in self.staying() if name in self._full} if self.has_jobs else ()
         for name in watched:  # only a TaskTracker can tell when a full node has room again
             self.link(name)
@@ -154,7 +160,7 @@ class TaskTrackers:
                 self._drop(link.node)
 
     def lose(self, link: Link, why: str) -> None:
-        """Its node joins again at the next survey, or later if it never got a TaskTracker going."""
+        """Drop a node. It rejoins at the next survey, or after a back-off if it never answered."""
         if self.links.get(link.node) is not link:
             return
         rest = self._rests.pop(link.node, (0.5, 0))[0]
@@ -186,7 +192,7 @@ class TaskTrackers:
         return self.own.for_tasktracker
 
     async def _make_remote(self, config: TaskTrackerConfig) -> Call:
-        """A node with another rayreduce is left out of the jobs that have gone to it."""
+        """Start a TaskTracker. A node with another release is reported as unfit for its jobs."""
         node, name = config.node, f"the node at {self.nodes[config.node].address}"
         actor = await asyncio.to_thread(_make, config)
         once = {"max_retries": 0}  # Ray would try a task on a full node for ever
@@ -214,7 +220,8 @@ def _full(node: Node) -> Node:
 
 
 def _ends_of(text: str) -> str:
-    """Ray's own errors begin with their cause, and a traceback ends with it."""
+    """Keep both ends of a long error: Ray's begin with their cause, and a traceback ends with
+    it."""
     return shortened(text, 1000, " ... ")
 
 

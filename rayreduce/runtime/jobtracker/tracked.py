@@ -28,11 +28,12 @@ from rayreduce.scheduler.status import AttemptId, AttemptRecord, JobStatus, Kind
 from rayreduce.spec import layout
 from rayreduce.spec.work import Failure
 
-_CHECK_SECONDS = 10  # a node that takes longer to look at a job's paths does so before its tasks
+# The wait for nodes to check a job's paths; a slower one checks before its tasks.
+_CHECK_SECONDS = 10
 _FIRST_SLOTS = 32
 _UNUSED_SECONDS = 30
-_FAILURES_KEPT = 32  # others may fail between the one that ends a job and their being stopped
-_HOLDERS_BY_VALUE = 64  # more go to each node through the object store
+_FAILURES_KEPT = 32  # more attempts may fail after the one that ends the job
+_HOLDERS_BY_VALUE = 64  # a longer list of holders is sent through the object store
 
 
 class TrackedJob:
@@ -41,14 +42,14 @@ class TrackedJob:
     ) -> None:
         self.id, self.request = request.submission.id, request
         self.has_begun = False
-        """Whether the scheduler has it."""
+        """Whether the job has been submitted to the scheduler."""
         self.disk = ThreadPoolExecutor(1, f"disk-{self.id}")
         """Writes its journal and its history, so that a slow disk stalls no other job."""
         self.record = JobRecord(self.id, scheduler, self.disk)
         self.news = asyncio.Event()
-        """Set when it prints or ends, and when a node has looked at its paths."""
+        """Set when the job prints or ends, and when a node has checked its paths."""
         self.unshared: dict[str, str | None] = {}
-        """For each node that has looked, any path that it does not share."""
+        """For each node that has checked the job's paths: why it cannot use them, or None."""
         self.footprint = Footprint()
         self._tasktrackers = tasktrackers
         self._held_back: deque[tuple[Link, messages.Instruction] | asyncio.Future[None]] = deque()
@@ -89,6 +90,7 @@ class TrackedJob:
         return dict(self.record.logs)
 
     def open_on(self, node: str, slots: int = 0) -> Link:
+        """Open the job on a node, unless it is open there, and return the node's link."""
         link = self._tasktrackers.link(node)
         if setup := link.sent.if_new(self.id, "setup", self.setup):
             if node in self.unshared and not self.unshared[node]:
@@ -98,7 +100,10 @@ class TrackedJob:
         return link
 
     def supply(self, references: dict[str, Any]) -> None:
-        """The journal cannot hold these, so after a restart the driver gives them again."""
+        """Send the job's ObjectRefs to its nodes.
+
+        The journal cannot hold them, so the driver gives them again after a restart.
+        """
         if references and self._references is None:
             self._references = references
             for link in self._links():
@@ -115,14 +120,14 @@ class TrackedJob:
             self._close_on(link)
 
     def leave_unused_nodes(self) -> None:
-        """So that a node with no attempt and no map output can go idle while the job goes on."""
+        """Close the job on nodes with no attempt and no map output, so that they can go idle."""
         for link, seconds in self.footprint.unused(self._links()).items():
             is_due = seconds > _UNUSED_SECONDS or self._tasktrackers.nodes[link.node].is_draining
             if is_due and not self._held_back:
                 self._close_on(link)
 
     def _links(self) -> list[Link]:
-        """Those on which it is open."""
+        """The links to the nodes on which the job is open."""
         return [link for link in self._tasktrackers.links.values() if self.id in link.sent]
 
     def _close_on(self, link: Link) -> None:
@@ -140,7 +145,7 @@ class TrackedJob:
             self._send(target, messages.TakeOver(tuple(sources), origin.name))
 
     def moved(self, target: Link, sources: Sequence[AttemptId]) -> tuple[AttemptId, ...]:
-        """The maps whose copies count from now on. The others were released meanwhile."""
+        """Record that `target` has copied these outputs. Returns those not released meanwhile."""
         moving = self.footprint.moving
         standing = tuple(source for source in sources if moving.get(source) is target)
         late = tuple(source for source in sources if moving.get(source) is not target)
@@ -164,7 +169,7 @@ class TrackedJob:
         await self.write(lambda: None)
 
     def note(self, link: Link, report: messages.Report) -> None:
-        """Take from a node's report what the scheduler has no use for."""
+        """Record the parts of a node's report that the scheduler does not keep."""
         if isinstance(report, messages.Printed):
             self.record.printed(report.attempt, report.text)
             self.record.transcript.add(report.text)
@@ -179,11 +184,11 @@ class TrackedJob:
             self.record.reported(report.result)
 
     def exception_behind(self, error: str) -> bytes:
-        """Of the attempt that the job's error tells of, if it raised one."""
+        """The pickled exception of the attempt that `error` describes, if it raised one."""
         return next((e.exception for e in reversed(self._failures) if e.message in error), b"")
 
     def carry_out(self, command: commands.Command) -> None:
-        """Any but `Journal` and `Finish`."""
+        """Carry out any command but `Journal` and `Finish`, which the JobTracker handles."""
         match command:
             case commands.Launch():
                 self.launch(command)
@@ -242,8 +247,10 @@ class TrackedJob:
             self._send(link, commands.Release(tuple(some)))
 
     def _announce(self, inputs: tuple[AttemptId, ...]) -> None:
-        """Tell each node which of its maps count, if that has changed. A reduce then needs to be
-        told only of the nodes."""
+        """Tell each node which of its map outputs the reduces read, if that has changed.
+
+        A reduce then needs only a list of nodes, and not a list of maps.
+        """
         before, self._served, self._inputs = self._served, {}, inputs
         for link, some in self.footprint.by_link(inputs).items():
             serve = before.get(link)

@@ -35,7 +35,7 @@ STORE_FULL = Failure(
 
 @dataclass
 class _KnownJob:
-    """What earlier assignments have said."""
+    """What earlier assignments have sent for a job, and later ones leave out."""
 
     setup: JobSetup
     shared: bytes = b""
@@ -51,13 +51,14 @@ class Slot:
         from rayreduce.runtime.slot.process import SlotProcess
         from rayreduce.tasks.code import freeing
 
-        gc.set_threshold(50_000)  # by default, each batch of tuples or dicts is swept many times
+        gc.set_threshold(50_000)  # the default would scan each batch of tuples or dicts many times
         pyarrow.set_cpu_count(cores)  # the node's other cores have slots of their own
         for folder in () if local else ray_internals.borrowed_import_paths():
             sys.path.remove(folder)
         os.environ["TMPDIR"] = tempfile.tempdir = slot_folder(name)
         os.mkdir(tempfile.tempdir, 0o700)
-        logging.getLogger("ray._raylet").setLevel(logging.ERROR)  # or users get its store dumps
+        # Or its object store dumps would reach users' logs.
+        logging.getLogger("ray._raylet").setLevel(logging.ERROR)
         self._tasktracker = tasktracker
         self._heartbeat = Heartbeat(tasktracker, Capture(name))
         self._jobs: dict[str, _KnownJob] = {}
@@ -137,7 +138,7 @@ class Slot:
         return os.getpid()
 
     def forget(self, job: str) -> None:
-        """The process is put back now, while no job waits for it."""
+        """Drop a finished job, and reset the process now, while no other job is waiting for it."""
         from rayreduce.tasks.code import freeing
 
         self._jobs.pop(job, None)

@@ -1,8 +1,8 @@
-"""What a slot prints, from Python, C or a child process.
+"""Captures what a slot prints, from Python, C or a child process.
 
-It goes to a file rather than a pipe, so that a writer never waits and a dead slot's last words
-can still be read. The file begins with the number of the slot's current attempt and how far it
-has been read.
+It goes to a file rather than a pipe, so that a writer never waits and a dead slot's output can
+still be read. The file's header holds the number of the slot's current attempt, and the offset up
+to which it has been read.
 """
 
 import codecs
@@ -21,7 +21,7 @@ from rayreduce.sizes import KiB
 
 _HEADER = struct.Struct("<QQ")
 _READ_LIMIT = 256 * KiB  # for each heartbeat, once an attempt has printed more than a job keeps
-_NODE_DIGITS = 5  # the last, since the ids of Ray's fake cloud all begin alike
+_NODE_DIGITS = 5  # taken from the end, since the ids of Ray's fake cloud all begin alike
 
 
 def slot_name(role: str, node: str) -> str:
@@ -29,8 +29,8 @@ def slot_name(role: str, node: str) -> str:
 
 
 def slot_folder(slot: str) -> str:
-    """Holds what a slot prints and its temporary files, until `clear_away`."""
-    name = slot.partition("-")[2]  # short, for users' Unix sockets
+    """The folder for a slot's output and temporary files. `clear_away` removes it."""
+    name = slot.partition("-")[2]  # kept short, since the path of a Unix socket has a small limit
     return os.path.join(ray_internals.session_folder(), name)
 
 
@@ -71,7 +71,8 @@ class Capture:
         if end <= start:
             return ""
         text = self._reader.read(start, end)
-        # Rewinding loses what is printed meanwhile, so it waits for a flood.
+        # Rewinding loses what is printed meanwhile, so it is done only when output is being dropped
+        # anyway, or the file was emptied.
         if was_emptied or (not self._reader.room and end > 4 * _READ_LIMIT):
             self._rewind()
         else:
@@ -90,7 +91,8 @@ class Capture:
 
 
 class _Reader:
-    """One attempt's output: whole as far as a job keeps it, and then the ends of each piece."""
+    """Reads one attempt's output: the first `WHOLE_LOG` in full, then only the ends of each
+    read."""
 
     def __init__(self, file: int) -> None:
         self._file = file

@@ -1,4 +1,4 @@
-"""Segments out of the object store, a window at a time."""
+"""Fetches segments from the object store, a window at a time."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -43,7 +43,7 @@ class Fetcher:
         reducers: int = 0,
     ) -> None:
         self.failure: FetchFailed | None = None
-        """It stands even if the user's code caught the error."""
+        """The fetch failure, if any. It is reported even if the user's code caught the error."""
         self._attempt, self._reducers = progress.attempt, reducers
         self._own, self._tasktracker, self._peers = segments, tasktracker, peers
         self._progress = progress
@@ -111,7 +111,7 @@ class Fetcher:
             )
 
     def _sources(self, segments: Sequence[Segment]) -> list[AttemptId]:
-        """The maps that have records in these segments. Only their holders know."""
+        """Ask the holders of these segments which maps have records in them."""
         positions: dict[Peer | None, list[int]] = {}
         for segment in segments:
             positions.setdefault(self._holders.get(segment.data), []).append(segment.position)

@@ -1,4 +1,4 @@
-"""A slot's line to its TaskTracker while its main thread is busy with an attempt."""
+"""A thread that reports to the TaskTracker while the slot's main thread runs an attempt."""
 
 import os
 import threading
@@ -18,12 +18,12 @@ from rayreduce.runtime.slot.capture import Capture
 from rayreduce.scheduler.events import AttemptProgressed
 from rayreduce.scheduler.status import AttemptId
 
-_FIRST_BEAT = 0.05  # a shorter attempt sends none
+_FIRST_BEAT = 0.05  # seconds until the first beat, so a short attempt sends none
 GRACE = 0.5  # for a killed attempt to stop by itself, which keeps its slot warm
 
 
 class ProgressReporter:
-    """One attempt's signs of life."""
+    """Turns one attempt's activity into `AttemptProgressed` events."""
 
     def __init__(self, attempt: AttemptId, ctx: TaskContext) -> None:
         self.attempt, self.ctx = attempt, ctx
@@ -34,7 +34,8 @@ class ProgressReporter:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """Time inside goes to the object store, and is not the task's silence."""
+        """Time in this context is spent waiting for Ray, and does not count toward
+        `task_timeout`."""
         self._waiting = True
         try:
             yield
@@ -56,7 +57,7 @@ class ProgressReporter:
 
 
 class Heartbeat:
-    """The TaskTracker holds each beat until the next is due, or until the attempt must stop."""
+    """Sends the beats. The TaskTracker answers when the next is due, or the attempt must stop."""
 
     def __init__(self, tasktracker: Any, capture: Capture) -> None:
         self._tasktracker, self._capture = tasktracker, capture
@@ -79,7 +80,7 @@ class Heartbeat:
         try:
             while True:
                 self._follow(self._attempts.get())
-        finally:  # the TaskTracker is gone, and with it all use for this slot
+        finally:  # the TaskTracker is gone, so this slot is of no use
             die()
 
     def _follow(self, progress: ProgressReporter) -> None:

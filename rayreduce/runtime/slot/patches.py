@@ -24,6 +24,8 @@ _UNWATCHED = ("ray", "__main__", "__mp_main__")
 
 @dataclass
 class _Watched:
+    """A module's or class's namespace, or `sys.modules`, with a saved copy to compare it to."""
+
     owner: Any
     package: str
     live: Mapping[str, Any]
@@ -62,7 +64,7 @@ class Patches:
         self._watched.append(_Watched(sys.modules, "", sys.modules, sys.modules.copy()))
 
     def watch_new_modules(self) -> set[str]:
-        """Return their names."""
+        """Start watching the modules imported since the last call, and return their names."""
         new = sys.modules.copy().keys() - self._modules
         for name in list(new):
             module = sys.modules.get(name)
@@ -85,7 +87,7 @@ class Patches:
         return new
 
     def changes(self) -> Iterator[tuple[_Watched, str, Any, Any]]:
-        """Each with the attribute's name, its old value and its new one."""
+        """Yield each change as (namespace, attribute name, old value, new value)."""
         for each in self._watched[:]:
             try:
                 if each.live == each.saved:
@@ -96,13 +98,17 @@ class Patches:
                 yield each, *change
 
     def keep_those_by(self, modules: Collection[str]) -> None:
-        """What importing these has done will not happen again, so it stays."""
+        """Accept the patches made by importing `modules`, since those imports will not run
+        again."""
         for watched, name, _, new in self.changes():
             if _module_of(new) in modules and not _is_users(new):
                 watched.keep(name, new)
 
     def put_back(self, code: Collection[CodeType]) -> bool:
-        """Undo what `code` has done. Say whether that was all."""
+        """Undo the patches made by `code`.
+
+        Returns False if a patch remains that cannot be undone.
+        """
         is_all = True
         for watched, name, old, new in self.changes():
             is_import = watched.owner is sys.modules or isinstance(new, ModuleType)
@@ -119,7 +125,7 @@ class Patches:
 
 
 def may_patch(code: CodeType) -> bool:
-    """Whether it looks as if it changes a library, or asks one to change another."""
+    """Whether `code` seems to patch a library, or to ask one library to patch another."""
     return bytecode.sets_attributes(code) or bytecode.mentions(code, _PATCHING)
 
 
@@ -130,7 +136,7 @@ def _function(value: Any) -> Any:
 
 
 def _module_of(value: Any) -> str:
-    """Where it was written, whatever `functools.wraps` says."""
+    """The module where a function or class was defined, whatever `functools.wraps` says."""
     if type(value := _function(value)) is FunctionType:
         return str(value.__globals__.get("__name__"))
     return str((value if issubclass(type(value), type) else type(value)).__module__)

@@ -1,4 +1,4 @@
-"""Puts a slot's process back as it was between one job and the next, or says that it cannot."""
+"""Resets a slot's process between one job and the next, or reports that it cannot be reused."""
 
 import asyncio
 import importlib
@@ -28,7 +28,8 @@ from rayreduce.tasks.code.ownership import is_users, root_of_name, runs_users_co
 from rayreduce.tasks.code.settings import Setting
 
 _LAST_MOMENT = 0.1  # seconds for a job's threads to end by themselves
-# The search for patches takes 5 ms. A job of fewer CPU seconds is spared it, if its code is plain.
+# The search for patches takes 5 ms. It is skipped after a job that used less CPU time than this,
+# unless the job's code looks as if it patches something.
 _TINY_JOB = 0.1
 _LIMITS = [getattr(resource, f"RLIMIT_{name}") for name in ("AS", "CPU", "DATA", "FSIZE", "NOFILE")]
 
@@ -39,13 +40,13 @@ class _Load(NamedTuple):
     threads: set[threading.Thread]
     children: set[psutil.Process]
     modules: dict[str, float | None]
-    """The user's own that came through `sys.path`, with the times of their files."""
+    """The user's modules that were imported through `sys.path`, with their files' mtimes."""
 
 
 class SlotProcess:
     def __init__(self) -> None:
         self.job: str | None = None
-        """The one that has used the process since it was last put back."""
+        """The job that has used the process since it was last reset."""
         self._began = 0.0
         self._baseline: Baseline | None = None
         self._code: set[CodeType] = set()
@@ -64,7 +65,7 @@ class SlotProcess:
         self._patches = Patches()
 
     def give_to(self, job: str) -> bool:
-        """Say whether the process is fit for that job."""
+        """Prepare the process for `job`. Returns False if it could not be reset after the last."""
         self._baseline = self._baseline or Baseline(_SETTINGS)
         is_fit = self.job in (job, None) or self.put_back()
         if self.job is None:
@@ -73,7 +74,7 @@ class SlotProcess:
         return is_fit
 
     def put_back(self) -> bool:
-        """Say whether it is as it was."""
+        """Undo what the job changed in the process. Returns whether that fully succeeded."""
         assert self._baseline
         try:
             for timer in (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF):
@@ -94,7 +95,7 @@ class SlotProcess:
             return False
 
     def children_of_loads(self) -> set[psutil.Process]:
-        """With their own children."""
+        """The processes that broadcasts' `load` functions started, and their descendants."""
         children = {child for load in self._loads.values() for child in load.children}
         for child in list(children):
             with suppress(psutil.Error):
@@ -102,11 +103,12 @@ class SlotProcess:
         return children
 
     def _irreversible(self) -> object:
+        """The state that cannot be restored. If a job changes it, the slot must exit."""
         streams = [(each.closed, each.encoding, each.errors) for each in self._streams.values()]
         return streams, os.getpriority(os.PRIO_PROCESS, 0), os.geteuid()
 
     def _forget_modules(self) -> None:
-        """The user's modules that came through `sys.path`, which may have been edited since."""
+        """Unload the user's modules that came through `sys.path`, since they may be edited."""
         kept = {name: at for load in self._loads.values() for name, at in load.modules.items()}
         for package in list(self._path_modules):
             files = _files_of(package)
@@ -120,6 +122,7 @@ class SlotProcess:
         importlib.invalidate_caches()
 
     def _is_quiet(self) -> bool:
+        """Whether the job has left no thread or child process running."""
         if not (self._jobs_threads() or self._jobs_children()):
             return True
         freeing.collect()  # a pool that was left open ends when it is freed
@@ -129,7 +132,7 @@ class SlotProcess:
         return not (self._jobs_threads() or self._jobs_children())
 
     def _jobs_threads(self) -> set[threading.Thread]:
-        """Those that the user's code started or is running in. A library's own may stay."""
+        """The threads that the user's code started or is running in. A library's own may stay."""
         frames = sys._current_frames()
         others = set(threading.enumerate()) - {threading.current_thread()}
         return {
@@ -165,7 +168,7 @@ class SlotProcess:
 
     @contextmanager
     def _around_import(self, is_new_package: bool) -> Iterator[None]:
-        """A library stays imported, and so does what its import did."""
+        """Keep what a library's import changes, since the library stays imported."""
         with self._baseline.keeping() if self._baseline else ExitStack():
             yield
         new = self._patches.watch_new_modules()
@@ -194,7 +197,7 @@ class SlotProcess:
 
 
 def _files_of(package: str) -> dict[str, str]:
-    """By module, if it is one of the user's packages and has been imported."""
+    """The file of each imported module in `package`. Empty unless the package is the user's."""
     if package not in sys.modules or not root_of_name(package):
         return {}
     return {
@@ -211,7 +214,7 @@ def _modified(file: str) -> float | None:
 
 
 def _children() -> set[psutil.Process]:
-    if hasattr(os, "waitid"):  # psutil would read of every process on the machine
+    if hasattr(os, "waitid"):  # a quick test for no children, since psutil scans every process
         try:
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         except ChildProcessError:

@@ -14,7 +14,7 @@ from rayreduce.spec import layout
 
 
 class SlotSupplies:
-    """One attempt's. The slot holds no reference between attempts, so the driver can free them."""
+    """The `Supplies` of one attempt. No reference outlives it, so the driver can free them."""
 
     def __init__(self, progress: ProgressReporter, tasktracker: Any, setup: JobSetup) -> None:
         self._waiting, self._tasktracker, self._setup = progress.waiting, tasktracker, setup
@@ -47,7 +47,7 @@ class SlotSupplies:
 
 
 def _fetch_snapshots() -> None:
-    """A process that a task forks cannot use Ray, so it must find them here."""
+    """Fetch the task's broadcasts before a fork, since the child cannot use Ray."""
     if (task := running_task()) and isinstance(task.supplies, SlotSupplies):
         for name in task.snapshots:
             task.supplies.snapshot(name)

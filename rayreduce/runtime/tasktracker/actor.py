@@ -41,7 +41,7 @@ from rayreduce.sizes import GiB
 LARGEST_MERGE = 4 * GiB
 
 _TIDY_EVERY = 0.5
-_RECENT = 2  # seconds from an attempt to the end of its job
+_RECENT = 2  # spare slots start only if an attempt ended here within these seconds
 _ORPHAN_SECONDS = 600  # without a call from any JobTracker, after which it exits
 _SPARE_AFTER = 2  # a shorter job is over before a new ReduceSlot would be up
 _SPARE_WHILE_BUSY_AFTER = 30  # starting one takes half a second from a core that has work
@@ -66,7 +66,8 @@ class TaskTracker:
         self._chore = asyncio.ensure_future(repeat(self._tidy, lambda: _TIDY_EVERY))
 
     async def for_tasktracker(self, method: str, *args: Any) -> Any:
-        """Every call comes through here, as it does to one that lives in the JobTracker."""
+        """Dispatch a call by name. The JobTracker has the same method, so callers can use
+        either."""
         return await getattr(self, method)(*args)
 
     # What the JobTracker calls.
@@ -86,7 +87,7 @@ class TaskTracker:
     async def attach(
         self, protocol: int, token: str, jobs: Collection[str]
     ) -> tuple[str, list[events.HeldOutput]]:
-        """Serve a new JobTracker, which has these jobs. Return the node, and its map output."""
+        """Switch to a new JobTracker, which has `jobs`. Returns the node id and its map output."""
         if protocol != PROTOCOL:
             raise Replaced
         self._mailbox = self._new_mailbox("")
@@ -105,7 +106,7 @@ class TaskTracker:
         return node, held
 
     async def wait_for_memory(self, is_full: bool) -> None:
-        """Answers once the node's memory is full, or else once it has room."""
+        """Return once the node's memory is full or, if not `is_full`, once it has room."""
         await self._watchdog.wait_until(is_full)
 
     # What slots and other TaskTrackers call.
@@ -113,7 +114,8 @@ class TaskTracker:
     async def heartbeat(
         self, attempt: AttemptId, progress: events.AttemptProgressed | None, printed: str
     ) -> bool:
-        """Answers when the next is due, with whether the attempt must stop."""
+        """Take a slot's report. Returns when the next is due, with whether the attempt must
+        stop."""
         self._report(messages.Printed(attempt, printed))
         if progress:
             self._report(progress)
@@ -145,7 +147,7 @@ class TaskTracker:
         self._mailbox.post(report)
 
     def _obey(self, instruction: messages.Instruction | messages.Share) -> None:
-        """Whatever goes wrong ends the job that the instruction was for, and no other."""
+        """Carry out an instruction. An exception fails the instruction's job, and no other."""
         if isinstance(instruction, messages.Share):
             self._slots.share = instruction
             return
@@ -262,7 +264,7 @@ class TaskTracker:
             await self._sweep()
 
     def _warm_reduce_slots(self) -> None:
-        """Until a node has them, its MapSlots run the reduces too."""
+        """Start ReduceSlots ahead of need. Until they are up, MapSlots run the reduces too."""
         age = now() - (self._busy_since if self._jobs else self._last_close)
         cores = self._config.cores
         has_spare_cores = 2 * len(self._dispatcher.running) < cores  # an attempt can use two
@@ -272,7 +274,7 @@ class TaskTracker:
                     pool.warm(ReduceSlot, min(pool.count(MapSlot), cores))
 
     async def _sweep(self) -> None:
-        """A finished job's references may linger in cycles, and keep its objects in the store."""
+        """Collect garbage: a finished job's ObjectRefs may be in cycles, and pin its objects."""
         self._last_sweep = now()
         gc.collect()
         self._next_sweep = now() + 100 * (now() - self._last_sweep)

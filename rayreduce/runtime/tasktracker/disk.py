@@ -19,8 +19,10 @@ def is_full() -> bool:
 
 
 def make_room() -> None:
-    """Ray never removes what it wrote of a spill file before the disk filled, so the disk would
-    stay full after the job that filled it, and no slot could start to clean up."""
+    """If the disk is full, remove Ray's half-written spill files.
+
+    Ray never removes them, so the disk would stay full and no slot could start to clean up.
+    """
     if is_full():
         remove_torn_files(Path(ray_internals.session_folder()))
 
@@ -37,7 +39,7 @@ def remove_torn_files(session_folder: Path) -> None:
 
 
 def _is_torn(path: Path) -> bool:
-    """Whether it has fewer whole objects than its name says."""
+    """Whether a spill file has fewer whole objects than its name says."""
     try:
         with path.open("rb") as file:
             for _ in range(int(path.name.rpartition("-")[2])):

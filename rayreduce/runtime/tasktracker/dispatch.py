@@ -145,7 +145,7 @@ class Dispatcher:
     async def _run_in(
         self, pool: SlotPool, slot: SlotHandle, running: RunningAttempt, assignment: Assignment
     ) -> events.AttemptEnded | None:
-        """None if the slot had died while it was idle."""
+        """Run an attempt in `slot`. Returns None if the slot had died while it was idle."""
         attempt = running.launch.attempt
         slot.is_cleaning_up = attempt.kind == Kind.ABORT
         try:
@@ -205,7 +205,7 @@ class Dispatcher:
         return ending
 
     async def _setup_for(self, running: RunningAttempt) -> JobSetup:
-        """The time for which it waits for the job's files is not the attempt's silence."""
+        """Wait for the job's files to be unpacked, reporting progress so as not to time out."""
         setup, attempt = running.job.setup, running.launch.attempt
         if attempt.kind == Kind.ABORT:
             return replace(setup, package=setup.bare)
@@ -223,7 +223,7 @@ class Dispatcher:
 async def merge(
     pool: SlotPool, attempt: AttemptId, inputs: Sequence[Segment], compress: bool
 ) -> list[Segment]:
-    """`attempt` is any map of that stage."""
+    """Merge segments in a slot of `pool`. `attempt` is any map of their stage."""
     async with asyncio.timeout(_MERGE_SECONDS + sum(s.raw_size for s in inputs) / _MERGE_PACE):
         slot = await pool.acquire(ReduceSlot)
         try:
@@ -236,7 +236,7 @@ async def merge(
 
 
 async def _collect(stream: Any) -> tuple[list[Any], Any]:
-    """References to what a slot yields, and the value of the last of it."""
+    """References to the objects that a slot yields, and the value of its final yield."""
     await stream.completed()  # to await a segment itself would read it into this process
     *objects, last = stream
     return objects, await last

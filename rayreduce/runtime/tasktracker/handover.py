@@ -26,7 +26,10 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 4.0  # seconds between tries; a notice may 
 async def take_over(
     order: TakeOver, output: StageOutput, peers: Peers, node: str, report: Callable[[Report], None]
 ) -> None:
-    """It tries for as long as that node has any of them. What is left then is made again."""
+    """Copy map output from a draining node, retrying for as long as that node has any.
+
+    The maps that could not be copied will run again.
+    """
     left, pause = dict.fromkeys(order.sources), _FIRST_PAUSE
 
     def moved(sources: Sequence[AttemptId]) -> None:
@@ -52,7 +55,7 @@ async def take_over(
 async def _take(
     maps: Sequence[HeldMap], output: StageOutput, moved: Callable[[Sequence[AttemptId]], None]
 ) -> None:
-    """A map that cannot be copied holds up no other."""
+    """Copy each map's output. If one map fails, the others are still copied."""
     copies: dict[Merge, Merge] = {}
     done: list[AttemptId] = []
     due = now() + _REPORT_SECONDS

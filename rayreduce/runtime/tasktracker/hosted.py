@@ -24,7 +24,7 @@ class MissingInput(Exception):
 
 class HostedJob:
     unshared: asyncio.Future[str | None]
-    """A path of the job's that this node does not share."""
+    """Why this node cannot use one of the job's paths or stores, or None."""
 
     def __init__(
         self,

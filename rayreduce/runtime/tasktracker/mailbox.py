@@ -15,7 +15,7 @@ from rayreduce.scheduler.events import AttemptProgressed, AttemptStarted
 from rayreduce.scheduler.status import AttemptId
 from rayreduce.sizes import MiB
 
-_MOST_PRINTED = 16 * MiB  # that waits for a JobTracker that has stopped calling
+_MOST_PRINTED = 16 * MiB  # the most output buffered for a JobTracker that has stopped calling
 
 
 class Replaced(Exception):
@@ -61,7 +61,10 @@ class Mailbox:
     async def exchange(
         self, number: int, instructions: Sequence[Instruction | Share], seconds: float
     ) -> list[Report]:
-        """Ray may deliver calls out of order, so they are numbered and take turns."""
+        """Carry out the instructions, and then wait up to `seconds` for reports to return.
+
+        Ray may deliver calls out of order, so they are numbered and run in that order.
+        """
         self.last_call = now()
         if number != self._next:
             self._waiting.set()

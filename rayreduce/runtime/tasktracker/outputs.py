@@ -13,7 +13,7 @@ from rayreduce.shuffle.index import Index, Merge
 from rayreduce.shuffle.segment import Segment, source_of
 from rayreduce.spec.work import TaskReport
 
-_MERGE_WAIT = 20  # seconds after the last map, from when reduces read whatever is not merged yet
+_MERGE_WAIT = 20  # the longest that reduces wait for merges, before they read unmerged segments
 
 
 class Merging(NamedTuple):
@@ -37,7 +37,7 @@ class StageOutput:
         """`send` asks the TaskTracker of a name to copy some objects."""
         self.index = Index()
         self.maps: dict[int, tuple[AttemptId, TaskReport]] = {}
-        """By source. A new JobTracker learns of them from here."""
+        """Each map's attempt and report, by source. A new JobTracker reads them from here."""
         self._merging, self._send = merging, send
         self._merges: set[asyncio.Task[None]] = set()
         self._versions: dict[int, asyncio.Future[dict[int, AttemptId]]] = defaultdict(
@@ -60,7 +60,7 @@ class StageOutput:
         self._merge(attempt, is_last=False)
 
     def export(self, attempts: Iterable[AttemptId]) -> list[HeldMap]:
-        """Those that it still has."""
+        """The output of those of these maps that the node still has."""
         index, sources = self.index, filter(self.maps.__contains__, map(_source, attempts))
         return [HeldMap(*self.maps[one], index.unmerged(one), index.merged(one)) for one in sources]
 
@@ -78,7 +78,7 @@ class StageOutput:
             merge.cancel()
 
     def forget_versions(self) -> None:
-        """A new JobTracker numbers its own."""
+        """Forget each `Serve`, since a new JobTracker numbers its versions from the start."""
         for waiting in self._versions.values():
             waiting.cancel()
         self._versions.clear()
@@ -109,7 +109,7 @@ class StageOutput:
         return [self.maps[source][0] for source in sorted(sources) if source in self.maps]
 
     def send_ahead(self, attempt: AttemptId, destinations: Destinations | None) -> None:
-        """Thin segments wait for their merge."""
+        """Send a map's segments to their reduces' nodes. Thin ones are sent after their merge."""
         self._destinations = destinations or self._destinations
         segments = self.index.unmerged(_source(attempt))
         self._send_ahead(segment for segment in segments if not segment.is_thin)

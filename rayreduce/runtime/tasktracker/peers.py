@@ -11,7 +11,7 @@ import ray
 from rayreduce.runtime.actors import ask
 from rayreduce.session import NAMESPACE
 
-_PULL_SECONDS = 5  # for the segments that wait, after which the reduces fetch what is missing
+_PULL_SECONDS = 5  # the wait for one batch of copies; reduces fetch whatever is missing
 
 
 class Peers:
@@ -39,7 +39,10 @@ class Peers:
             self.find(name).add_done_callback(tell)
 
     def copy(self, objects: list[Any]) -> None:
-        """Into this node's object store, which may evict them again."""
+        """Pull objects into this node's object store in the background.
+
+        They may be evicted again.
+        """
         if not self._puller.ident:
             self._puller.start()
         self._wanted.put(objects)

@@ -23,9 +23,9 @@ class SlotHandle:
     attempts: int = 0
     idle_since: float = 0
     process: psutil.Process | None = None
-    """Once it has started. Unlike a pid, it never comes to stand for another process."""
+    """Set once the slot has started. Unlike a pid, it never refers to a later process."""
     size_when_killed: int = 0
-    """Its bytes of memory, if the watchdog killed it for having most."""
+    """Its memory in bytes, if the watchdog killed it for using too much."""
     gave_way: bool = False
     """Whether the watchdog killed it because others had taken the node's memory."""
     is_cleaning_up: bool = False
@@ -37,7 +37,7 @@ class Starter(Protocol):
     """Makes and ends the processes."""
 
     patience: float
-    """The seconds that one may take to start."""
+    """The seconds that a slot may take to start."""
 
     def start(self, role: Role) -> SlotHandle: ...
     async def ready(self, slot: SlotHandle) -> None: ...
@@ -99,7 +99,7 @@ class SlotPool:
             self._start(role)
 
     def retire(self, slot: SlotHandle) -> None:
-        """End an idle one."""
+        """End an idle slot."""
         self.shuffles = False
         self.idle.remove(slot)
         self.discard(slot)

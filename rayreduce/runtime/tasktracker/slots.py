@@ -14,11 +14,11 @@ from rayreduce.spec.resources import CPU, MEMORY
 
 IDLE_SECONDS = 40  # until a slot exits, so that within a minute Ray sees its node as idle
 _MOST_SPARES = 4
-_IDLE_FOR_A_CORE = 3  # slots that wait for jobs to come; past that the oldest go
+_IDLE_FOR_A_CORE = 3  # the most idle slots for each core that are kept for future jobs
 
 
 class SlotKind(NamedTuple):
-    """The attempts that a slot may run all have the same."""
+    """What attempts must have in common to share a slot."""
 
     owner: str = ""
     """The driver. Spare slots have none yet."""
@@ -62,9 +62,10 @@ class NodeSlots:
         return self.pools[kind]
 
     def devices(self) -> dict[str, float]:
-        """What the slots hold in Ray.
+        """The GPUs and custom resources that the slots hold in Ray.
 
-        One that is starting may be waiting for its devices, so it counts only within our share.
+        A slot that is starting may still be waiting for its devices, so it counts only up to our
+        share.
         """
         wanted, started = self._devices(starting=True), self._devices(starting=False)
         ours = self.share.resources if self.share else wanted
@@ -78,7 +79,7 @@ class NodeSlots:
         return devices
 
     def start_spares(self) -> None:
-        """So that the next driver does not wait for processes of its own."""
+        """Start slots for the next driver, so that it need not wait for them."""
         if not self._local:
             self.pool(_SPARE).warm(MapSlot, min(self._cores, _MOST_SPARES))
 
@@ -96,7 +97,8 @@ class NodeSlots:
         self.pools = {kind: pool for kind, pool in self.pools.items() if pool.slots}
 
     def _is_in_the_way(self, kind: SlotKind) -> bool:
-        """Of others that wait for its devices, in Ray or here."""
+        """Whether our slots want more of this kind's devices than our share, so others must
+        wait."""
         if not (self.share and kind.devices):
             return False
         wanted, ours = self._devices(starting=True), self.share.resources

@@ -27,8 +27,8 @@ class ActorStarter:
         if variables := _variables(kind, config):
             runtime_env["env_vars"] = variables | runtime_env.get("env_vars", {})
         held = {"num_gpus": devices.pop(GPU, 0), "resources": devices}
-        # Ray's memory monitor kills what can restart before it kills what cannot, and the newest
-        # first. No slot does restart: a second process of its name finds its folder taken.
+        # Ray's memory monitor kills restartable actors first, newest first, so slots are marked as
+        # restartable. None really restarts: a second process of its name finds its folder taken.
         options = {"runtime_env": runtime_env, "max_restarts": 1}
         self._options = on_node(config.node) | held | options
 
@@ -49,7 +49,10 @@ class ActorStarter:
 
 
 def _variables(kind: SlotKind, config: TaskTrackerConfig) -> dict[str, str]:
-    """Nodes that `local_ray` starts have the usual ones already, which halves a slot's start."""
+    """The environment variables that a slot needs and would not inherit.
+
+    Nodes started by `local_ray` have the usual ones. With none to set, a slot starts twice as fast.
+    """
     variables = {} if SLOT_ENVIRON.items() <= os.environ.items() else dict(SLOT_ENVIRON)
     if kind.cores > 1:
         variables["OMP_NUM_THREADS"] = str(kind.cores)

@@ -1,8 +1,8 @@
 """Frees memory just before Ray's monitor would.
 
-The monitor never asks who has grown. It takes what Ray can restart and then the rest, the newest
-first, and from Ray 2.56 goes on until it has freed 5% of the node. No actor is exempt, so once it
-acts it may take a tracker or a block store. Giving up slots sooner is the only defence.
+The monitor does not choose by size. It kills restartable workers and then the rest, newest first,
+and from Ray 2.56 goes on until it has freed 5% of the node. No actor is exempt, so it may kill a
+tracker or a block store. Killing slots sooner is the only defence.
 """
 
 import asyncio
@@ -22,16 +22,16 @@ from rayreduce.runtime.tasktracker.slots import NodeSlots
 from rayreduce.sizes import GiB, MiB
 
 _LEAD, _LONGEST_LEAD = 0.02, 1 * GiB  # of the node's memory: how much sooner than Ray it acts
-_PLAIN_SLOT = 256 * MiB  # one that has less has not grown, however small its node
-_OWN_FAULT = 0.05  # of the node's memory; slots that hold more between them should be fewer
-_FASTEST_GROWTH = 8 * GiB  # a second; it looks again before that could use up the room
+_PLAIN_SLOT = 256 * MiB  # a smaller slot is never blamed, however small its node
+_OWN_FAULT = 0.05  # if busy slots hold more of the node's memory than this, they are blamed
+_FASTEST_GROWTH = 8 * GiB  # bytes a second; it checks again before such growth could fill the node
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.02, 1.0
 _FREEING_SECONDS = 5
-_CALM_SECONDS = 20  # with no slot given up, after which a node within the lead is tried again
+_CALM_SECONDS = 20  # a nearly full node is used again after this long without a kill
 
 
 class Watchdog:
-    """A thread, since the event loop may be busy for longer than a task takes to fill a node."""
+    """Runs on a thread, since the event loop may be busy for longer than a node takes to fill."""
 
     def __init__(self, slots: NodeSlots) -> None:
         self._slots = slots
@@ -45,7 +45,8 @@ class Watchdog:
         return time.monotonic() < self._last_short + _FREEING_SECONDS
 
     async def wait_until(self, is_full: bool) -> None:
-        """A node is full from when it has to give up slots until it has room again."""
+        """Wait for that state. A node is full from when slots are killed until it has room
+        again."""
         while True:
             changed = self._changed
             if self._is_full == is_full:
@@ -79,7 +80,7 @@ class Watchdog:
             time.sleep(min(max(room / _FASTEST_GROWTH, _SHORTEST_WAIT), _LONGEST_WAIT))
 
     def _free(self, excess: float, lead: float, leeway: float, total: int) -> None:
-        """A slot that has grown goes at once, and the others when `leeway` is used up too."""
+        """Kill an oversized slot at once. Kill other slots only if `excess` is over `leeway`."""
         if kill_largest(self._slots, max(lead, _PLAIN_SLOT)):
             return
         if excess > leeway:
@@ -91,7 +92,7 @@ class Watchdog:
 
 
 def kill_largest(slots: Iterable[SlotHandle], least: float) -> bool:
-    """If none has `least` bytes, the fault is not one slot's, and it returns False."""
+    """Kill the largest slot if it has over `least` bytes. Returns whether it did."""
     families = _families(list(slots))
     sizes = {slot: sum(map(_private, family)) for slot, family in families.items()}
     if not sizes or sizes[slot := max(sizes, key=sizes.__getitem__)] <= least:
@@ -157,7 +158,7 @@ def _private(process: psutil.Process) -> int:
 
 
 def _is_freeing(process: psutil.Process) -> bool:
-    """Its threads end one by one, and the last gives the memory back."""
+    """Whether a killed process still holds memory, which is freed when its last thread ends."""
     with suppress(psutil.Error):
         return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
     return False
