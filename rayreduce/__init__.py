@@ -15,7 +15,8 @@ if sys.platform == "win32":
 
 import lazy_loader
 
-from rayreduce.context import context as context  # now, or its module would take the name
+# Imported eagerly, or `rayreduce.context` would be the module and not the function.
+from rayreduce.context import context as context
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 sys.modules[__name__].__class__ = ModuleType  # cloudpickle refuses lazy_loader's subclass

@@ -1,4 +1,4 @@
-"""The running task, as its own code and its slot's heartbeat see it."""
+"""The context of the running task, shared by the task's code and its slot's heartbeat."""
 
 import numbers
 import threading
@@ -37,22 +37,25 @@ class Counter:
 
 
 class CallScope:
-    """What the context knows of one call, among several that run at once."""
+    """The state of one call to the user's function, when several calls run concurrently."""
 
     def __init__(self, split: Any) -> None:
         self.split = split
         self.steps = 0
-        """Its signs of life."""
+        """Counts the call's progress, such as setting a status. A change restarts its timeout."""
         self.writes: deque[Any] | None = None
-        """To named outputs. They wait here for the call's turn."""
+        """Its writes to named outputs, buffered so that they are made in input order."""
         self._counts: dict[Counter, int | float] | None = {}
 
     def enter(self) -> None:
-        """The rest of the current `contextvars.Context` belongs to this call."""
+        """Make this the running call for the rest of the current `contextvars.Context`."""
         _call.set(self)
 
     def hold(self, counter: Counter, amount: int | float) -> bool:
-        """Keep an addition for `settle`. False if the call is over, as for work that it left."""
+        """Buffer an addition to a counter until `settle`.
+
+        Returns False if the call has already ended, as when work that it started is still running.
+        """
         with _counting:
             if self._counts is None:
                 return False
@@ -72,7 +75,7 @@ class CallScope:
 
 
 class Supplies(Protocol):
-    """How a runner gives a task what the job's code refers to, by name."""
+    """Fetches the ObjectRefs and broadcasts that the job's code refers to. Each runner has one."""
 
     def reference(self, name: str) -> Any:
         """An ObjectRef."""
@@ -82,8 +85,10 @@ class Supplies(Protocol):
 
 
 class Ruler(Protocol):
+    """Measures progress through a split whose record offsets do not, such as a compressed one."""
+
     def share(self, offset: float | None) -> float:
-        """How much of the current split lies before an offset, or else has been read."""
+        """The fraction of the current split before `offset`, or read so far if that is None."""
 
 
 class TaskContext:
@@ -107,9 +112,9 @@ class TaskContext:
         self.snapshots: tuple[str, ...] = ()
         """The names of the broadcast values that the job's code refers to."""
         self.has_loads = False
-        """Whether it refers to a broadcast that has a `load`."""
+        """Whether the job's code refers to a broadcast that has a `load`."""
         self.outer: TaskContext | None = None
-        """The task whose code is running this one's job, if any."""
+        """The enclosing task, if this job was started from inside another job's task."""
         self._split: Any = None
         self._input_file: str | None = None
         self.at_exit = ExitStack()
@@ -119,12 +124,12 @@ class TaskContext:
         """The `NamedOutputs` of a map or a reduce."""
         self.status = ""
         self.statuses = 0
-        """How often the status was set by code that belongs to no one call."""
+        """How often the status was set outside any `CallScope`."""
         self.meter = Meter()
         self.ruler: Ruler | None = None
-        """Set by the current split's reader, if it knows better than the offsets."""
+        """Set by the current split's reader, if it measures progress better than offsets do."""
         self.gauge: Callable[[], object] = tuple
-        """Reads the position of a loop that is too hot to call `tick`."""
+        """Returns the position of a loop that cannot afford to call `tick` for each record."""
         self.seconds: dict[str, float] = defaultdict(float)
         self._phase, self._phase_began = "other", time.perf_counter()
         self._counters: dict[tuple[str, str], Counter] = {}
@@ -153,7 +158,7 @@ class TaskContext:
 
     @contextmanager
     def back_in(self, split: Any) -> Iterator[None]:
-        """For work on records of a split that the reader may have left."""
+        """Make an earlier split current for a while, to process records that came from it."""
         reading = self._split
         self.enter(split)
         try:
@@ -171,12 +176,12 @@ class TaskContext:
         self.tick()
 
     def tick(self) -> None:
-        """Note a step forward."""
+        """Record that the task has made progress, and raise if it has been cancelled."""
         self._ticks += 1
         self.check()
 
     def check(self) -> None:
-        """This is where a cancelled attempt stops."""
+        """Raise JobCancelled if the attempt has been cancelled."""
         if self._cancelled:
             raise JobCancelled("The job was cancelled.")
 
@@ -253,6 +258,7 @@ class TaskContext:
 
     @contextmanager
     def active(self) -> Iterator[None]:
+        """Make this the running task, which `rr.context()` returns."""
         self.outer = _current.get()
         token, outer_call = _current.set(self), _call.set(None)
         _running.append(self)
@@ -261,7 +267,8 @@ class TaskContext:
                 yield
         finally:
             self.ruler = None
-            self.meter.count_calls()  # its gauge would keep the user's objects alive
+            # Drops the meter's gauge, which would keep the user's objects alive.
+            self.meter.count_calls()
             _running.remove(self)
             _call.reset(outer_call)
             _current.reset(token)
@@ -283,7 +290,7 @@ def _file_of(split: Any) -> str | None:
 
 
 def in_task() -> bool:
-    """Unlike `running_task`, this is false beside a task on another thread."""
+    """Whether this code runs in a task. Unlike `running_task`, it ignores other threads' tasks."""
     return _current.get() is not None
 
 
@@ -305,5 +312,5 @@ def context() -> TaskContext:
 
 
 def counter(group: str, name: str) -> Counter:
-    """A total over the job, to which only the attempts that made its output contribute."""
+    """A counter summed over the job. Only the attempts whose output is used add to it."""
     return context().counter(group, name)

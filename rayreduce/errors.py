@@ -1,4 +1,4 @@
-"""Errors. Each message names the cause and the mend."""
+"""Errors, and how they show locations and records. Each message gives the cause and the fix."""
 
 import errno
 import re
@@ -9,15 +9,16 @@ from rayreduce.masking.shortening import beginning, shortened
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 """The `errno` of a write to a full disk, or past a quota."""
 
-# In a location, as `fs.uris.absolute` spells it: a login with a password, and the options. In a
-# WebHDFS request: the token. A record's next field, after a host or a port, is no login.
+# Matches `user:password@` and the options in a location as `fs.uris.absolute` writes it, and the
+# token in a WebHDFS request. Text such as `://host:80,a@b`, where the next field of a record
+# follows a host or a port, is not taken for a login.
 _SECRETS = re.compile(
     r"""(?<=://)[^/\s:@,;|'"\\]*:(?!\d{1,5}[,;|'"\\])[^/\s@]*@"""
     r"|;\?[\w%&=+.~-]*|(?<=[?&]delegation=)[\w%=-]+"
 )
 
 RECORD_LIMIT = 20_000
-"""The most characters in which an error shows a record."""
+"""The most characters of a record that an error shows."""
 
 _BRIEF = 200
 _DEEPEST = 20
@@ -25,12 +26,12 @@ _BRACKETS = {list: "[]", tuple: "()", set: "{}", dict: "{}"}
 
 
 def shown(text: str) -> str:
-    """A location, or a message that names some, without their passwords and options."""
+    """`text` with passwords and options removed from every location in it."""
     return _SECRETS.sub("", text) if "://" in text else text
 
 
 class RayReduceError(Exception):
-    """Something that the user can mend. Raised inside a task, it ends the job without a retry."""
+    """An error that the user can fix. Raised inside a task, it ends the job without a retry."""
 
     def __init__(self, *args: object) -> None:
         super().__init__(*(shown(each) if isinstance(each, str) else each for each in args))
@@ -39,7 +40,7 @@ class RayReduceError(Exception):
 class JobFailed(RayReduceError):
     """A job began and did not finish. It left no output.
 
-    Its `__cause__` is the exception that the job's own code raised, where that can be had.
+    Its `__cause__` is the exception that the job's own code raised, if that is available.
     """
 
     def __init__(self, *args: object, job_id: str | None = None) -> None:
@@ -52,17 +53,17 @@ class JobCancelled(JobFailed):
 
 
 class OutputMisused(RayReduceError):
-    """A named output was not used as the job has it. It is no record's fault."""
+    """A named output was used in a way that the job does not declare. Never a bad record."""
 
 
 class LoadFailed(Exception):
-    """A broadcast's `load` raised. It is no record's fault, and another attempt may do better."""
+    """A broadcast's `load` raised. The attempt is retried, and no record is counted as bad."""
 
 
 def brief(value: object, limit: int = _BRIEF) -> str:
     """A user's value as it appears in a message: its `repr`, in about `limit` characters.
 
-    If it is longer, its long fields lose their middles, and only then does it lose its last fields.
+    To fit, long fields are first shortened in the middle. If that is not enough, the end is cut.
     """
     if type(value) not in _BRACKETS:
         return _field(value, limit)
@@ -78,12 +79,12 @@ def brief(value: object, limit: int = _BRIEF) -> str:
 
 
 def in_full(record: object) -> str:
-    """The record on which something failed."""
+    """Like `brief`, with a higher limit, for the record that caused an error."""
     return brief(record, RECORD_LIMIT)
 
 
 def _pieces(value: object, longest: int, depth: int) -> Iterator[str]:
-    """A piece at a time, since a value may be far too large to print."""
+    """Yield the `repr` of `value` in pieces, since the whole may be far too large to build."""
     if not (isinstance(value, Iterable) and (brackets := _BRACKETS.get(type(value))) and value):
         yield _field(value, longest)
     elif not depth:

@@ -1,4 +1,4 @@
-"""The guard around the user's code."""
+"""Keeps a StopIteration in the user's code from silently ending the input."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -8,11 +8,11 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def guarded(function: _Function) -> _Function:
-    """`function`, whose StopIteration is an error like any other.
+    """Wrap `function` so that a StopIteration from it becomes a RuntimeError.
 
-    `map`, `chain` and their kin take that exception for the end of the input, from however deep it
-    comes. So each of the user's callbacks is called through this, and so is each function of ours
-    that calls methods of the user's values. A generator needs no guard: Python gives it this one.
+    Iterators such as `map` and `chain` take any StopIteration for the end of the input, wherever it
+    was raised. So we wrap each of the user's callbacks, and each function of ours that calls
+    methods of the user's values. Generators need no wrapper, since Python does the same for them.
     """
 
     @wraps(function, updated=())
@@ -26,7 +26,7 @@ def guarded(function: _Function) -> _Function:
 
 
 def unguarded(error: BaseException) -> BaseException:
-    """The StopIteration behind a guard's error, with that error's notes. Or else `error`."""
+    """The StopIteration that `guarded` wrapped in `error`, with its notes. Otherwise `error`."""
     if not (isinstance(error, RuntimeError) and isinstance(error.__cause__, StopIteration)):
         return error
     for note in vars(error).pop("__notes__", ()):

@@ -1,4 +1,4 @@
-"""The embedded Ray: a node that starts quickly, stays closed to the network and leaves nothing."""
+"""The embedded Ray: a node that starts quickly, listens on loopback only and leaves no files."""
 
 import fcntl
 import os
@@ -30,8 +30,10 @@ SLOT_ENVIRON = {
 LEAN_CONFIG = {
     "max_direct_call_object_size": INLINE_OBJECT_BYTES,
     "worker_niceness": 0,
-    "local_fs_capacity_threshold": 0.99,  # the last 5% of a large disk is room enough to spill
-    "enable_pipe_based_agent_to_parent_health_check": True,  # the stand-in's stdin
+    # Ray's default of 0.95 would waste the last 5% of a large disk.
+    "local_fs_capacity_threshold": 0.99,
+    # Lets `ray_internals.stand_in` see the raylet's exit on its stdin.
+    "enable_pipe_based_agent_to_parent_health_check": True,
     # Workers start with the raylet, and import what they will need while the driver connects.
     "enable_worker_prestart": True,
     "prestart_worker_first_driver": False,
@@ -73,21 +75,23 @@ def start() -> None:
 
 
 def _monitor_config() -> dict[str, int]:
-    """The TaskTracker's watchdog guards this Ray's memory, and kills only slots. When another
-    program filled the machine, Ray's monitor would add only the death of the JobTracker, and of
-    all map output with it. It is made idle and not turned off, which would stop the watchdog too.
+    """Settings that keep Ray's memory monitor from ever running.
+
+    The TaskTracker's watchdog guards this Ray's memory, and kills only slots. If another program
+    filled the machine, Ray's monitor would also kill the JobTracker, and lose all map output. The
+    monitor gets a very long interval, since turning it off would stop the watchdog too.
     """
     name = "memory_monitor_refresh_ms"
     return {} if f"RAY_{name}" in os.environ else {name: _A_MONTH_MS}
 
 
 def closed_start() -> AbstractContextManager[None]:
-    """Ray nodes started inside listen on loopback only and run nothing that calls out."""
+    """Ray nodes started in this context listen on loopback only and make no outside calls."""
     return nodes.closed_start(SLOT_ENVIRON)
 
 
 def failure(node: Any) -> str | None:
-    """What to tell the user, if a process that the node cannot do without has ended."""
+    """The error message, if the node's GCS or raylet has died."""
     if (dead := nodes.dead_process(node)) is None:
         return None
     name, status = dead

@@ -1,7 +1,7 @@
 """How far a task has come through its input.
 
-The task notes where each batch ends, and its mapper or reducer says where to look for the record
-that it is on. Whoever wants the progress does the looking, so the loops count nothing.
+The task records where each batch ends. Its mapper or reducer provides a `gauge`, a function that
+returns its position. Only a reader of the progress calls that, so the record loops do no counting.
 """
 
 from bisect import bisect_left
@@ -12,11 +12,11 @@ from typing import NamedTuple
 ALMOST_DONE = 0.99
 """The most that unfinished work shows, so that it is never rounded to 100%."""
 
-_MARKS = 4096  # a role that is further behind is placed by the oldest of them
+_MARKS = 4096  # the most marks kept; earlier positions are estimated from the oldest
 
 
 class Scale:
-    """Turns one growing quantity into another, along straight lines between marks."""
+    """Maps one increasing quantity to another, by linear interpolation between marks."""
 
     def __init__(self) -> None:
         self._marks: deque[tuple[float, float]] = deque([(0, 0)], _MARKS)
@@ -29,7 +29,7 @@ class Scale:
         self._marks.append((amount, value))
 
     def at(self, amount: float) -> float:
-        """Any thread may ask."""
+        """The value at `amount`. Safe to call from any thread."""
         marks = [(0, 0), *self._marks.copy()]
         after = bisect_left(marks, (amount,), 1)
         if after == len(marks):
@@ -44,38 +44,44 @@ class Reading(NamedTuple):
 
 
 class Meter:
-    """The task's thread moves it, and any thread may read it."""
+    """One task's progress. The task's thread updates it, and any thread may read it."""
 
     def __init__(self) -> None:
         self.given = 0
-        """The records that the mapper or the reducer has been handed."""
+        """How many records have been passed to the mapper or the reducer."""
         self.finished = 0
-        """Those that it has done with. Add to it only once `gauge` no longer counts them."""
+        """How many of those it has processed. Add to it only once `gauge` no longer counts them."""
         self.gauge: Callable[[], float] | None = None
-        """How many more it has done with. Without one, a role is on the latest batch."""
+        """Returns how many it has processed beyond `finished`.
+
+        If there is no gauge, all batches but the latest count as processed.
+        """
         self._before_latest = 0
         self._fractions = Scale()
         self._floor = 0.0
         self._most = Reading(0.0, 0)
 
     def give(self, records: int, fraction: float = 0.0) -> None:
-        """The role is handed some records, at whose end the task has come as far as `fraction`."""
+        """Record a batch passed to the mapper or reducer.
+
+        At its end, the task is `fraction` done.
+        """
         self._before_latest = self.given
         self._fractions.mark(self.given + records, max(fraction, self._fractions.last[1]))
         self.given += records
 
     def reach(self, fraction: float) -> None:
-        """The task has come this far by work that takes no records."""
+        """Record progress made by work other than processing records."""
         self._fractions.mark(self.given, max(fraction, self._fractions.last[1]))
         if not self.given:
             self._floor = fraction
 
     def count_calls(self) -> None:
-        """The role will add to `finished`, and has nothing finer to show."""
+        """Measure progress by `finished` alone, with no position inside a batch."""
         self.gauge = int
 
     def read(self) -> Reading:
-        """Neither figure ever falls."""
+        """The progress so far. Neither figure ever decreases."""
         finished, gauge = self.finished, self.gauge  # in this order, nothing is counted twice
         done = min(finished + gauge(), self.given) if gauge else self._before_latest
         fraction = min(max(self._fractions.at(done), self._floor), ALMOST_DONE)

@@ -6,13 +6,16 @@ from contextlib import suppress
 from typing import Any, cast
 
 Release = tuple[str, int]
-"""The version, and the protocol of its trackers. With no rayreduce, the protocol is 0."""
+"""The version, and the `PROTOCOL` of its trackers. The protocol is 0 if it is not installed."""
 
 _ANSWER_SECONDS = 60
 
 
 def _probe() -> Callable[..., Release]:
-    """A nested function is pickled whole, so it runs where rayreduce is another one, or missing."""
+    """A function that returns the installed release.
+
+    It is nested so that it is pickled by value, and runs where rayreduce differs or is missing.
+    """
 
     def installed(*_: object) -> tuple[str, int]:
         import importlib.metadata
@@ -32,7 +35,7 @@ def _probe() -> Callable[..., Release]:
 
 
 def of_node(placement: Mapping[str, Any]) -> Release | None:
-    """What a task with these options finds. None if it cannot tell."""
+    """The release that a Ray task with these options finds, or None if the task fails."""
     with suppress(sys.modules["ray"].exceptions.RayError, TimeoutError):
         # Not ray.get, in which a thread would crash the process if Ray were shut down.
         return cast(Release, _ask_node(placement).future().result(_ANSWER_SECONDS))
@@ -40,7 +43,10 @@ def of_node(placement: Mapping[str, Any]) -> Release | None:
 
 
 async def of_new_actor(actor: Any, placement: Mapping[str, Any]) -> Release | None:
-    """The actor itself is asked, so that a sound node starts no process for this."""
+    """The release on a new actor's node.
+
+    The actor is asked first, so that a healthy node starts no extra process.
+    """
     errors = sys.modules["ray"].exceptions.RayError
     with suppress(errors):
         return cast(Release, await actor.__ray_call__.remote(_probe()))
@@ -50,7 +56,10 @@ async def of_new_actor(actor: Any, placement: Mapping[str, Any]) -> Release | No
 
 
 def mismatch(theirs: Release | None, node: str, asker: str) -> str | None:
-    """What to tell the user, if `node` cannot work with this process, which is `asker`."""
+    """The error message, if `theirs` cannot work with this process's release.
+
+    `node` and `asker` are what the message calls the other node and this process.
+    """
     ours = _probe()()
     if theirs is None or theirs[1] == ours[1]:
         return None
@@ -66,6 +75,6 @@ def _named(release: Release) -> str:
 
 
 def _ask_node(placement: Mapping[str, Any]) -> Any:
-    """Its worker then exits, or it would give the same answer after an upgrade."""
+    """Run the probe in a worker that then exits. A reused worker would not see an upgrade."""
     options = {"num_cpus": 0, "max_calls": 1, **placement}
     return sys.modules["ray"].remote(**options)(_probe()).remote()

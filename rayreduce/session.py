@@ -24,7 +24,7 @@ from rayreduce.ray_internals import connecting, find_actor, temp_folder, this_no
 from rayreduce.terminal import tell
 
 NAMESPACE = "rayreduce"
-"""Of the named actors that all drivers share."""
+"""The Ray namespace of the named actors that all drivers share."""
 
 ON_HEAD = {"node:__internal_head__": 0.001}
 """The `resources` that place an actor or a task on the head."""
@@ -38,7 +38,7 @@ if mismatch := rayreduce.session.mismatch_with_head():
 ray.get(pickle.load(sys.stdin.buffer)().__ray_ready__.remote())
 """
 
-_REFUSED = 3  # the maker's exit status when it has printed why
+_REFUSED = 3  # the script's exit status when it has printed a version mismatch
 
 _VERSIONS = re.compile(r"Ray: (\S+)\s+Python: (\S+)")  # as Ray reports a mismatch
 _TOKEN_ADVICE = (
@@ -51,7 +51,7 @@ _WATCH_SECONDS = 0.5
 
 @dataclass(eq=False)
 class Session:
-    """One connection. After `ray.shutdown()`, the next is another object."""
+    """One connection to Ray. Connecting again after `ray.shutdown()` makes a new Session."""
 
     address: str
     embedded: bool = False
@@ -61,7 +61,7 @@ class Session:
     jobs: dict[str, Callable[[], None]] = field(default_factory=dict)
     """How to cancel each running job that ends with this connection."""
     on_leaving: list[Callable[[], None]] = field(default_factory=list)
-    """What to clear away once those jobs have ended."""
+    """Clean-up functions, called on disconnecting once those jobs have ended."""
     environ: dict[str, str] = field(default_factory=lambda: dict(os.environ), repr=False)
     """What the workers of an embedded Ray inherit."""
     _node: object = field(default=None, repr=False)
@@ -74,13 +74,16 @@ class Session:
         """Why an embedded Ray has stopped by itself, if it has."""
         if self.embedded and not self._failure:
             found = local_ray.failure(self._node)
-            if found and self._is_connected():  # or else it was shut down
+            if found and self._is_connected():  # after a shutdown, dead processes are no failure
                 advice = "" if self.ours else " Call ray.shutdown() before that."
                 self._failure = found + advice
         return self._failure
 
     def check(self) -> None:
-        """Call it before Ray, which would start itself again, and not on loopback."""
+        """Raise if the connection has ended.
+
+        Call it before any call to Ray, which would otherwise start a new Ray, open to the network.
+        """
         if _fork_of_ray_user:
             raise _forked()
         if not self.is_open():
@@ -97,7 +100,7 @@ _lock = threading.RLock()
 _session: Session | None = None
 _has_used_ray = False
 _fork_of_ray_user = False
-"""Ray's threads do not survive a fork, and its client cannot be started again without them."""
+"""If so, Ray is unusable: its threads do not survive a fork, and its client needs them."""
 _fork_of_cluster_user = False
 
 
@@ -161,11 +164,11 @@ def disconnect() -> None:
                 if session.ours:
                     sys.modules["ray"].shutdown()
         if session and session.ours and session.embedded:
-            _cancel_jobs(session)  # those whose tracker did not answer now clean up here
+            _cancel_jobs(session)  # jobs whose tracker did not answer are now cleaned up locally
 
 
 def is_on_ray(job: str) -> bool:
-    """Whether a job ends with the connection. Unlike `current`, it never waits for Ray's start."""
+    """Whether a job is running on this connection. Unlike `current`, it never blocks."""
     session = _session
     return session is not None and job in session.jobs
 
@@ -205,8 +208,8 @@ def rack_of(labels: Mapping[str, str]) -> str:
 def shared_actor(name: str, make: Callable[[], Any]) -> Any:
     """The cluster's actor of that name. If there is none, `make`, which must pickle, creates it.
 
-    An actor and all that it starts inherit their maker's `runtime_env`, whose files go when that
-    driver does. So a driver that has one leaves the making to a driver that has none.
+    An actor and all that it starts inherit their creator's `runtime_env`, whose files Ray deletes
+    when that driver exits. So a driver with a `runtime_env` calls `make` in a subprocess with none.
     """
     ray = sys.modules["ray"]
     with suppress(ValueError):
@@ -236,7 +239,10 @@ def shared_actor(name: str, make: Callable[[], Any]) -> Any:
 
 
 def mismatch_with_head() -> str | None:
-    """Asked before an actor is made, since one that cannot load would still hold its name."""
+    """The error message, if the head's rayreduce cannot work with this one.
+
+    Check before creating a named actor: one that fails to load would still hold its name.
+    """
     return releases.mismatch(releases.of_node({"resources": ON_HEAD}), "the head", "this process")
 
 
@@ -249,14 +255,20 @@ def _cancel_jobs(session: Session) -> None:
 
 
 def _clear_away_if_dead(session: Session) -> None:
-    """So that the next job starts a new Ray. Left connected, Ray would also end this process."""
+    """Shut down an embedded Ray that has died, so that the next job starts a new one.
+
+    If this process stayed connected, Ray would end it too.
+    """
     if session.failure() and session._is_connected():
         local_ray.kill_node(session._node)
         sys.modules["ray"].shutdown()
 
 
 def _after_fork() -> None:
-    """It must free none of Ray's objects, whose destructors would crash here."""
+    """Record, in a forked child, whether the parent had used Ray.
+
+    This must free none of Ray's objects, whose destructors would crash in the child.
+    """
     global _lock, _fork_of_ray_user, _fork_of_cluster_user
     is_starting = not _lock.acquire(blocking=False)
     _lock = threading.RLock()
@@ -315,7 +327,10 @@ def _not_on_a_node(address: str) -> RayReduceError:
 
 
 def _on_lasting_thread(start: Callable[[], None]) -> None:
-    """Linux kills Ray's processes when the *thread* that started them ends, so this one stays."""
+    """Call `start` on a thread that lives as long as Ray does.
+
+    Linux kills Ray's processes when the *thread* that started them ends.
+    """
     started: Future[None] = Future()
 
     def run() -> None:
@@ -338,7 +353,7 @@ def _on_lasting_thread(start: Callable[[], None]) -> None:
 
 
 def _watch(node: Any) -> None:
-    """Return once Ray is shut down."""
+    """Clean up if the embedded Ray dies. Returns once Ray is shut down."""
     while this_node() is node:
         with _lock:
             if _session and _session.ours:
@@ -378,7 +393,10 @@ def _join(address: str) -> None:
 
 
 def _version_mismatch(address: str, error: BaseException | None) -> RayReduceError | None:
-    """Ray has no class for it, and may wrap it in a ConnectionError."""
+    """A clearer error, if `error` reports that versions of Ray or Python differ.
+
+    Ray has no exception class for this, and may wrap it in a ConnectionError.
+    """
     while error and "Version mismatch" not in str(error):
         error = error.__cause__ or error.__context__
     if error is None:

@@ -1,4 +1,4 @@
-"""Keeps users' text from steering the terminal."""
+"""Printing users' text safely, so that it cannot send control codes to the terminal."""
 
 import re
 import sys

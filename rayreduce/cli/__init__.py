@@ -9,7 +9,7 @@ from rayreduce.api.stopping import signals_as_ctrl_c
 from rayreduce.errors import RayReduceError
 from rayreduce.terminal import printable
 
-# Each is the `command` of the module of its name, imported only when it is called for.
+# Each is a module with a `command`, imported only when that command is used.
 _COMMANDS = ("run", "streaming", "mrjob", "fs", "job", "ui", "stop")
 
 
@@ -35,4 +35,5 @@ class _Commands(click.Group):
 @click.version_option(package_name="rayreduce")
 def main() -> None:
     """Hadoop MapReduce in Python, on Ray."""
-    gc.set_threshold(50_000)  # by default, what Ray and Arrow import is swept many times
+    # The default would scan the objects of Ray's and Arrow's imports many times.
+    gc.set_threshold(50_000)

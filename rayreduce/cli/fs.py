@@ -192,14 +192,15 @@ def _one_line(name: str) -> str:
 
 
 def _until_exit() -> AbstractContextManager[None]:
-    """A copy is unfinished until the process exits, unless another program has called this one."""
+    """Keep a copy marked as unfinished until the process exits, if this is the CLI's own
+    process."""
     is_program = f"/{sys.argv[0]}".endswith(("/rayreduce", "/rayreduce/__main__.py"))
     return notes.kept_until_exit() if is_program else nullcontext()
 
 
 @contextmanager
 def _progress() -> Iterator[Progress]:
-    """On stderr: a bar on a terminal, and elsewhere a line now and then."""
+    """Show a copy's progress on stderr: a bar on a terminal, and otherwise occasional lines."""
     if sys.stderr.isatty():
         from rich import console, progress
 

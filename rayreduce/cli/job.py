@@ -25,7 +25,7 @@ from rayreduce.terminal import printable
 
 _FAILURES_SHOWN = 10
 _FOLLOW_SECONDS = 0.25
-_WIDEST = 44  # of a column of `compare`
+_WIDEST = 44  # the widest column of `compare`, in characters
 
 address_option = click.option(
     "--address", help="The Ray cluster. Default: RAY_ADDRESS, or the one this machine is a node of."
@@ -41,7 +41,7 @@ def command() -> None:
 
 
 def _location(_: click.Context, __: click.Parameter, text: str) -> str:
-    """The history has absolute paths."""
+    """Make a path that starts with `.` or `..` absolute, as paths in the history are."""
     return os.path.abspath(text) if text.partition("/")[0] in (".", "..") else text
 
 
@@ -213,7 +213,7 @@ def _print_json(value: Any) -> None:
 
 
 def _finite(value: Any) -> Any:
-    """A counter may be NaN or infinite, for which JSON has only null."""
+    """`value` with None in place of NaN and infinity, which a counter can hold and JSON cannot."""
     if isinstance(value, dict):
         return {name: _finite(item) for name, item in value.items()}
     if isinstance(value, list):
@@ -261,7 +261,7 @@ def _compared_rows(
 
 
 def _lines(text: str) -> list[str]:
-    """So that one long path does not widen a whole column."""
+    """Wrap a cell's text, so that one long path does not widen a whole column."""
     lines = text.splitlines()
     return [line[at : at + _WIDEST] for line in lines for at in range(0, len(line), _WIDEST)]
 

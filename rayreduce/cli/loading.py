@@ -62,7 +62,10 @@ def _find(reference: str) -> Any:
 
 
 def _import(path: Path) -> Any:
-    """As a module beside its siblings, and from source: bytecode can miss a quick edit."""
+    """Import a job's file so that it can import its siblings.
+
+    It is compiled from source, since cached bytecode can miss an edit made in the same second.
+    """
     root, name = path.parent, path.stem.replace(".", "_")
     while (root / "__init__.py").is_file():  # so that relative imports work
         root, name = root.parent, f"{root.name}.{name}"

@@ -21,8 +21,8 @@ if TYPE_CHECKING:  # they import Arrow, which `rayreduce job` does without
     from rayreduce.api.handle import JobHandle
     from rayreduce.api.result import JobResult
 
-_PLAIN_SECONDS = 1.5  # between lines of a log
-_MOVE_SECONDS = 0.1  # between looks at whether an inline job has moved to Ray
+_PLAIN_SECONDS = 1.5  # between progress lines, when stderr is not a terminal
+_MOVE_SECONDS = 0.1  # between checks of whether an inline job has moved to Ray
 
 Show = Callable[[JobStatus], None]
 
@@ -115,7 +115,7 @@ class _Row(NamedTuple):
     label: str
     tasks: Progress
     work: str
-    """Of the tasks whose turn it is: their records so far, and the job's time left."""
+    """For the phase that is running: its records so far, and the job's time left."""
 
 
 def _rows(status: JobStatus) -> Iterator[_Row]:

@@ -121,7 +121,7 @@ def command(
 
 
 def _print_json(status: JobStatus | None, error: str | None) -> None:
-    """A job that was refused before it began has no id."""
+    """Print the result for --json. `status` is None if the job was refused before it began."""
     told: dict[str, object] = {"id": None, "state": "failed", "counters": {}, "output": None}
     if status:
         told = {name: getattr(status, name) for name in told}

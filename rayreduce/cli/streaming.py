@@ -50,7 +50,7 @@ Usage: rayreduce streaming -input PATH... -output FOLDER [FLAGS]
 
 
 class _Verbatim(click.Command):
-    """Hadoop's flags are not click's, so every word goes to the callback."""
+    """Passes every argument on unparsed, since click cannot parse Hadoop's flags."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.params["words"] = args
@@ -60,7 +60,7 @@ class _Verbatim(click.Command):
 @click.command("streaming", cls=_Verbatim)
 def command(words: list[str]) -> None:
     """Run a Hadoop Streaming job, with Hadoop's flags."""
-    atexit.register(gc.freeze)  # spares a last sweep: no object here is the user's
+    atexit.register(gc.freeze)  # skips garbage collection at exit; no user objects need finalizing
     try:
         arguments = Arguments(words)
         if not words or any(flag in arguments for flag in ("h", "help", "info")):

@@ -34,7 +34,7 @@ def borrowed_import_paths() -> list[str]:
 
 
 def draining_nodes() -> set[str]:
-    """Those that have had notice: from the autoscaler, `ray drain-node`, or SIGTERM."""
+    """The ids of nodes being drained, by the autoscaler, `ray drain-node` or SIGTERM."""
     return set(_private().state.state.get_draining_nodes())
 
 
@@ -49,14 +49,14 @@ def has_left(driver: str) -> bool:
 
 
 def keep_upload(uri: str, seconds: int) -> None:
-    """Unless it is pinned, Ray deletes an uploaded folder soon after its driver leaves."""
+    """Pin an uploaded folder, which Ray would otherwise delete soon after its driver exits."""
     sys.modules["ray"].experimental.internal_kv._pin_runtime_env_uri(uri, expiration_s=seconds)
 
 
 def find_actor(name: str, namespace: str) -> Any:
-    """`ray.get_actor`, also for an actor of another release, whose class this one cannot import.
+    """Like `ray.get_actor`, but also for another release's actor, whose class cannot be imported.
 
-    Ray would log a traceback, and give a handle whose methods refuse all arguments.
+    For such an actor, Ray would log a traceback and return a handle that accepts no arguments.
     """
     logger = logging.getLogger("ray._private.function_manager")
     logger.addFilter(quiet := logging.Filter("nothing"))
@@ -83,7 +83,7 @@ def upload_folders(runtime_env: dict[str, Any]) -> dict[str, Any]:
 
 
 def temp_variable() -> str:
-    """The one that moves `temp_folder`. On macOS, Ray takes no notice of TMPDIR."""
+    """The environment variable that sets `temp_folder`. On macOS, Ray ignores TMPDIR."""
     return "TMPDIR" if sys.platform == "linux" and "RAY_TMPDIR" not in os.environ else "RAY_TMPDIR"
 
 
@@ -112,7 +112,7 @@ def hide_spill_files() -> None:
 
 
 def _spill_places() -> set[str]:
-    """Those that the head was given, and the one that this node's raylet was."""
+    """The folders where this node may spill, from the cluster's settings and its raylet's flags."""
     import psutil
 
     places = {session_folder()}
@@ -120,7 +120,7 @@ def _spill_places() -> set[str]:
     spilling = json.loads(settings.get("object_spilling_config") or "{}")
     paths = spilling.get("params", {}).get("directory_path", [])
     places.update([paths] if isinstance(paths, str) else paths)
-    if raylet := os.environ.get("RAY_RAYLET_PID"):  # only its workers have this
+    if raylet := os.environ.get("RAY_RAYLET_PID"):  # the raylet sets it for its workers
         with suppress(psutil.Error):
             flags = dict(part.partition("=")[::2] for part in psutil.Process(int(raylet)).cmdline())
             places.add(flags.get("--fallback_directory") or session_folder())

@@ -1,4 +1,4 @@
-"""What Ray's head tells an autoscaler, and what the autoscaler is doing. Each call blocks."""
+"""The cluster's load and its autoscaler's state, read from Ray's head. Each call blocks."""
 
 import importlib
 import json
@@ -15,7 +15,7 @@ class Request(NamedTuple):
 
     resources: dict[str, float]
     labels: list[tuple[str, bool, list[str]]]
-    """For each label that it selects by: its key, whether it must be among them, and values."""
+    """Its label constraints, as (key, whether the label must be in values or not, values)."""
 
     def accepts(self, labels: Mapping[str, str]) -> bool:
         return all((labels.get(key) in values) == is_in for key, is_in, values in self.labels)
@@ -23,11 +23,11 @@ class Request(NamedTuple):
 
 class Load(NamedTuple):
     free: dict[str, dict[str, float]]
-    """By node."""
+    """The available resources, by node."""
     draining: set[str]
     waiting: list[Request]
     groups: dict[str, list[dict[str, float]]]
-    """The bundles of each placement group that has no place yet, by its id."""
+    """The bundles of each pending placement group, by its id."""
 
 
 class Autoscaler(NamedTuple):
@@ -54,7 +54,7 @@ def load() -> Load:
 
 
 def _request(request: Any) -> Request:
-    """Any selectors after the first are only what it would fall back on."""
+    """Convert Ray's message. Label selectors after the first are fallbacks, and are ignored."""
     labels = [
         (each.label_key, each.operator == _LABEL_IS_IN, list(each.label_values))
         for selector in request.label_selectors[:1]
@@ -64,14 +64,17 @@ def _request(request: Any) -> Request:
 
 
 def autoscaler() -> Autoscaler:
-    """Version 1 reports in Ray's key-value store, and version 2 in the cluster's status."""
+    """The autoscaler's state.
+
+    Version 1 reports in Ray's key-value store, and version 2 in the cluster's status.
+    """
     messages = _messages()
     status = json.loads(
         ray.experimental.internal_kv._internal_kv_get("__autoscaling_status") or "{}"
     )
     first = status.get("autoscaler_report", {})
     second = messages.GetClusterStatusReply.FromString(_head().get_cluster_status())
-    # Without an autoscaler, a stand-in reports each node as the only one of its type.
+    # Without an autoscaler, Ray reports each node under a type of its own, `node_<id>`.
     has_types = any(not name.startswith("node_") for name in first.get("active_nodes", ()))
     return Autoscaler(
         has_types or any(node.instance_id for node in second.cluster_resource_state.node_states),

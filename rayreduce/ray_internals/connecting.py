@@ -16,16 +16,16 @@ KEEP_GPUS_VISIBLE = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 
 
 def start(**options: Any) -> None:
-    """Start a Ray, and connect to it."""
-    # Ray ends a process that cannot reach a dead raylet. Unless it is told the raylet's id, it
-    # takes any child of process 1 for an orphan of one, as a driver in a container would be.
-    # The raylet sets its own for its workers.
+    """Start a local Ray, and connect to it."""
+    # Ray ends a process whose raylet has died. Without RAY_RAYLET_PID it takes a parent pid of 1 as
+    # the sign of that, which is wrong for a driver in a container. The raylet sets the variable
+    # again for its workers.
     with _variables({"RAY_RAYLET_PID": str(os.getpid())}), _asking_for_a_token():
         _init("local", **options)
 
 
 def join(address: str, *, on_loopback: bool) -> None:
-    """Connect to a cluster, or give up soon. No private part of Ray is needed for this."""
+    """Connect to a cluster, with few retries. It still works on a Ray that lacks these settings."""
     settings: dict[str, object] = {"ray_constants.NUM_REDIS_GET_RETRIES": 2}
     if on_loopback:  # Ray would swap the address for the public one, where the head may not listen
         settings["ray_constants.ENABLE_RAY_CLUSTER"] = False
@@ -34,7 +34,7 @@ def join(address: str, *, on_loopback: bool) -> None:
 
 
 def _init(address: str, **options: Any) -> None:
-    """`ray.init`, which leaves the user's signals, streams and environment alone."""
+    """Call `ray.init` without letting it change the user's signals, streams or environment."""
     import ray
 
     manners = {
@@ -55,7 +55,7 @@ def _init(address: str, **options: Any) -> None:
 
 @contextmanager
 def _variables(values: dict[str, str]) -> Iterator[None]:
-    """Set those that are not set, for a while."""
+    """Temporarily set those of these environment variables that are not set already."""
     added = values.keys() - os.environ.keys()
     os.environ.update({name: values[name] for name in added})
     try:
@@ -67,7 +67,10 @@ def _variables(values: dict[str, str]) -> Iterator[None]:
 
 @contextmanager
 def _asking_for_a_token() -> Iterator[None]:
-    """The machine's other users can reach a loopback port. Before 2.61, Ray let them in."""
+    """Turn on token authentication, since the machine's other users can reach a loopback port.
+
+    Ray does so by default only from 2.61.
+    """
     with _variables({"RAY_AUTH_MODE": "token"}):
         needed("_raylet.Config.initialize")("")  # Ray read its variables when it was imported
         yield
@@ -98,11 +101,11 @@ def disown() -> None:
 
 
 def _skip_destructors() -> None:
-    """Ray's own would wait for threads that the fork did not copy."""
+    """Keep Ray's destructors from running: they would wait for threads that a fork lacks."""
     import ctypes
 
     rays = [each for each in gc.get_objects() if str(type(each).__module__).startswith("ray.")]
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(rays))
     libc = ctypes.CDLL(None)
-    if hasattr(libc, "on_exit"):  # the last to be registered runs first, and is given the status
+    if hasattr(libc, "on_exit"):  # the last handler registered runs first, and gets the exit status
         libc.on_exit(libc._exit, None)

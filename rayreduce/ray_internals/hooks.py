@@ -1,4 +1,4 @@
-"""Replacing Ray's private names for a while, on a Ray that may no longer have them."""
+"""Temporarily patching Ray's private names, which a newer Ray may no longer have."""
 
 import pkgutil
 import sys
@@ -27,7 +27,7 @@ def cannot_close(reason: str) -> RayReduceError:
 
 
 def needed(name: str) -> Any:
-    """What has this name in `ray`, without which a local Ray does not start."""
+    """Look up `ray.<name>`. If it is missing, raise the error that refuses to start a local Ray."""
     try:
         return pkgutil.resolve_name(f"ray.{name}")
     except (AttributeError, ImportError):
@@ -36,7 +36,7 @@ def needed(name: str) -> Any:
 
 @contextmanager
 def replaced(values: Mapping[str, object]) -> Iterator[None]:
-    """By their names in `ray._private`. One that this Ray lacks is passed over."""
+    """Temporarily patch names in `ray._private`. Names that this Ray lacks are skipped."""
     with ExitStack() as patches:
         for name, value in values.items():
             with suppress(AttributeError, ImportError):

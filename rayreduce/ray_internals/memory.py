@@ -25,12 +25,12 @@ def _setting(name: str, default: float) -> float:
 
 
 def is_monitor_idle() -> bool:
-    """Whether it looks less than once an hour, as on a local Ray."""
+    """Whether the monitor runs less than once an hour, as it does on a local Ray."""
     return _setting("memory_monitor_refresh_ms", 250) > 3_600_000
 
 
 def limit() -> float | None:
-    """The bytes in use past which the monitor kills. None if it is off."""
+    """The memory use in bytes above which the monitor kills workers. None if it is off."""
     if sys.platform != "linux" or not _setting("memory_monitor_refresh_ms", 250):
         return None
     share, least_free = (

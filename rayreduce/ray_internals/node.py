@@ -31,14 +31,14 @@ def _nothing(*_: object, **__: object) -> None:
 
 @contextmanager
 def closed_start(environ: Mapping[str, str]) -> Iterator[None]:
-    """Ray nodes started inside listen on loopback only and run nothing that calls out.
+    """Ray nodes started in this context listen on loopback only and make no outside calls.
 
-    Ray's dashboard process asks the cloud's metadata service where it is, even when it is told
-    to serve no dashboard. So it never starts, nor do the monitors and the dashboard's agent.
+    Ray's dashboard process calls the cloud's metadata service, even when it is told to serve no
+    dashboard. So it is never started, nor are the monitors and the dashboard's agent.
 
-    Their workers get the variables in `environ`, and their session folder is private.
+    The nodes' workers get the variables in `environ`, and the session folder is private.
 
-    A Ray on which any of this does not work is refused, and what it had started is ended.
+    If any of this does not work on the installed Ray, it raises and kills what had started.
     """
     real_process = needed("_private.services.start_ray_process")
     real_raylet = needed("_private.node.Node.start_raylet")
@@ -104,7 +104,10 @@ def closed_start(environ: Mapping[str, str]) -> Iterator[None]:
 
 
 def known_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Ray aborts on a setting that it has dropped, and only its binary lists those that it has."""
+    """`config` without the settings that this Ray no longer has, on which it would abort.
+
+    The only list of its settings is in the strings of its binary.
+    """
     if not is_untested():
         return dict(config)
     with (
@@ -147,8 +150,11 @@ def _check_listeners(processes: list[subprocess.Popen[bytes]]) -> None:
 
 
 def _create_folder(path: str) -> None:
-    """Every worker that starts opens the session folder to all users again. So that is a link,
-    which keeps the sockets' paths short, to a folder inside a private one."""
+    """Create one of Ray's folders, and keep the session folder private.
+
+    Every new worker makes the session folder accessible to all users again. So the real folder is
+    put inside a private one, and a symlink to it keeps the sockets' paths short.
+    """
     parent, name = os.path.split(path)
     if name.startswith("session_") and not os.path.lexists(path):
         real = os.path.join(tempfile.mkdtemp(prefix=_PRIVATE, dir=parent), name)
@@ -159,7 +165,7 @@ def _create_folder(path: str) -> None:
 
 
 def remove_session_folder(folder: Path) -> None:
-    """Remove one of this user's, with the private folder that it is in."""
+    """Remove a session folder and the private folder around it, if this user owns it."""
     with suppress(OSError):
         real = folder.resolve()
         is_inside = folder.is_symlink() and real.parent.name.startswith(_PRIVATE)

@@ -1,4 +1,4 @@
-"""Which workers an autoscaler or KubeRay may remove. Ask it on the head."""
+"""Which workers an autoscaler or KubeRay may remove. This must run on the head."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from rayreduce.ray_internals import this_node
 
 
 def removable_workers() -> set[str]:
-    """Ray has no mark for these, so it is told from how each was started."""
+    """Their node ids. Ray does not mark them, so it is inferred from how each was started."""
     nodes = this_node().get_gcs_client().get_all_node_info().values()
     config = _ray_up_config()
     return {
@@ -20,7 +20,10 @@ def removable_workers() -> set[str]:
 
 
 def is_removable(node_type: str, config: dict[str, Any] | None) -> bool:
-    """KubeRay and version 2 of the autoscaler give each worker a type. Version 1 gives none."""
+    """Whether a worker of this type may be removed, given the `ray up` config, if any.
+
+    KubeRay and version 2 of the autoscaler give each worker a type. Version 1 gives none.
+    """
     if "RAY_USAGE_STATS_KUBERAY_IN_USE" in os.environ:
         return True
     if config is None:

@@ -1,5 +1,7 @@
-"""What an embedded raylet runs in place of its two agents, each of which would cost every start
-half a second. It is a script that needs the standard library alone."""
+"""A script that the embedded raylet runs in place of its two agents.
+
+Each real agent would add half a second to every start. This imports only the standard library.
+"""
 
 import glob
 import os
@@ -10,8 +12,10 @@ from contextlib import suppress
 
 
 def dashboard_agent() -> None:
-    """Wait for the raylet to end, however it does. Then end the rest of the session that it led,
-    where the other agent or a worker that was starting would linger for a minute."""
+    """Wait for the raylet to exit, and then kill the other processes of its Unix session.
+
+    The other agent, or a worker that was starting, would otherwise linger for a minute.
+    """
     leader = int(os.environ["RAY_RAYLET_PID"])
     sys.stdin.read()
     if os.getsid(0) != leader:
@@ -25,7 +29,7 @@ def dashboard_agent() -> None:
 
 
 def runtime_env_agent(port_file: str, host: str, *real: str) -> None:
-    """Become the real agent when the raylet first calls. It calls again until it is answered."""
+    """Listen for the raylet's first call, and then exec the real agent. The raylet retries."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     with socket.create_server((host, 0), family=family) as server:
         port = server.getsockname()[1]
@@ -33,7 +37,7 @@ def runtime_env_agent(port_file: str, host: str, *real: str) -> None:
             file.write(str(port))
         os.rename(file.name, port_file)
         with server.accept()[0] as call:
-            call.shutdown(socket.SHUT_WR)  # hanging up first keeps the port from other programs
+            call.shutdown(socket.SHUT_WR)  # closing first keeps the port reserved, in TIME_WAIT
             while call.recv(1 << 16):
                 pass
     os.execv(real[0], [*real, f"--runtime-env-agent-port={port}"])
