@@ -28,7 +28,7 @@ from benchmarks.harness import CORES, Data, Figure, Probe, datasets
 from rayreduce import session
 from rayreduce.jobs import text
 from rayreduce.runtime import messages
-from rayreduce.runtime.jobtracker.nodes import Node
+from rayreduce.runtime.jobtracker.nodes import SurveyedNode
 from rayreduce.runtime.jobtracker.tasktrackers import REPORTS_A_SECOND
 from rayreduce.runtime.jobtracker.tracked import TrackedJob
 from rayreduce.runtime.request import JobRequest
@@ -83,7 +83,7 @@ class Sort(scheduler.Run):
     def handle(self, event: events.Event) -> list[commands.Command]:
         match event:
             case events.NodeJoined():
-                self.tasktrackers.nodes[event.node] = Node(
+                self.tasktrackers.nodes[event.node] = SurveyedNode(
                     "", "", event.cores, event.cores, 32 * GiB
                 )
             case events.NodeLeft():
@@ -103,7 +103,7 @@ class Sort(scheduler.Run):
             if isinstance(command, commands.Finish):
                 self.job.record.close(command.status)
                 self.job.disk.shutdown()
-            elif not isinstance(command, commands.Journal):
+            elif not isinstance(command, commands.SaveCheckpoint):
                 self.job.carry_out(command)
         if isinstance(event, events.Tick) and self.now > self.next_save:
             self.next_save = self.now + 5

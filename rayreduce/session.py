@@ -29,7 +29,7 @@ NAMESPACE = "rayreduce"
 ON_HEAD = {"node:__internal_head__": 0.001}
 """The `resources` that place an actor or a task on the head."""
 
-_MAKER = """
+_MAKE_ACTOR_SCRIPT = """
 import pickle, sys, ray, rayreduce.session
 rayreduce.session.connect(sys.argv[1])
 if mismatch := rayreduce.session.mismatch_with_head():
@@ -113,7 +113,7 @@ def current() -> Session | None:
         return None
     with _lock:
         if _session and _session.ours:
-            _clear_away_if_dead(_session)
+            _shut_down_if_dead(_session)
         ray = sys.modules.get("ray")
         if ray is None or not ray.is_initialized():
             _session = None
@@ -158,8 +158,8 @@ def disconnect() -> None:
         if session := current():
             try:
                 _cancel_jobs(session)
-                for clear_away in session.on_leaving:
-                    clear_away()
+                for clean_up in session.on_leaving:
+                    clean_up()
             finally:
                 if session.ours:
                     sys.modules["ray"].shutdown()
@@ -222,7 +222,7 @@ def shared_actor(name: str, make: Callable[[], Any]) -> Any:
             raise RayReduceError(mismatch)
         return make()
     made = subprocess.run(
-        [sys.executable, "-c", _MAKER, context.gcs_address],
+        [sys.executable, "-c", _MAKE_ACTOR_SCRIPT, context.gcs_address],
         input=pickle.dumps(make),
         env={key: value for key, value in os.environ.items() if "JOB_CONFIG" not in key},
         cwd="/",
@@ -254,7 +254,7 @@ def _cancel_jobs(session: Session) -> None:
             tell(str(error))
 
 
-def _clear_away_if_dead(session: Session) -> None:
+def _shut_down_if_dead(session: Session) -> None:
     """Shut down an embedded Ray that has died, so that the next job starts a new one.
 
     If this process stayed connected, Ray would end it too.
@@ -357,7 +357,7 @@ def _watch(node: Any) -> None:
     while this_node() is node:
         with _lock:
             if _session and _session.ours:
-                _clear_away_if_dead(_session)
+                _shut_down_if_dead(_session)
         time.sleep(_WATCH_SECONDS)
 
 
@@ -405,9 +405,9 @@ def _version_mismatch(address: str, error: BaseException | None) -> RayReduceErr
         return RayReduceError(f"This process cannot join the cluster at {address}. {error}")
     (ray, python), (our_ray, our_python) = found
     differ = "Python" if ray == our_ray else "Ray" if python == our_python else "Ray and Python"
-    mend = f"`pip install ray=={ray}`" if differ == "Ray" else "use the same versions here"
+    fix = f"`pip install ray=={ray}`" if differ == "Ray" else "use the same versions here"
     return RayReduceError(
         f"The versions of {differ} differ: the cluster at {address} has Ray {ray} on Python "
         f"{python}, and this process has Ray {our_ray} on Python {our_python}. Run it in the "
-        f"Python that runs the cluster's Ray, or {mend}."
+        f"Python that runs the cluster's Ray, or {fix}."
     )

@@ -31,7 +31,7 @@ from ray.exceptions import (
 
 from rayreduce.blockstore.claims import claim
 from rayreduce.blockstore.disk import Disk
-from rayreduce.blockstore.members import STORAGE_LABEL, Link, Node
+from rayreduce.blockstore.members import STORAGE_LABEL, StoreLink, StoreNode
 from rayreduce.blockstore.namenode import PATIENCE, NameNode
 from rayreduce.blockstore.service import Service, Site
 from rayreduce.errors import RayReduceError
@@ -45,7 +45,7 @@ _INLINE = 64 * KiB  # a smaller block travels inside the call
 _TICK = 0.5
 _OWNER_CHECK = 2.0  # how often to ask whether the writers of open files are alive
 _QUIET = 2.0  # seconds without a heartbeat before a store checks that the NameNode is alive
-_BRIEF = 2.0  # the timeout of `ask_if_running`
+_SHORT_TIMEOUT = 2.0  # the timeout of `ask_if_running`
 
 # These run one at a time and in order, so a late one can never undo what came after it.
 _ORDERED = frozenset(
@@ -63,7 +63,7 @@ class BlockStore:
         self._name_node: Any = None
         self._term: str | None = None
         self._heard = time.monotonic()
-        threading.Thread(target=_or_exit, args=[self._keep_watch], daemon=True).start()
+        threading.Thread(target=_run_then_exit, args=[self._watch_name_node], daemon=True).start()
 
     def call(self, method: str, *args: Any) -> Any:
         return getattr(self._disk, method)(*args)
@@ -81,7 +81,7 @@ class BlockStore:
         self._heard = time.monotonic()
         return self.call(method, *args)
 
-    def _keep_watch(self) -> None:
+    def _watch_name_node(self) -> None:
         """Restart the NameNode if it dies. Returns if it was stopped on purpose, or none calls."""
         while True:
             time.sleep(_QUIET / 2)
@@ -157,22 +157,22 @@ class ActorLink:
 class NameNodeActor:
     def __init__(self) -> None:
         self._service = NameNode()
-        self._nodes: dict[str, Node] = {}
+        self._nodes: dict[str, StoreNode] = {}
         self._links: dict[str, ActorLink] = {}
         for loop in (self._keep_ticking, self._keep_checking_writers):
-            threading.Thread(target=_or_exit, args=[loop], daemon=True).start()
+            threading.Thread(target=_run_then_exit, args=[loop], daemon=True).start()
 
     def call(self, method: str, *args: Any) -> Any:
         return getattr(self._service, method)(*args)
 
     def _keep_ticking(self) -> None:
         self._links = _running_stores()
-        looked = -_TICK
+        refreshed = -_TICK
         while True:
             self._service.woken.clear()
-            if time.monotonic() >= looked + _TICK:
-                looked = time.monotonic()
-                self._look()
+            if time.monotonic() >= refreshed + _TICK:
+                refreshed = time.monotonic()
+                self._refresh_nodes()
             for name, node in self._nodes.items():
                 if self._links[name].is_dead:
                     self._links[name] = ActorLink(name)
@@ -181,7 +181,7 @@ class NameNodeActor:
             time.sleep(0.005)  # lets a burst of edits share one tick
             self._service.woken.wait(_TICK)
 
-    def _look(self) -> None:
+    def _refresh_nodes(self) -> None:
         """Update the nodes and their links from Ray's list of nodes."""
         live, draining = _live_nodes(), draining_nodes()
         for name in self._links.keys() - live.keys():
@@ -223,7 +223,7 @@ class Remote:
         context = ray.get_runtime_context()
         self._session = session
         self._name_node = _name_node()
-        self._links: dict[str, Link] = {}
+        self._links: dict[str, StoreLink] = {}
         self.service = cast(Service, _Proxy(self._ask))
         self.node: str = context.get_node_id()
         self.is_worker: bool = context.worker.mode == ray.WORKER_MODE
@@ -297,7 +297,7 @@ def ask_if_running(method: str, *args: Any) -> Any:
     """The NameNode's answer, or None if there is no NameNode or it gives none soon."""
     try:
         name_node = ray.get_actor("NameNode", NAMESPACE)
-        return ray.get(name_node.call.remote(method, *args), timeout=_BRIEF)
+        return ray.get(name_node.call.remote(method, *args), timeout=_SHORT_TIMEOUT)
     except (ValueError, RayError):
         return None
 
@@ -339,14 +339,14 @@ def _is_alive(node: str) -> bool:
     return node in _live_nodes()
 
 
-def _describe(node: Mapping[str, Any], link: Link, is_removable: bool) -> Node:
+def _describe(node: Mapping[str, Any], link: StoreLink, is_removable: bool) -> StoreNode:
     """Convert an entry of `ray.nodes()`."""
     mark, warning = node["Labels"].get(STORAGE_LABEL, "").lower(), None
     if mark and mark not in _MARKS:
         warning = f"Node {node['NodeID'][:8]} has {STORAGE_LABEL}={mark}. Write true or false."
     is_storage = _MARKS.get(mark, not is_removable)
     is_head = ON_HEAD.keys() <= node["Resources"].keys()
-    return Node(rack_of(node["Labels"]), link, is_storage, is_head, warning=warning)
+    return StoreNode(rack_of(node["Labels"]), link, is_storage, is_head, warning=warning)
 
 
 def _is_death(error: BaseException) -> bool:
@@ -363,7 +363,7 @@ def _unwrapped(error: BaseException) -> BaseException:
     return error
 
 
-def _or_exit(loop: Callable[[], None]) -> None:
+def _run_then_exit(loop: Callable[[], None]) -> None:
     """Run an actor's background loop, and end the actor when that returns or raises.
 
     The next actor rebuilds its state from the disks.

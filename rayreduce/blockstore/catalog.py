@@ -83,7 +83,7 @@ def covers(clock: Clock, other: Clock) -> bool:
     return all(clock.get(term, 0) >= sequence for term, sequence in other.items())
 
 
-def refusal(code: int, path: str) -> OSError:
+def _os_error(code: int, path: str) -> OSError:
     """The error that a local disk would raise."""
     return OSError(code, os.strerror(code), f"rrfs://{path}")
 
@@ -103,7 +103,7 @@ class Catalog:
 
     def file(self, path: str) -> Entry:
         if (entry := self._existing(path)).is_folder:
-            raise refusal(errno.EISDIR, path)
+            raise _os_error(errno.EISDIR, path)
         return entry
 
     def children(self, path: str) -> list[tuple[str, Entry]]:
@@ -134,9 +134,9 @@ class Catalog:
         self._require_folder(parent(path))
         if old := self.entries.get(path):
             if old.is_folder:
-                raise refusal(errno.EISDIR, path)
+                raise _os_error(errno.EISDIR, path)
             if not replace:
-                raise refusal(errno.EEXIST, path)
+                raise _os_error(errno.EEXIST, path)
         return [(path, entry)]
 
     def plan_together(
@@ -147,7 +147,7 @@ class Catalog:
         changes = list(made.items())
         for path, entry in files:
             if path in made:
-                raise refusal(errno.EISDIR, path)
+                raise _os_error(errno.EISDIR, path)
             is_in_new_folder = parent(path) in made
             changes += [(path, entry)] if is_in_new_folder else self.plan_file(path, entry, replace)
         return changes
@@ -156,11 +156,11 @@ class Catalog:
         if not folder:
             self.file(path)
         elif path == "/" and not keep_folder:
-            raise refusal(errno.EPERM, path)
+            raise _os_error(errno.EPERM, path)
         else:
             self._require_folder(path)
-        doomed = list(self.walk(path))[1 if keep_folder else 0 :]
-        return [(each, None) for each, _ in reversed(doomed)]
+        deleted = list(self.walk(path))[1 if keep_folder else 0 :]
+        return [(each, None) for each, _ in reversed(deleted)]
 
     def plan_move(self, source: str, target: str, replace: bool) -> Changes:
         entry = self._existing(source)
@@ -172,7 +172,7 @@ class Catalog:
             raise RayReduceError(f"Cannot move rrfs://{source} into itself. Name another target.")
         self._require_folder(parent(target))
         if target in self.entries and (self.children(target) or not replace):
-            raise refusal(errno.ENOTEMPTY if replace else errno.EEXIST, target)
+            raise _os_error(errno.ENOTEMPTY if replace else errno.EEXIST, target)
         moved = [(normalize(target + each[len(source) :]), e) for each, e in self.walk(source)]
         return [*self.plan_delete(source, folder=True), *moved]
 
@@ -218,22 +218,22 @@ class Catalog:
             self.keepers = other.keepers
         for each, sequence in other.clock.items():
             self.clock[each] = max(sequence, self.clock.get(each, 0))
-        mended = Entry(term=term, sequence=self.clock.get(term, 0) + 1)
+        repaired = Entry(term=term, sequence=self.clock.get(term, 0) + 1)
 
         tree = {"/": Entry()} | {path: entry for path, entry in kept if entry.is_folder}
         for path, _ in kept:
             while (path := parent(path)) not in tree:
-                tree[path] = mended
+                tree[path] = repaired
         placed = set()
         for path, entry in kept:
             if entry.file and entry.file not in placed:
                 placed.add(entry.file)
                 if path in tree:
                     path = f"{path}.conflict-{entry.file}"
-                    entry = entry._replace(term=term, sequence=mended.sequence)
+                    entry = entry._replace(term=term, sequence=repaired.sequence)
                 tree[path] = entry
         if any(self._is_new(entry) for entry in tree.values()):
-            self.clock[term] = mended.sequence
+            self.clock[term] = repaired.sequence
 
         del tree["/"]
         return self.change([*self.plan_delete("/", True, True), *sorted(tree.items())])
@@ -251,9 +251,9 @@ class Catalog:
 
     def _existing(self, path: str) -> Entry:
         if (entry := self.entries.get(path)) is None:
-            raise refusal(errno.ENOENT, path)
+            raise _os_error(errno.ENOENT, path)
         return entry
 
     def _require_folder(self, path: str) -> None:
         if not self._existing(path).is_folder:
-            raise refusal(errno.ENOTDIR, path)
+            raise _os_error(errno.ENOTDIR, path)

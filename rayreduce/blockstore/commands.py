@@ -43,7 +43,7 @@ class Listed(NamedTuple):
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _friendly_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -53,7 +53,7 @@ def _explained() -> Iterator[None]:
         raise RayReduceError(f"{error.strerror or error}{where}") from error
 
 
-@_explained()
+@_friendly_errors()
 def put(
     source: Names | IO[bytes],
     target: Name,
@@ -80,24 +80,24 @@ def put(
         fitting = block_size_for(total) if block_size is None else size
         return write(list(files), folders, block_size=fitting)
 
-    _copy(_expand(source, absolute), target, _stored, stage, overwrite, progress)
+    _copy(_expand(source, absolute), target, _rrfs_location, stage, overwrite, progress)
 
 
-@_explained()
+@_friendly_errors()
 def get(
     source: Names, target: Name, *, overwrite: bool = False, progress: Progress | None = None
 ) -> None:
     """Copy files and folders from the store to this machine. None appears until all are whole."""
     if not is_local(absolute(target)):
         raise RayReduceError(f"get copies to this machine, so give it a path, not {target}.")
-    _copy(_expand(source, _stored), target, absolute, stage_locally, overwrite, progress)
+    _copy(_expand(source, _rrfs_location), target, absolute, stage_locally, overwrite, progress)
 
 
-@_explained()
+@_friendly_errors()
 def ls(path: Names = "/", *, recursive: bool = False) -> list[Listed]:
     """Files, and what folders hold: each with its `location`, `size` and `is_folder`."""
     found: list[Entry] = []
-    for entry in _expand(path, _stored):
+    for entry in _expand(path, _rrfs_location):
         if entry.is_folder:
             found += children(entry.location, recursive=recursive).values()
         else:
@@ -112,8 +112,8 @@ def cat(path: Names) -> bytes:
 
 def pieces(path: Names) -> Iterator[memoryview]:
     """What `cat` returns, a little at a time."""
-    with _explained():
-        entries = _expand(path, _stored)
+    with _friendly_errors():
+        entries = _expand(path, _rrfs_location)
         if folder := next((entry.location for entry in entries if entry.is_folder), None):
             raise RayReduceError(
                 f"{folder} is a folder. To read its files, name {join(folder, '*')}"
@@ -122,10 +122,10 @@ def pieces(path: Names) -> Iterator[memoryview]:
             yield from read(entry, 4 * PIECE)
 
 
-@_explained()
+@_friendly_errors()
 def rm(path: Names, *, recursive: bool = False, missing_ok: bool = False) -> None:
     """Delete files, and with `recursive` folders too."""
-    entries = _expand(path, _stored, missing_ok)
+    entries = _expand(path, _rrfs_location, missing_ok)
     for entry in entries:
         if normalize(entry.location) == "/":
             raise RayReduceError("The root cannot be deleted. To empty it, name 'rrfs:///{*,.*}'")
@@ -137,10 +137,10 @@ def rm(path: Names, *, recursive: bool = False, missing_ok: bool = False) -> Non
         connection().service.delete(normalize(entry.location), entry.is_folder)
 
 
-@_explained()
+@_friendly_errors()
 def mv(source: Names, target: Name, *, overwrite: bool = False) -> None:
     """Rename files and folders, each at once. No data is copied."""
-    pairs = _pairs(_expand(source, _stored), target, _stored)
+    pairs = _pairs(_expand(source, _rrfs_location), target, _rrfs_location)
     _refuse_existing([location for _, location in pairs], overwrite)
     service = connection().service
     for entry, location in pairs:
@@ -154,13 +154,13 @@ def du(path: Names = "/") -> int:
     return sum(entry.size for entry in set(ls(path, recursive=True)))
 
 
-@_explained()
+@_friendly_errors()
 def matches(path: Names) -> list[Entry]:
     """The entries in the store that these names and globs match."""
-    return _expand(path, _stored)
+    return _expand(path, _rrfs_location)
 
 
-@_explained()
+@_friendly_errors()
 def fsck(path: Name = "/", *, accept_loss: bool = False) -> Health:
     """Verify every replica under `path`, start repairs, and collect orphaned blocks.
 
@@ -170,22 +170,22 @@ def fsck(path: Name = "/", *, accept_loss: bool = False) -> Health:
     service = connection().service
     if accept_loss:
         service.accept_loss()
-    return service.check(normalize(_stored(path)))
+    return service.check(normalize(_rrfs_location(path)))
 
 
-@_explained()
+@_friendly_errors()
 def decommission(node: str, *, progress: Callable[[Departure], None] | None = None) -> Departure:
     """Move all blocks off a node, named by address or id. Returns once it is safe to remove."""
     return handover.decommission(node, progress)
 
 
-@_explained()
+@_friendly_errors()
 def recommission(node: str) -> None:
     """Undo `decommission`."""
     handover.recommission(node)
 
 
-def _stored(name: Name) -> str:
+def _rrfs_location(name: Name) -> str:
     text = os.fspath(name)
     if not text or not (is_local(text) or text[:7].lower() == "rrfs://"):
         raise RayReduceError(f"{text!r} is not in the block store. Write rrfs:///path.")
@@ -219,7 +219,7 @@ def _pairs(
 
 
 def _stream_target(target: Name, overwrite: bool) -> str:
-    location = _stored(target)
+    location = _rrfs_location(target)
     if _is_folder(target, location):
         raise RayReduceError(f"A stream has no name. Give it one, as in {join(location, 'NAME')}")
     _refuse_existing([location], overwrite)

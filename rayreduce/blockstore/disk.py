@@ -59,15 +59,17 @@ class Draft:
     def __init__(self, path: str) -> None:
         self._path, self._temporary = path, f"{path}.{secrets.token_hex(4)}.partial"
         self.file: IO[bytes] = open(self._temporary, "xb", opener=_private)  # noqa: SIM115
-        self._hastened = 0
+        self._written_back = 0
 
-    def hasten(self) -> None:
+    def start_writeback(self) -> None:
         """Have Linux start writing back dirty pages, so that the fsync in `publish` is short."""
-        if (size := self.file.tell()) >= self._hastened + _WRITE_BEHIND:
+        if (size := self.file.tell()) >= self._written_back + _WRITE_BEHIND:
             if hasattr(os, "posix_fadvise"):  # pages that are not yet on disk stay in the cache
-                length = size - self._hastened
-                os.posix_fadvise(self.file.fileno(), self._hastened, length, os.POSIX_FADV_DONTNEED)
-            self._hastened = size
+                length = size - self._written_back
+                os.posix_fadvise(
+                    self.file.fileno(), self._written_back, length, os.POSIX_FADV_DONTNEED
+                )
+            self._written_back = size
 
     def publish(self) -> None:
         self.file.flush()
@@ -254,12 +256,12 @@ class Disk:
             if sync:
                 os.fsync(descriptor)
 
-    def heartbeat(self, mark: Clock | None, doomed: list[str]) -> int:
+    def heartbeat(self, mark: Clock | None, to_delete: list[str]) -> int:
         """The NameNode's regular call: delete blocks and update the mark.
 
         Returns the free bytes.
         """
-        self.delete(doomed)
+        self.delete(to_delete)
         if mark is not None:
             with suppress(OSError):  # a store that cannot write can still be read
                 self.write_mark(mark)

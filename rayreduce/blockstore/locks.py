@@ -69,9 +69,9 @@ def _lock(descriptor: int, path: str) -> None:
         if waited >= _TELL_AFTER:
             who, is_suspended = _describe_holder(descriptor)
             if waited >= (_SUSPENDED_LIMIT if is_suspended else _LIMIT):
-                mend = "Resume it (fg, or kill -CONT)" if is_suspended else "Let it finish"
+                fix = "Resume it (fg, or kill -CONT)" if is_suspended else "Let it finish"
                 raise RayReduceError(
-                    f"The block store's lock {path} is held by {who}. {mend} or end it, and try "
+                    f"The block store's lock {path} is held by {who}. {fix} or end it, and try "
                     "again."
                 )
             if not has_told:

@@ -20,11 +20,11 @@ STORAGE_LABEL = "rayreduce/storage"
 KEEPERS = 3
 SILENCE = 15.0
 """Seconds without an answer after which a store is skipped, even if its node is alive."""
-_LAST_HOPE = 60.0  # how long to wait for a store when no other has answered
-_REST = 30.0  # how long a store is avoided as a keeper after a failed log write
+_LONGEST_WAIT = 60.0  # how long to wait for a store when no other has answered
+_BACKOFF = 30.0  # how long a store is avoided as a keeper after a failed log write
 
 
-class Link(Protocol):
+class StoreLink(Protocol):
     """Calls the methods of one store's `Disk`.
 
     Raises ConnectionError if the store is unreachable.
@@ -46,9 +46,9 @@ class Link(Protocol):
         """End the store's process, so that its node is idle to Ray."""
 
 
-class Node(NamedTuple):
+class StoreNode(NamedTuple):
     rack: str
-    link: Link
+    link: StoreLink
     is_storage: bool = True
     """If not, it is a compute node: it serves the blocks that it has, and takes no more."""
     is_head: bool = False
@@ -57,23 +57,23 @@ class Node(NamedTuple):
 
 
 @dataclass(eq=False)
-class Member:
+class MemberStore:
     """A store that has joined the NameNode."""
 
     store: Store
     site: Site
-    link: Link
+    link: StoreLink
     log_size: int
     log_clock: Clock | None
     """The clock of the catalog in its log, or None if it has no log."""
     mark: Clock
     is_gone: bool = False
-    rests_until: float = 0
+    backoff_until: float = 0
     is_spare: bool = False
     """Whether it is empty, and will be stopped as soon as it is not a keeper."""
     due: dict[str, float] = field(default_factory=dict)
     """When each periodic job, such as "heartbeat" or "sweep", is next due for it."""
-    unpatrolled: list[str] = field(default_factory=list)
+    unscanned: list[str] = field(default_factory=list)
 
 
 class ReplicatedLog:
@@ -84,13 +84,13 @@ class ReplicatedLog:
         self._catalog, self._blocks, self._now = catalog, blocks, now
         self._changes = 0
 
-    def is_durable(self, members: Collection[Member]) -> bool:
+    def is_durable(self, members: Collection[MemberStore]) -> bool:
         return any(member.log_clock == self._catalog.clock for member in members)
 
-    def append(self, changes: Changes, members: Collection[Member]) -> list[Entry]:
+    def append(self, changes: Changes, members: Collection[MemberStore]) -> list[Entry]:
         """Log an edit and apply it. Returns the files that it removed."""
         catalog = self._catalog
-        keepers = self._equip(self._choose(members))
+        keepers = self._bring_up_to_date(self._choose(members))
         record = catalog.record(self.term, changes, _ids(keepers))
         frame, clock = log.frame(record), {**catalog.clock, self.term: record.sequence}
         try:
@@ -109,49 +109,49 @@ class ReplicatedLog:
         self._changes += len(changes) or 1
         return catalog.apply(record)
 
-    def settle(self, members: Collection[Member]) -> None:
+    def settle(self, members: Collection[MemberStore]) -> None:
         """Replace the keepers that have left or failed, and bring the others up to date."""
         for _ in range(KEEPERS):
             chosen = self._choose(members)
-            is_level = all(keeper.log_clock == self._catalog.clock for keeper in chosen)
-            if not self._catalog.clock or (is_level and _ids(chosen) == self._catalog.keepers):
+            is_up_to_date = all(keeper.log_clock == self._catalog.clock for keeper in chosen)
+            if not self._catalog.clock or (is_up_to_date and _ids(chosen) == self._catalog.keepers):
                 return
             self.append([], members)
 
-    def _choose(self, members: Collection[Member]) -> list[Member]:
+    def _choose(self, members: Collection[MemberStore]) -> list[MemberStore]:
         """The keepers for the next record: the current ones that are still usable, plus new
         ones."""
         present = [member for member in members if not member.is_gone]
-        rested = [member for member in present if member.rests_until <= self._now()]
-        staying = [member for member in rested if not member.store.is_leaving]
+        available = [member for member in present if member.backoff_until <= self._now()]
+        staying = [member for member in available if not member.store.is_leaving]
         lasting = [member for member in staying if not member.is_spare]
-        able = {member.store: member for member in lasting or staying or rested or present}
+        able = {member.store: member for member in lasting or staying or available or present}
         kept = [store for store in able if store.id in self._catalog.keepers]
         return [able[s] for s in kept + self._blocks.choose(KEEPERS - len(kept), 0, able, kept)]
 
-    def _equip(self, keepers: list[Member]) -> list[Member]:
+    def _bring_up_to_date(self, keepers: list[MemberStore]) -> list[MemberStore]:
         """Send a snapshot to the keepers that need one. Returns those that are now up to date."""
         clock = dict(self._catalog.clock)
-        level = [keeper for keeper in keepers if keeper.log_clock == clock]
-        needy = [keeper for keeper in keepers if keeper not in level]
+        up_to_date = [keeper for keeper in keepers if keeper.log_clock == clock]
+        behind = [keeper for keeper in keepers if keeper not in up_to_date]
         if log.is_bloated(self._changes, self._catalog):
-            needy, self._changes = keepers, len(self._catalog.entries)
-        if needy:
+            behind, self._changes = keepers, len(self._catalog.entries)
+        if behind:
             content = log.snapshot(self._catalog)
-            calls = {keeper: keeper.link.call("install_log", content, clock) for keeper in needy}
+            calls = {keeper: keeper.link.call("install_log", content, clock) for keeper in behind}
             try:
                 for keeper in self._await(calls):
                     keeper.log_size, keeper.log_clock = len(content), clock
             except OSError:
-                if not level:
+                if not up_to_date:
                     raise
         return [keeper for keeper in keepers if keeper.log_clock == clock and not keeper.is_gone]
 
-    def _await(self, calls: Mapping[Member, Future[Any]]) -> list[Member]:
+    def _await(self, calls: Mapping[MemberStore, Future[Any]]) -> list[MemberStore]:
         """Wait for the calls, and return the stores whose call succeeded. Raises if none did."""
         done, pending = futures.wait(calls.values(), SILENCE)
         if pending and all(call.exception() for call in done):
-            futures.wait(pending, _LAST_HOPE, futures.FIRST_COMPLETED)
+            futures.wait(pending, _LONGEST_WAIT, futures.FIRST_COMPLETED)
         succeeded = []
         failure: OSError = ConnectionError("No node could log the change to the block store.")
         for member, call in calls.items():
@@ -159,7 +159,7 @@ class ReplicatedLog:
             if error is None:
                 succeeded.append(member)
                 continue
-            member.rests_until = self._now() + _REST
+            member.backoff_until = self._now() + _BACKOFF
             if isinstance(error, OSError) and error.errno in NO_SPACE:
                 failure = error
             else:
@@ -169,5 +169,5 @@ class ReplicatedLog:
         return succeeded
 
 
-def _ids(members: Collection[Member]) -> tuple[str, ...]:
+def _ids(members: Collection[MemberStore]) -> tuple[str, ...]:
     return tuple(sorted(member.store.id for member in members))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from rayreduce.blockstore.blocks import block_name
 from rayreduce.blockstore.catalog import Catalog, Changes
 from rayreduce.blockstore.leases import Leases
-from rayreduce.blockstore.members import SILENCE, STORAGE_LABEL, Member, Node
+from rayreduce.blockstore.members import SILENCE, STORAGE_LABEL, MemberStore, StoreNode
 from rayreduce.blockstore.placement import Store
 from rayreduce.blockstore.roster import Roster
 from rayreduce.blockstore.service import Scrub, Service, Site, Upload, broken_write
@@ -49,7 +49,7 @@ class NameNode(Service):
         self._roster = Roster(self._leases, now, self.woken.set)
         self._blocks = self._roster.blocks
 
-    def tick(self, nodes: Mapping[str, Node]) -> None:
+    def tick(self, nodes: Mapping[str, StoreNode]) -> None:
         with self._changed:
             self._roster.tick(nodes)
             self._changed.notify_all()
@@ -90,7 +90,7 @@ class NameNode(Service):
                 m.store: m.site for m in members.values() if m.store.takes_blocks and not m.is_gone
             }
 
-        with self._turn():
+        with self._locked_catalog():
             if waking := self._roster.want_stores():
                 self._wait(lambda: not any(self._blocks.stores.get(s.id) is s for s in waking))
             self._wait_for_stores(True, unless=lambda: bool(takers()))
@@ -116,7 +116,7 @@ class NameNode(Service):
                 if lease := self._leases.end(file):
                     self._blocks.abandon(lease.placed)
                     for store in self._stores(lease.shares):
-                        store.doomed.add(file)
+                        store.to_delete.add(file)
             self.woken.set()
 
     def has_sole_replicas(self, node: str) -> bool:
@@ -127,7 +127,7 @@ class NameNode(Service):
     def set_decommissioned(self, node: str, is_decommissioned: bool) -> None:
         """The flag is saved on the store's disk, so it outlasts this NameNode and cluster."""
         roster = self._roster
-        with self._turn():
+        with self._locked_catalog():
             self._wait_for_stores(returning=True)
             if sleeper := roster.sleepers.get(node):
                 if sleeper.is_decommissioned == is_decommissioned:
@@ -135,7 +135,7 @@ class NameNode(Service):
                 roster.want(sleeper)
                 self._wait(lambda: roster.sleepers.get(node) is not sleeper)
             if (member := roster.members.get(node)) is None:
-                raise RayReduceError(self._absence(node))
+                raise RayReduceError(self._no_answer_message(node))
             if is_decommissioned and self._blocks.takers() == [member.store]:
                 raise RayReduceError(
                     f"Node {node[:8]} is the only one that takes blocks, so it cannot be emptied. "
@@ -148,11 +148,11 @@ class NameNode(Service):
 
     def departure(self, node: str) -> Departure:
         roster = self._roster
-        with self._turn() as catalog:
+        with self._locked_catalog() as catalog:
             self._wait_for_stores(True, unless=lambda: node in roster.members | roster.sleepers)
             member = roster.members.get(node)
             if (store := member.store if member else roster.sleepers.get(node)) is None:
-                raise RayReduceError(self._absence(node))
+                raise RayReduceError(self._no_answer_message(node))
             if not store.is_decommissioned:
                 raise RayReduceError(f"Node {node[:8]} has been recommissioned meanwhile.")
             takers, obstacle = len(self._blocks.takers()), None
@@ -163,7 +163,7 @@ class NameNode(Service):
                     f"No other node has room for {len(store.blocks):,} of its blocks. Delete "
                     "files, or add a node."
                 )
-            elif not store.blocks and self._blocks.has_last_remains(store):
+            elif not store.blocks and self._blocks.has_unrepairable_block(store):
                 obstacle = (
                     "It has damaged blocks with no good replica. `rayreduce fs fsck` lists them: "
                     "delete their files, or start the nodes that held them."
@@ -174,7 +174,7 @@ class NameNode(Service):
     def report_bad(self, block: str, store: str) -> None:
         with self._changed:
             for found in self._stores([store]):
-                self._blocks.spoil(block, found)
+                self._blocks.mark_damaged(block, found)
             self.woken.set()
 
     def accept_loss(self) -> None:
@@ -184,18 +184,18 @@ class NameNode(Service):
             self._roster.accept_loss()
 
     @contextmanager
-    def _turn(self) -> Iterator[Catalog]:
+    def _locked_catalog(self) -> Iterator[Catalog]:
         roster = self._roster
 
         def is_open() -> bool:
-            if roster.doubt or all(member.is_gone for member in roster.members.values()):
+            if roster.unsafe_reason or all(member.is_gone for member in roster.members.values()):
                 return False
             return bool(roster.catalog.clock) or not roster.is_expecting(self._patience, False)
 
         with self._changed:
             if not self._wait(is_open):
-                if roster.doubt:
-                    raise RayReduceError(roster.doubt)
+                if roster.unsafe_reason:
+                    raise RayReduceError(roster.unsafe_reason)
                 raise ConnectionError(" ".join(["No block store answers.", *roster.problems()]))
             yield roster.catalog
 
@@ -207,7 +207,7 @@ class NameNode(Service):
         """Wait for stores that are joining, including rejoining ones if `returning`."""
         self._wait(lambda: unless() or not self._roster.is_expecting(self._patience, returning))
 
-    def _absence(self, node: str) -> str:
+    def _no_answer_message(self, node: str) -> str:
         problems = self._roster.problems(node) or ["It has left the cluster."]
         return " ".join([f"The store on node {node[:8]} does not answer.", *problems])
 
@@ -279,7 +279,7 @@ class NameNode(Service):
         with ThreadPoolExecutor(64) as threads:
             results = list(threads.map(_verify, members, held.values()))
         futures.wait(sweeps, SILENCE)
-        with self._turn() as catalog:
+        with self._locked_catalog() as catalog:
             bad: Counter[str] = Counter()
             for member, damaged in zip(members, results, strict=True):
                 if damaged is None:
@@ -287,7 +287,7 @@ class NameNode(Service):
                     continue
                 for block in held[store := member.store]:
                     if block in damaged:
-                        self._blocks.spoil(block, store)
+                        self._blocks.mark_damaged(block, store)
                         bad[block] += store in self._blocks.bad(block)
                     elif store in self._blocks.bad(block):
                         self._blocks.add(block, store)
@@ -304,7 +304,7 @@ class NameNode(Service):
             return Scrub(replicas, stores, takers, tuple(self._warnings()))
 
 
-def _verify(member: Member, blocks: Mapping[str, int]) -> set[str] | None:
+def _verify(member: MemberStore, blocks: Mapping[str, int]) -> set[str] | None:
     """The damaged ones among a store's blocks, or None if it does not answer."""
     sizes, bad = list(blocks.items()), set()
     try:

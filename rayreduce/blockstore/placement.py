@@ -25,7 +25,7 @@ class Store:
     free: int = 0
     used: int = 0
     blocks: set[str] = field(default_factory=set)
-    doomed: set[str] = field(default_factory=set)
+    to_delete: set[str] = field(default_factory=set)
     """The blocks that it is to delete. They are not copied to it again until it has."""
     transfers: int = 0
     last_placed: int = 0
@@ -103,7 +103,7 @@ class BlockMap:
     def damaged_on(self, store: Store) -> int:
         return sum(store in stores for stores in self._bad.values())
 
-    def has_last_remains(self, store: Store) -> bool:
+    def has_unrepairable_block(self, store: Store) -> bool:
         """Whether it has a damaged replica of a block that has no good one."""
         return any(store in stores and not self.good(block) for block, stores in self._bad.items())
 
@@ -135,7 +135,7 @@ class BlockMap:
 
     def join(self, store: Store, inventory: Iterable[str]) -> None:
         if store.takes_blocks:
-            self._offer(store)
+            self._recheck_all_for(store)
         self.stores[store.id] = store
         for block in inventory:
             self.add(block, store)
@@ -145,7 +145,7 @@ class BlockMap:
         """Check a store's blocks again, after it has begun or stopped leaving."""
         if store.takes_blocks:
             store.is_new = True
-            self._offer(store)
+            self._recheck_all_for(store)
         for block in store.blocks:
             self._recheck(block)
         self.reconsider()
@@ -191,7 +191,7 @@ class BlockMap:
             if found := self._open.pop(block, None):
                 self._free(block, found[0])
 
-    def spoil(self, block: str, store: Store) -> None:
+    def mark_damaged(self, block: str, store: Store) -> None:
         if block in store.blocks:
             self._remove(block, store)
             self._bad.setdefault(block, []).append(store)
@@ -201,8 +201,10 @@ class BlockMap:
         for index in entry.blocks:
             self._free(block_name(entry.file, index), entry.block_length(index))
 
-    def doom_orphans(self, store: Store, inventory: Iterable[str], leased: Collection[str]) -> None:
-        store.doomed.update(
+    def collect_orphans(
+        self, store: Store, inventory: Iterable[str], leased: Collection[str]
+    ) -> None:
+        store.to_delete.update(
             name
             for name in inventory
             if name.partition("-")[0] not in leased and not self._describe(name)
@@ -244,7 +246,7 @@ class BlockMap:
     def plan(self) -> list[Transfer]:
         """The transfers to start now: draining stores' sole replicas, repairs, then rebalancing."""
         draining = [store for store in self.stores.values() if store.is_draining]
-        transfers = [transfer for store in draining for transfer in self._rescue(store)]
+        transfers = [transfer for store in draining for transfer in self._plan_handover(store)]
         if any(map(self.has_sole_replicas, draining)):
             return transfers
         postponed: list[str] = []
@@ -254,7 +256,7 @@ class BlockMap:
             if not self._unchecked or len(postponed) >= _LOOKAHEAD:
                 break
             block, _ = self._unchecked.popitem()
-            if block not in self._moving and (transfer := self._mend(block, takers, racks)):
+            if block not in self._moving and (transfer := self._plan_repair(block, takers, racks)):
                 if _can_start(transfer):
                     transfers.append(self._start(transfer))
                 else:
@@ -271,7 +273,7 @@ class BlockMap:
         if not succeeded or self.stores.get(transfer.worker.id) is not transfer.worker:
             return
         if not self._describe(block):
-            transfer.worker.doomed.add(block)
+            transfer.worker.to_delete.add(block)
             return
         if target:
             self.add(block, target)
@@ -279,9 +281,9 @@ class BlockMap:
         if drop and block in drop.blocks and block in kept.blocks and not kept.is_leaving:
             self._remove(block, drop)
             if not drop.is_draining:  # a draining node may come back, so it keeps its replica
-                drop.doomed.add(block)
+                drop.to_delete.add(block)
 
-    def _rescue(self, source: Store) -> Iterator[Transfer]:
+    def _plan_handover(self, source: Store) -> Iterator[Transfer]:
         """Copy each block that would be lost with `source`, to a compute node if need be."""
         for _ in range(_ROUND):
             if not source.sole or source.sending >= HANDOVERS_PER_STORE:
@@ -305,7 +307,7 @@ class BlockMap:
             else:
                 self._stuck.add(block)
 
-    def _mend(self, block: str, takers: list[Store], racks: int) -> Transfer | None:
+    def _plan_repair(self, block: str, takers: list[Store], racks: int) -> Transfer | None:
         """The next transfer that brings a block closer to the right replicas and racks, if any."""
         self._stuck.discard(block)
         if not (good := self.good(block)) or not (found := self._describe(block)):
@@ -313,24 +315,25 @@ class BlockMap:
         size, replication = found
         staying = [store for store in good if not store.is_leaving]
         leaving = next((store for store in good if store.is_leaving), None)
-        crowd = Counter(store.rack for store in staying)
+        per_rack = Counter(store.rack for store in staying)
         if len(staying) > replication:
-            drop = max(staying, key=lambda s: (not s.is_storage, crowd[s.rack], s.used))
+            drop = max(staying, key=lambda s: (not s.is_storage, per_rack[s.rack], s.used))
             return Transfer(block, size, next(s for s in staying if s is not drop), drop=drop)
         possible = len(takers) + sum(not store.is_storage for store in staying)
         wanted = replication if self.is_expecting else min(replication, possible)
         if staying and len(staying) >= wanted:
             for store in self._bad.pop(block, []):
-                store.doomed.add(block)
+                store.to_delete.add(block)
             if leaving:
                 source = min(staying, key=lambda store: (store.is_failing, store.transfers))
                 return Transfer(block, size, source, drop=leaving)
-            if len(crowd) >= min(replication, racks):
+            if len(per_rack) >= min(replication, racks):
                 return None
         able = [
             store
             for store in takers
-            if _fits(store, block, size) and (len(staying) < replication or store.rack not in crowd)
+            if _fits(store, block, size)
+            and (len(staying) < replication or store.rack not in per_rack)
         ]
         target = next(iter(self.choose(1, size, able, staying)), None)
         if target is None or target.is_asleep:
@@ -347,7 +350,7 @@ class BlockMap:
         if not self._moves and not self._moving:
             new = (store for store in self.takers() if store.is_new and not store.is_failing)
             for store in new:
-                self._moves = list(self._share(store))
+                self._moves = list(self._plan_moves_to(store))
                 if self._moves:
                     break
                 store.is_new = False
@@ -357,7 +360,7 @@ class BlockMap:
                 started.append(self._start(move))
         return started
 
-    def _share(self, target: Store) -> Iterator[Transfer]:
+    def _plan_moves_to(self, target: Store) -> Iterator[Transfer]:
         """Moves to `target` from the fullest stores, each of which makes the two more even."""
         takers = self.takers()
         mean = sum(store.used for store in takers) / len(takers)
@@ -389,7 +392,7 @@ class BlockMap:
     def _is_sole(self, block: str, holder: Store) -> bool:
         return all(store is holder or store.is_leaving for store in self.good(block))
 
-    def _offer(self, store: Store) -> None:
+    def _recheck_all_for(self, store: Store) -> None:
         """Check every block again, if the new `store` allows more replicas or another rack."""
         others = [each for each in self.takers() if each is not store]
         if len(others) < self.most_replicas or all(store.rack != each.rack for each in others):
@@ -404,11 +407,11 @@ class BlockMap:
     def _free(self, block: str, size: int) -> None:
         self._stuck.discard(block)
         for store in self._bad.pop(block, []):
-            store.doomed.add(block)
+            store.to_delete.add(block)
         for store in self._good.pop(block, []):
             store.blocks.remove(block)
             store.used -= size
-            store.doomed.add(block)
+            store.to_delete.add(block)
 
     def _start(self, transfer: Transfer) -> Transfer:
         transfer.worker.transfers += 1
@@ -431,7 +434,7 @@ class BlockMap:
 
 
 def _fits(store: Store, block: str, size: int) -> bool:
-    is_involved = block in store.blocks or block in store.doomed
+    is_involved = block in store.blocks or block in store.to_delete
     return store.has_room(size) and not store.is_failing and not is_involved
 
 

@@ -15,7 +15,7 @@ _LAST_RESORT = (
 )
 
 
-class Witness(NamedTuple):
+class CatalogReport(NamedTuple):
     """What one store's disk shows about the state of the catalog."""
 
     store: str
@@ -25,14 +25,14 @@ class Witness(NamedTuple):
     has_blocks: bool
 
     @classmethod
-    def of(cls, survey: Survey, read: Replay) -> "Witness":
+    def of(cls, survey: Survey, read: Replay) -> "CatalogReport":
         whole = 0 < read.size == len(survey.log)
         return cls(survey.store, survey.folder, survey.mark, whole, bool(survey.blocks))
 
     def is_ahead_of(self, catalog: Catalog) -> bool:
         return not covers(catalog.clock, self.mark) or (self.has_blocks and not catalog.clock)
 
-    def complaint(self) -> str:
+    def describe_problem(self) -> str:
         return (
             f"The store in {self.folder} has seen a later catalog than any that can be read. "
             "The log is damaged, or is on nodes that are down: restore it or start them. "
@@ -40,14 +40,14 @@ class Witness(NamedTuple):
         )
 
 
-def doubt(catalog: Catalog, witnesses: Collection[Witness]) -> str | None:
+def unsafe_reason(catalog: Catalog, reports: Collection[CatalogReport]) -> str | None:
     """Why `catalog` may be stale and how to fix that, or None if it can be trusted."""
-    for witness in witnesses:
-        if witness.is_ahead_of(catalog):
-            return witness.complaint()
+    for report in reports:
+        if report.is_ahead_of(catalog):
+            return report.describe_problem()
     # An edit is acknowledged once every keeper has it. Half will do, so that one of two can be
     # lost; should the other return with edits of its own, they are merged.
-    present = {w.store for w in witnesses if w.has_whole_log or w.mark} & set(catalog.keepers)
+    present = {w.store for w in reports if w.has_whole_log or w.mark} & set(catalog.keepers)
     if 2 * len(present) < len(catalog.keepers):
         return (
             f"Only {len(present)} of the {len(catalog.keepers)} copies of the block store's "

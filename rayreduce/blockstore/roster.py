@@ -19,9 +19,9 @@ from rayreduce.blockstore.blocks import BadReplica
 from rayreduce.blockstore.catalog import Catalog, Changes
 from rayreduce.blockstore.disk import Survey
 from rayreduce.blockstore.leases import Leases
-from rayreduce.blockstore.members import SILENCE, Member, Node, ReplicatedLog
+from rayreduce.blockstore.members import SILENCE, MemberStore, ReplicatedLog, StoreNode
 from rayreduce.blockstore.placement import BlockMap, Store, Transfer
-from rayreduce.blockstore.recovery import Witness, doubt
+from rayreduce.blockstore.recovery import CatalogReport, unsafe_reason
 from rayreduce.blockstore.service import Site
 from rayreduce.sizes import MiB
 
@@ -33,7 +33,7 @@ _SWEEP = 600.0  # between searches for orphans that no failed write or deletion 
 _RECONSIDER = 30.0  # between retries of the blocks that no store could take
 _SLOW_CALL = 120.0  # for a survey, an inventory or a transfer
 _DELETIONS = 1000  # the most in one heartbeat, since log writes queue behind it
-_PATROL_SPEED, _PATROL_REST = 4 * MiB, 24 * 3600.0  # bytes a second; seconds between rounds
+_SCAN_SPEED, _SCAN_PAUSE = 4 * MiB, 24 * 3600.0  # bytes a second; seconds between rounds
 _FOREVER = float("inf")
 
 
@@ -44,7 +44,7 @@ class _Call(NamedTuple):
 
 
 @dataclass
-class _Applicant:
+class _Candidate:
     """A live node whose store has not joined yet."""
 
     since: float
@@ -52,29 +52,29 @@ class _Applicant:
     is_storage: bool
     ask_at: float = 0
     problem: str | None = None
-    arrival: tuple[Member, Witness, list[str]] | None = None
+    arrival: tuple[MemberStore, CatalogReport, list[str]] | None = None
 
 
 class Roster:
     def __init__(self, leases: Leases, now: Callable[[], float], wake: Callable[[], None]) -> None:
         self.catalog = Catalog()
         self.blocks = BlockMap(self.catalog.files)
-        self.members: dict[str, Member] = {}
+        self.members: dict[str, MemberStore] = {}
         """The stores that have joined, by node."""
         self.sleepers: dict[str, Store] = {}
         """The stores that are asleep, by node.
 
         One that is waking stays here until it has joined.
         """
-        self.nodes: Mapping[str, Node] = {}
-        self.doubt: str | None = "The block store has not started yet."
+        self.nodes: Mapping[str, StoreNode] = {}
+        self.unsafe_reason: str | None = "The block store has not started yet."
         """Why the catalog cannot be served, or None if it can."""
         self.has_begun = False
         self._log = ReplicatedLog(self.catalog, self.blocks, now)
         self._leases, self._now, self._wake = leases, now, wake
         self._stopping: set[str] = set()
         self._written_at = -AWAKE
-        self._applicants: dict[str, _Applicant] = {}
+        self._candidates: dict[str, _Candidate] = {}
         self._calls: list[_Call] = []
         self._is_trusted = False
         self._reconsider_at = 0.0
@@ -93,7 +93,7 @@ class Roster:
         """
         return any(
             self._now() < each.since + seconds and not each.problem and not each.arrival
-            for each in self._applicants.values()
+            for each in self._candidates.values()
             if (returning or not each.is_returning) and (compute or each.is_storage)
         )
 
@@ -110,7 +110,7 @@ class Roster:
             sleeper.is_wanted = True
             self._wake()
 
-    def is_emptied(self, member: Member) -> bool:
+    def is_emptied(self, member: MemberStore) -> bool:
         """Whether a store can be stopped.
 
         Pending deletions and damage do not hold a draining one.
@@ -118,32 +118,36 @@ class Roster:
         store = member.store
         if store.blocks or store.transfers or store.sending or self._leases.files_on(store.id):
             return False
-        return store.is_draining or not (store.doomed or self.blocks.damaged_on(store))
+        return store.is_draining or not (store.to_delete or self.blocks.damaged_on(store))
 
     def problems(self, only: str | None = None) -> list[str]:
         return [
             f"Node {node[:8]} serves no blocks. "
-            + (each.arrival[1].complaint() if each.arrival else each.problem or "It is starting.")
-            for node, each in self._applicants.items()
+            + (
+                each.arrival[1].describe_problem()
+                if each.arrival
+                else each.problem or "It is starting."
+            )
+            for node, each in self._candidates.items()
             if only in (None, node)
         ]
 
     def accept_loss(self) -> None:
         self._admit(lambda _: True)
         self.edit([])
-        self.doubt = None
+        self.unsafe_reason = None
 
-    def sweep(self, member: Member) -> Future[Any]:
+    def sweep(self, member: MemberStore) -> Future[Any]:
         """List a store's blocks, and delete those that belong to no file."""
 
         def collect(inventory: list[str], error: BaseException | None) -> None:
             if not error and self.catalog.clock:
-                self.blocks.doom_orphans(member.store, inventory, self._leases.by_file)
+                self.blocks.collect_orphans(member.store, inventory, self._leases.by_file)
 
         member.due["sweep"] = self._now() + _SWEEP
         return self._expect(member.link.call("inventory"), _SLOW_CALL, collect)
 
-    def tick(self, nodes: Mapping[str, Node]) -> None:
+    def tick(self, nodes: Mapping[str, StoreNode]) -> None:
         calls, self._calls = self._calls, []
         for call in calls:
             if call.future.done():
@@ -154,29 +158,29 @@ class Roster:
             else:
                 self._calls.append(call)
         self.nodes = nodes
-        self._follow(nodes)
+        self._follow_nodes(nodes)
         self.has_begun = True
         if not self._is_trusted:
-            self._judge()
-        if self.doubt is None:
-            self._admit(lambda witness: not witness.is_ahead_of(self.catalog))
+            self._check_catalog()
+        if self.unsafe_reason is None:
+            self._admit(lambda report: not report.is_ahead_of(self.catalog))
             for name, member in self.members.items():
                 member.is_spare = self._is_spare(nodes[name], member)
             self._settle()
             self._stop_spares()
             self._maintain()
 
-    def _follow(self, nodes: Mapping[str, Node]) -> None:
-        """Bring the members, applicants and sleepers in line with the live `nodes`."""
+    def _follow_nodes(self, nodes: Mapping[str, StoreNode]) -> None:
+        """Bring the members, candidates and sleepers in line with the live `nodes`."""
         for name, member in list(self.members.items()):
             if member.is_gone or name not in nodes or nodes[name].link is not member.link:
                 member.is_gone = True
                 self.blocks.leave(self.members.pop(name).store)
-                self._applicants[name] = _Applicant(self._now(), True, member.store.is_storage)
+                self._candidates[name] = _Candidate(self._now(), True, member.store.is_storage)
             elif nodes[name].is_draining and not member.store.is_draining:
                 member.store.is_draining = True
                 self.blocks.review(member.store)
-        self._applicants = {name: each for name, each in self._applicants.items() if name in nodes}
+        self._candidates = {name: each for name, each in self._candidates.items() if name in nodes}
         for name in list(self.sleepers):
             if name not in nodes or nodes[name].is_draining or self._has_failed_to_wake(name):
                 self.blocks.leave(self.sleepers.pop(name))
@@ -188,25 +192,25 @@ class Roster:
                 self._invite(name, nodes[name])
 
     def _has_failed_to_wake(self, name: str) -> bool:
-        if applicant := self._applicants.get(name):
-            return bool(applicant.problem) or self._now() > applicant.since + _GIVE_UP
+        if candidate := self._candidates.get(name):
+            return bool(candidate.problem) or self._now() > candidate.since + _GIVE_UP
         return False
 
-    def _invite(self, name: str, node: Node) -> None:
-        new = _Applicant(self._now(), False, node.is_storage)
-        applicant = self._applicants.setdefault(name, new)
+    def _invite(self, name: str, node: StoreNode) -> None:
+        new = _Candidate(self._now(), False, node.is_storage)
+        candidate = self._candidates.setdefault(name, new)
         if node.is_draining and not node.link.is_running:  # Ray starts nothing there
-            applicant.problem = "Ray is draining it."
-        elif self._now() >= applicant.ask_at:
-            applicant.ask_at = _FOREVER
-            surveyed = partial(self._surveyed, name, node, applicant)
+            candidate.problem = "Ray is draining it."
+        elif self._now() >= candidate.ask_at:
+            candidate.ask_at = _FOREVER
+            surveyed = partial(self._surveyed, name, node, candidate)
             self._expect(node.link.call("survey"), _SLOW_CALL, surveyed)
 
     def _surveyed(
         self,
         name: str,
-        node: Node,
-        applicant: _Applicant,
+        node: StoreNode,
+        candidate: _Candidate,
         survey: Survey,
         error: BaseException | None,
     ) -> None:
@@ -215,20 +219,20 @@ class Roster:
                 raise error
             read = log.replay(survey.log)
         except Exception as failure:
-            is_passing = isinstance(failure, ConnectionError | TimeoutError | BlockingIOError)
-            if not is_passing or self._now() > applicant.since + SILENCE:
-                applicant.problem = str(failure)
-            applicant.ask_at = self._now() + _HEARTBEAT / 2
-            waited = self._now() - applicant.since
-            if waited > _GIVE_UP and not (node.is_storage or applicant.is_returning):
+            is_transient = isinstance(failure, ConnectionError | TimeoutError | BlockingIOError)
+            if not is_transient or self._now() > candidate.since + SILENCE:
+                candidate.problem = str(failure)
+            candidate.ask_at = self._now() + _HEARTBEAT / 2
+            waited = self._now() - candidate.since
+            if waited > _GIVE_UP and not (node.is_storage or candidate.is_returning):
                 node.link.stop()  # it may lack rayreduce, and must still be able to scale down
-                applicant.ask_at += 10 * waited
+                candidate.ask_at += 10 * waited
             return
         for entry in self.catalog.merge(read.catalog, self._log.term):
             self.blocks.forget(entry)
         store = Store(survey.store, node.rack, survey.free, is_storage=node.is_storage)
         store.is_decommissioned = survey.is_decommissioned
-        member = Member(
+        member = MemberStore(
             store,
             Site(survey.store, name, survey.folder, node.link.name),
             node.link,
@@ -236,41 +240,41 @@ class Roster:
             read.catalog.clock if read.size else None,
             survey.mark,
         )
-        applicant.arrival = member, Witness.of(survey, read), survey.blocks
+        candidate.arrival = member, CatalogReport.of(survey, read), survey.blocks
 
-    def _judge(self) -> None:
+    def _check_catalog(self) -> None:
         """Decide whether the catalog can be served.
 
         An empty catalog is served but not yet trusted, since a later node may bring the real one.
         """
-        witnesses = [each.arrival[1] for each in self._applicants.values() if each.arrival]
-        if witnesses or self.members:
-            self.doubt = doubt(self.catalog, witnesses)
-            self._is_trusted = self.doubt is None and bool(self.catalog.clock)
+        reports = [each.arrival[1] for each in self._candidates.values() if each.arrival]
+        if reports or self.members:
+            self.unsafe_reason = unsafe_reason(self.catalog, reports)
+            self._is_trusted = self.unsafe_reason is None and bool(self.catalog.clock)
         else:
-            self.doubt = " ".join(["The block store has no node.", *self.problems()])
+            self.unsafe_reason = " ".join(["The block store has no node.", *self.problems()])
 
-    def _admit(self, is_fit: Callable[[Witness], bool]) -> None:
-        for name, applicant in list(self._applicants.items()):
-            if applicant.arrival and is_fit(applicant.arrival[1]):
-                member, _, inventory = applicant.arrival
+    def _admit(self, is_fit: Callable[[CatalogReport], bool]) -> None:
+        for name, candidate in list(self._candidates.items()):
+            if candidate.arrival and is_fit(candidate.arrival[1]):
+                member, _, inventory = candidate.arrival
                 member.store.is_draining = self.nodes[name].is_draining
                 if sleeper := self.sleepers.pop(name, None):
                     self.blocks.leave(sleeper)
                 # A copied folder, or its previous node is not yet known to be dead.
                 if member.store.id in self.blocks.stores:
-                    applicant.arrival, applicant.ask_at = None, self._now() + _HEARTBEAT
-                    applicant.problem = f"{member.site.folder} is a copy of another node's store."
+                    candidate.arrival, candidate.ask_at = None, self._now() + _HEARTBEAT
+                    candidate.problem = f"{member.site.folder} is a copy of another node's store."
                     continue
-                del self._applicants[name]
+                del self._candidates[name]
                 self.members[name] = member
                 self.blocks.join(member.store, inventory)
-                self.blocks.doom_orphans(member.store, inventory, self._leases.by_file)
-                member.due["sweep"] = member.due["patrol"] = self._now() + _SWEEP
+                self.blocks.collect_orphans(member.store, inventory, self._leases.by_file)
+                member.due["sweep"] = member.due["scan"] = self._now() + _SWEEP
                 is_needed = sleeper or member.store.takes_blocks
                 member.due["sleep"] = self._now() + (AWAKE if is_needed else 0)
 
-    def _is_spare(self, node: Node, member: Member) -> bool:
+    def _is_spare(self, node: StoreNode, member: MemberStore) -> bool:
         store = member.store
         if store.takes_blocks and (store.is_new or self._now() < self._written_at + AWAKE):
             return False
@@ -278,7 +282,7 @@ class Roster:
         return is_due and not node.is_head and self.is_emptied(member)
 
     def _stop_spares(self) -> None:
-        def stop(name: str, member: Member, *_: object) -> None:
+        def stop(name: str, member: MemberStore, *_: object) -> None:
             member.link.stop()
             self._stopping.remove(name)
 
@@ -313,12 +317,12 @@ class Roster:
         is_durable = self._log.is_durable(self.members.values())
         for member in self.members.values():
             beat = member.due.get("heartbeat", 0)
-            if beat <= self._now() or (member.store.doomed and is_durable and beat < _FOREVER):
+            if beat <= self._now() or (member.store.to_delete and is_durable and beat < _FOREVER):
                 self._heartbeat(member, is_durable)
             if member.due["sweep"] <= self._now():
                 self.sweep(member)
-            if member.due["patrol"] <= self._now():
-                self._patrol(member)
+            if member.due["scan"] <= self._now():
+                self._scan(member)
             if member.store.is_draining and member.due.get("open", 0) <= self._now():
                 self._find_open_blocks(member)
         if transfers := self.blocks.plan():
@@ -331,11 +335,11 @@ class Roster:
                     call = links[source].call("verify", [(block, size)])
                 self._expect(call, _SLOW_CALL, partial(self._transferred, transfer))
 
-    def _heartbeat(self, member: Member, is_durable: bool) -> None:
+    def _heartbeat(self, member: MemberStore, is_durable: bool) -> None:
         """Send a store its deletions and the new mark, but only if the catalog is durable."""
-        doomed = list(islice(member.store.doomed, _DELETIONS if is_durable else 0))
-        is_news = is_durable and member.mark != self.catalog.clock
-        mark = dict(self.catalog.clock) if is_news else None
+        to_delete = list(islice(member.store.to_delete, _DELETIONS if is_durable else 0))
+        is_mark_stale = is_durable and member.mark != self.catalog.clock
+        mark = dict(self.catalog.clock) if is_mark_stale else None
 
         def answered(free: int, error: BaseException | None) -> None:
             if error:
@@ -343,13 +347,13 @@ class Roster:
                 return
             member.mark = mark or member.mark
             member.store.free, member.store.is_failing = free, False
-            member.store.doomed.difference_update(doomed)
+            member.store.to_delete.difference_update(to_delete)
             member.due["heartbeat"] = self._now() + _HEARTBEAT
 
         member.due["heartbeat"] = _FOREVER
-        self._expect(member.link.call("heartbeat", mark, doomed), SILENCE, answered)
+        self._expect(member.link.call("heartbeat", mark, to_delete), SILENCE, answered)
 
-    def _find_open_blocks(self, member: Member) -> None:
+    def _find_open_blocks(self, member: MemberStore) -> None:
         """Find a draining store's blocks of open files, since a put may outlast the node."""
 
         def measured(sizes: dict[str, int] | None, error: BaseException | None) -> None:
@@ -366,26 +370,26 @@ class Roster:
             member.due["open"] = _FOREVER
             self._expect(member.link.call("sizes", unknown), SILENCE, measured)
 
-    def _patrol(self, member: Member) -> None:
+    def _scan(self, member: MemberStore) -> None:
         """Verify the store's next block, so that corruption is repaired even in unread files."""
 
         def verified(bad: list[str] | None, error: BaseException | None) -> None:
             for block in bad or ():
-                self.blocks.spoil(block, member.store)
+                self.blocks.mark_damaged(block, member.store)
 
-        member.unpatrolled = member.unpatrolled or list(member.store.blocks)
+        member.unscanned = member.unscanned or list(member.store.blocks)
         pause = 0.0
-        if member.unpatrolled and (block := member.unpatrolled.pop()) in member.store.blocks:
+        if member.unscanned and (block := member.unscanned.pop()) in member.store.blocks:
             size = self.blocks.size(block)
             self._expect(member.link.call("verify", [(block, size)]), _SLOW_CALL, verified)
-            pause = max(size / _PATROL_SPEED, _HEARTBEAT / 2)
-        member.due["patrol"] = self._now() + (pause if member.unpatrolled else _PATROL_REST)
+            pause = max(size / _SCAN_SPEED, _HEARTBEAT / 2)
+        member.due["scan"] = self._now() + (pause if member.unscanned else _SCAN_PAUSE)
 
     def _transferred(
         self, transfer: Transfer, bad: list[str] | None, error: BaseException | None
     ) -> None:
         if bad or isinstance(error, BadReplica):
-            self.blocks.spoil(transfer.block, transfer.source)
+            self.blocks.mark_damaged(transfer.block, transfer.source)
         elif error:
             transfer.worker.is_failing = transfer.source.is_failing = True
             self._reconsider_soon()

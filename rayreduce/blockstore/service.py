@@ -79,46 +79,46 @@ class Service(ABC):
     """Paths are normalized. Files are written by `begin`, each `place_block`, and `commit`."""
 
     def stat(self, paths: Sequence[str]) -> list[Entry | None]:
-        with self._turn() as catalog:
+        with self._locked_catalog() as catalog:
             return [catalog.entries.get(path) for path in paths]
 
     def listing(self, folder: str, recursive: bool) -> list[tuple[str, Entry]]:
-        with self._turn() as catalog:
+        with self._locked_catalog() as catalog:
             children = catalog.children(folder)
             return list(catalog.walk(folder))[1:] if recursive else children
 
     def make_folder(self, path: str, parents: bool) -> None:
-        with self._turn() as catalog:
+        with self._locked_catalog() as catalog:
             self._edit(catalog.plan_folder(path, parents))
 
     def move(self, source: str, target: str, replace: bool) -> None:
-        with self._turn() as catalog:
+        with self._locked_catalog() as catalog:
             self._edit(catalog.plan_move(source, target, replace))
 
     def delete(self, path: str, folder: bool, keep_folder: bool = False) -> None:
-        with self._turn() as catalog:
+        with self._locked_catalog() as catalog:
             self._edit(catalog.plan_delete(path, folder, keep_folder))
 
     def delete_if_empty(self, path: str) -> None:
         """Delete `path` if it is an empty folder other than the root. If not, do nothing."""
-        with self._turn() as catalog:
+        with self._locked_catalog() as catalog:
             if path != "/" and catalog.is_empty_folder(path):
                 self._edit(catalog.plan_delete(path, folder=True))
 
     def open(self, path: str, blocks: int | None) -> tuple[Entry, list[list[Site]]]:
         """A file's entry, and the sites of its first `blocks` blocks."""
-        with self._turn() as catalog:
+        with self._locked_catalog() as catalog:
             entry = catalog.file(path)
             return entry, self._sites(entry.file, entry.blocks[:blocks])
 
     def open_all(self, paths: Sequence[str]) -> list[tuple[Entry, list[list[Site]]]]:
         """Each file's entry, and the sites of all its blocks."""
-        with self._turn() as catalog:
+        with self._locked_catalog() as catalog:
             return [(e, self._sites(e.file, e.blocks)) for e in map(catalog.file, paths)]
 
     def locate(self, file: str, blocks: range) -> list[list[Site]] | None:
         """Where blocks are now, or None if their file has been deleted."""
-        with self._turn() as catalog:
+        with self._locked_catalog() as catalog:
             return self._sites(file, blocks) if file in catalog.files else None
 
     def begin(
@@ -128,13 +128,13 @@ class Service(ABC):
 
         It changes no path, and raises what `commit` would, before any data is written.
         """
-        with self._turn() as catalog:
+        with self._locked_catalog() as catalog:
             catalog.plan_together(((path, Entry()) for path in paths), folders, replace)
             return [self._lease(owner) for _ in paths]
 
     def commit(self, uploads: Sequence[Upload], folders: Sequence[str], replace: bool) -> None:
         """Make files and missing folders appear, all in one edit."""
-        with self._turn() as catalog:
+        with self._locked_catalog() as catalog:
             if uploads and uploads[0].entry.file in catalog.files:  # the first answer was lost
                 return
             if broken := self._first_broken(uploads):
@@ -146,7 +146,7 @@ class Service(ABC):
 
     def check(self, path: str) -> Health:
         """Read every replica of every block under `path`, and collect orphans."""
-        with self._turn() as catalog:
+        with self._locked_catalog() as catalog:
             files = [(name, entry) for name, entry in catalog.walk(path) if entry.file]
         blocks = [(name, entry, index) for name, entry in files for index in entry.blocks]
         scrub = self._scrub({block_name(e.file, i): e.block_length(i) for _, e, i in blocks})
@@ -189,7 +189,7 @@ class Service(ABC):
         """Accept the catalog that can be read as the latest, even if it may be stale."""
 
     @abstractmethod
-    def _turn(self) -> AbstractContextManager[Catalog]:
+    def _locked_catalog(self) -> AbstractContextManager[Catalog]:
         """Lock the catalog, and give its latest state."""
 
     @abstractmethod

@@ -18,7 +18,7 @@ from rayreduce.blockstore.catalog import Catalog, Changes, covers
 from rayreduce.blockstore.claims import serving_cluster
 from rayreduce.blockstore.disk import Disk, store_folders
 from rayreduce.blockstore.locks import hold, holder, turn
-from rayreduce.blockstore.recovery import Witness, doubt
+from rayreduce.blockstore.recovery import CatalogReport, unsafe_reason
 from rayreduce.blockstore.service import Health, Scrub, Service, Site, Upload
 from rayreduce.errors import RayReduceError
 
@@ -39,7 +39,7 @@ class Standalone(Service):
         """
         self._is_logged = False
         self._writer = secrets.token_hex(6)
-        self._sign_of_life: IO[bytes] | None = None
+        self._writer_lock: IO[bytes] | None = None
         self._writing: set[str] = set()
 
     def place_block(
@@ -54,7 +54,7 @@ class Standalone(Service):
         return [] if have or avoid else [self._site(self._disks[0])]
 
     def abandon(self, files: Collection[str]) -> None:
-        with self._turn() as catalog:
+        with self._locked_catalog() as catalog:
             self._disks[0].delete(file for file in files if file not in catalog.files)
             self._writing.difference_update(files)
 
@@ -80,14 +80,14 @@ class Standalone(Service):
 
         If a write is unfinished the file stays, which tells the next process to delete orphans.
         """
-        if self._sign_of_life:
+        if self._writer_lock:
             if not self._writing and self._head is not None:
-                Path(self._sign_of_life.name).unlink(missing_ok=True)
-            self._sign_of_life.close()
-            self._sign_of_life = None
+                Path(self._writer_lock.name).unlink(missing_ok=True)
+            self._writer_lock.close()
+            self._writer_lock = None
 
     @contextmanager
-    def _turn(self) -> Iterator[Catalog]:
+    def _locked_catalog(self) -> Iterator[Catalog]:
         with turn(self._root):
             self._refuse_beside_cluster()
             if not self._catch_up():
@@ -129,7 +129,9 @@ class Standalone(Service):
         logged = dict(catalog.clock)
         for other in reads[1:]:
             catalog.merge(other.catalog, self._disks[0].id)
-        if not trust and (reason := doubt(catalog, list(map(Witness.of, surveys, reads)))):
+        if not trust and (
+            reason := unsafe_reason(catalog, list(map(CatalogReport.of, surveys, reads)))
+        ):
             raise RayReduceError(reason)
         self._is_logged = self._read.size > 0 and catalog.clock == logged
         self._head = surveys[0].log[: log.HEAD_SIZE]
@@ -142,7 +144,7 @@ class Standalone(Service):
 
     def _append(self, changes: Changes) -> None:
         disk, catalog = self._disks[0], self._read.catalog
-        self._show_life()
+        self._register_writer()
         if not self._is_logged:
             self._rewrite()
         elif log.is_bloated(self._read.changes, catalog):
@@ -176,7 +178,7 @@ class Standalone(Service):
     def _lease(self, owner: Any) -> str:
         if not self._read.catalog.clock:  # blocks with no catalog would look like a lost one
             self._append([])
-        self._show_life()
+        self._register_writer()
         self._writing.add(file := secrets.token_hex(10) + self._writer)
         return file
 
@@ -195,17 +197,17 @@ class Standalone(Service):
         for block, size in sizes.items():
             bad = [bool(disk.verify([(block, size)])) for disk in self._disks if disk.has(block)]
             replicas[block] = bad.count(False), bad.count(True)
-        with self._turn() as catalog:
+        with self._locked_catalog() as catalog:
             self._sweep()
             kept = {b: n for b, n in replicas.items() if b.split("-")[0] in catalog.files}
             return Scrub(kept, 1, 1)
 
-    def _show_life(self) -> None:
+    def _register_writer(self) -> None:
         """Lock a file in `writers/`, so that other processes leave this one's new blocks alone."""
-        if not (self._sign_of_life and os.path.exists(self._sign_of_life.name)):
+        if not (self._writer_lock and os.path.exists(self._writer_lock.name)):
             self.close()
             (self._root / "writers").mkdir(exist_ok=True)
-            self._sign_of_life = hold(self._root / "writers" / self._writer)
+            self._writer_lock = hold(self._root / "writers" / self._writer)
             atexit.register(self.close)
 
     def _writers(self) -> list[Path]:

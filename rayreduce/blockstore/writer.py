@@ -137,7 +137,7 @@ class FileWriter:
                 piece = rest[: self._block_size - block.encoder.size]
                 block.encoder.write(piece)
                 if block.draft:
-                    block.draft.hasten()
+                    block.draft.start_writeback()
                 self._size += len(piece)
                 rest = rest[len(piece) :]
                 if block.encoder.size == self._block_size:  # sync it while the next one fills

@@ -37,7 +37,7 @@ def _init(address: str, **options: Any) -> None:
     """Call `ray.init` without letting it change the user's signals, streams or environment."""
     import ray
 
-    manners = {
+    overrides = {
         # Under `uv run`, Ray would upload the working directory and build each worker a new venv.
         "ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV": False,
         # It would answer SIGTERM with a native stack trace.
@@ -45,7 +45,7 @@ def _init(address: str, **options: Any) -> None:
         # It would print every lost worker and node on stdout, which belongs to the user.
         "worker.listen_error_messages": lambda *_: None,
     }
-    with replaced(manners), _variables(KEEP_GPUS_VISIBLE):
+    with replaced(overrides), _variables(KEEP_GPUS_VISIBLE):
         try:
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
         except Exception:
@@ -104,8 +104,10 @@ def _skip_destructors() -> None:
     """Keep Ray's destructors from running: they would wait for threads that a fork lacks."""
     import ctypes
 
-    rays = [each for each in gc.get_objects() if str(type(each).__module__).startswith("ray.")]
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(rays))
+    ray_objects = [
+        each for each in gc.get_objects() if str(type(each).__module__).startswith("ray.")
+    ]
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(ray_objects))
     libc = ctypes.CDLL(None)
     if hasattr(libc, "on_exit"):  # the last handler registered runs first, and gets the exit status
         libc.on_exit(libc._exit, None)

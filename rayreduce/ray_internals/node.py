@@ -94,9 +94,9 @@ def closed_start(environ: Mapping[str, str]) -> Iterator[None]:
     for name in closing:
         needed(f"_private.{name}")
     wait_for_port = partial(needed("_raylet.wait_for_persisted_port"), poll_interval_ms=5)
-    hastening = {"node.wait_for_persisted_port": wait_for_port}  # Ray looks every 100 ms
+    faster_polling = {"node.wait_for_persisted_port": wait_for_port}  # Ray looks every 100 ms
     try:
-        with replaced(closing), replaced(hastening):
+        with replaced(closing), replaced(faster_polling):
             yield
     except Exception:
         _kill(started)
@@ -197,18 +197,18 @@ def kill_node(node: Any) -> None:
 def _kill(roots: list[subprocess.Popen[bytes]]) -> None:
     import psutil
 
-    doomed = []
+    to_kill = []
     for root in roots:
         if root.poll() is None:
             with suppress(psutil.Error):
                 process = psutil.Process(root.pid)
                 process.suspend()  # or it might start a worker after we have listed them
-                doomed += [*process.children(recursive=True), process]
-    for process in doomed:
+                to_kill += [*process.children(recursive=True), process]
+    for process in to_kill:
         with suppress(psutil.Error):
             process.kill()
     deadline = time.monotonic() + 5
-    for process in doomed:
+    for process in to_kill:
         with suppress(psutil.Error):
             while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
                 time.sleep(0.001)

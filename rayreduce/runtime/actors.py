@@ -40,11 +40,11 @@ def kill(actor: Any) -> None:
     asyncio.get_running_loop().run_in_executor(None, ray.kill, actor)
 
 
-async def repeat(chore: Callable[[], Awaitable[None]], seconds: Callable[[], float]) -> None:
-    """Call `chore` for ever, with `seconds()` between calls. Exceptions go to the actor's log."""
+async def repeat(work: Callable[[], Awaitable[None]], seconds: Callable[[], float]) -> None:
+    """Call `work` for ever, with `seconds()` between calls. Exceptions go to the actor's log."""
     while True:
         await asyncio.sleep(seconds())
         try:
-            await chore()
+            await work()
         except Exception:
             traceback.print_exc()

@@ -38,13 +38,13 @@ def _task(
     stage, shared = launch.attempt.stage, launch.shared
     match launch.attempt.kind:
         case Kind.PLAN:
-            return _checked(tasks.run_plan(package, stage, ctx))
+            return _plain_copy(tasks.run_plan(package, stage, ctx))
         case Kind.MAP:
             work = tasks.run_map(package, stage, shared, launch.splits, compress, ctx)
-            return _kept(launch, package, _checked((yield from work)))
+            return _keep_for_resume(launch, package, _plain_copy((yield from work)))
         case Kind.REDUCE:
             report = tasks.run_reduce(package, stage, shared, launch.reducers, inputs, ctx)
-            return _kept(launch, package, _checked(report))
+            return _keep_for_resume(launch, package, _plain_copy(report))
         case Kind.COMMIT:
             tasks.run_commit(package, stage, launch.files, launch.status, ctx)
             return None
@@ -52,14 +52,14 @@ def _task(
             return tasks.run_abort(package, ctx)
 
 
-def _kept(launch: Launch, package: bytes, report: TaskReport) -> TaskReport:
+def _keep_for_resume(launch: Launch, package: bytes, report: TaskReport) -> TaskReport:
     """Record a finished task's part for a resume, and return its report."""
     part = KeptPart(launch.attempt.task, launch.checksum, report)
     tasks.keep_part(package, launch.attempt.stage, launch.shared, launch.reducers, part)
     return report
 
 
-def _checked(result: T) -> T:
+def _plain_copy(result: T) -> T:
     """A copy of `result` that holds only the declared types.
 
     This keeps objects made by the user's code out of the trackers, which all jobs share.

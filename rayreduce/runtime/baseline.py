@@ -40,7 +40,7 @@ class Baseline:
         self._values = self._read()
         self._lock = threading.Lock()
 
-    def put_back(self) -> None:
+    def restore(self) -> None:
         for name, value in self._read().items():
             if value != self._values[name]:
                 self._settings[name].write(self._values[name])
@@ -124,7 +124,7 @@ def _set_signals(handlers: dict[int, Any]) -> None:
             signal.signal(number, handler)
 
 
-def put_streams_back(streams: dict[str, Any]) -> None:
+def restore_streams(streams: dict[str, Any]) -> None:
     for name, stream in streams.items():
         other = getattr(sys, name)
         setattr(sys, name, stream)
@@ -179,7 +179,7 @@ _SETTINGS = settings.SHARED | {
     "folder": Setting(_folder, _set_folder),
     "umask": Setting(umask, os.umask),
     "path": _items(lambda: sys.path),
-    "streams": Setting(lambda: {name: getattr(sys, name) for name in _STREAMS}, put_streams_back),
+    "streams": Setting(lambda: {name: getattr(sys, name) for name in _STREAMS}, restore_streams),
     "signals": Setting(lambda: {each: signal.getsignal(each) for each in _SIGNALS}, _set_signals),
     "loggers": Setting(_loggers, _set_loggers),
     "logging disabled": Setting(lambda: logging.root.manager.disable, logging.disable),

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 POLL_SECONDS = 0.5
 ATTEMPT_LOG_LIMIT = 64 * KiB  # characters kept of an attempt's output, from its start and its end
 JOB_LOG_LIMIT = 16 * MiB
-_LAST_WORDS = 2 * KiB  # all that is kept of an attempt once the job's limit is reached
+_SHORT_LOG_LIMIT = 2 * KiB  # all that is kept of an attempt once the job's limit is reached
 _TRANSCRIPT_LIMIT = WHOLE_LOG + 4 * MiB  # how far a slow driver may fall behind
 _BACKLOG_LIMIT = 32 * MiB  # how far a slow disk may fall behind
 _GAP = "\n[some output is left out]\n"
@@ -39,7 +39,7 @@ _HOT_LINES = 20
 # The pause between saves, as (multiple of the last save's time, limit in seconds). The longer of
 # the two pauses is used. The second is for a status so large, as with 100,000 partitions, that
 # saving it every second would slow the job.
-_RESTS = (100, 1), (20, 5)
+_PAUSES = (100, 1), (20, 5)
 
 
 class Transcript:
@@ -133,14 +133,14 @@ class JobRecord:
 
             self._metrics = metrics()
 
-    def meet(self, node: str, address: str, secrets: Iterable[str]) -> None:
+    def add_node(self, node: str, address: str, secrets: Iterable[str]) -> None:
         """Record the address of a node that will run the job, and the secrets in its
         environment."""
         self._addresses[node] = address
         self._write(self._redactor.learn, secrets)
 
     def status(self) -> JobStatus:
-        return self.final or self._completed(self._scheduler.status(self.id))
+        return self.final or self._with_details(self._scheduler.status(self.id))
 
     def attempts(self) -> list[AttemptRecord]:
         return self._attempts if self.final else self._scheduler.attempts(self.id)
@@ -154,7 +154,7 @@ class JobRecord:
             return
         log = self._logs[attempt]
         before = log.size
-        log.add(text, ATTEMPT_LOG_LIMIT if self._logged < JOB_LOG_LIMIT else _LAST_WORDS)
+        log.add(text, ATTEMPT_LOG_LIMIT if self._logged < JOB_LOG_LIMIT else _SHORT_LOG_LIMIT)
         self._logged += log.size - before
         if (writer := self._writer) and self._handed_over - self._written < _BACKLOG_LIMIT:
             self._handed_over += len(text)
@@ -177,8 +177,8 @@ class JobRecord:
             positions = [*running, *range(seen, seen + len(attempts) - len(running))]
             self._save(self.status(), dict(zip(positions, attempts, strict=True)))
             took = time.thread_time() - began
-            rest = max(min(times * took, longest) for times, longest in _RESTS)
-            self._next_save = time.monotonic() + rest
+            pause = max(min(times * took, longest) for times, longest in _PAUSES)
+            self._next_save = time.monotonic() + pause
         if self._writer:
             self._last_save = self._write(self._look_for_stop, self._writer)
         return self._is_asked_to_stop
@@ -191,7 +191,7 @@ class JobRecord:
     def close(self, status: JobStatus) -> JobStatus:
         """The job has ended, and the record takes over from the scheduler."""
         self._attempts = self._scheduler.attempts(self.id)
-        self.final = self._completed(status)
+        self.final = self._with_details(status)
         self._scheduler.forget(self.id)
         self._save(self.final, dict(enumerate(self._attempts)))  # a rollback changes an old ending
         self._writer, self._saved = None, []
@@ -210,7 +210,7 @@ class JobRecord:
     def _look_for_stop(self, writer: Writer) -> None:
         self._is_asked_to_stop = writer.is_asked_to_stop()
 
-    def _completed(self, status: JobStatus) -> JobStatus:
+    def _with_details(self, status: JobStatus) -> JobStatus:
         hottest = nlargest(_HOT_LINES, self._profile.items(), key=lambda item: item[1])
         profile = tuple(line._replace(seconds=seconds) for line, seconds in hottest)
         return replace(status, settings=self._settings, profile=profile)

@@ -44,11 +44,11 @@ class Attempts:
 
     def open(self, stage: int, wave: Wave, task: Task, node: Node, *, speculative: bool) -> Attempt:
         world = self._world
-        starved = any(one.ending is Ending.OUT_OF_MEMORY for one in task.attempts)
+        ran_out_of_memory = any(one.ending is Ending.OUT_OF_MEMORY for one in task.attempts)
         number = task.attempts[-1].id.number + 1 if task.attempts else 0
         need = wave.need
-        if starved or wave.cores_each > need.cores:
-            cores = node.cores if starved else min(wave.cores_each, node.cores)
+        if ran_out_of_memory or wave.cores_each > need.cores:
+            cores = node.cores if ran_out_of_memory else min(wave.cores_each, node.cores)
             need = need._replace(cores=max(cores, need.cores))
         attempt = Attempt(
             AttemptId(self._job, stage, task.kind, task.index, number),
@@ -79,7 +79,7 @@ class Attempts:
         self.all.append(attempt)
         return attempt
 
-    def judge(self, attempt: Attempt, ending: Ending, message: str = "") -> None:
+    def set_ending(self, attempt: Attempt, ending: Ending, message: str = "") -> None:
         attempt.ending, attempt.end_time = ending, self._world.now
         attempt.message = message or attempt.message
         wave = self.holding[attempt.id][1]
@@ -87,7 +87,7 @@ class Attempts:
         self.timesheet.ended(attempt, wave)
 
     def kill(self, attempt: Attempt, ending: Ending, message: str = "") -> None:
-        self.judge(attempt, ending, message)
+        self.set_ending(attempt, ending, message)
         self.stopping[attempt] = self._world.now + self._world.policy.kill_wait
         self._world.commands.append(Kill(attempt.id, attempt.node.id))
 

@@ -82,18 +82,18 @@ class Cluster:
 
     def take(self, node: Node, need: Need) -> None:
         node.charge(need, 1)
-        self._file(node)
+        self._update_free(node)
 
     def give_back(self, node: Node, need: Need) -> None:
         node.charge(need, -1)
-        self._file(node)
+        self._update_free(node)
 
     def _resize(self, node: Node, cores: int) -> None:
         self.cores += cores - node.cores
         node.cores = cores
-        self._file(node)
+        self._update_free(node)
 
-    def _file(self, node: Node) -> None:
+    def _update_free(self, node: Node) -> None:
         for free in (self.free, self.free_in[node.rack]):
             free.pop(node.id, None)
             if node.taken < node.cores or node.has_room_for_abort:
@@ -128,7 +128,7 @@ class NodeChooser:
             if (node := free.get(name)) is None:
                 continue
             has_room = node.has_room(self.need) or (self.is_for_abort and node.has_room_for_abort)
-            if has_room and self._welcome(name) and name not in avoid:
+            if has_room and self._is_allowed(name) and name not in avoid:
                 return node
         return None
 
@@ -144,7 +144,7 @@ class NodeChooser:
         return (node for node in self.cluster.nodes.values() if self.can_use(node))
 
     def can_use(self, node: Node) -> bool:
-        return node.suits(self.need) and self._welcome(node.id)
+        return node.suits(self.need) and self._is_allowed(node.id)
 
     def stranded(self) -> str | None:
         """Why the job cannot run, if the cluster has nodes and all of them are unfit."""
@@ -156,7 +156,10 @@ class NodeChooser:
     def blame(self, name: str, now: float) -> None:
         """Count a failure on a node, and exclude the node after too many in a row."""
         self._strikes[name] = self._strikes.get(name, 0) + 1
-        if self._strikes[name] >= self._policy.strikes and len(self._left_out) < self._most():
+        if (
+            self._strikes[name] >= self._policy.strikes
+            and len(self._left_out) < self._most_left_out()
+        ):
             self._left_out[name] = now + self._policy.left_out_for
 
     def clear(self, name: str) -> None:
@@ -167,16 +170,18 @@ class NodeChooser:
         if not self._left_out:
             return []
         nodes = self.cluster.nodes
-        serving = [name for name, until in self._left_out.items() if until > now and name in nodes]
-        kept = serving[: self._most()]
+        unexpired = [
+            name for name, until in self._left_out.items() if until > now and name in nodes
+        ]
+        kept = unexpired[: self._most_left_out()]
         back = [name for name in self._left_out if name not in kept]
         for name in back:
             del self._left_out[name]
         return back
 
-    def _welcome(self, name: str) -> bool:
+    def _is_allowed(self, name: str) -> bool:
         return name not in self._left_out and name not in self.unfit
 
-    def _most(self) -> int:
+    def _most_left_out(self) -> int:
         nodes = self.cluster.nodes.values()
         return sum(node.cores > 0 and node.id not in self.unfit for node in nodes) // 2

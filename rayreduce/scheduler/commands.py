@@ -84,7 +84,7 @@ class Release:
 
 
 @dataclass(frozen=True, slots=True)
-class Journal:
+class SaveCheckpoint:
     """Store this in place of the job's last checkpoint, durably, before its next command.
 
     The first is issued on submission, and the Submission must be stored with it. A tracker that has
@@ -104,7 +104,7 @@ class Finish:
     status: JobStatus
 
 
-Command = Launch | Kill | Prefetch | Release | Journal | Finish
+Command = Launch | Kill | Prefetch | Release | SaveCheckpoint | Finish
 
 
 def job_of(command: Command) -> str:
@@ -113,7 +113,7 @@ def job_of(command: Command) -> str:
             return attempt.job
         case Release():
             return command.sources[0].job
-        case Journal():
+        case SaveCheckpoint():
             return command.checkpoint.job
         case Finish():
             return command.status.id

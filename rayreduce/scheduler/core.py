@@ -54,7 +54,7 @@ class Scheduler:
             self._note(event)
             return []
         for job in self._active:
-            _guarded(job, Job.keep_time)
+            _guarded(job, Job.update_timesheet)
         patrolling = isinstance(event, Tick) and now >= self._next_patrol
         if patrolling:
             self._next_patrol = now + world.policy.patrol_every
@@ -150,7 +150,7 @@ class Scheduler:
                     _guarded(job, outcomes.begin, event.outputs)
             case JobBroke(job=name):
                 if (named := self._jobs.get(name)) and not named.is_stopping:
-                    named.break_down(event.error)
+                    named.fail_internally(event.error)
             case NeedUnmet(job=name):
                 if named := self._jobs.get(name):
                     _guarded(named, Job.refuse, event.error)
@@ -227,7 +227,7 @@ class Scheduler:
             world.freed.append(place.id)
 
 
-def fault_of_ours(error: BaseException) -> str:
+def internal_error_message(error: BaseException) -> str:
     """The job's error message for an unexpected exception in rayreduce itself."""
     told = "".join(traceback.format_exception(error))
     return f"rayreduce could not go on with the job.\n{told}"
@@ -238,5 +238,5 @@ def _guarded(job: Job, step: Callable[..., bool | None], *args: Any) -> bool | N
     try:
         return step(job, *args)
     except Exception as error:
-        job.break_down(fault_of_ours(error))
+        job.fail_internally(internal_error_message(error))
         return None

@@ -8,7 +8,7 @@ from math import inf
 
 from rayreduce.scheduler.attempts import Attempts, World
 from rayreduce.scheduler.cluster import NodeChooser
-from rayreduce.scheduler.commands import Finish, Journal, Release
+from rayreduce.scheduler.commands import Finish, Release, SaveCheckpoint
 from rayreduce.scheduler.ledger import Ledger
 from rayreduce.scheduler.needs import Need
 from rayreduce.scheduler.placement import TaskQueue
@@ -30,7 +30,7 @@ class Job:
         self.id = submission.id
         self.attempts = Attempts(self.id, world)
         self.stage: Stage | None = None
-        self.chore: Wave | None = None
+        self.control_wave: Wave | None = None
         self.world = world
         self.nodes = NodeChooser(world.cluster, world.policy)
         self.ledger = Ledger(submission, checkpoint or Checkpoint(self.id, world.now), world.now)
@@ -47,7 +47,7 @@ class Job:
         return self.ledger.checkpoint.outcome != "running"
 
     def status(self) -> JobStatus:
-        self.keep_time()
+        self.update_timesheet()
         status = self.ledger.status(self.stage)
         return replace(
             status,
@@ -58,7 +58,7 @@ class Job:
     def open_wave(self) -> Wave | None:
         if self.stage:
             return self.stage.open_wave()
-        return None if self.attempts.stopping else self.chore
+        return None if self.attempts.stopping else self.control_wave
 
     def resources_for(self, kind: Kind) -> dict[str, float]:
         settings = self.ledger.settings
@@ -66,11 +66,17 @@ class Job:
             return settings.map_resources
         return settings.reduce_resources if kind is Kind.REDUCE else {}
 
-    def keep_time(self) -> None:
+    def update_timesheet(self) -> None:
         """Bring the timesheet up to date. Call it before an event changes the job."""
         stage = self.stage
-        waves = (stage.maps, stage.reduces) if stage else (self.chore,) if self.chore else ()
-        turn = (stage.open_wave() or stage.reduces) if stage else self.chore
+        waves = (
+            (stage.maps, stage.reduces)
+            if stage
+            else (self.control_wave,)
+            if self.control_wave
+            else ()
+        )
+        turn = (stage.open_wave() or stage.reduces) if stage else self.control_wave
         self.attempts.timesheet.advance(self.world.now, self.ledger.index, waves, turn)
 
     def cancel(self, reason: str) -> None:
@@ -81,7 +87,7 @@ class Job:
         if not self.is_stopping and not self.ledger.publishing:
             self._stop("failed", error)
 
-    def break_down(self, error: str) -> None:
+    def fail_internally(self, error: str) -> None:
         """Fail after an internal error, without reading the stage's status, which may be broken."""
         if not self.finished:
             self._release_stage()
@@ -97,7 +103,7 @@ class Job:
     def _stop(self, outcome: JobState, error: str) -> None:
         self.halt(outcome, error)
         if self.restored or self.attempts.all:
-            self.go_on()
+            self.next_step()
         else:  # nothing has run, so there is nothing to abort
             self.finish()
 
@@ -109,12 +115,12 @@ class Job:
     def begin_stage(self, plan: StagePlan) -> None:
         if plan.finished:
             self.ledger.resumed(plan.finished, self.world.now)
-            self.go_on()
+            self.next_step()
             return
         self.stage = stage = Stage(plan, self.ledger.settings, self.nodes, self.world.policy)
-        self.chore = None
+        self.control_wave = None
         self.ledger.planned(plan)
-        self.world.commands.append(Journal(self.ledger.checkpoint))
+        self.world.commands.append(SaveCheckpoint(self.ledger.checkpoint))
         self.commit_if_complete(stage)
 
     def commit_if_complete(self, stage: Stage) -> None:
@@ -122,26 +128,26 @@ class Job:
             self.attempts.kill_all(Ending.SUPERSEDED)
             self.ledger.completed(stage)
             self._release_stage()
-            self.go_on()
+            self.next_step()
 
     def _release_stage(self) -> None:
         if self.stage and (sources := tuple(source.id for source in self.stage.outputs())):
             self.world.commands.append(Release(sources))
         self.stage = None
 
-    def go_on(self) -> None:
+    def next_step(self) -> None:
         """Journal the checkpoint, and queue the control task that it calls for, or else finish."""
-        kind = self.ledger.next_chore()
+        kind = self.ledger.next_control_task()
         if kind is None:
             self.finish()
             return
-        self.world.commands.append(Journal(self.ledger.checkpoint))
+        self.world.commands.append(SaveCheckpoint(self.ledger.checkpoint))
         task, nodes = Task(kind), self.nodes.needing(Need.of(self.resources_for(kind)))
-        self.chore = Wave([task], TaskQueue(nodes), self.world.policy)
-        self.chore.queue.add(task)
+        self.control_wave = Wave([task], TaskQueue(nodes), self.world.policy)
+        self.control_wave.queue.add(task)
 
     def finish(self) -> None:
-        self.chore = None
+        self.control_wave = None
         self.attempts.kill_all(Ending.CANCELLED)
         self.attempts.write_off(due_by=inf)
         self.ledger.end_time = self.world.now

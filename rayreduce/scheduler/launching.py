@@ -28,8 +28,8 @@ def offer(job: Job, node: str) -> None:
     if job.stage:
         job.stage.maps.queue.offer(node)
         job.stage.reduces.queue.offer(node)
-    elif job.chore:
-        job.chore.queue.offer(node)
+    elif job.control_wave:
+        job.control_wave.queue.offer(node)
 
 
 def has_waiting_tasks(job: Job) -> bool:

@@ -48,7 +48,7 @@ class Ledger:
             "done",
         )
 
-    def next_chore(self) -> Kind | None:
+    def next_control_task(self) -> Kind | None:
         if self.checkpoint.outcome != "running":
             return Kind.ABORT
         if self.checkpoint.committing is not None:

@@ -30,7 +30,7 @@ def begin(job: Job, outputs: Iterable[HeldOutput]) -> None:
     if plan := job.ledger.checkpoint.plan:
         job.begin_stage(plan)
     else:
-        job.go_on()
+        job.next_step()
     # The latest attempt at each map is kept, so that later ones get numbers that are new.
     unused = [
         output.attempt
@@ -54,23 +54,23 @@ def _adopt(job: Job, output: HeldOutput) -> bool:
 
 
 def ended(job: Job, attempt: Attempt, wave: Wave, event: AttemptEnded) -> None:
-    judge = job.attempts.judge
+    set_ending = job.attempts.set_ending
     if isinstance(event, AttemptSucceeded | AttemptFailed):
         attempt.peak_memory = max(attempt.peak_memory, event.peak_memory)
     match event:
         case AttemptSucceeded():
-            judge(attempt, Ending.SUCCEEDED)
+            set_ending(attempt, Ending.SUCCEEDED)
         case AttemptFailed(failure=failure):
-            judge(attempt, _ENDINGS.get(failure.cause, Ending.ERROR), failure.message)
+            set_ending(attempt, _ENDINGS.get(failure.cause, Ending.ERROR), failure.message)
             if failure.partition and attempt.task.kind is Kind.REDUCE:
                 wave.totals.put_failure(attempt.task.index, failure.partition)
         case SlotDied(detail=detail):
-            judge(attempt, Ending.CRASHED, f"its slot died. {detail}".strip())
+            set_ending(attempt, Ending.CRASHED, f"its slot died. {detail}".strip())
         case FetchFailed(sources=sources) if sources:
-            judge(attempt, Ending.INPUT_LOST, f"it could not read the output of {sources[0]}")
+            set_ending(attempt, Ending.INPUT_LOST, f"it could not read the output of {sources[0]}")
         case _:
             why = getattr(event, "detail", "") or "it was stopped from outside"
-            judge(attempt, Ending.INTERRUPTED, why)
+            set_ending(attempt, Ending.INTERRUPTED, why)
     job.attempts.close(attempt)
     if isinstance(event, AttemptSucceeded):
         _succeeded(job, attempt, wave, event.result)
@@ -94,7 +94,7 @@ def _succeeded(job: Job, attempt: Attempt, wave: Wave, result: object) -> None:
         job.begin_stage(result)
     elif attempt.task.kind is Kind.COMMIT or (result is True and job.ledger.publishing):
         job.ledger.committed(job.world.now)
-        job.go_on()
+        job.next_step()
     else:
         if isinstance(result, str):
             job.ledger.add_to_error(result)

@@ -16,7 +16,7 @@ def leaders(running: Iterable[Attempt]) -> list[Attempt]:
     return list({attempt.task: attempt for attempt in ranked}.values())
 
 
-def records_in_hand(wave: "Wave", counter: str) -> list[tuple[tuple[str, str], int]]:
+def running_records(wave: "Wave", counter: str) -> list[tuple[tuple[str, str], int]]:
     """The records that running attempts have read, as zero or one figures for `counter`."""
     most: dict[Task, int] = {}
     for attempt in wave.running.values():

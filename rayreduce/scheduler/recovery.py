@@ -49,7 +49,7 @@ def node_left(job: Job, node: Node, detail: str) -> None:
     here = [held for held in job.attempts.holding.values() if held[0].node is node]
     running = [(attempt, wave) for attempt, wave in here if attempt.ending is None]
     for attempt, _ in running:
-        job.attempts.judge(attempt, Ending.NODE_LOST, why)
+        job.attempts.set_ending(attempt, Ending.NODE_LOST, why)
     for attempt, _ in here:
         job.attempts.close(attempt)
     stage = job.stage
@@ -150,7 +150,7 @@ def patrol(job: Job) -> None:
             job.attempts.kill(attempt, Ending.NEVER_STARTED, why)
         retry(job, attempt, wave)
     if job.stage:
-        _give_way(job, job.stage)
+        _preempt_reduce(job, job.stage)
 
 
 def _patience(job: Job, *, started: bool) -> float:
@@ -161,7 +161,7 @@ def _patience(job: Job, *, started: bool) -> float:
     return job.world.policy.install_patience if installing else job.world.policy.patience
 
 
-def _give_way(job: Job, stage: Stage) -> None:
+def _preempt_reduce(job: Job, stage: Stage) -> None:
     """Preempt a reduce, if reduces hold every core while a lost map waits to run again."""
     now, reduces = job.world.now, stage.reduces
     if stage.open_wave() is not stage.maps or stage.maps.running or not reduces.running:

@@ -11,7 +11,7 @@ from rayreduce.scheduler.commands import Homes
 from rayreduce.scheduler.needs import Need
 from rayreduce.scheduler.placement import TaskQueue
 from rayreduce.scheduler.policy import Policy
-from rayreduce.scheduler.progress import leaders, records_in_hand
+from rayreduce.scheduler.progress import leaders, running_records
 from rayreduce.scheduler.speculation import Pace
 from rayreduce.scheduler.status import AttemptId, Ending, Kind, Locality, Progress, StageStatus
 from rayreduce.scheduler.task import Attempt, Task
@@ -201,8 +201,8 @@ class Stage:
         tasks = (("job", "maps"), len(maps.tasks)), (("job", "reduces"), len(reduces.tasks))
         figures = (*maps.totals.counters.items(), *reduces.totals.counters.items(), *tasks)
         figures += (
-            *records_in_hand(maps, "map_input_records"),
-            *records_in_hand(reduces, "reduce_input_records"),
+            *running_records(maps, "map_input_records"),
+            *running_records(reduces, "reduce_input_records"),
         )
         counters, partitions = nest(figures), len(reduces.tasks)
         sent = shuffled_records(counters.get("task", {})) if self.is_reducing else 0

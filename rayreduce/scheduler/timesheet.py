@@ -85,14 +85,14 @@ class _NodeSums:
 class _Sheet:
     def __init__(self, time: WaveTime) -> None:
         self.time = time
-        self._is_chore = time.kind not in (Kind.MAP, Kind.REDUCE)
+        self._is_control = time.kind not in (Kind.MAP, Kind.REDUCE)
         self._nodes: dict[str, _NodeSums] = defaultdict(_NodeSums)
         self._slots = 0
         self._counted_for: object = None
 
     def slots(self, wave: Wave) -> int:
         """How many of the wave's attempts the cluster could run, if it ran nothing else."""
-        if self._is_chore:
+        if self._is_control:
             return 1
         nodes = wave.queue.nodes
         state = nodes.cluster.cores, len(nodes.cluster.nodes), len(nodes.unfit), wave.cores_each

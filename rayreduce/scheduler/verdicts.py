@@ -22,7 +22,7 @@ def after_failure(
     if not hopeless and (task.running() or (len(failures) < limit and not nowhere_left)):
         return None
     times = f" after {len(failures)} attempts" if len(failures) > 1 else ""
-    lines = (f"{_name(task)} failed{times}: {attempt.message}", _mend(attempt, settings))
+    lines = (f"{_name(task)} failed{times}: {attempt.message}", _advice(attempt, settings))
     return "\n".join(filter(None, lines))
 
 
@@ -83,7 +83,7 @@ def _name(task: Task) -> str:
     return f"{task.kind.capitalize()} task {task.index}{label}"
 
 
-def _mend(attempt: Attempt, settings: StageSettings) -> str:
+def _advice(attempt: Attempt, settings: StageSettings) -> str:
     node = attempt.node.id
     smaller = "raise reducers" if attempt.task.kind is Kind.REDUCE else "lower split_size"
     memory = f" (now {format_size(settings.task_memory)})" if settings.task_memory else ""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import rayreduce as rr
 from rayreduce.blockstore.disk import Disk
-from rayreduce.blockstore.members import Node
+from rayreduce.blockstore.members import StoreNode
 from rayreduce.blockstore.namenode import NameNode
 from rayreduce.blockstore.reader import FileReader
 from rayreduce.blockstore.writer import FileWriter
@@ -123,7 +123,7 @@ class Stores:
 
     def _node(self, name):
         is_storage, is_head = name not in self.compute, name == next(iter(self.links))
-        return Node(name[0], self.links[name], is_storage, is_head, name in self.draining)
+        return StoreNode(name[0], self.links[name], is_storage, is_head, name in self.draining)
 
     def drain(self, *names, ticks=12):
         self.draining.update(names)

@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import replace
 
 from rayreduce.runtime.jobtracker.link import Link
-from rayreduce.runtime.jobtracker.nodes import Node
+from rayreduce.runtime.jobtracker.nodes import SurveyedNode
 from rayreduce.runtime.jobtracker.tasktrackers import TaskTrackers
 from rayreduce.runtime.jobtracker.tracked import TrackedJob
 from rayreduce.runtime.messages import JobSetup
@@ -21,7 +21,7 @@ class Unconnected(TaskTrackers):
     """Its links keep what they are sent."""
 
     def __init__(self, names):
-        self.nodes = {name: Node(name, "", 1, 1, 0) for name in names}
+        self.nodes = {name: SurveyedNode(name, "", 1, 1, 0) for name in names}
         self.links = {name: Link(name, name, asyncio.Future(), self) for name in names}
 
     def drain(self, name):

@@ -136,7 +136,7 @@ class Driver:
         new = Driver(**cores)
         new.now, new.submissions, new.reducers = self.now, self.submissions, self.reducers
         new.held = {output.attempt for output in outputs}
-        checkpoint = self.sent("Journal")[-1].checkpoint
+        checkpoint = self.sent("SaveCheckpoint")[-1].checkpoint
         new.send(events.JobSubmitted(self.submissions["job"], checkpoint, tuple(outputs)))
         return new
 

@@ -147,7 +147,7 @@ class Referee:
             case commands.Prefetch():
                 assert command.source in self.held
                 assert set(command.homes.nodes) <= set(self.nodes)
-            case commands.Journal(checkpoint=checkpoint):
+            case commands.SaveCheckpoint(checkpoint=checkpoint):
                 job = self.jobs[checkpoint.job]
                 assert job.status is None
                 if job.journal:

@@ -261,7 +261,7 @@ def test_an_attempt_leaves_a_record():
 @pytest.mark.parametrize("codec", [json, msgpack])
 def test_everything_shown_or_journalled_survives_storage(codec):
     d = skewed()
-    for value in (d.status, d.sent("Journal")[-1].checkpoint, *d.scheduler.attempts("job")):
+    for value in (d.status, d.sent("SaveCheckpoint")[-1].checkpoint, *d.scheduler.attempts("job")):
         again = from_plain(type(value), codec.loads(codec.dumps(to_plain(value))))
         assert repr(again) == repr(value)
 

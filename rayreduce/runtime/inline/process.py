@@ -21,7 +21,7 @@ _JOB_THREADS = "job-"
 
 
 @contextmanager
-def borrowed() -> Iterator[None]:
+def settings_restored() -> Iterator[None]:
     others = set(threading.enumerate()) - {threading.current_thread()}
     if threading.current_thread() is not threading.main_thread() or _may_interfere(others):
         yield
@@ -42,9 +42,9 @@ def borrowed() -> Iterator[None]:
             yield
         finally:
             if not _may_interfere(others):
-                baseline.put_back()
-                for restore, state in generators:
-                    restore(state)
+                baseline.restore()
+                for set_state, state in generators:
+                    set_state(state)
 
 
 def _may_interfere(threads: set[threading.Thread]) -> bool:

@@ -15,7 +15,7 @@ from rayreduce.runtime.attempt import context_of, perform
 from rayreduce.runtime.clock import now
 from rayreduce.runtime.inline.log import JobLog
 from rayreduce.runtime.inline.package import InlinePackage
-from rayreduce.runtime.inline.process import borrowed
+from rayreduce.runtime.inline.process import settings_restored
 from rayreduce.runtime.inline.store import SegmentStore
 from rayreduce.runtime.inline.tee import listen, new_log, tee
 from rayreduce.runtime.record import POLL_SECONDS, JobRecord
@@ -56,7 +56,7 @@ class InlineJob:
     def run(self) -> JobStatus:
         """A Ctrl-C, or quitting the debugger, cancels the job and is raised after the clean-up."""
         log = new_log(self.record.printed)
-        with closing(self._store), closing(self._package), borrowed(), closing(log):
+        with closing(self._store), closing(self._package), settings_restored(), closing(log):
             while not self.record.final:
                 if not self._launches:  # the scheduler is waiting for a delay to pass
                     time.sleep(0.01)
@@ -185,7 +185,7 @@ class InlineJob:
                         timer.start()
                     case commands.Release():
                         self._store.release(command.sources)
-                    case commands.Journal():
+                    case commands.SaveCheckpoint():
                         self._checkpoint = command.checkpoint
                     case commands.Finish():
                         # First, since the process may exit once the outcome is set.

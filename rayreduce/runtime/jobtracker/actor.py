@@ -32,7 +32,7 @@ from rayreduce.runtime.record import POLL_SECONDS
 from rayreduce.runtime.request import PROTOCOL, JobRequest
 from rayreduce.runtime.sharing import refusal
 from rayreduce.scheduler import commands, events
-from rayreduce.scheduler.core import Scheduler, fault_of_ours
+from rayreduce.scheduler.core import Scheduler, internal_error_message
 from rayreduce.scheduler.ledger import given_up
 from rayreduce.scheduler.needs import needs_of
 from rayreduce.scheduler.policy import Policy
@@ -80,7 +80,7 @@ class JobTracker:
         self._tasks: set[asyncio.Task[None]] = set()
         drop_inherited()
         self._tasktrackers.update(self._surveyor.survey({}, {}))
-        self._started = self._keep(self._start(list(self._journal.read())))
+        self._started = self._in_background(self._start(list(self._journal.read())))
 
     # What drivers call. Each call may be repeated, since a restart can swallow its answer.
 
@@ -170,7 +170,7 @@ class JobTracker:
         try:
             yield
         except Exception as error:
-            broke = events.JobBroke(name, fault_of_ours(error))
+            broke = events.JobBroke(name, internal_error_message(error))
             asyncio.get_running_loop().call_soon(self._tell, broke)
 
     def _hear(self, link: Link, report: messages.Report) -> None:
@@ -193,7 +193,7 @@ class JobTracker:
 
     def _opened(self, job: TrackedJob, node: str, report: messages.JobOpened) -> None:
         address = self._tasktrackers.nodes[node].address
-        job.record.meet(node, address, report.secrets)
+        job.record.add_node(node, address, report.secrets)
         job.unshared[node] = reason = report.unshared and refusal(report.unshared, address)
         job.news.set()
         if reason and job.has_begun:
@@ -218,10 +218,10 @@ class JobTracker:
 
     def _carry_out(self, job: TrackedJob, command: commands.Command) -> None:
         match command:
-            case commands.Journal():
+            case commands.SaveCheckpoint():
                 job.write(partial(self._write, job, self._journal.save, command.checkpoint))
             case commands.Finish():
-                self._keep(self._finish(job, command.status))
+                self._in_background(self._finish(job, command.status))
             case _:
                 try:
                     job.carry_out(command)
@@ -293,7 +293,7 @@ class JobTracker:
                 job.footprint.keep(output.attempt, link)
                 kept.append(output)
         self._tell(events.JobSubmitted(job.request.submission, checkpoint, tuple(kept)))
-        self._keep(self._watch(job))
+        self._in_background(self._watch(job))
 
     async def _start(self, entries: list[Unfinished | JobStatus]) -> None:
         unfinished = [entry for entry in entries if isinstance(entry, Unfinished)]
@@ -308,8 +308,8 @@ class JobTracker:
                 self._finished[entry.id] = FinishedJob(entry, (Archive.here(), self._spare_archive))
             else:
                 self._resume(entry, outputs[entry.checkpoint.job])
-        self._keep(repeat(self._tick, lambda: _TICK))
-        self._keep(repeat(self._survey, self._seconds_between_surveys))
+        self._in_background(repeat(self._tick, lambda: _TICK))
+        self._in_background(repeat(self._survey, self._seconds_between_surveys))
 
     def _resume(self, entry: Unfinished, outputs: Sequence[events.HeldOutput]) -> None:
         request, checkpoint, restarts = entry
@@ -322,7 +322,7 @@ class JobTracker:
             for output in outputs:
                 job.open_on(output.node)  # so that it is closed there
             job.record.final = given_up(request.submission, checkpoint, error, now())
-            self._keep(self._finish(job, job.record.final))
+            self._in_background(self._finish(job, job.record.final))
             return
         with self._working_for(job.id):
             job.record.open_request(request, self._archive_for(request))
@@ -361,7 +361,7 @@ class JobTracker:
 
     # Background work.
 
-    def _keep(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Run `work` as a background task. If it raises, the tracker exits and is restarted."""
 
         def done(task: asyncio.Task[None]) -> None:

@@ -26,7 +26,7 @@ _DEMAND_EVERY = 2  # seconds; a shorter wait is not worth a node, and new room i
 
 
 @dataclass(frozen=True)
-class Node:
+class SurveyedNode:
     address: str
     rack: str
     slots: int
@@ -57,7 +57,7 @@ class Surveyor:
 
     def survey(
         self, used: Mapping[str, Resources], devices: Mapping[str, Resources]
-    ) -> dict[str, Node]:
+    ) -> dict[str, SurveyedNode]:
         """The living nodes that have slots, and the head even if it has none.
 
         By node, `used` is what attempts take, and `devices` what the slots themselves hold in Ray.
@@ -77,7 +77,7 @@ class Surveyor:
             address, rack = node["NodeManagerAddress"], rack_of(node["Labels"])
             if not slots:
                 if ON_HEAD.keys() <= totals.keys():
-                    nodes[name] = Node(address, rack, 0, 0, store_size)
+                    nodes[name] = SurveyedNode(address, rack, 0, 0, store_size)
                 continue
             share = self._shares[name] = self._shares.get(name) or _Share(name, totals)
             free = _sum(load.free.get(name, totals), placed.get(name, {}))
@@ -86,7 +86,9 @@ class Surveyor:
             ours = share.follow(using, devices.get(name, {}), free, waiting)
             taken = totals.pop(CPU, 0) - ours.pop(CPU, 0)
             cores, is_draining = max(slots - int(taken), 1), name in load.draining
-            nodes[name] = Node(address, rack, slots, cores, store_size, totals, ours, is_draining)
+            nodes[name] = SurveyedNode(
+                address, rack, slots, cores, store_size, totals, ours, is_draining
+            )
         for name in self._shares.keys() - nodes.keys():
             self._shares.pop(name).give_back()
         if placed:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 
 from rayreduce.ray_internals.autoscaler import autoscaler
 from rayreduce.runtime.clock import now
-from rayreduce.runtime.jobtracker.nodes import Node
+from rayreduce.runtime.jobtracker.nodes import SurveyedNode
 from rayreduce.scheduler.needs import ONE_CORE, Need, Setting
 from rayreduce.scheduler.policy import Policy
 from rayreduce.spec.resources import CPU, describe
@@ -14,7 +14,7 @@ _TELL_AFTER = 5  # seconds in which none of the job's tasks could run
 _FULL_PATIENCE = 600  # seconds that it waits for others to give a node's memory back
 
 
-def unmet(needs: Iterable[Setting], nodes: Collection[Node]) -> Iterator[tuple[Need, str]]:
+def unmet(needs: Iterable[Setting], nodes: Collection[SurveyedNode]) -> Iterator[tuple[Need, str]]:
     """Each need that none of the nodes could meet, with what to tell the user."""
     nodes = [node for node in nodes if node.slots and not node.is_draining]
     for setting, resources in needs:
@@ -28,7 +28,7 @@ def unmet(needs: Iterable[Setting], nodes: Collection[Node]) -> Iterator[tuple[N
             yield need, reason
 
 
-def _amount(node: Node, resource: str) -> float:
+def _amount(node: SurveyedNode, resource: str) -> float:
     return node.slots if resource == CPU else node.totals.get(resource, 0)
 
 
@@ -56,7 +56,7 @@ class Shortage:
             self._tell(f"The job is waiting for a node with {wanted} to spare.{why}\n")
 
     async def verdict(
-        self, needs: Iterable[Setting], nodes: Collection[Node], waiting: Need | None
+        self, needs: Iterable[Setting], nodes: Collection[SurveyedNode], waiting: Need | None
     ) -> str | None:
         """The error with which the job must fail now, if any.
 
@@ -77,7 +77,7 @@ class Shortage:
             return next(iter(lacking.values()))
         return None
 
-    def _memory_verdict(self, nodes: Collection[Node], waiting: Need | None) -> str | None:
+    def _memory_verdict(self, nodes: Collection[SurveyedNode], waiting: Need | None) -> str | None:
         """The error, if every node that the job could use has been out of memory for too long.
 
         The wait is limited because the job's own map output may be what fills the nodes.

@@ -17,7 +17,7 @@ from rayreduce.runtime.actors import actor_class, ask, on_node
 from rayreduce.runtime.clock import now
 from rayreduce.runtime.jobtracker.full_nodes import FullNodes
 from rayreduce.runtime.jobtracker.link import Call, Link
-from rayreduce.runtime.jobtracker.nodes import Node
+from rayreduce.runtime.jobtracker.nodes import SurveyedNode
 from rayreduce.runtime.messages import Report, Share, TaskTrackerConfig
 from rayreduce.runtime.request import PROTOCOL, TRACKER_NAME
 from rayreduce.runtime.tasktracker.actor import TaskTracker
@@ -32,7 +32,7 @@ _REPORT_SECONDS = 0.2  # between a node's progress reports, or longer on a large
 REPORTS_A_SECOND = 50
 """The most progress reports from all nodes together."""
 _QUIET_SECONDS = 5  # between the reports of a node that has no job
-_LONGEST_REST = 30  # the longest back-off for a node whose TaskTracker does not start
+_LONGEST_BACKOFF = 30  # the longest back-off for a node whose TaskTracker does not start
 
 
 class TaskTrackers:
@@ -44,7 +44,7 @@ class TaskTrackers:
         hear: Callable[[Link, Report], None],
     ) -> None:
         self.token = secrets.token_hex(8)
-        self.nodes: dict[str, Node] = {}
+        self.nodes: dict[str, SurveyedNode] = {}
         """The nodes that the scheduler has been told of."""
         self.links: dict[str, Link] = {}
         """By node."""
@@ -54,10 +54,10 @@ class TaskTrackers:
         self.hear, self._tell = hear, tell
         self._local, self._policy = local, policy
         self._here = ray.get_runtime_context().get_node_id()
-        self._rests: dict[str, tuple[float, float]] = {}  # by node: how long, and until when
-        self._full = FullNodes(self._withhold)
+        self._backoffs: dict[str, tuple[float, float]] = {}  # by node: how long, and until when
+        self._full = FullNodes(self._mark_full)
 
-    def staying(self) -> dict[str, Node]:
+    def staying(self) -> dict[str, SurveyedNode]:
         """The nodes that have slots and are not draining."""
         return {name: it for name, it in self.nodes.items() if it.slots and not it.is_draining}
 
@@ -101,17 +101,19 @@ class TaskTrackers:
         held = await asyncio.gather(*(self._adopt(name, jobs) for name in names))
         return [output for outputs in held for output in outputs]
 
-    def update(self, alive: Mapping[str, Node]) -> None:
+    def update(self, alive: Mapping[str, SurveyedNode]) -> None:
         self._full.keep_only(alive)
         alive = self._as_offered(alive)
         for name in self.nodes.keys() - alive.keys():
             self._leave(name, "")
-        self._rests = {name: rest for name, rest in self._rests.items() if name in alive}
+        self._backoffs = {
+            name: backoff for name, backoff in self._backoffs.items() if name in alive
+        }
         for name, node in alive.items():
-            if self.nodes.get(name) != node and now() > self._rests.get(name, (0, 0))[1]:
+            if self.nodes.get(name) != node and now() > self._backoffs.get(name, (0, 0))[1]:
                 self._join(name, node)
 
-    def _as_offered(self, alive: Mapping[str, Node]) -> dict[str, Node]:
+    def _as_offered(self, alive: Mapping[str, SurveyedNode]) -> dict[str, SurveyedNode]:
         """The nodes as the scheduler should see them. A full node offers no cores.
 
         While no node has cores, aborts may run on a full node, or on a head that has no slots.
@@ -124,12 +126,12 @@ class TaskTrackers:
         in_use = {name for name, link in self.links.items() if link.sent}
         return {name: node for name, node in nodes.items() if node.slots or name in in_use}
 
-    def _withhold(self, name: str) -> None:
+    def _mark_full(self, name: str) -> None:
         """Take away a full node's cores at once, or its killed attempts would go back to it."""
         if name in self.nodes:
             self._join(name, _full(self.nodes[name]))
 
-    def _join(self, name: str, node: Node) -> None:
+    def _join(self, name: str, node: SurveyedNode) -> None:
         self.nodes[name] = node
         cores = 0 if node.is_draining else node.cores
         resources = node.resources | {ABORTS: 1.0} if node.takes_aborts else node.resources
@@ -163,13 +165,13 @@ class TaskTrackers:
         """Drop a node. It rejoins at the next survey, or after a back-off if it never answered."""
         if self.links.get(link.node) is not link:
             return
-        rest = self._rests.pop(link.node, (0.5, 0))[0]
+        backoff = self._backoffs.pop(link.node, (0.5, 0))[0]
         if not link.has_answered:
-            rest = min(2 * rest, _LONGEST_REST)
-            self._rests[link.node] = rest, now() + rest
+            backoff = min(2 * backoff, _LONGEST_BACKOFF)
+            self._backoffs[link.node] = backoff, now() + backoff
         self._full.note_death(link.node, why)
         what = "ended" if link.has_answered else "did not start"
-        self._leave(link.node, f"its TaskTracker {what}. {_ends_of(why)}")
+        self._leave(link.node, f"its TaskTracker {what}. {_shorten_error(why)}")
 
     def seconds_between_reports(self) -> float:
         paced = len(self.links) / REPORTS_A_SECOND
@@ -215,11 +217,11 @@ class TaskTrackers:
         return []
 
 
-def _full(node: Node) -> Node:
+def _full(node: SurveyedNode) -> SurveyedNode:
     return replace(node, cores=0, is_full=True)
 
 
-def _ends_of(text: str) -> str:
+def _shorten_error(text: str) -> str:
     """Keep both ends of a long error: Ray's begin with their cause, and a traceback ends with
     it."""
     return shortened(text, 1000, " ... ")

@@ -188,7 +188,7 @@ class TrackedJob:
         return next((e.exception for e in reversed(self._failures) if e.message in error), b"")
 
     def carry_out(self, command: commands.Command) -> None:
-        """Carry out any command but `Journal` and `Finish`, which the JobTracker handles."""
+        """Carry out any command but `SaveCheckpoint` and `Finish`, which the JobTracker handles."""
         match command:
             case commands.Launch():
                 self.launch(command)

@@ -142,7 +142,7 @@ class Slot:
         from rayreduce.tasks.code import freeing
 
         self._jobs.pop(job, None)
-        if self._process.job == job and not self._process.put_back():
+        if self._process.job == job and not self._process.restore():
             die()
         freeing.after_job()
 

@@ -29,7 +29,7 @@ def slot_name(role: str, node: str) -> str:
 
 
 def slot_folder(slot: str) -> str:
-    """The folder for a slot's output and temporary files. `clear_away` removes it."""
+    """The folder for a slot's output and temporary files. `remove_slot_folder` removes it."""
     name = slot.partition("-")[2]  # kept short, since the path of a Unix socket has a small limit
     return os.path.join(ray_internals.session_folder(), name)
 
@@ -120,7 +120,7 @@ class UnreadOutput(NamedTuple):
     text: str
 
 
-def clear_away(slot: str) -> UnreadOutput:
+def remove_slot_folder(slot: str) -> UnreadOutput:
     """Remove the folder of a dead slot of this node. Return what it printed and nobody read."""
     try:
         with open(_path(slot), "rb") as file:

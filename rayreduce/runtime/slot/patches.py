@@ -104,7 +104,7 @@ class Patches:
             if _module_of(new) in modules and not _is_users(new):
                 watched.keep(name, new)
 
-    def put_back(self, code: Collection[CodeType]) -> bool:
+    def restore(self, code: Collection[CodeType]) -> bool:
         """Undo the patches made by `code`.
 
         Returns False if a patch remains that cannot be undone.

@@ -19,7 +19,7 @@ from weakref import WeakSet
 
 import psutil
 
-from rayreduce.runtime.baseline import Baseline, put_streams_back, reseed
+from rayreduce.runtime.baseline import Baseline, reseed, restore_streams
 from rayreduce.runtime.slot.patches import Patches, may_patch
 from rayreduce.spec import broadcast
 from rayreduce.tasks.code import freeing, travel, watching
@@ -27,7 +27,7 @@ from rayreduce.tasks.code.importer import is_users_module
 from rayreduce.tasks.code.ownership import is_users, root_of_name, runs_users_code
 from rayreduce.tasks.code.settings import Setting
 
-_LAST_MOMENT = 0.1  # seconds for a job's threads to end by themselves
+_THREAD_GRACE = 0.1  # seconds for a job's threads to end by themselves
 # The search for patches takes 5 ms. It is skipped after a job that used less CPU time than this,
 # unless the job's code looks as if it patches something.
 _TINY_JOB = 0.1
@@ -67,23 +67,23 @@ class SlotProcess:
     def give_to(self, job: str) -> bool:
         """Prepare the process for `job`. Returns False if it could not be reset after the last."""
         self._baseline = self._baseline or Baseline(_SETTINGS)
-        is_fit = self.job in (job, None) or self.put_back()
+        is_fit = self.job in (job, None) or self.restore()
         if self.job is None:
             self._began = time.process_time()
         self.job = job
         return is_fit
 
-    def put_back(self) -> bool:
+    def restore(self) -> bool:
         """Undo what the job changed in the process. Returns whether that fully succeeded."""
         assert self._baseline
         try:
             for timer in (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF):
                 signal.setitimer(timer, 0)
-            put_streams_back(self._streams)  # first, or undoing a wrapper would close its stream
+            restore_streams(self._streams)  # first, or undoing a wrapper would close its stream
             is_tiny = time.process_time() - self._began < _TINY_JOB
             is_plain = is_tiny and not any(map(may_patch, self._code))
-            is_fit = is_plain or self._patches.put_back(self._code)
-            self._baseline.put_back()
+            is_fit = is_plain or self._patches.restore(self._code)
+            self._baseline.restore()
             self._loads = {k: v for k, v in self._loads.items() if k in broadcast.loaded()}
             self._forget_modules()
             reseed()
@@ -126,7 +126,7 @@ class SlotProcess:
         if not (self._jobs_threads() or self._jobs_children()):
             return True
         freeing.collect()  # a pool that was left open ends when it is freed
-        deadline = time.monotonic() + _LAST_MOMENT
+        deadline = time.monotonic() + _THREAD_GRACE
         for thread in self._jobs_threads():
             thread.join(max(deadline - time.monotonic(), 0))
         return not (self._jobs_threads() or self._jobs_children())

@@ -33,7 +33,7 @@ from rayreduce.runtime.tasktracker.slots import NodeSlots, SlotKind
 from rayreduce.runtime.tasktracker.starter import ActorStarter
 from rayreduce.runtime.tasktracker.watchdog import Watchdog
 from rayreduce.scheduler import commands, events
-from rayreduce.scheduler.core import fault_of_ours
+from rayreduce.scheduler.core import internal_error_message
 from rayreduce.scheduler.status import AttemptId
 from rayreduce.shuffle.segment import Segment
 from rayreduce.sizes import GiB
@@ -63,7 +63,7 @@ class TaskTracker:
         clear_node(config.node)
         if not config.local:  # a local Ray's whole folder is private
             ray_internals.hide_spill_files()
-        self._chore = asyncio.ensure_future(repeat(self._tidy, lambda: _TIDY_EVERY))
+        self._tidy_task = asyncio.ensure_future(repeat(self._tidy, lambda: _TIDY_EVERY))
 
     async def for_tasktracker(self, method: str, *args: Any) -> Any:
         """Dispatch a call by name. The JobTracker has the same method, so callers can use
@@ -154,7 +154,9 @@ class TaskTracker:
         try:
             self._carry_out(instruction)
         except Exception as error:
-            self._report(events.JobBroke(messages.job_of(instruction), fault_of_ours(error)))
+            self._report(
+                events.JobBroke(messages.job_of(instruction), internal_error_message(error))
+            )
 
     def _carry_out(self, instruction: messages.Instruction) -> None:
         match instruction:

@@ -31,7 +31,7 @@ from rayreduce.spec.work import Cause, Failure, TaskReport
 _BEAT = 0.5  # seconds between heartbeats
 _FORCE_AFTER = GRACE + 0.5  # a slot that has not ended by then is frozen, or holds the GIL
 _MERGE_SECONDS, _MERGE_PACE = 20, 20 * MiB  # a slower merge is given up
-_GREW = Failure(
+_KILLED_AS_LARGEST = Failure(
     Cause.MEMORY, "Its node was running out of memory, and its slot was killed for having the most."
 )
 _FATAL = re.compile(r"Fatal Python error: .*?(?=\n\s*Extension modules|\Z)", re.DOTALL)
@@ -161,7 +161,7 @@ class Dispatcher:
                 return None if slot.idle_since or unread.attempts else stopped
             self._report(Printed(attempt, unread.text))
             if slot.size_when_killed:
-                return events.AttemptFailed(attempt, _GREW, slot.size_when_killed)
+                return events.AttemptFailed(attempt, _KILLED_AS_LARGEST, slot.size_when_killed)
             if slot.gave_way:
                 return events.AttemptStopped(attempt, "other processes took its node's memory")
             return _cause_of_death(attempt, error, unread.text, self._was_short())

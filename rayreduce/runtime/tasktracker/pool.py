@@ -88,7 +88,7 @@ class SlotPool:
     def discard(self, slot: SlotHandle) -> asyncio.Future[UnreadOutput]:
         """End a slot and remove its files, whether or not the caller waits for that."""
         self.slots.discard(slot)
-        return asyncio.shield(self._keep(asyncio.create_task(self._starter.stop(slot))))
+        return asyncio.shield(self._in_background(asyncio.create_task(self._starter.stop(slot))))
 
     def count(self, role: Role) -> int:
         return sum(slot.role is role for slot in self.slots)
@@ -108,7 +108,7 @@ class SlotPool:
         slot = self._starter.start(role)
         self.slots.add(slot)
         self.starting += 1
-        self._keep(asyncio.create_task(self._await_start(slot)))
+        self._in_background(asyncio.create_task(self._await_start(slot)))
 
     async def _await_start(self, slot: SlotHandle) -> None:
         try:
@@ -122,7 +122,7 @@ class SlotPool:
             self.starting, self._is_failing = self.starting - 1, False
             self.release(slot)
 
-    def _keep(self, task: asyncio.Task[Any]) -> asyncio.Task[Any]:
+    def _in_background(self, task: asyncio.Task[Any]) -> asyncio.Task[Any]:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task

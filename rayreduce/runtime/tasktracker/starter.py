@@ -11,7 +11,7 @@ import psutil
 from rayreduce.local_ray import SLOT_ENVIRON
 from rayreduce.runtime.actors import actor_class, kill, on_node
 from rayreduce.runtime.messages import TaskTrackerConfig
-from rayreduce.runtime.slot.capture import UnreadOutput, clear_away, slot_name
+from rayreduce.runtime.slot.capture import UnreadOutput, remove_slot_folder, slot_name
 from rayreduce.runtime.tasktracker.pool import Role, SlotHandle
 from rayreduce.runtime.tasktracker.slots import SlotKind
 from rayreduce.spec.resources import GPU
@@ -45,7 +45,7 @@ class ActorStarter:
     async def stop(self, slot: SlotHandle) -> UnreadOutput:
         kill(slot.actor)
         await asyncio.sleep(_DYING)
-        return await asyncio.to_thread(clear_away, slot.name)
+        return await asyncio.to_thread(remove_slot_folder, slot.name)
 
 
 def _variables(kind: SlotKind, config: TaskTrackerConfig) -> dict[str, str]:

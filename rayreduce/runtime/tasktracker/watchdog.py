@@ -112,7 +112,7 @@ def give_up(
     families = _families([slot for slot in slots if not slot.is_cleaning_up])
     sizes = {slot: sum(map(_private, family)) for slot, family in families.items()}
     is_own_fault = sum(size for slot, size in sizes.items() if slot not in idle) > own_fault
-    doomed = []
+    to_kill = []
     for slot in sorted(sizes, key=lambda slot: (slot not in idle, -sizes[slot])):
         if excess <= 0:
             break
@@ -121,8 +121,8 @@ def give_up(
             slot.size_when_killed = sizes[slot]
         else:
             slot.gave_way = True
-        doomed.append(families[slot])
-    _kill(doomed)
+        to_kill.append(families[slot])
+    _kill(to_kill)
 
 
 def _kill(families: list[list[psutil.Process]]) -> None:
