@@ -66,8 +66,9 @@ class CallScope:
         """Add what the call counted to the task's counters, or drop it."""
         with _counting:
             counts, self._counts = self._counts or {}, None
-        for counter, amount in counts.items() if keep else ():
-            counter.value += amount
+        if keep:
+            for counter, amount in counts.items():
+                counter.value += amount
 
     @property
     def is_settled(self) -> bool:
@@ -89,6 +90,10 @@ class Ruler(Protocol):
 
     def share(self, offset: float | None) -> float:
         """The fraction of the current split before `offset`, or read so far if that is None."""
+
+
+def _no_position() -> object:
+    return ()
 
 
 class TaskContext:
@@ -128,7 +133,7 @@ class TaskContext:
         self.meter = Meter()
         self.ruler: Ruler | None = None
         """Set by the current split's reader, if it measures progress better than offsets do."""
-        self.gauge: Callable[[], object] = tuple
+        self.gauge: Callable[[], object] = _no_position
         """Returns the position of a loop that cannot afford to call `tick` for each record."""
         self.seconds: dict[str, float] = defaultdict(float)
         self._phase, self._phase_began = "other", time.perf_counter()

@@ -43,6 +43,10 @@ class Reading(NamedTuple):
     records: int
 
 
+def _no_records() -> int:
+    return 0
+
+
 class Meter:
     """One task's progress. The task's thread updates it, and any thread may read it."""
 
@@ -78,7 +82,7 @@ class Meter:
 
     def count_calls(self) -> None:
         """Measure progress by `finished` alone, with no position inside a batch."""
-        self.gauge = int
+        self.gauge = _no_records
 
     def read(self) -> Reading:
         """The progress so far. Neither figure ever decreases."""

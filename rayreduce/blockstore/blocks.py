@@ -4,6 +4,7 @@ The checksums are seeded with the block's name and the chunk's number, so intact
 place fail the check too.
 """
 
+import math
 import os
 import struct
 from typing import IO, Any
@@ -83,7 +84,8 @@ def verify_whole(block: str, size: int, content: Any) -> None:
 def data_size(file_size: int) -> int:
     """The bytes that a block holds, from the size of its file."""
     rest = file_size - len(_HEADER)
-    return rest - -(-rest // (CHUNK + _SUM.size)) * _SUM.size
+    chunks = math.ceil(rest / (CHUNK + _SUM.size))
+    return rest - chunks * _SUM.size
 
 
 def _verify(block: str, header: bytes, data: memoryview, sums: bytes, first: int) -> None:

@@ -79,8 +79,11 @@ class Handler(FileSystemHandler):  # type: ignore[misc]
     def delete_dir_contents(self, path: str, missing_dir_ok: bool = False) -> None:
         if normalize(path) == "/":
             raise RayReduceError("To empty the whole block store, pass accept_root_dir=True.")
-        with suppress(*[FileNotFoundError] if missing_dir_ok else []):
+        try:
             connection().service.delete(normalize(path), True, True)
+        except FileNotFoundError:
+            if not missing_dir_ok:
+                raise
 
     def delete_root_dir_contents(self) -> None:
         connection().service.delete("/", True, True)

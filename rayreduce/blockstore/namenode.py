@@ -203,7 +203,7 @@ class NameNode(Service):
         """Wait for `condition`. This releases the lock, so the catalog may change meanwhile."""
         return self._changed.wait_for(condition, self._patience)
 
-    def _wait_for_stores(self, returning: bool, unless: Callable[[], bool] = bool) -> None:
+    def _wait_for_stores(self, returning: bool, unless: Callable[[], bool] = lambda: False) -> None:
         """Wait for stores that are joining, including rejoining ones if `returning`."""
         self._wait(lambda: unless() or not self._roster.is_expecting(self._patience, returning))
 
@@ -285,10 +285,12 @@ class NameNode(Service):
                 if damaged is None:
                     member.is_gone = True
                     continue
-                for block in held[store := member.store]:
+                store = member.store
+                for block in held[store]:
                     if block in damaged:
                         self._blocks.mark_damaged(block, store)
-                        bad[block] += store in self._blocks.bad(block)
+                        if store in self._blocks.bad(block):
+                            bad[block] += 1
                     elif store in self._blocks.bad(block):
                         self._blocks.add(block, store)
             self.woken.set()

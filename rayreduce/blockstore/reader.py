@@ -73,7 +73,7 @@ class FileReader:
         """Read whole chunks of a block, from the position towards `end`."""
         block, base = block_name(self._entry.file, index), index * self._entry.block_size
         start = (self._position - base) // CHUNK * CHUNK
-        stop = -((base - end) // CHUNK) * CHUNK
+        stop = (end - base + CHUNK - 1) // CHUNK * CHUNK
         failure: OSError | None = None
         damage = "No node that is up holds it."
         silent: set[Site] = set()

@@ -154,7 +154,8 @@ class Service(ABC):
         for name, entry, index in blocks:
             if found := scrub.replicas.get(block_name(entry.file, index)):
                 good, bad = found
-                short += 0 < good < min(entry.replication, scrub.takers)
+                if 0 < good < min(entry.replication, scrub.takers):
+                    short += 1
                 if bad or not good:
                     damage.append(Damage(f"rrfs://{name}", index, good, bad))
         size = sum(entry.size for _, entry in files)

@@ -162,8 +162,11 @@ def logs(
         _print_logs(printed, attempt)
         return
     objects = ({"attempt": str(name), "text": text} for name, text in printed)
-    for each in objects if follow else [list(objects)]:
-        _print_json(each)
+    if follow:
+        for each in objects:
+            _print_json(each)
+    else:
+        _print_json(list(objects))
 
 
 @command.command()
@@ -249,15 +252,19 @@ def _compared_rows(
     first: JobStatus, second: JobStatus, sections: dict[str, list[comparison.Row]]
 ) -> Iterator[Sequence[str]]:
     yield "", "id", first.id, second.id, ""
-    yield "*" * (first.name != second.name), "name", first.name, second.name, ""
-    yield "*" * (first.state != second.state), "state", first.state, second.state, ""
+    yield _star(first.name != second.name), "name", first.name, second.name, ""
+    yield _star(first.state != second.state), "state", first.state, second.state, ""
     yield "", "started", wording.clock(first.start_time), wording.clock(second.start_time), ""
     for heading, rows in sections.items():
         yield "", "", "", "", ""
         yield "", heading.upper(), "", "", ""
         for name, _, texts, changed, change in rows:
-            cells = "*" * changed, name, *texts, change
+            cells = _star(changed), name, *texts, change
             yield from zip_longest(*map(_lines, cells), fillvalue="")
+
+
+def _star(is_changed: bool) -> str:
+    return "*" if is_changed else ""
 
 
 def _lines(text: str) -> list[str]:

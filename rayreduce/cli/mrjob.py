@@ -41,9 +41,10 @@ def command(
 
     def execute(pipeline: "Pipeline", inputs: list[str], output: str) -> "JobResult":
         handle = pipeline.submit(inputs, output, overwrite, runner, address, resume=resume)
-        is_quiet = not logging.getLogger("mrjob").isEnabledFor(logging.INFO)
-        result = handle.result() if is_quiet else follow(handle)
-        for line in () if is_quiet else resumed(result.status):
+        if not logging.getLogger("mrjob").isEnabledFor(logging.INFO):
+            return handle.result()
+        result = follow(handle)
+        for line in resumed(result.status):
             click.echo(printable(line), err=True)
         return result
 

@@ -18,7 +18,7 @@ def command(force: bool, address: str | None) -> None:
         return
     for job in stopped.cancelled:
         click.echo(f"Cancelled job {job}.")
-    kinds = [f"{count} {kind}{'s' * (count > 1)}" for kind, count in stopped.ended.items()]
+    kinds = [f"{count} {kind}{'s' if count > 1 else ''}" for kind, count in stopped.ended.items()]
     if not kinds:
         click.echo("Nothing of rayreduce's is running on the cluster.")
         return

@@ -74,7 +74,7 @@ def _plain_copy(result: T) -> T:
 def _as_text(value: object) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{type(value).__name__} is not text or a number.")
-    return "".join(value)
+    return "".join(value)  # a plain str, even if `value` is of a subclass
 
 
 def context_of(launch: Launch) -> TaskContext:

@@ -16,7 +16,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
@@ -142,13 +142,13 @@ def _attributes(owner: object, *names: str) -> Setting:
     return Setting(lambda: {name: getattr(owner, name) for name in names}, write)
 
 
-def _items(get: Callable[[], list[Any]]) -> Setting:
-    return Setting(lambda: get()[:], lambda items: get().__setitem__(slice(None), items))
+def _set_path(path: list[str]) -> None:
+    sys.path[:] = path
 
 
 def _start_method() -> str | None:
-    module = sys.modules.get("multiprocessing")
-    return getattr(module, "get_start_method", lambda _: None)(True)
+    get = getattr(sys.modules.get("multiprocessing"), "get_start_method", None)
+    return get(allow_none=True) if get else None
 
 
 def _pandas_options() -> dict[str, Any]:
@@ -178,7 +178,7 @@ _SETTINGS = settings.SHARED | {
     "time zone": Setting(lambda: (time.tzname, os.environ.get("TZ")), lambda _: time.tzset()),
     "folder": Setting(_folder, _set_folder),
     "umask": Setting(umask, os.umask),
-    "path": _items(lambda: sys.path),
+    "path": Setting(lambda: sys.path[:], _set_path),
     "streams": Setting(lambda: {name: getattr(sys, name) for name in _STREAMS}, restore_streams),
     "signals": Setting(lambda: {each: signal.getsignal(each) for each in _SIGNALS}, _set_signals),
     "loggers": Setting(_loggers, _set_loggers),

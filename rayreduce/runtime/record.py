@@ -162,8 +162,9 @@ class JobRecord:
 
     def reported(self, result: object) -> None:
         """Add the profile in a successful attempt's result, if it has one."""
-        for line in result.profile if isinstance(result, ProfiledReport) else ():
-            self._profile[line._replace(seconds=0)] += line.seconds
+        if isinstance(result, ProfiledReport):
+            for line in result.profile:
+                self._profile[line._replace(seconds=0)] += line.seconds
 
     def poll(self, *, at_once: bool = False) -> bool:
         """Save what is new, and say whether another process has asked for the job to stop."""

@@ -126,8 +126,9 @@ class Scheduler:
             case _ if isinstance(event, AttemptEnded):
                 self._ended(event)
             case NodeJoined(node=name):
-                for job in () if name in cluster.nodes else self._active:
-                    _guarded(job, recovery.node_joined)
+                if name not in cluster.nodes:
+                    for job in self._active:
+                        _guarded(job, recovery.node_joined)
                 cluster.join(name, event.cores, event.rack, event.slots, event.resources)
                 self._world.freed.append(name)
             case NodeDraining(node=name):

@@ -1,7 +1,6 @@
 """Which of a job's tasks are waiting for a node, and launching their attempts."""
 
 from functools import partial
-from itertools import compress
 
 from rayreduce.scheduler.cluster import Node
 from rayreduce.scheduler.commands import Launch
@@ -19,9 +18,13 @@ def needs(job: Job) -> list[Setting]:
     needs = needs_of(job.ledger.stages_left)
     if not (stage := job.stage):
         return needs
-    maps_wait = stage.maps.queue and job.open_wave() is stage.maps
-    reduces_wait = stage.reduces.queue or not stage.is_reducing
-    return [*compress(needs, (maps_wait, reduces_wait)), *needs[2:]]
+    of_maps, of_reduces, *of_later_stages = needs
+    waiting = []
+    if stage.maps.queue and job.open_wave() is stage.maps:
+        waiting.append(of_maps)
+    if stage.reduces.queue or not stage.is_reducing:
+        waiting.append(of_reduces)
+    return waiting + of_later_stages
 
 
 def offer(job: Job, node: str) -> None:

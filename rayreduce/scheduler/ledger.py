@@ -27,8 +27,9 @@ class Ledger:
     def index(self) -> int:
         """The number of the current stage, or of the one in which the job ended."""
         at = self.checkpoint
-        listed = at.committing is not None or at.outcome != "running"
-        return min(len(at.stages) - listed, len(self._submission.stages) - 1)
+        is_listed = at.committing is not None or at.outcome != "running"
+        index = len(at.stages) - 1 if is_listed else len(at.stages)
+        return min(index, len(self._submission.stages) - 1)
 
     @property
     def settings(self) -> StageSettings:
@@ -43,10 +44,8 @@ class Ledger:
     def publishing(self) -> bool:
         """Whether the last stage has reached its commit."""
         stages = self.checkpoint.stages
-        return len(stages) == len(self._submission.stages) and stages[-1].phase in (
-            "commit",
-            "done",
-        )
+        has_all = len(stages) == len(self._submission.stages)
+        return has_all and stages[-1].phase in ("commit", "done")
 
     def next_control_task(self) -> Kind | None:
         if self.checkpoint.outcome != "running":

@@ -5,9 +5,7 @@ from math import inf
 from rayreduce.scheduler import launching, verdicts
 from rayreduce.scheduler.cluster import Node
 from rayreduce.scheduler.commands import Release
-from rayreduce.scheduler.events import (
-    FetchFailed,
-)
+from rayreduce.scheduler.events import FetchFailed
 from rayreduce.scheduler.job import Job
 from rayreduce.scheduler.stage import Stage, Wave
 from rayreduce.scheduler.status import AttemptId, Ending, Kind
@@ -31,7 +29,8 @@ def retry(job: Job, attempt: Attempt, wave: Wave, *, hopeless: bool = False) -> 
             untried_node=wave.queue.nodes.has_other_than(task.failed_on()),
         )
     elif attempt.ending in (Ending.NODE_LOST, Ending.INTERRUPTED):
-        task.losses += attempt.node.id not in job.nodes.unfit
+        if attempt.node.id not in job.nodes.unfit:
+            task.losses += 1
         error = verdicts.after_loss(task, attempt.message, limit=job.world.policy.max_losses)
     if error:
         job.fail(error)
@@ -45,7 +44,7 @@ def node_joined(job: Job) -> None:
 
 
 def node_left(job: Job, node: Node, detail: str) -> None:
-    why = f"node {node.id} was lost" + (detail and f" ({detail})")
+    why = f"node {node.id} was lost" + (f" ({detail})" if detail else "")
     here = [held for held in job.attempts.holding.values() if held[0].node is node]
     running = [(attempt, wave) for attempt, wave in here if attempt.ending is None]
     for attempt, _ in running:

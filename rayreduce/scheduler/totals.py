@@ -70,10 +70,8 @@ class Totals:
 
     def put(self, task: int, report: TaskReport, *, data_local: bool) -> Result:
         """Count a task's report, in place of its earlier one."""
-        counters, task_counters = _flat(report.counters), report.counters.get("task", {})
-        records = task_counters.get("map_input_records") or task_counters.get(
-            "reduce_input_records"
-        )
+        counters, of_task = _flat(report.counters), report.counters.get("task", {})
+        records = of_task.get("map_input_records") or of_task.get("reduce_input_records")
         if data_local:
             counters["job", "data_local_maps"] = 1
         result = Result(

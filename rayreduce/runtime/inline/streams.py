@@ -88,6 +88,7 @@ def streams_replaced(log: JobLog) -> Iterator[None]:
     finally:
         with _lock:
             _listening.remove(log)
-            for name in () if _listening else ("stdout", "stderr"):
-                if isinstance(stream := getattr(sys, name), Tee):
-                    setattr(sys, name, stream.stream)
+            if not _listening:
+                for name in ("stdout", "stderr"):
+                    if isinstance(stream := getattr(sys, name), Tee):
+                        setattr(sys, name, stream.stream)

@@ -244,9 +244,11 @@ class JobTracker:
     # A job's beginning and end.
 
     async def _admit(self, request: JobRequest) -> None:
-        nodes = self._tasktrackers.nodes.values()
-        for _, reason in unmet(needs_of(request.submission.stages), nodes) if self._local else ():
-            raise RayReduceError(reason)
+        if self._local:  # no node can be added, so there is no point in waiting for one
+            nodes = self._tasktrackers.nodes.values()
+            if lacking := next(unmet(needs_of(request.submission.stages), nodes), None):
+                _, reason = lacking
+                raise RayReduceError(reason)
         job = self._track(request)
         try:
             job.warm()

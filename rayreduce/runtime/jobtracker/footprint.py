@@ -58,7 +58,8 @@ class Footprint:
         self.running = {name: link for name, link in self.running.items() if not link.is_closed}
         readers, running = self._readers.items(), self.running.keys()
         self._readers = {link: names for link, names in readers if not running.isdisjoint(names)}
-        used = {*self.running.values(), *self.moving.values(), *self._readers, *+self._counts}
+        holders = [link for link, outputs in self._counts.items() if outputs > 0]
+        used = {*self.running.values(), *self.moving.values(), *self._readers, *holders}
         before, time = self._last_used, now()
         self._last_used = {link: before.get(link, time) for link in links if link not in used}
         return {link: time - since for link, since in self._last_used.items()}

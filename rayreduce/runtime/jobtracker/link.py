@@ -58,7 +58,7 @@ class Link:
         except Exception as error:
             self._listener.lose(self, str(error).strip() or type(error).__name__)
         finally:
-            for reply in replies:
+            for reply in replies:  # asyncio logs an exception that nobody has retrieved
                 reply.add_done_callback(lambda late: late.cancelled() or late.exception())
 
     async def _exchange(self, call: Call, replies: deque[asyncio.Future[Reply]]) -> None:

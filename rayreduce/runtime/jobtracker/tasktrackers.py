@@ -211,7 +211,7 @@ class TaskTrackers:
             async with asyncio.timeout(self._policy.tracker_wait):
                 node, held = await ask(actor, "attach", PROTOCOL, self.token, jobs)
             if node in self.nodes and node not in self.links:
-                self._link(name, node, asyncio.sleep(0, partial(_call, actor)))
+                self._link(name, node, _connected(actor))
                 return list(held)
         await asyncio.to_thread(_kill, name)
         return []
@@ -236,6 +236,10 @@ def _make(config: TaskTrackerConfig) -> Any:
         **on_node(config.node),
     )
     return actor.remote(config)
+
+
+async def _connected(actor: Any) -> Call:
+    return partial(_call, actor)
 
 
 def _call(actor: Any, method: str, *args: Any) -> asyncio.Future[Any]:

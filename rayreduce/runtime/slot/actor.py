@@ -53,8 +53,9 @@ class Slot:
 
         gc.set_threshold(50_000)  # the default would scan each batch of tuples or dicts many times
         pyarrow.set_cpu_count(cores)  # the node's other cores have slots of their own
-        for folder in () if local else ray_internals.borrowed_import_paths():
-            sys.path.remove(folder)
+        if not local:
+            for folder in ray_internals.borrowed_import_paths():
+                sys.path.remove(folder)
         os.environ["TMPDIR"] = tempfile.tempdir = slot_folder(name)
         os.mkdir(tempfile.tempdir, 0o700)
         # Or its object store dumps would reach users' logs.

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from importlib.machinery import EXTENSION_SUFFIXES
 from types import CodeType, FrameType
@@ -142,8 +142,10 @@ class SlotProcess:
         }
 
     def _jobs_children(self) -> set[psutil.Process]:
+        if not (children := _children()):
+            return set()
         running = set()
-        for child in (children := _children()) and children - self.children_of_loads():
+        for child in children - self.children_of_loads():
             with suppress(psutil.Error):
                 is_helper = "multiprocessing.resource_tracker" in " ".join(child.cmdline())
                 if child.status() != psutil.STATUS_ZOMBIE and not is_helper:
@@ -169,7 +171,7 @@ class SlotProcess:
     @contextmanager
     def _around_import(self, is_new_package: bool) -> Iterator[None]:
         """Keep what a library's import changes, since the library stays imported."""
-        with self._baseline.keeping() if self._baseline else ExitStack():
+        with self._baseline.keeping() if self._baseline else nullcontext():
             yield
         new = self._patches.watch_new_modules()
         if is_new_package and {name.partition(".")[0] for name in new} - sys.stdlib_module_names:
@@ -188,7 +190,9 @@ class SlotProcess:
             del self._loading[broadcast_name]
         threads.remove(threading.current_thread())
         for each, name, _, new in self._patches.changes():
-            if earlier.get((id(each), name), earlier) is not new and each.owner is not sys.modules:
+            key = id(each), name
+            is_by_load = key not in earlier or earlier[key] is not new
+            if is_by_load and each.owner is not sys.modules:
                 each.keep(name, new)
         files = [item for each in self._path_modules.copy() for item in _files_of(each).items()]
         self._loads[broadcast_name] = _Load(

@@ -236,9 +236,8 @@ class TaskTracker:
         return self._jobs[attempt.job].output(attempt.stage)
 
     def _new_output(self) -> StageOutput:
-        size = min(
-            self._config.store_size // 8, LARGEST_MERGE
-        )  # inputs and outputs then fit in the store
+        # At this size, a merge's inputs and outputs both fit in the object store.
+        size = min(self._config.store_size // 8, LARGEST_MERGE)
         return StageOutput(Merging(self._merge, size), self._peers.send)
 
     async def _merge(self, attempt: AttemptId, inputs: Sequence[Segment]) -> list[Segment]:

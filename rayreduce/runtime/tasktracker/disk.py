@@ -29,8 +29,10 @@ def make_room() -> None:
 
 def remove_torn_files(session_folder: Path) -> None:
     torn = list(filter(_is_torn, session_folder.glob("ray_spilled_objects*/*-multi-*")))
+    if not torn:
+        return
     being_written: set[str] = set()
-    for process in psutil.process_iter() if torn else ():
+    for process in psutil.process_iter():
         with suppress(psutil.Error):
             being_written.update(file.path for file in process.open_files())
     for path in torn:

@@ -120,8 +120,9 @@ class StageOutput:
         homes, budget = self._destinations
         wanted = defaultdict(list)
         for segment in segments:
-            # If a map has cut more partitions than planned, the homes are likely to change.
-            for name in homes.of(segment.span) if segment.span.total == homes.total else ():
+            if segment.span.total != homes.total:
+                continue  # its map cut more partitions than planned, so the homes may change
+            for name in homes.of(segment.span):
                 if self._sent[name] < budget:
                     self._sent[name] += segment.size
                     wanted[name].append(segment.data)

@@ -55,7 +55,7 @@ class Peers:
             with suppress(ray.exceptions.RayError):
                 unique = list(set(objects))
                 ray.wait(unique, num_returns=len(unique), timeout=_PULL_SECONDS, fetch_local=True)
-            objects = unique = []
+            objects = unique = []  # drop the references while waiting for more
 
 
 def _named(name: str) -> Any:

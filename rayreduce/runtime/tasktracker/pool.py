@@ -95,8 +95,9 @@ class SlotPool:
 
     def warm(self, role: Role, count: int) -> None:
         """Start slots ahead of need, unless the last one failed to start."""
-        for _ in range(0 if self._is_failing else count - self.count(role)):
-            self._start(role)
+        if not self._is_failing:
+            for _ in range(count - self.count(role)):
+                self._start(role)
 
     def retire(self, slot: SlotHandle) -> None:
         """End an idle slot."""

@@ -93,7 +93,8 @@ class NodeSlots:
             is_stale = not lasts and slot.idle_since < now() - IDLE_SECONDS
             if is_surplus or is_stale or self._is_in_the_way(kind):
                 self.pools[kind].retire(slot)
-                unused -= kind.owner not in in_use
+                if kind.owner not in in_use:
+                    unused -= 1
         self.pools = {kind: pool for kind, pool in self.pools.items() if pool.slots}
 
     def _is_in_the_way(self, kind: SlotKind) -> bool:

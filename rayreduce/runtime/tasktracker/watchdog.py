@@ -140,8 +140,10 @@ def _families(slots: list[SlotHandle]) -> dict[SlotHandle, list[psutil.Process]]
     families = {
         slot: [slot.process] for slot in slots if slot.process and slot.process.is_running()
     }
+    if not families:
+        return {}
     children = defaultdict(list)
-    for process in psutil.process_iter() if families else ():
+    for process in psutil.process_iter():
         with suppress(psutil.Error):
             children[process.ppid()].append(process)
     for family in families.values():
