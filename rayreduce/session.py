@@ -238,6 +238,12 @@ def shared_actor(name: str, make: Callable[[], Any]) -> Any:
     return ray.get_actor(name, NAMESPACE)
 
 
+def actor_names() -> list[str]:
+    """The names of the live actors in `NAMESPACE`."""
+    actors = sys.modules["ray"].util.list_named_actors(all_namespaces=True)
+    return [actor["name"] for actor in actors if actor["namespace"] == NAMESPACE]
+
+
 def mismatch_with_head() -> str | None:
     """The error message, if the head's rayreduce cannot work with this one.
 

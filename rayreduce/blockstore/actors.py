@@ -38,7 +38,7 @@ from rayreduce.errors import RayReduceError
 from rayreduce.home import home
 from rayreduce.ray_internals import draining_nodes
 from rayreduce.ray_internals.removable import removable_workers
-from rayreduce.session import NAMESPACE, ON_HEAD, Session, rack_of, shared_actor
+from rayreduce.session import NAMESPACE, ON_HEAD, Session, actor_names, rack_of, shared_actor
 from rayreduce.sizes import KiB
 
 _INLINE = 64 * KiB  # a smaller block travels inside the call
@@ -321,11 +321,11 @@ def _start_name_node() -> Any:
 def _running_stores() -> dict[str, ActorLink]:
     """Links to the BlockStores that an earlier NameNode started, by node."""
     links: dict[str, ActorLink] = {}
-    for actor in cast(Any, ray.util.list_named_actors)(all_namespaces=True):
-        if actor["namespace"] == NAMESPACE and actor["name"].startswith("BlockStore-"):
-            node = actor["name"].split("-")[1]
+    for name in actor_names():
+        if name.startswith("BlockStore-"):
+            node = name.split("-")[1]
             with suppress(ValueError):
-                link = ActorLink(node, actor["name"])
+                link = ActorLink(node, name)
                 if links.setdefault(node, link) is not link:
                     link.stop()
     return links

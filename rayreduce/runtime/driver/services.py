@@ -11,17 +11,16 @@ from contextlib import suppress
 from typing import Any
 
 import ray
-from ray.util.placement_group import PlacementGroup, placement_group_table, remove_placement_group
 
 from rayreduce.errors import RayReduceError
 from rayreduce.ray_internals import draining_nodes, find_actor
 from rayreduce.ray_internals.removable import removable_workers
+from rayreduce.runtime.jobtracker import leases
 from rayreduce.runtime.request import TRACKER_NAME
-from rayreduce.session import NAMESPACE, ON_HEAD
+from rayreduce.session import NAMESPACE, ON_HEAD, actor_names
 
 NAME_NODE = "NameNode"
 
-_LEASE = "rayreduce-lease-"
 _KILL_SECONDS = 15
 
 
@@ -43,12 +42,11 @@ def end(actors: dict[str, Any]) -> None:
 
 def end_all() -> Counter[str]:
     """End all our actors and placement groups. Returns how many there were of each kind."""
-    names, held = _names(), leases()
+    names, held = set(actor_names()), leases.group_ids()
     end({name: find(name) for name in (TRACKER_NAME, NAME_NODE)})  # or they would start more
-    rest, left = _names(), leases()
+    rest, left = set(actor_names()), leases.group_ids()
     end({name: find(name) for name in rest})
-    for group in left:
-        remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group)))
+    leases.remove_groups(left)
     kinds = Counter(name.partition("-")[0] for name in sorted(names | rest))
     return kinds + Counter({"placement group": len(held | left)})
 
@@ -74,15 +72,6 @@ def has_handed_over() -> bool:
     return not (nodes and any(node.startswith(nodes) for node in draining_nodes()))
 
 
-def leases() -> set[str]:
-    """The ids of the placement groups that hold resources for attempts."""
-    return {
-        group["placement_group_id"]
-        for group in placement_group_table().values()
-        if group["name"].startswith(_LEASE) and group["state"] != "REMOVED"
-    }
-
-
 def wait_for(condition: Callable[[], bool], seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     while not condition():
@@ -93,9 +82,4 @@ def wait_for(condition: Callable[[], bool], seconds: float) -> bool:
 
 
 def _nodes_with_stores() -> tuple[str, ...]:
-    return tuple(name.split("-")[1] for name in _names() if name.startswith("BlockStore-"))
-
-
-def _names() -> set[str]:
-    named = ray.util.list_named_actors(all_namespaces=True)
-    return {each["name"] for each in named if each["namespace"] == NAMESPACE}
+    return tuple(name.split("-")[1] for name in actor_names() if name.startswith("BlockStore-"))

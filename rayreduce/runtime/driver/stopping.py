@@ -11,6 +11,7 @@ from rayreduce.errors import RayReduceError
 from rayreduce.runtime.driver import services
 from rayreduce.runtime.driver.head import read_on_head
 from rayreduce.runtime.driver.tracker import NotRunning, Tracker
+from rayreduce.runtime.jobtracker import leases
 from rayreduce.scheduler.status import JobStatus
 from rayreduce.session import Session
 
@@ -101,7 +102,7 @@ def _settle(jobs: list[JobStatus]) -> None:
 
     if recent:
         services.wait_for(
-            lambda: not services.leases() and all(map(is_recorded, recent)), _SETTLE_SECONDS
+            lambda: not leases.group_ids() and all(map(is_recorded, recent)), _SETTLE_SECONDS
         )
 
 

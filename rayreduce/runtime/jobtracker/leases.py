@@ -7,7 +7,7 @@ for a reservation. Every call here blocks on Ray's head.
 import math
 import secrets
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import ray
@@ -26,11 +26,23 @@ _PIECES = 4  # placement groups for each resource, so that part can be given bac
 _MOST_SHOWN = 2047  # waiting tasks of one kind; the rest show when nodes have come for these
 
 
+def group_ids() -> set[str]:
+    """The ids of all our placement groups on the cluster."""
+    return {
+        group["placement_group_id"]
+        for group in placement_group_table().values()
+        if group["name"].startswith(_PREFIX) and group["state"] != "REMOVED"
+    }
+
+
+def remove_groups(identities: Iterable[str]) -> None:
+    for identity in identities:
+        remove_placement_group(_with_id(identity))
+
+
 def drop_inherited() -> None:
     """Give back what an earlier JobTracker held."""
-    for group in placement_group_table().values():
-        if group["name"].startswith(_PREFIX) and group["state"] != "REMOVED":
-            remove_placement_group(_with_id(group["placement_group_id"]))
+    remove_groups(group_ids())
 
 
 def is_ours(identity: str) -> bool:

@@ -24,7 +24,7 @@ from rayreduce.runtime.tasktracker.actor import TaskTracker
 from rayreduce.scheduler import events
 from rayreduce.scheduler.needs import ABORTS
 from rayreduce.scheduler.policy import Policy
-from rayreduce.session import NAMESPACE
+from rayreduce.session import NAMESPACE, actor_names
 from rayreduce.spec.resources import GPU
 
 _PREFIX = "TaskTracker-"
@@ -92,12 +92,7 @@ class TaskTrackers:
 
     async def adopt(self, jobs: Collection[str]) -> list[events.HeldOutput]:
         """Take over the TaskTrackers of an earlier JobTracker, and return their map output."""
-        named = await asyncio.to_thread(ray.util.list_named_actors, all_namespaces=True)
-        names = [
-            each["name"]
-            for each in named
-            if each["namespace"] == NAMESPACE and each["name"].startswith(_PREFIX)
-        ]
+        names = [name for name in await asyncio.to_thread(actor_names) if name.startswith(_PREFIX)]
         held = await asyncio.gather(*(self._adopt(name, jobs) for name in names))
         return [output for outputs in held for output in outputs]
 
