@@ -88,6 +88,7 @@ def nodes_of(handle):
     return {attempt.node for attempt in handle.attempts() if attempt.ending == "succeeded"}
 
 
+@pytest.mark.usefixtures("cluster")
 class TestTwoNodes:
     def test_a_detached_job_keeps_its_code_and_lends_it_to_nobody(
         self, cluster, numbers, output, gate, tmp_path
