@@ -1,9 +1,10 @@
 """A block's file: a header, the data, and a checksum for each 64 KiB of it.
 
-The checksums are seeded with the block's name and the chunk's number, so sound bytes in the wrong
-place fail too.
+The checksums are seeded with the block's name and the chunk's number, so intact bytes in the wrong
+place fail the check too.
 """
 
+import math
 import os
 import struct
 from typing import IO, Any
@@ -60,7 +61,7 @@ class Encoder:
 
 
 def read_range(descriptor: int, block: str, size: int, start: int, stop: int) -> Any:
-    """Verified bytes, as a `pyarrow.Buffer`, of a block that holds `size`."""
+    """Read and verify bytes `start` to `stop` of a block of `size`, as a `pyarrow.Buffer`."""
     first, last = start // CHUNK, _chunks(stop)
     data = pa.allocate_buffer(min(last * CHUNK, size) - first * CHUNK)
     count = os.preadv(descriptor, [data], len(_HEADER) + first * CHUNK)
@@ -83,7 +84,8 @@ def verify_whole(block: str, size: int, content: Any) -> None:
 def data_size(file_size: int) -> int:
     """The bytes that a block holds, from the size of its file."""
     rest = file_size - len(_HEADER)
-    return rest - -(-rest // (CHUNK + _SUM.size)) * _SUM.size
+    chunks = math.ceil(rest / (CHUNK + _SUM.size))
+    return rest - chunks * _SUM.size
 
 
 def _verify(block: str, header: bytes, data: memoryview, sums: bytes, first: int) -> None:

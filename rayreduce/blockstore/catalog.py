@@ -1,9 +1,12 @@
 """The tree of files and folders. It decides what an edit means, and does no I/O.
 
-Every entry carries the `(term, sequence)` of the record that wrote it, and the catalog's clock
-holds the last sequence seen of each term. So any two copies can be merged, however they came to
-differ: an entry that only one holds is new if the other's clock has not reached it, and deleted
-if it has. No tombstones are needed, and a stale copy brings nothing back.
+Each edit is a log record, numbered by `(term, sequence)`, where a term identifies one writer of the
+log. Every entry carries the number of the record that wrote it, and the catalog's clock is a
+version vector: the last sequence seen of each term.
+
+So any two copies can be merged. An entry that only one holds is new if the other's clock has not
+reached it, and was deleted if it has. No tombstones are needed, and a stale copy cannot bring a
+deleted file back.
 """
 
 import errno
@@ -47,6 +50,8 @@ Changes = list[tuple[str, Entry | None]]
 
 
 class Record(NamedTuple):
+    """One edit in the log."""
+
     term: str
     sequence: int
     changes: Changes
@@ -78,26 +83,27 @@ def covers(clock: Clock, other: Clock) -> bool:
     return all(clock.get(term, 0) >= sequence for term, sequence in other.items())
 
 
-def refusal(code: int, path: str) -> OSError:
+def _os_error(code: int, path: str) -> OSError:
     """The error that a local disk would raise."""
     return OSError(code, os.strerror(code), f"rrfs://{path}")
 
 
 class Catalog:
-    """Paths are normalized. A `plan_` method changes nothing: `apply` does, once it is logged."""
+    """Paths must be normalized. The `plan_` methods only return changes, for `apply` once
+    logged."""
 
     def __init__(self) -> None:
         self.entries: dict[str, Entry] = {"/": Entry()}
         self.files: dict[str, Entry] = {}
-        """By id."""
+        """The entries of files, by file id."""
         self.clock: dict[str, int] = {}
         self.keepers: tuple[str, ...] = ()
-        """The stores that hold the log."""
+        """The ids of the stores that keep a copy of the log."""
         self._children: dict[str, set[str]] = {}
 
     def file(self, path: str) -> Entry:
         if (entry := self._existing(path)).is_folder:
-            raise refusal(errno.EISDIR, path)
+            raise _os_error(errno.EISDIR, path)
         return entry
 
     def children(self, path: str) -> list[tuple[str, Entry]]:
@@ -128,9 +134,9 @@ class Catalog:
         self._require_folder(parent(path))
         if old := self.entries.get(path):
             if old.is_folder:
-                raise refusal(errno.EISDIR, path)
+                raise _os_error(errno.EISDIR, path)
             if not replace:
-                raise refusal(errno.EEXIST, path)
+                raise _os_error(errno.EEXIST, path)
         return [(path, entry)]
 
     def plan_together(
@@ -141,7 +147,7 @@ class Catalog:
         changes = list(made.items())
         for path, entry in files:
             if path in made:
-                raise refusal(errno.EISDIR, path)
+                raise _os_error(errno.EISDIR, path)
             is_in_new_folder = parent(path) in made
             changes += [(path, entry)] if is_in_new_folder else self.plan_file(path, entry, replace)
         return changes
@@ -150,11 +156,11 @@ class Catalog:
         if not folder:
             self.file(path)
         elif path == "/" and not keep_folder:
-            raise refusal(errno.EPERM, path)
+            raise _os_error(errno.EPERM, path)
         else:
             self._require_folder(path)
-        doomed = list(self.walk(path))[1 if keep_folder else 0 :]
-        return [(each, None) for each, _ in reversed(doomed)]
+        deleted = list(self.walk(path))[1 if keep_folder else 0 :]
+        return [(each, None) for each, _ in reversed(deleted)]
 
     def plan_move(self, source: str, target: str, replace: bool) -> Changes:
         entry = self._existing(source)
@@ -166,7 +172,7 @@ class Catalog:
             raise RayReduceError(f"Cannot move rrfs://{source} into itself. Name another target.")
         self._require_folder(parent(target))
         if target in self.entries and (self.children(target) or not replace):
-            raise refusal(errno.ENOTEMPTY if replace else errno.EEXIST, target)
+            raise _os_error(errno.ENOTEMPTY if replace else errno.EEXIST, target)
         moved = [(normalize(target + each[len(source) :]), e) for each, e in self.walk(source)]
         return [*self.plan_delete(source, folder=True), *moved]
 
@@ -177,7 +183,7 @@ class Catalog:
         return Record(term, sequence, stamped, keepers)
 
     def apply(self, record: Record) -> list[Entry]:
-        """Returns the files that are gone, whose blocks can be deleted."""
+        """Apply a record. Returns the files that it removed, whose blocks can be deleted."""
         self.clock[record.term] = record.sequence
         self.keepers = record.keepers
         return self.change(record.changes)
@@ -198,35 +204,36 @@ class Catalog:
         return [old for old in replaced if old.file not in self.files]
 
     def merge(self, other: "Catalog", term: str) -> list[Entry]:
-        """Take in what another copy has done and this has not. Returns the files that are gone.
+        """Merge in the edits that only `other` has. Returns the files that this removed.
 
-        Where both wrote to one path, the folder or the later file keeps the name and the other
-        file gets `.conflict-<id>` after it. Such mends are stamped as a record of `term`.
+        Where both wrote to one path, the folder or the later file keeps the name and the other file
+        gets `.conflict-<id>` after it. Such repairs are stamped as a record of `term`.
         """
         if covers(self.clock, other.clock):
             return []
         kept = [*self._survivors(other), *(e for e in other._survivors(self) if self._is_new(e[1]))]
-        kept.sort(key=lambda found: (-found[1].modified, found))  # the same wherever it is done
+        # Newest first, and the same order on every node.
+        kept.sort(key=lambda found: (-found[1].modified, found))
         if covers(other.clock, self.clock):
             self.keepers = other.keepers
         for each, sequence in other.clock.items():
             self.clock[each] = max(sequence, self.clock.get(each, 0))
-        mended = Entry(term=term, sequence=self.clock.get(term, 0) + 1)
+        repaired = Entry(term=term, sequence=self.clock.get(term, 0) + 1)
 
         tree = {"/": Entry()} | {path: entry for path, entry in kept if entry.is_folder}
         for path, _ in kept:
             while (path := parent(path)) not in tree:
-                tree[path] = mended
+                tree[path] = repaired
         placed = set()
         for path, entry in kept:
             if entry.file and entry.file not in placed:
                 placed.add(entry.file)
                 if path in tree:
                     path = f"{path}.conflict-{entry.file}"
-                    entry = entry._replace(term=term, sequence=mended.sequence)
+                    entry = entry._replace(term=term, sequence=repaired.sequence)
                 tree[path] = entry
         if any(self._is_new(entry) for entry in tree.values()):
-            self.clock[term] = mended.sequence
+            self.clock[term] = repaired.sequence
 
         del tree["/"]
         return self.change([*self.plan_delete("/", True, True), *sorted(tree.items())])
@@ -244,9 +251,9 @@ class Catalog:
 
     def _existing(self, path: str) -> Entry:
         if (entry := self.entries.get(path)) is None:
-            raise refusal(errno.ENOENT, path)
+            raise _os_error(errno.ENOENT, path)
         return entry
 
     def _require_folder(self, path: str) -> None:
         if not self._existing(path).is_folder:
-            raise refusal(errno.ENOTDIR, path)
+            raise _os_error(errno.ENOTDIR, path)

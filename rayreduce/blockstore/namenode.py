@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from rayreduce.blockstore.blocks import block_name
 from rayreduce.blockstore.catalog import Catalog, Changes
 from rayreduce.blockstore.leases import Leases
-from rayreduce.blockstore.members import SILENCE, STORAGE_LABEL, Member, Node
+from rayreduce.blockstore.members import SILENCE, STORAGE_LABEL, MemberStore, StoreNode
 from rayreduce.blockstore.placement import Store
 from rayreduce.blockstore.roster import Roster
 from rayreduce.blockstore.service import Scrub, Service, Site, Upload, broken_write
@@ -37,7 +37,7 @@ class Departure(NamedTuple):
 
 
 class NameNode(Service):
-    """Calls may come on many threads. Another must call `tick`, at once when `woken` is set."""
+    """Thread-safe. A background thread must call `tick` regularly, and whenever `woken` is set."""
 
     def __init__(
         self, now: Callable[[], float] = time.monotonic, patience: float = PATIENCE
@@ -49,15 +49,15 @@ class NameNode(Service):
         self._roster = Roster(self._leases, now, self.woken.set)
         self._blocks = self._roster.blocks
 
-    def tick(self, nodes: Mapping[str, Node]) -> None:
+    def tick(self, nodes: Mapping[str, StoreNode]) -> None:
         with self._changed:
             self._roster.tick(nodes)
             self._changed.notify_all()
 
     def writers(self, older_than: float) -> list[tuple[Any, list[str]]]:
-        """The owners of files that have been open so long, with those files.
+        """Each owner of files that have been open for `older_than` seconds, with those files.
 
-        Abandon the files of an owner that is dead.
+        The caller must `abandon` the files of an owner that is dead.
         """
         with self._changed:
             began = self._now() - older_than
@@ -90,11 +90,12 @@ class NameNode(Service):
                 m.store: m.site for m in members.values() if m.store.takes_blocks and not m.is_gone
             }
 
-        with self._turn():
+        with self._locked_catalog():
             if waking := self._roster.want_stores():
                 self._wait(lambda: not any(self._blocks.stores.get(s.id) is s for s in waking))
             self._wait_for_stores(True, unless=lambda: bool(takers()))
-            if file not in self._leases.by_file:  # or a long put would learn of it only at its end
+            # Fail now, or a long put would find out only at its commit.
+            if file not in self._leases.by_file:
                 raise broken_write()
             if not (sites := takers()) and not have:
                 raise ConnectionError(" ".join(["No node takes blocks.", *self._warnings()]))
@@ -115,7 +116,7 @@ class NameNode(Service):
                 if lease := self._leases.end(file):
                     self._blocks.abandon(lease.placed)
                     for store in self._stores(lease.shares):
-                        store.doomed.add(file)
+                        store.to_delete.add(file)
             self.woken.set()
 
     def has_sole_replicas(self, node: str) -> bool:
@@ -124,9 +125,9 @@ class NameNode(Service):
             return member is not None and self._blocks.has_sole_replicas(member.store)
 
     def set_decommissioned(self, node: str, is_decommissioned: bool) -> None:
-        """The store itself keeps the mark, so it outlasts this NameNode and this cluster."""
+        """The flag is saved on the store's disk, so it outlasts this NameNode and cluster."""
         roster = self._roster
-        with self._turn():
+        with self._locked_catalog():
             self._wait_for_stores(returning=True)
             if sleeper := roster.sleepers.get(node):
                 if sleeper.is_decommissioned == is_decommissioned:
@@ -134,7 +135,7 @@ class NameNode(Service):
                 roster.want(sleeper)
                 self._wait(lambda: roster.sleepers.get(node) is not sleeper)
             if (member := roster.members.get(node)) is None:
-                raise RayReduceError(self._absence(node))
+                raise RayReduceError(self._no_answer_message(node))
             if is_decommissioned and self._blocks.takers() == [member.store]:
                 raise RayReduceError(
                     f"Node {node[:8]} is the only one that takes blocks, so it cannot be emptied. "
@@ -147,11 +148,11 @@ class NameNode(Service):
 
     def departure(self, node: str) -> Departure:
         roster = self._roster
-        with self._turn() as catalog:
+        with self._locked_catalog() as catalog:
             self._wait_for_stores(True, unless=lambda: node in roster.members | roster.sleepers)
             member = roster.members.get(node)
             if (store := member.store if member else roster.sleepers.get(node)) is None:
-                raise RayReduceError(self._absence(node))
+                raise RayReduceError(self._no_answer_message(node))
             if not store.is_decommissioned:
                 raise RayReduceError(f"Node {node[:8]} has been recommissioned meanwhile.")
             takers, obstacle = len(self._blocks.takers()), None
@@ -162,7 +163,7 @@ class NameNode(Service):
                     f"No other node has room for {len(store.blocks):,} of its blocks. Delete "
                     "files, or add a node."
                 )
-            elif not store.blocks and self._blocks.has_last_remains(store):
+            elif not store.blocks and self._blocks.has_unrepairable_block(store):
                 obstacle = (
                     "It has damaged blocks with no good replica. `rayreduce fs fsck` lists them: "
                     "delete their files, or start the nodes that held them."
@@ -173,7 +174,7 @@ class NameNode(Service):
     def report_bad(self, block: str, store: str) -> None:
         with self._changed:
             for found in self._stores([store]):
-                self._blocks.spoil(block, found)
+                self._blocks.mark_damaged(block, found)
             self.woken.set()
 
     def accept_loss(self) -> None:
@@ -183,29 +184,30 @@ class NameNode(Service):
             self._roster.accept_loss()
 
     @contextmanager
-    def _turn(self) -> Iterator[Catalog]:
+    def _locked_catalog(self) -> Iterator[Catalog]:
         roster = self._roster
 
         def is_open() -> bool:
-            if roster.doubt or all(member.is_gone for member in roster.members.values()):
+            if roster.unsafe_reason or all(member.is_gone for member in roster.members.values()):
                 return False
             return bool(roster.catalog.clock) or not roster.is_expecting(self._patience, False)
 
         with self._changed:
             if not self._wait(is_open):
-                if roster.doubt:
-                    raise RayReduceError(roster.doubt)
+                if roster.unsafe_reason:
+                    raise RayReduceError(roster.unsafe_reason)
                 raise ConnectionError(" ".join(["No block store answers.", *roster.problems()]))
             yield roster.catalog
 
     def _wait(self, condition: Callable[[], bool]) -> bool:
-        """This lets other calls in, so the catalog may have changed when it returns."""
+        """Wait for `condition`. This releases the lock, so the catalog may change meanwhile."""
         return self._changed.wait_for(condition, self._patience)
 
-    def _wait_for_stores(self, returning: bool, unless: Callable[[], bool] = bool) -> None:
+    def _wait_for_stores(self, returning: bool, unless: Callable[[], bool] = lambda: False) -> None:
+        """Wait for stores that are joining, including rejoining ones if `returning`."""
         self._wait(lambda: unless() or not self._roster.is_expecting(self._patience, returning))
 
-    def _absence(self, node: str) -> str:
+    def _no_answer_message(self, node: str) -> str:
         problems = self._roster.problems(node) or ["It has left the cluster."]
         return " ".join([f"The store on node {node[:8]} does not answer.", *problems])
 
@@ -265,7 +267,7 @@ class NameNode(Service):
         return [self._blocks.stores[each] for each in ids if each in self._blocks.stores]
 
     def _scrub(self, sizes: Mapping[str, int]) -> Scrub:
-        """Replicas that were thought damaged are read too: they may have been restored."""
+        """Verify every replica of these blocks, even damaged ones, which may have been restored."""
         with self._changed:
             self._wait_for_stores(returning=True)
             members = list(self._roster.members.values())
@@ -277,16 +279,18 @@ class NameNode(Service):
         with ThreadPoolExecutor(64) as threads:
             results = list(threads.map(_verify, members, held.values()))
         futures.wait(sweeps, SILENCE)
-        with self._turn() as catalog:
+        with self._locked_catalog() as catalog:
             bad: Counter[str] = Counter()
             for member, damaged in zip(members, results, strict=True):
                 if damaged is None:
                     member.is_gone = True
                     continue
-                for block in held[store := member.store]:
+                store = member.store
+                for block in held[store]:
                     if block in damaged:
-                        self._blocks.spoil(block, store)
-                        bad[block] += store in self._blocks.bad(block)
+                        self._blocks.mark_damaged(block, store)
+                        if store in self._blocks.bad(block):
+                            bad[block] += 1
                     elif store in self._blocks.bad(block):
                         self._blocks.add(block, store)
             self.woken.set()
@@ -302,7 +306,7 @@ class NameNode(Service):
             return Scrub(replicas, stores, takers, tuple(self._warnings()))
 
 
-def _verify(member: Member, blocks: Mapping[str, int]) -> set[str] | None:
+def _verify(member: MemberStore, blocks: Mapping[str, int]) -> set[str] | None:
     """The damaged ones among a store's blocks, or None if it does not answer."""
     sizes, bad = list(blocks.items()), set()
     try:

@@ -13,7 +13,7 @@ from rayreduce.blockstore.blocks import block_name
 from rayreduce.blockstore.catalog import Entry
 
 TRANSFERS_PER_STORE = 4  # keeps a disk busy, and leaves jobs most of it
-HANDOVERS_PER_STORE = 8  # more would only share its link, and be unfinished at its deadline
+HANDOVERS_PER_STORE = 8  # more would only share its bandwidth, and miss the drain's deadline
 _ROUND = 10_000  # blocks looked at in one round of planning, during which clients wait
 _LOOKAHEAD = 200  # blocks put off for a busy store before the round ends
 
@@ -25,26 +25,26 @@ class Store:
     free: int = 0
     used: int = 0
     blocks: set[str] = field(default_factory=set)
-    doomed: set[str] = field(default_factory=set)
-    """What it is to delete. Nothing is copied over these until it has."""
+    to_delete: set[str] = field(default_factory=set)
+    """The blocks that it is to delete. They are not copied to it again until it has."""
     transfers: int = 0
     last_placed: int = 0
-    """When a writer was last sent to it, by a count of placements."""
+    """The sequence number of the last placement that chose it, for round robin."""
     is_new: bool = True
-    """It has yet to take its share."""
+    """Whether blocks should still be rebalanced onto it."""
     is_failing: bool = False
-    """A copy to it failed a moment ago."""
+    """Whether a transfer to or from it has failed since its last heartbeat."""
     is_storage: bool = True
     is_draining: bool = False
     is_decommissioned: bool = False
     is_asleep: bool = False
-    """It is empty, and its process has been stopped."""
+    """Whether its process has been stopped because it is empty."""
     is_wanted: bool = False
-    """It is asleep, and is to be woken."""
+    """Whether it is asleep and must be started again."""
     sending: int = 0
-    """The transfers that it is the source of."""
+    """How many transfers it is the source of."""
     sole: dict[str, None] = field(default_factory=dict)
-    """What it is to hand over first, as it is draining."""
+    """While it drains: the blocks that no staying store has, as an ordered set. They go first."""
 
     @property
     def is_leaving(self) -> bool:
@@ -59,7 +59,7 @@ class Store:
 
 
 class Transfer(NamedTuple):
-    """Verify a block at `source` and copy it to `target`, if any. Only then may `drop` lose it."""
+    """Verify a block at `source`, copy it to `target` if any, and then delete it from `drop`."""
 
     block: str
     size: int
@@ -85,7 +85,7 @@ class BlockMap:
         self._bad: dict[str, list[Store]] = {}
         self._unchecked: dict[str, None] = {}
         self._stuck: set[str] = set()
-        """Blocks that want a replica which no store can take for now."""
+        """Blocks that need another replica, which no store can take for now."""
         self._moving: set[str] = set()
         self._moves: list[Transfer] = []
         self._placements = itertools.count(1)
@@ -94,13 +94,16 @@ class BlockMap:
         return self._good.get(block, [])
 
     def bad(self, block: str) -> list[Store]:
-        """Damaged replicas. They stay until there are enough good ones: most of each is sound."""
+        """The stores with a damaged replica.
+
+        Most of such a replica is still readable, so it is kept until there are enough good ones.
+        """
         return self._bad.get(block, [])
 
     def damaged_on(self, store: Store) -> int:
         return sum(store in stores for stores in self._bad.values())
 
-    def has_last_remains(self, store: Store) -> bool:
+    def has_unrepairable_block(self, store: Store) -> bool:
         """Whether it has a damaged replica of a block that has no good one."""
         return any(store in stores and not self.good(block) for block, stores in self._bad.items())
 
@@ -114,7 +117,7 @@ class BlockMap:
 
     def has_sole_replicas(self, store: Store) -> bool:
         """Whether a store has blocks that no staying one has, and that there may be room for."""
-        if not store.is_draining:  # or not known to be, as yet
+        if not store.is_draining:  # or the NameNode has not heard of the drain yet
             return any(self._is_sole(block, store) for block in store.blocks)
         moving = (block for block in self._moving if block in store.blocks)
         return bool(store.sole) or any(self._is_sole(block, store) for block in moving)
@@ -132,17 +135,17 @@ class BlockMap:
 
     def join(self, store: Store, inventory: Iterable[str]) -> None:
         if store.takes_blocks:
-            self._offer(store)
+            self._recheck_all_for(store)
         self.stores[store.id] = store
         for block in inventory:
             self.add(block, store)
         self.reconsider()
 
     def review(self, store: Store) -> None:
-        """After a store has begun to leave, or has ceased to."""
+        """Check a store's blocks again, after it has begun or stopped leaving."""
         if store.takes_blocks:
             store.is_new = True
-            self._offer(store)
+            self._recheck_all_for(store)
         for block in store.blocks:
             self._recheck(block)
         self.reconsider()
@@ -158,6 +161,7 @@ class BlockMap:
             self.reconsider()
 
     def reconsider(self) -> None:
+        """Check again the blocks that no store could take."""
         for block in self._stuck:
             self._recheck(block)
         self._stuck.clear()
@@ -173,7 +177,7 @@ class BlockMap:
             self._recheck(block)
 
     def add_open(self, block: str, size: int, replication: int, store: Store) -> None:
-        """Look after a block whose file is still being written."""
+        """Track a replica of a block whose file is still being written."""
         self._open.setdefault(block, (size, replication))
         self.add(block, store)
 
@@ -187,7 +191,7 @@ class BlockMap:
             if found := self._open.pop(block, None):
                 self._free(block, found[0])
 
-    def spoil(self, block: str, store: Store) -> None:
+    def mark_damaged(self, block: str, store: Store) -> None:
         if block in store.blocks:
             self._remove(block, store)
             self._bad.setdefault(block, []).append(store)
@@ -197,8 +201,10 @@ class BlockMap:
         for index in entry.blocks:
             self._free(block_name(entry.file, index), entry.block_length(index))
 
-    def doom_orphans(self, store: Store, inventory: Iterable[str], leased: Collection[str]) -> None:
-        store.doomed.update(
+    def collect_orphans(
+        self, store: Store, inventory: Iterable[str], leased: Collection[str]
+    ) -> None:
+        store.to_delete.update(
             name
             for name in inventory
             if name.partition("-")[0] not in leased and not self._describe(name)
@@ -215,9 +221,9 @@ class BlockMap:
     ) -> list[Store]:
         """Up to `count` stores to add to `have`: `near` first, then each on the least used rack.
 
-        A writer gives the `shares` of its file's blocks that stores have had. Its ties go to the
-        least of those and then by turns, so that any input is spread evenly. Others' go to the
-        emptiest store.
+        For a write, `shares` counts the file's blocks on each store. Ties then go to the store with
+        the fewest, and then round robin, so that any input is spread evenly. Without `shares`, ties
+        go to the emptiest store.
         """
         racks = Counter(store.rack for store in have)
         left = [store for store in candidates if store not in have]
@@ -238,9 +244,9 @@ class BlockMap:
         return chosen
 
     def plan(self) -> list[Transfer]:
-        """Transfers to start now: draining stores' sole replicas, then repairs, then shares."""
+        """The transfers to start now: draining stores' sole replicas, repairs, then rebalancing."""
         draining = [store for store in self.stores.values() if store.is_draining]
-        transfers = [transfer for store in draining for transfer in self._rescue(store)]
+        transfers = [transfer for store in draining for transfer in self._plan_handover(store)]
         if any(map(self.has_sole_replicas, draining)):
             return transfers
         postponed: list[str] = []
@@ -250,7 +256,7 @@ class BlockMap:
             if not self._unchecked or len(postponed) >= _LOOKAHEAD:
                 break
             block, _ = self._unchecked.popitem()
-            if block not in self._moving and (transfer := self._mend(block, takers, racks)):
+            if block not in self._moving and (transfer := self._plan_repair(block, takers, racks)):
                 if _can_start(transfer):
                     transfers.append(self._start(transfer))
                 else:
@@ -267,18 +273,18 @@ class BlockMap:
         if not succeeded or self.stores.get(transfer.worker.id) is not transfer.worker:
             return
         if not self._describe(block):
-            transfer.worker.doomed.add(block)
+            transfer.worker.to_delete.add(block)
             return
         if target:
             self.add(block, target)
         kept = transfer.worker
         if drop and block in drop.blocks and block in kept.blocks and not kept.is_leaving:
             self._remove(block, drop)
-            if not drop.is_draining:  # its node may come back, and is then a replica to spare
-                drop.doomed.add(block)
+            if not drop.is_draining:  # a draining node may come back, so it keeps its replica
+                drop.to_delete.add(block)
 
-    def _rescue(self, source: Store) -> Iterator[Transfer]:
-        """One copy of each block that would be lost. A compute node takes it if no other can."""
+    def _plan_handover(self, source: Store) -> Iterator[Transfer]:
+        """Copy each block that would be lost with `source`, to a compute node if need be."""
         for _ in range(_ROUND):
             if not source.sole or source.sending >= HANDOVERS_PER_STORE:
                 return
@@ -301,31 +307,33 @@ class BlockMap:
             else:
                 self._stuck.add(block)
 
-    def _mend(self, block: str, takers: list[Store], racks: int) -> Transfer | None:
+    def _plan_repair(self, block: str, takers: list[Store], racks: int) -> Transfer | None:
+        """The next transfer that brings a block closer to the right replicas and racks, if any."""
         self._stuck.discard(block)
         if not (good := self.good(block)) or not (found := self._describe(block)):
             return None
         size, replication = found
         staying = [store for store in good if not store.is_leaving]
         leaving = next((store for store in good if store.is_leaving), None)
-        crowd = Counter(store.rack for store in staying)
+        per_rack = Counter(store.rack for store in staying)
         if len(staying) > replication:
-            drop = max(staying, key=lambda s: (not s.is_storage, crowd[s.rack], s.used))
+            drop = max(staying, key=lambda s: (not s.is_storage, per_rack[s.rack], s.used))
             return Transfer(block, size, next(s for s in staying if s is not drop), drop=drop)
         possible = len(takers) + sum(not store.is_storage for store in staying)
         wanted = replication if self.is_expecting else min(replication, possible)
         if staying and len(staying) >= wanted:
             for store in self._bad.pop(block, []):
-                store.doomed.add(block)
+                store.to_delete.add(block)
             if leaving:
                 source = min(staying, key=lambda store: (store.is_failing, store.transfers))
                 return Transfer(block, size, source, drop=leaving)
-            if len(crowd) >= min(replication, racks):
+            if len(per_rack) >= min(replication, racks):
                 return None
         able = [
             store
             for store in takers
-            if _fits(store, block, size) and (len(staying) < replication or store.rack not in crowd)
+            if _fits(store, block, size)
+            and (len(staying) < replication or store.rack not in per_rack)
         ]
         target = next(iter(self.choose(1, size, able, staying)), None)
         if target is None or target.is_asleep:
@@ -342,7 +350,7 @@ class BlockMap:
         if not self._moves and not self._moving:
             new = (store for store in self.takers() if store.is_new and not store.is_failing)
             for store in new:
-                self._moves = list(self._share(store))
+                self._moves = list(self._plan_moves_to(store))
                 if self._moves:
                     break
                 store.is_new = False
@@ -352,8 +360,8 @@ class BlockMap:
                 started.append(self._start(move))
         return started
 
-    def _share(self, target: Store) -> Iterator[Transfer]:
-        """Moves from the fullest stores, each of which brings the two closer to even."""
+    def _plan_moves_to(self, target: Store) -> Iterator[Transfer]:
+        """Moves to `target` from the fullest stores, each of which makes the two more even."""
         takers = self.takers()
         mean = sum(store.used for store in takers) / len(takers)
         filled, taken = target.used, set()
@@ -384,8 +392,8 @@ class BlockMap:
     def _is_sole(self, block: str, holder: Store) -> bool:
         return all(store is holder or store.is_leaving for store in self.good(block))
 
-    def _offer(self, store: Store) -> None:
-        """Look at every block again, if a new taker may let some be better placed."""
+    def _recheck_all_for(self, store: Store) -> None:
+        """Check every block again, if the new `store` allows more replicas or another rack."""
         others = [each for each in self.takers() if each is not store]
         if len(others) < self.most_replicas or all(store.rack != each.rack for each in others):
             self._unchecked |= dict.fromkeys(self._good)
@@ -399,11 +407,11 @@ class BlockMap:
     def _free(self, block: str, size: int) -> None:
         self._stuck.discard(block)
         for store in self._bad.pop(block, []):
-            store.doomed.add(block)
+            store.to_delete.add(block)
         for store in self._good.pop(block, []):
             store.blocks.remove(block)
             store.used -= size
-            store.doomed.add(block)
+            store.to_delete.add(block)
 
     def _start(self, transfer: Transfer) -> Transfer:
         transfer.worker.transfers += 1
@@ -426,7 +434,7 @@ class BlockMap:
 
 
 def _fits(store: Store, block: str, size: int) -> bool:
-    is_involved = block in store.blocks or block in store.doomed
+    is_involved = block in store.blocks or block in store.to_delete
     return store.has_room(size) and not store.is_failing and not is_involved
 
 

@@ -1,7 +1,7 @@
-"""A process's settings before a job, and how to put them back.
+"""A snapshot of a process's settings before a job, to be restored after it.
 
-What importing a library or a broadcast's `load` changes becomes part of the baseline, since
-neither happens a second time.
+Changes made by importing a library or by a broadcast's `load` are added to the snapshot, since
+neither runs a second time.
 """
 
 import decimal
@@ -16,7 +16,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
@@ -40,14 +40,14 @@ class Baseline:
         self._values = self._read()
         self._lock = threading.Lock()
 
-    def put_back(self) -> None:
+    def restore(self) -> None:
         for name, value in self._read().items():
             if value != self._values[name]:
                 self._settings[name].write(self._values[name])
 
     @contextmanager
     def keeping(self, but: Collection[str] = ()) -> Iterator[None]:
-        """What changes inside will not be put back."""
+        """Add changes made in this context to the baseline, except to the settings in `but`."""
         before = self._read()
         try:
             yield
@@ -58,7 +58,10 @@ class Baseline:
                         self._values[name] = _changed(self._values[name], before[name], after)
 
     def keeping_load(self) -> AbstractContextManager[None]:
-        """Its variables may hold a password. They are set again for the jobs that refer to it."""
+        """Like `keeping`, for a broadcast's `load`, but without its environment variables.
+
+        They may hold a password, so they are set again only for jobs that use the broadcast.
+        """
         return self.keeping(but=("environment", "time zone"))
 
     def _read(self) -> dict[str, Any]:
@@ -121,7 +124,7 @@ def _set_signals(handlers: dict[int, Any]) -> None:
             signal.signal(number, handler)
 
 
-def put_streams_back(streams: dict[str, Any]) -> None:
+def restore_streams(streams: dict[str, Any]) -> None:
     for name, stream in streams.items():
         other = getattr(sys, name)
         setattr(sys, name, stream)
@@ -139,17 +142,17 @@ def _attributes(owner: object, *names: str) -> Setting:
     return Setting(lambda: {name: getattr(owner, name) for name in names}, write)
 
 
-def _items(get: Callable[[], list[Any]]) -> Setting:
-    return Setting(lambda: get()[:], lambda items: get().__setitem__(slice(None), items))
+def _set_path(path: list[str]) -> None:
+    sys.path[:] = path
 
 
 def _start_method() -> str | None:
-    module = sys.modules.get("multiprocessing")
-    return getattr(module, "get_start_method", lambda _: None)(True)
+    get = getattr(sys.modules.get("multiprocessing"), "get_start_method", None)
+    return get(allow_none=True) if get else None
 
 
 def _pandas_options() -> dict[str, Any]:
-    """Those that are not at their defaults. pandas has no public list of its options."""
+    """The pandas options that are not at their defaults. pandas has no public list of them."""
     config = sys.modules.get("pandas._config.config")
     changed = {}
     for name, option in list(getattr(config, "_registered_options", {}).items()):
@@ -175,8 +178,8 @@ _SETTINGS = settings.SHARED | {
     "time zone": Setting(lambda: (time.tzname, os.environ.get("TZ")), lambda _: time.tzset()),
     "folder": Setting(_folder, _set_folder),
     "umask": Setting(umask, os.umask),
-    "path": _items(lambda: sys.path),
-    "streams": Setting(lambda: {name: getattr(sys, name) for name in _STREAMS}, put_streams_back),
+    "path": Setting(lambda: sys.path[:], _set_path),
+    "streams": Setting(lambda: {name: getattr(sys, name) for name in _STREAMS}, restore_streams),
     "signals": Setting(lambda: {each: signal.getsignal(each) for each in _SIGNALS}, _set_signals),
     "loggers": Setting(_loggers, _set_loggers),
     "logging disabled": Setting(lambda: logging.root.manager.disable, logging.disable),

@@ -14,40 +14,41 @@ from rayreduce.scheduler.timesheet import Timesheet
 
 
 class World:
-    """What the jobs share."""
+    """The scheduler's state that all jobs share."""
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self.cluster = Cluster()
         self.now = 0.0
         self.commands: list[Command] = []
-        """The answer so far to the event in hand."""
+        """The commands issued so far for the event that is being handled."""
         self.freed: list[str] = []
-        """The nodes where a core has come free since the queues were last told."""
+        """The nodes where a core has come free since the last dispatch."""
 
 
 class Attempts:
-    """One job's attempts. Each is opened, judged once, and gives its core back once."""
+    """One job's attempts. Each is opened, given an ending, and closed to free its core, once
+    each."""
 
     def __init__(self, job: str, world: World) -> None:
         self._job, self._world = job, world
         self.all: list[Attempt] = []
         self.holding: dict[AttemptId, tuple[Attempt, Wave]] = {}
-        """Those with a core: running, or killed and not yet heard from."""
+        """The attempts that hold a core: running, or killed and not yet known to have stopped."""
         self.stopping: dict[Attempt, float] = {}
-        """The killed ones among them, with when to write each off."""
+        """The killed ones among them, with the time at which to stop waiting for each."""
         self.on_node: dict[Node, set[Attempt]] = defaultdict(set)
-        """Those with a core, by node."""
+        """The attempts in `holding`, by node."""
         self.cores: Amount = 0
         self.timesheet = Timesheet(world.now)
 
     def open(self, stage: int, wave: Wave, task: Task, node: Node, *, speculative: bool) -> Attempt:
         world = self._world
-        starved = any(one.ending is Ending.OUT_OF_MEMORY for one in task.attempts)
+        ran_out_of_memory = any(one.ending is Ending.OUT_OF_MEMORY for one in task.attempts)
         number = task.attempts[-1].id.number + 1 if task.attempts else 0
         need = wave.need
-        if starved or wave.cores_each > need.cores:
-            cores = node.cores if starved else min(wave.cores_each, node.cores)
+        if ran_out_of_memory or wave.cores_each > need.cores:
+            cores = node.cores if ran_out_of_memory else min(wave.cores_each, node.cores)
             need = need._replace(cores=max(cores, need.cores))
         attempt = Attempt(
             AttemptId(self._job, stage, task.kind, task.index, number),
@@ -69,7 +70,7 @@ class Attempts:
         return attempt
 
     def adopt(self, name: AttemptId, task: Task, node: Node, seconds: float) -> Attempt:
-        """An attempt that succeeded under an earlier scheduler. It has no slot."""
+        """Record an attempt that succeeded under an earlier scheduler. It holds no core."""
         now, where = self._world.now, locality(task, node, self._world.cluster)
         attempt = Attempt(name, task, node, Need(0), where, False, now - seconds, now)
         attempt.ending, attempt.fraction = Ending.SUCCEEDED, 1.0
@@ -78,7 +79,7 @@ class Attempts:
         self.all.append(attempt)
         return attempt
 
-    def judge(self, attempt: Attempt, ending: Ending, message: str = "") -> None:
+    def set_ending(self, attempt: Attempt, ending: Ending, message: str = "") -> None:
         attempt.ending, attempt.end_time = ending, self._world.now
         attempt.message = message or attempt.message
         wave = self.holding[attempt.id][1]
@@ -86,7 +87,7 @@ class Attempts:
         self.timesheet.ended(attempt, wave)
 
     def kill(self, attempt: Attempt, ending: Ending, message: str = "") -> None:
-        self.judge(attempt, ending, message)
+        self.set_ending(attempt, ending, message)
         self.stopping[attempt] = self._world.now + self._world.policy.kill_wait
         self._world.commands.append(Kill(attempt.id, attempt.node.id))
 
@@ -104,5 +105,6 @@ class Attempts:
         self._world.freed.append(attempt.node.id)
 
     def write_off(self, due_by: float) -> None:
+        """Free the cores of killed attempts that were due to stop by `due_by`."""
         for attempt in [one for one, due in self.stopping.items() if due <= due_by]:
             self.close(attempt)

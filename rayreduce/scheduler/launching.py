@@ -1,7 +1,6 @@
-"""Which of a job's tasks wait for a place, and starting their attempts."""
+"""Which of a job's tasks are waiting for a node, and launching their attempts."""
 
 from functools import partial
-from itertools import compress
 
 from rayreduce.scheduler.cluster import Node
 from rayreduce.scheduler.commands import Launch
@@ -19,17 +18,21 @@ def needs(job: Job) -> list[Setting]:
     needs = needs_of(job.ledger.stages_left)
     if not (stage := job.stage):
         return needs
-    maps_wait = stage.maps.queue and job.open_wave() is stage.maps
-    reduces_wait = stage.reduces.queue or not stage.is_reducing
-    return [*compress(needs, (maps_wait, reduces_wait)), *needs[2:]]
+    of_maps, of_reduces, *of_later_stages = needs
+    waiting = []
+    if stage.maps.queue and job.open_wave() is stage.maps:
+        waiting.append(of_maps)
+    if stage.reduces.queue or not stage.is_reducing:
+        waiting.append(of_reduces)
+    return waiting + of_later_stages
 
 
 def offer(job: Job, node: str) -> None:
     if job.stage:
         job.stage.maps.queue.offer(node)
         job.stage.reduces.queue.offer(node)
-    elif job.chore:
-        job.chore.queue.offer(node)
+    elif job.control_wave:
+        job.control_wave.queue.offer(node)
 
 
 def has_waiting_tasks(job: Job) -> bool:
@@ -44,9 +47,9 @@ def launch_next(job: Job) -> bool:
 
 
 def room_to_keep(job: Job) -> tuple[Node, Need] | None:
-    """A node that only other jobs' attempts keep its waiting task from, if the task is large.
+    """A node to reserve for a large waiting task, which would fit there but for other jobs.
 
-    Unless that room is kept, smaller attempts would take each part of it as it comes free.
+    Without the reservation, smaller attempts would take each core as it came free.
     """
     wave = job.open_wave()
     if not (wave and wave.queue) or (wave.need.cores <= 1 and not wave.need.others):
@@ -64,7 +67,7 @@ def room_to_keep(job: Job) -> tuple[Node, Need] | None:
 
 
 def speculate(job: Job) -> None:
-    """Copy stragglers onto cores that no waiting task wants."""
+    """Launch speculative copies of stragglers, on cores that no waiting task wants."""
     wave, settings, cluster = job.open_wave(), job.ledger.settings, job.world.cluster
     if not (settings.speculative and wave and not wave.queue and cluster.free):
         return

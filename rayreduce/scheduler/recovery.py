@@ -1,13 +1,11 @@
-"""How a job goes on when an attempt fails or falls silent, or a node or its output is lost."""
+"""How a job recovers when an attempt fails or times out, or a node or its map output is lost."""
 
 from math import inf
 
 from rayreduce.scheduler import launching, verdicts
 from rayreduce.scheduler.cluster import Node
 from rayreduce.scheduler.commands import Release
-from rayreduce.scheduler.events import (
-    FetchFailed,
-)
+from rayreduce.scheduler.events import FetchFailed
 from rayreduce.scheduler.job import Job
 from rayreduce.scheduler.stage import Stage, Wave
 from rayreduce.scheduler.status import AttemptId, Ending, Kind
@@ -15,7 +13,7 @@ from rayreduce.scheduler.task import Attempt
 
 
 def retry(job: Job, attempt: Attempt, wave: Wave, *, hopeless: bool = False) -> None:
-    """Charge an attempt that did not succeed to the right budget, and try again or give up."""
+    """Count an unsuccessful attempt as a failure or a loss. Queue its task, or fail the job."""
     task, settings, error = attempt.task, job.ledger.settings, None
     if attempt.ending and attempt.ending.is_failure:
         job.ledger.count("failed_attempts")
@@ -31,7 +29,8 @@ def retry(job: Job, attempt: Attempt, wave: Wave, *, hopeless: bool = False) -> 
             untried_node=wave.queue.nodes.has_other_than(task.failed_on()),
         )
     elif attempt.ending in (Ending.NODE_LOST, Ending.INTERRUPTED):
-        task.losses += attempt.node.id not in job.nodes.unfit
+        if attempt.node.id not in job.nodes.unfit:
+            task.losses += 1
         error = verdicts.after_loss(task, attempt.message, limit=job.world.policy.max_losses)
     if error:
         job.fail(error)
@@ -45,11 +44,11 @@ def node_joined(job: Job) -> None:
 
 
 def node_left(job: Job, node: Node, detail: str) -> None:
-    why = f"node {node.id} was lost" + (detail and f" ({detail})")
+    why = f"node {node.id} was lost" + (f" ({detail})" if detail else "")
     here = [held for held in job.attempts.holding.values() if held[0].node is node]
     running = [(attempt, wave) for attempt, wave in here if attempt.ending is None]
     for attempt, _ in running:
-        job.attempts.judge(attempt, Ending.NODE_LOST, why)
+        job.attempts.set_ending(attempt, Ending.NODE_LOST, why)
     for attempt, _ in here:
         job.attempts.close(attempt)
     stage = job.stage
@@ -63,7 +62,7 @@ def node_left(job: Job, node: Node, detail: str) -> None:
 
 
 def node_draining(job: Job, node: Node) -> None:
-    """Ray starts no process there, so an attempt that has no slot may never get one."""
+    """Requeue the node's attempts that have no slot yet, since Ray starts no process there."""
     for attempt, wave in list(job.attempts.holding.values()):
         if attempt.node is node and attempt.ending is None and attempt.start_time is None:
             job.attempts.kill(attempt, Ending.INTERRUPTED, "its node was draining")
@@ -104,7 +103,7 @@ def fetch_failed(job: Job, reduce: Attempt, event: FetchFailed) -> None:
     if job.stage is None:
         return
     named = filter(None, map(job.stage.output_of, dict.fromkeys(event.sources)))
-    # What has moved since the reduce was launched, it looked for in the old place.
+    # Output that moved after the reduce's launch is not lost: the reduce looked on the old node.
     lost = [one for one in named if not one.moved or one.moved[1] < reduce.launch_time]
     if event.unreachable:
         nodes = {one.holder for one in lost}
@@ -131,6 +130,8 @@ def _lose(job: Job, stage: Stage, outputs: list[Attempt], why: str) -> None:
 
 
 def patrol(job: Job) -> None:
+    """The periodic check: time out silent attempts, readmit nodes, and preempt a reduce if
+    needed."""
     job.attempts.write_off(due_by=job.world.now)
     _review_nodes(job)
     now, timeout = job.world.now, job.ledger.settings.task_timeout
@@ -148,7 +149,7 @@ def patrol(job: Job) -> None:
             job.attempts.kill(attempt, Ending.NEVER_STARTED, why)
         retry(job, attempt, wave)
     if job.stage:
-        _give_way(job, job.stage)
+        _preempt_reduce(job, job.stage)
 
 
 def _patience(job: Job, *, started: bool) -> float:
@@ -159,8 +160,8 @@ def _patience(job: Job, *, started: bool) -> float:
     return job.world.policy.install_patience if installing else job.world.policy.patience
 
 
-def _give_way(job: Job, stage: Stage) -> None:
-    """Reduces that wait for lost output may hold every core that its rerun could use."""
+def _preempt_reduce(job: Job, stage: Stage) -> None:
+    """Preempt a reduce, if reduces hold every core while a lost map waits to run again."""
     now, reduces = job.world.now, stage.reduces
     if stage.open_wave() is not stage.maps or stage.maps.running or not reduces.running:
         job.maps_stuck_since = inf

@@ -11,17 +11,16 @@ from contextlib import suppress
 from typing import Any
 
 import ray
-from ray.util.placement_group import PlacementGroup, placement_group_table, remove_placement_group
 
 from rayreduce.errors import RayReduceError
 from rayreduce.ray_internals import draining_nodes, find_actor
 from rayreduce.ray_internals.removable import removable_workers
+from rayreduce.runtime.jobtracker import leases
 from rayreduce.runtime.request import TRACKER_NAME
-from rayreduce.session import NAMESPACE, ON_HEAD
+from rayreduce.session import NAMESPACE, ON_HEAD, actor_names
 
 NAME_NODE = "NameNode"
 
-_LEASE = "rayreduce-lease-"
 _KILL_SECONDS = 15
 
 
@@ -33,7 +32,7 @@ def find(name: str) -> Any:
 
 
 def end(actors: dict[str, Any]) -> None:
-    """Kill these, in order, and wait until their names are free. A None is passed over."""
+    """Kill these actors in order, and wait until their names are free. A None is skipped."""
     living = {name: actor for name, actor in actors.items() if actor is not None}
     for actor in living.values():
         ray.kill(actor)
@@ -42,19 +41,18 @@ def end(actors: dict[str, Any]) -> None:
 
 
 def end_all() -> Counter[str]:
-    """Return how many there were of each kind."""
-    names, held = _names(), leases()
+    """End all our actors and placement groups. Returns how many there were of each kind."""
+    names, held = set(actor_names()), leases.group_ids()
     end({name: find(name) for name in (TRACKER_NAME, NAME_NODE)})  # or they would start more
-    rest, left = _names(), leases()
+    rest, left = set(actor_names()), leases.group_ids()
     end({name: find(name) for name in rest})
-    for group in left:
-        remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group)))
+    leases.remove_groups(left)
     kinds = Counter(name.partition("-")[0] for name in sorted(names | rest))
     return kinds + Counter({"placement group": len(held | left)})
 
 
 def stores_at_risk() -> int:
-    """The BlockStores on workers that an autoscaler would remove, were nothing running there."""
+    """How many BlockStores are on workers that an autoscaler would remove once idle."""
     if not (nodes := _nodes_with_stores()):
         return 0
     ask: Any = ray.remote(num_cpus=0, resources=ON_HEAD)(removable_workers)
@@ -66,21 +64,12 @@ def stores_at_risk() -> int:
 
 
 def has_handed_over() -> bool:
-    """Whether no draining node has a BlockStore, which ends once its blocks are safe.
+    """Whether every draining node's BlockStore has exited, as it does once its blocks are safe.
 
-    Ray starts nothing on such a node, so a hand-over that is cut short cannot be taken up again.
+    Ray starts nothing on a draining node, so an interrupted hand-over cannot be resumed.
     """
     nodes = _nodes_with_stores()
     return not (nodes and any(node.startswith(nodes) for node in draining_nodes()))
-
-
-def leases() -> set[str]:
-    """The ids of the placement groups that hold resources for attempts."""
-    return {
-        group["placement_group_id"]
-        for group in placement_group_table().values()
-        if group["name"].startswith(_LEASE) and group["state"] != "REMOVED"
-    }
 
 
 def wait_for(condition: Callable[[], bool], seconds: float) -> bool:
@@ -93,9 +82,4 @@ def wait_for(condition: Callable[[], bool], seconds: float) -> bool:
 
 
 def _nodes_with_stores() -> tuple[str, ...]:
-    return tuple(name.split("-")[1] for name in _names() if name.startswith("BlockStore-"))
-
-
-def _names() -> set[str]:
-    named = ray.util.list_named_actors(all_namespaces=True)
-    return {each["name"] for each in named if each["namespace"] == NAMESPACE}
+    return tuple(name.split("-")[1] for name in actor_names() if name.startswith("BlockStore-"))

@@ -1,7 +1,7 @@
-"""Gives a driver its process back, as it was before an inline job.
+"""Restores the driver's process settings after an inline job.
 
-Settings belong to the whole process. If another thread may have changed one meanwhile, to put it
-back would undo that thread's work, so this is done only when the job had the process to itself.
+Settings belong to the whole process, so restoring one could undo another thread's change. They are
+therefore restored only if the job had the process to itself.
 """
 
 import random
@@ -21,7 +21,7 @@ _JOB_THREADS = "job-"
 
 
 @contextmanager
-def borrowed() -> Iterator[None]:
+def settings_restored() -> Iterator[None]:
     others = set(threading.enumerate()) - {threading.current_thread()}
     if threading.current_thread() is not threading.main_thread() or _may_interfere(others):
         yield
@@ -42,13 +42,13 @@ def borrowed() -> Iterator[None]:
             yield
         finally:
             if not _may_interfere(others):
-                baseline.put_back()
-                for restore, state in generators:
-                    restore(state)
+                baseline.restore()
+                for set_state, state in generators:
+                    set_state(state)
 
 
 def _may_interfere(threads: set[threading.Thread]) -> bool:
-    """Libraries' daemon threads, such as a notebook's, do not count."""
+    """Whether any of `threads` may change settings. Libraries' daemon threads do not count."""
     frames = sys._current_frames()
     return any(
         not (thread.daemon or thread.name.startswith(_OUR_POOLS))

@@ -32,7 +32,7 @@ from rayreduce.runtime.record import POLL_SECONDS
 from rayreduce.runtime.request import PROTOCOL, JobRequest
 from rayreduce.runtime.sharing import refusal
 from rayreduce.scheduler import commands, events
-from rayreduce.scheduler.core import Scheduler, fault_of_ours
+from rayreduce.scheduler.core import Scheduler, internal_error_message
 from rayreduce.scheduler.ledger import given_up
 from rayreduce.scheduler.needs import needs_of
 from rayreduce.scheduler.policy import Policy
@@ -50,7 +50,7 @@ _TICK = 0.25
 _SURVEY_EVERY = 0.5
 _NODES_SURVEYED_A_SECOND = 200
 _FOLLOW_SECONDS = 1
-_LINGER_SECONDS = 60  # for which a finished job's last output waits for its driver
+_LINGER_SECONDS = 60  # how long a finished job's transcript is kept for its driver
 _PIN_SECONDS = 600
 _MAX_RESTARTS = 8  # a job that has seen more is probably what kills the tracker
 _DRIVER_LEFT = "The job was cancelled because its driver left. To outlive it, use --detach."
@@ -64,7 +64,7 @@ class News(NamedTuple):
 
 class JobTracker:
     def __init__(self, local: bool, policy: Policy | None = None) -> None:
-        """`local` says that Ray is one driver's own."""
+        """`local` says that this is a driver's embedded Ray, and not a cluster."""
         prepare_tracker()
         self._local, self._began = local, now()
         folder = Path(ray_internals.session_folder())
@@ -80,7 +80,7 @@ class JobTracker:
         self._tasks: set[asyncio.Task[None]] = set()
         drop_inherited()
         self._tasktrackers.update(self._surveyor.survey({}, {}))
-        self._started = self._keep(self._start(list(self._journal.read())))
+        self._started = self._in_background(self._start(list(self._journal.read())))
 
     # What drivers call. Each call may be repeated, since a restart can swallow its answer.
 
@@ -166,10 +166,11 @@ class JobTracker:
 
     @contextmanager
     def _working_for(self, name: str) -> Iterator[None]:
+        """Fail the job `name`, and no other, if the code in this context raises."""
         try:
             yield
         except Exception as error:
-            broke = events.JobBroke(name, fault_of_ours(error))
+            broke = events.JobBroke(name, internal_error_message(error))
             asyncio.get_running_loop().call_soon(self._tell, broke)
 
     def _hear(self, link: Link, report: messages.Report) -> None:
@@ -192,7 +193,7 @@ class JobTracker:
 
     def _opened(self, job: TrackedJob, node: str, report: messages.JobOpened) -> None:
         address = self._tasktrackers.nodes[node].address
-        job.record.meet(node, address, report.secrets)
+        job.record.add_node(node, address, report.secrets)
         job.unshared[node] = reason = report.unshared and refusal(report.unshared, address)
         job.news.set()
         if reason and job.has_begun:
@@ -208,7 +209,7 @@ class JobTracker:
     def _tell(self, event: events.Event) -> None:
         try:
             answer = self._scheduler.handle(event, now())
-        except Exception as error:  # not even failing a job worked: only the journal can mend it
+        except Exception as error:  # the scheduler is broken, so restart from the journal
             _crash(error)
         for command in answer:
             if job := self._jobs.get(commands.job_of(command)):
@@ -217,10 +218,10 @@ class JobTracker:
 
     def _carry_out(self, job: TrackedJob, command: commands.Command) -> None:
         match command:
-            case commands.Journal():
+            case commands.SaveCheckpoint():
                 job.write(partial(self._write, job, self._journal.save, command.checkpoint))
             case commands.Finish():
-                self._keep(self._finish(job, command.status))
+                self._in_background(self._finish(job, command.status))
             case _:
                 try:
                     job.carry_out(command)
@@ -231,21 +232,23 @@ class JobTracker:
                     raise
 
     def _write(self, job: TrackedJob, write: Callable[[T], None], entry: T) -> None:
-        """It runs on the job's own thread."""
+        """Write to the journal. This runs on the job's disk thread."""
         try:
             write(entry)
         except Fenced as error:
             _crash(error)
-        except Exception:  # a restart would then lose the job, where a stale entry would be worse
+        except Exception:  # forget the job: losing it at a restart is safer than a stale entry
             traceback.print_exc()
             self._journal.forget(job.id)
 
     # A job's beginning and end.
 
     async def _admit(self, request: JobRequest) -> None:
-        nodes = self._tasktrackers.nodes.values()
-        for _, reason in unmet(needs_of(request.submission.stages), nodes) if self._local else ():
-            raise RayReduceError(reason)
+        if self._local:  # no node can be added, so there is no point in waiting for one
+            nodes = self._tasktrackers.nodes.values()
+            if lacking := next(unmet(needs_of(request.submission.stages), nodes), None):
+                _, reason = lacking
+                raise RayReduceError(reason)
         job = self._track(request)
         try:
             job.warm()
@@ -292,7 +295,7 @@ class JobTracker:
                 job.footprint.keep(output.attempt, link)
                 kept.append(output)
         self._tell(events.JobSubmitted(job.request.submission, checkpoint, tuple(kept)))
-        self._keep(self._watch(job))
+        self._in_background(self._watch(job))
 
     async def _start(self, entries: list[Unfinished | JobStatus]) -> None:
         unfinished = [entry for entry in entries if isinstance(entry, Unfinished)]
@@ -307,8 +310,8 @@ class JobTracker:
                 self._finished[entry.id] = FinishedJob(entry, (Archive.here(), self._spare_archive))
             else:
                 self._resume(entry, outputs[entry.checkpoint.job])
-        self._keep(repeat(self._tick, lambda: _TICK))
-        self._keep(repeat(self._survey, self._seconds_between_surveys))
+        self._in_background(repeat(self._tick, lambda: _TICK))
+        self._in_background(repeat(self._survey, self._seconds_between_surveys))
 
     def _resume(self, entry: Unfinished, outputs: Sequence[events.HeldOutput]) -> None:
         request, checkpoint, restarts = entry
@@ -317,11 +320,11 @@ class JobTracker:
             "memory, and the JobTracker's log in Ray's session folder."
         )
         job = self._track(request)
-        if restarts > 2 * _MAX_RESTARTS:  # not even its clean-up gets through
+        if restarts > 2 * _MAX_RESTARTS:  # even its clean-up keeps killing the tracker
             for output in outputs:
                 job.open_on(output.node)  # so that it is closed there
             job.record.final = given_up(request.submission, checkpoint, error, now())
-            self._keep(self._finish(job, job.record.final))
+            self._in_background(self._finish(job, job.record.final))
             return
         with self._working_for(job.id):
             job.record.open_request(request, self._archive_for(request))
@@ -331,7 +334,7 @@ class JobTracker:
             self._tell(events.JobBroke(job.id, error))
 
     async def _finish(self, job: TrackedJob, status: JobStatus) -> None:
-        """Its driver hears once the history is whole."""
+        """Write the job's history and journal entry, and only then tell its driver."""
         try:
             status = job.record.final or job.record.close(status)
         except Exception:
@@ -358,9 +361,11 @@ class JobTracker:
         if job := self._finished.get(name):
             job.transcript = None
 
-    # Chores.
+    # Background work.
 
-    def _keep(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Run `work` as a background task. If it raises, the tracker exits and is restarted."""
+
         def done(task: asyncio.Task[None]) -> None:
             self._tasks.remove(task)
             if not task.cancelled() and (error := task.exception()):
@@ -396,7 +401,10 @@ class JobTracker:
         await asyncio.to_thread(self._surveyor.show_demand, self._scheduler.demand())
 
     async def _watch(self, job: TrackedJob) -> None:
-        """A call to Ray that fails is simply made again."""
+        """A job's periodic work: save its history, and check its needs and its driver.
+
+        A call to Ray that fails is made again in the next round.
+        """
         driver, pinned = job.request.driver, -float("inf")
         shortage = Shortage(self._policy, job.record.transcript.add)
         while job.id in self._jobs and not job.record.final:
@@ -423,7 +431,7 @@ class JobTracker:
 
 
 async def _has_blocks_to_move(node: str) -> bool:
-    """They go before map output, which can be made again."""
+    """Whether a draining node still has blocks to copy. They go first: maps can be rerun."""
 
     def ask() -> bool:
         from rayreduce.blockstore.handover import has_sole_replicas

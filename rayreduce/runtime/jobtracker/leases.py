@@ -7,7 +7,7 @@ for a reservation. Every call here blocks on Ray's head.
 import math
 import secrets
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import ray
@@ -22,15 +22,27 @@ from rayreduce.scheduler.needs import Need
 from rayreduce.spec.resources import CPU
 
 _PREFIX = "rayreduce-lease-"
-_PIECES = 4  # of a node's resource, so that a share can be given up without the rest
+_PIECES = 4  # placement groups for each resource, so that part can be given back
 _MOST_SHOWN = 2047  # waiting tasks of one kind; the rest show when nodes have come for these
+
+
+def group_ids() -> set[str]:
+    """The ids of all our placement groups on the cluster."""
+    return {
+        group["placement_group_id"]
+        for group in placement_group_table().values()
+        if group["name"].startswith(_PREFIX) and group["state"] != "REMOVED"
+    }
+
+
+def remove_groups(identities: Iterable[str]) -> None:
+    for identity in identities:
+        remove_placement_group(_with_id(identity))
 
 
 def drop_inherited() -> None:
     """Give back what an earlier JobTracker held."""
-    for group in placement_group_table().values():
-        if group["name"].startswith(_PREFIX) and group["state"] != "REMOVED":
-            remove_placement_group(_with_id(group["placement_group_id"]))
+    remove_groups(group_ids())
 
 
 def is_ours(identity: str) -> bool:
@@ -42,7 +54,7 @@ def _with_id(identity: str) -> PlacementGroup:
 
 
 class Lease:
-    """Holds one resource of one node."""
+    """Reserves an amount of one resource on one node."""
 
     def __init__(self, node: str, resource: str, total: float) -> None:
         self._node, self._resource = node, resource
@@ -54,7 +66,7 @@ class Lease:
         return sum(amount for _, amount in self._groups)
 
     def shrink(self, most: float) -> int:
-        """Return how much it gave back."""
+        """Hold at most `most`. Returns the amount that was given back."""
         before = self.held
         while self.held > most:
             remove_placement_group(self._groups.pop()[0])
@@ -69,9 +81,9 @@ class Lease:
 
 
 class Demand:
-    """Shows waiting tasks to the autoscaler, as groups that have no place.
+    """Shows waiting tasks to the autoscaler, as pending placement groups.
 
-    `request_resources` would do, but a cluster has only one such request, which is its owner's.
+    `request_resources` would do, but a cluster has only one such request, and the user may need it.
     """
 
     def __init__(self) -> None:
@@ -104,7 +116,10 @@ class Demand:
 
 
 def _sizes(count: int) -> Iterator[int]:
-    """Powers of two, from 1 up. An autoscaler may pass over a group that it cannot place whole."""
+    """Split `count` into powers of two, from 1 up.
+
+    An autoscaler may skip a group that is too big.
+    """
     size, count = 1, min(count, _MOST_SHOWN)
     while size <= count:
         yield size

@@ -17,21 +17,22 @@ from rayreduce.runtime.actors import actor_class, ask, on_node
 from rayreduce.runtime.clock import now
 from rayreduce.runtime.jobtracker.full_nodes import FullNodes
 from rayreduce.runtime.jobtracker.link import Call, Link
-from rayreduce.runtime.jobtracker.nodes import Node
+from rayreduce.runtime.jobtracker.nodes import SurveyedNode
 from rayreduce.runtime.messages import Report, Share, TaskTrackerConfig
 from rayreduce.runtime.request import PROTOCOL, TRACKER_NAME
 from rayreduce.runtime.tasktracker.actor import TaskTracker
 from rayreduce.scheduler import events
 from rayreduce.scheduler.needs import ABORTS
 from rayreduce.scheduler.policy import Policy
-from rayreduce.session import NAMESPACE
+from rayreduce.session import NAMESPACE, actor_names
 from rayreduce.spec.resources import GPU
 
 _PREFIX = "TaskTracker-"
-_REPORT_SECONDS = 0.2  # between a node's reports of progress, stretched so as not to exceed:
+_REPORT_SECONDS = 0.2  # between a node's progress reports, or longer on a large cluster
 REPORTS_A_SECOND = 50
+"""The most progress reports from all nodes together."""
 _QUIET_SECONDS = 5  # between the reports of a node that has no job
-_LONGEST_REST = 30  # for a node whose TaskTracker does not start
+_LONGEST_BACKOFF = 30  # the longest back-off for a node whose TaskTracker does not start
 
 
 class TaskTrackers:
@@ -43,20 +44,20 @@ class TaskTrackers:
         hear: Callable[[Link, Report], None],
     ) -> None:
         self.token = secrets.token_hex(8)
-        self.nodes: dict[str, Node] = {}
-        """Those that the scheduler knows."""
+        self.nodes: dict[str, SurveyedNode] = {}
+        """The nodes that the scheduler has been told of."""
         self.links: dict[str, Link] = {}
         """By node."""
         self.own: TaskTracker | None = None
-        """The one that lives in this process, on a local Ray."""
+        """The TaskTracker that lives in this process, on a local Ray."""
         self.has_jobs = False
         self.hear, self._tell = hear, tell
         self._local, self._policy = local, policy
         self._here = ray.get_runtime_context().get_node_id()
-        self._rests: dict[str, tuple[float, float]] = {}  # by node: how long, and until when
-        self._full = FullNodes(self._withhold)
+        self._backoffs: dict[str, tuple[float, float]] = {}  # by node: how long, and until when
+        self._full = FullNodes(self._mark_full)
 
-    def staying(self) -> dict[str, Node]:
+    def staying(self) -> dict[str, SurveyedNode]:
         """The nodes that have slots and are not draining."""
         return {name: it for name, it in self.nodes.items() if it.slots and not it.is_draining}
 
@@ -91,28 +92,27 @@ class TaskTrackers:
 
     async def adopt(self, jobs: Collection[str]) -> list[events.HeldOutput]:
         """Take over the TaskTrackers of an earlier JobTracker, and return their map output."""
-        named = await asyncio.to_thread(ray.util.list_named_actors, all_namespaces=True)
-        names = [
-            each["name"]
-            for each in named
-            if each["namespace"] == NAMESPACE and each["name"].startswith(_PREFIX)
-        ]
+        names = [name for name in await asyncio.to_thread(actor_names) if name.startswith(_PREFIX)]
         held = await asyncio.gather(*(self._adopt(name, jobs) for name in names))
         return [output for outputs in held for output in outputs]
 
-    def update(self, alive: Mapping[str, Node]) -> None:
+    def update(self, alive: Mapping[str, SurveyedNode]) -> None:
         self._full.keep_only(alive)
         alive = self._as_offered(alive)
         for name in self.nodes.keys() - alive.keys():
             self._leave(name, "")
-        self._rests = {name: rest for name, rest in self._rests.items() if name in alive}
+        self._backoffs = {
+            name: backoff for name, backoff in self._backoffs.items() if name in alive
+        }
         for name, node in alive.items():
-            if self.nodes.get(name) != node and now() > self._rests.get(name, (0, 0))[1]:
+            if self.nodes.get(name) != node and now() > self._backoffs.get(name, (0, 0))[1]:
                 self._join(name, node)
 
-    def _as_offered(self, alive: Mapping[str, Node]) -> dict[str, Node]:
-        """A full node offers no cores. While no node does, a job that has stopped may clean up on
-        a full one, or on a head that has no slots."""
+    def _as_offered(self, alive: Mapping[str, SurveyedNode]) -> dict[str, SurveyedNode]:
+        """The nodes as the scheduler should see them. A full node offers no cores.
+
+        While no node has cores, aborts may run on a full node, or on a head that has no slots.
+        """
         nodes = {name: _full(node) if name in self._full else node for name, node in alive.items()}
         if self.has_jobs and all(node.is_draining or not node.cores for node in nodes.values()):
             return {
@@ -121,12 +121,12 @@ class TaskTrackers:
         in_use = {name for name, link in self.links.items() if link.sent}
         return {name: node for name, node in nodes.items() if node.slots or name in in_use}
 
-    def _withhold(self, name: str) -> None:
-        """At once, or the attempts that the node has just given up would go back to it."""
+    def _mark_full(self, name: str) -> None:
+        """Take away a full node's cores at once, or its killed attempts would go back to it."""
         if name in self.nodes:
             self._join(name, _full(self.nodes[name]))
 
-    def _join(self, name: str, node: Node) -> None:
+    def _join(self, name: str, node: SurveyedNode) -> None:
         self.nodes[name] = node
         cores = 0 if node.is_draining else node.cores
         resources = node.resources | {ABORTS: 1.0} if node.takes_aborts else node.resources
@@ -135,7 +135,10 @@ class TaskTrackers:
             self._tell(events.NodeDraining(name))
 
     def patrol(self, seconds: float) -> None:
-        """Time is counted in calls, so that a pause of this process condemns nobody."""
+        """Send each node its share, and drop the TaskTrackers that are silent or idle.
+
+        Silence grows by `seconds` with each call, so a pause of this process does not count.
+        """
         watched = {name for name in self.staying() if name in self._full} if self.has_jobs else ()
         for name in watched:  # only a TaskTracker can tell when a full node has room again
             self.link(name)
@@ -154,16 +157,16 @@ class TaskTrackers:
                 self._drop(link.node)
 
     def lose(self, link: Link, why: str) -> None:
-        """Its node joins again at the next survey, or later if it never got a TaskTracker going."""
+        """Drop a node. It rejoins at the next survey, or after a back-off if it never answered."""
         if self.links.get(link.node) is not link:
             return
-        rest = self._rests.pop(link.node, (0.5, 0))[0]
+        backoff = self._backoffs.pop(link.node, (0.5, 0))[0]
         if not link.has_answered:
-            rest = min(2 * rest, _LONGEST_REST)
-            self._rests[link.node] = rest, now() + rest
+            backoff = min(2 * backoff, _LONGEST_BACKOFF)
+            self._backoffs[link.node] = backoff, now() + backoff
         self._full.note_death(link.node, why)
         what = "ended" if link.has_answered else "did not start"
-        self._leave(link.node, f"its TaskTracker {what}. {_ends_of(why)}")
+        self._leave(link.node, f"its TaskTracker {what}. {_shorten_error(why)}")
 
     def seconds_between_reports(self) -> float:
         paced = len(self.links) / REPORTS_A_SECOND
@@ -186,7 +189,7 @@ class TaskTrackers:
         return self.own.for_tasktracker
 
     async def _make_remote(self, config: TaskTrackerConfig) -> Call:
-        """A node with another rayreduce is left out of the jobs that have gone to it."""
+        """Start a TaskTracker. A node with another release is reported as unfit for its jobs."""
         node, name = config.node, f"the node at {self.nodes[config.node].address}"
         actor = await asyncio.to_thread(_make, config)
         once = {"max_retries": 0}  # Ray would try a task on a full node for ever
@@ -203,18 +206,19 @@ class TaskTrackers:
             async with asyncio.timeout(self._policy.tracker_wait):
                 node, held = await ask(actor, "attach", PROTOCOL, self.token, jobs)
             if node in self.nodes and node not in self.links:
-                self._link(name, node, asyncio.sleep(0, partial(_call, actor)))
+                self._link(name, node, _connected(actor))
                 return list(held)
         await asyncio.to_thread(_kill, name)
         return []
 
 
-def _full(node: Node) -> Node:
+def _full(node: SurveyedNode) -> SurveyedNode:
     return replace(node, cores=0, is_full=True)
 
 
-def _ends_of(text: str) -> str:
-    """Ray's own errors begin with their cause, and a traceback ends with it."""
+def _shorten_error(text: str) -> str:
+    """Keep both ends of a long error: Ray's begin with their cause, and a traceback ends with
+    it."""
     return shortened(text, 1000, " ... ")
 
 
@@ -227,6 +231,10 @@ def _make(config: TaskTrackerConfig) -> Any:
         **on_node(config.node),
     )
     return actor.remote(config)
+
+
+async def _connected(actor: Any) -> Call:
+    return partial(_call, actor)
 
 
 def _call(actor: Any, method: str, *args: Any) -> asyncio.Future[Any]:

@@ -1,4 +1,4 @@
-"""Puts a slot's process back as it was between one job and the next, or says that it cannot."""
+"""Resets a slot's process between one job and the next, or reports that it cannot be reused."""
 
 import asyncio
 import importlib
@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from importlib.machinery import EXTENSION_SUFFIXES
 from types import CodeType, FrameType
@@ -19,7 +19,7 @@ from weakref import WeakSet
 
 import psutil
 
-from rayreduce.runtime.baseline import Baseline, put_streams_back, reseed
+from rayreduce.runtime.baseline import Baseline, reseed, restore_streams
 from rayreduce.runtime.slot.patches import Patches, may_patch
 from rayreduce.spec import broadcast
 from rayreduce.tasks.code import freeing, travel, watching
@@ -27,8 +27,9 @@ from rayreduce.tasks.code.importer import is_users_module
 from rayreduce.tasks.code.ownership import is_users, root_of_name, runs_users_code
 from rayreduce.tasks.code.settings import Setting
 
-_LAST_MOMENT = 0.1  # seconds for a job's threads to end by themselves
-# The search for patches takes 5 ms. A job of fewer CPU seconds is spared it, if its code is plain.
+_THREAD_GRACE = 0.1  # seconds for a job's threads to end by themselves
+# The search for patches takes 5 ms. It is skipped after a job that used less CPU time than this,
+# unless the job's code looks as if it patches something.
 _TINY_JOB = 0.1
 _LIMITS = [getattr(resource, f"RLIMIT_{name}") for name in ("AS", "CPU", "DATA", "FSIZE", "NOFILE")]
 
@@ -39,13 +40,13 @@ class _Load(NamedTuple):
     threads: set[threading.Thread]
     children: set[psutil.Process]
     modules: dict[str, float | None]
-    """The user's own that came through `sys.path`, with the times of their files."""
+    """The user's modules that were imported through `sys.path`, with their files' mtimes."""
 
 
 class SlotProcess:
     def __init__(self) -> None:
         self.job: str | None = None
-        """The one that has used the process since it was last put back."""
+        """The job that has used the process since it was last reset."""
         self._began = 0.0
         self._baseline: Baseline | None = None
         self._code: set[CodeType] = set()
@@ -64,25 +65,25 @@ class SlotProcess:
         self._patches = Patches()
 
     def give_to(self, job: str) -> bool:
-        """Say whether the process is fit for that job."""
+        """Prepare the process for `job`. Returns False if it could not be reset after the last."""
         self._baseline = self._baseline or Baseline(_SETTINGS)
-        is_fit = self.job in (job, None) or self.put_back()
+        is_fit = self.job in (job, None) or self.restore()
         if self.job is None:
             self._began = time.process_time()
         self.job = job
         return is_fit
 
-    def put_back(self) -> bool:
-        """Say whether it is as it was."""
+    def restore(self) -> bool:
+        """Undo what the job changed in the process. Returns whether that fully succeeded."""
         assert self._baseline
         try:
             for timer in (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF):
                 signal.setitimer(timer, 0)
-            put_streams_back(self._streams)  # first, or undoing a wrapper would close its stream
+            restore_streams(self._streams)  # first, or undoing a wrapper would close its stream
             is_tiny = time.process_time() - self._began < _TINY_JOB
             is_plain = is_tiny and not any(map(may_patch, self._code))
-            is_fit = is_plain or self._patches.put_back(self._code)
-            self._baseline.put_back()
+            is_fit = is_plain or self._patches.restore(self._code)
+            self._baseline.restore()
             self._loads = {k: v for k, v in self._loads.items() if k in broadcast.loaded()}
             self._forget_modules()
             reseed()
@@ -94,7 +95,7 @@ class SlotProcess:
             return False
 
     def children_of_loads(self) -> set[psutil.Process]:
-        """With their own children."""
+        """The processes that broadcasts' `load` functions started, and their descendants."""
         children = {child for load in self._loads.values() for child in load.children}
         for child in list(children):
             with suppress(psutil.Error):
@@ -102,11 +103,12 @@ class SlotProcess:
         return children
 
     def _irreversible(self) -> object:
+        """The state that cannot be restored. If a job changes it, the slot must exit."""
         streams = [(each.closed, each.encoding, each.errors) for each in self._streams.values()]
         return streams, os.getpriority(os.PRIO_PROCESS, 0), os.geteuid()
 
     def _forget_modules(self) -> None:
-        """The user's modules that came through `sys.path`, which may have been edited since."""
+        """Unload the user's modules that came through `sys.path`, since they may be edited."""
         kept = {name: at for load in self._loads.values() for name, at in load.modules.items()}
         for package in list(self._path_modules):
             files = _files_of(package)
@@ -120,16 +122,17 @@ class SlotProcess:
         importlib.invalidate_caches()
 
     def _is_quiet(self) -> bool:
+        """Whether the job has left no thread or child process running."""
         if not (self._jobs_threads() or self._jobs_children()):
             return True
         freeing.collect()  # a pool that was left open ends when it is freed
-        deadline = time.monotonic() + _LAST_MOMENT
+        deadline = time.monotonic() + _THREAD_GRACE
         for thread in self._jobs_threads():
             thread.join(max(deadline - time.monotonic(), 0))
         return not (self._jobs_threads() or self._jobs_children())
 
     def _jobs_threads(self) -> set[threading.Thread]:
-        """Those that the user's code started or is running in. A library's own may stay."""
+        """The threads that the user's code started or is running in. A library's own may stay."""
         frames = sys._current_frames()
         others = set(threading.enumerate()) - {threading.current_thread()}
         return {
@@ -139,8 +142,10 @@ class SlotProcess:
         }
 
     def _jobs_children(self) -> set[psutil.Process]:
+        if not (children := _children()):
+            return set()
         running = set()
-        for child in (children := _children()) and children - self.children_of_loads():
+        for child in children - self.children_of_loads():
             with suppress(psutil.Error):
                 is_helper = "multiprocessing.resource_tracker" in " ".join(child.cmdline())
                 if child.status() != psutil.STATUS_ZOMBIE and not is_helper:
@@ -165,8 +170,8 @@ class SlotProcess:
 
     @contextmanager
     def _around_import(self, is_new_package: bool) -> Iterator[None]:
-        """A library stays imported, and so does what its import did."""
-        with self._baseline.keeping() if self._baseline else ExitStack():
+        """Keep what a library's import changes, since the library stays imported."""
+        with self._baseline.keeping() if self._baseline else nullcontext():
             yield
         new = self._patches.watch_new_modules()
         if is_new_package and {name.partition(".")[0] for name in new} - sys.stdlib_module_names:
@@ -185,7 +190,9 @@ class SlotProcess:
             del self._loading[broadcast_name]
         threads.remove(threading.current_thread())
         for each, name, _, new in self._patches.changes():
-            if earlier.get((id(each), name), earlier) is not new and each.owner is not sys.modules:
+            key = id(each), name
+            is_by_load = key not in earlier or earlier[key] is not new
+            if is_by_load and each.owner is not sys.modules:
                 each.keep(name, new)
         files = [item for each in self._path_modules.copy() for item in _files_of(each).items()]
         self._loads[broadcast_name] = _Load(
@@ -194,7 +201,7 @@ class SlotProcess:
 
 
 def _files_of(package: str) -> dict[str, str]:
-    """By module, if it is one of the user's packages and has been imported."""
+    """The file of each imported module in `package`. Empty unless the package is the user's."""
     if package not in sys.modules or not root_of_name(package):
         return {}
     return {
@@ -211,7 +218,7 @@ def _modified(file: str) -> float | None:
 
 
 def _children() -> set[psutil.Process]:
-    if hasattr(os, "waitid"):  # psutil would read of every process on the machine
+    if hasattr(os, "waitid"):  # a quick test for no children, since psutil scans every process
         try:
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         except ChildProcessError:

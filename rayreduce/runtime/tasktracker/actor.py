@@ -33,7 +33,7 @@ from rayreduce.runtime.tasktracker.slots import NodeSlots, SlotKind
 from rayreduce.runtime.tasktracker.starter import ActorStarter
 from rayreduce.runtime.tasktracker.watchdog import Watchdog
 from rayreduce.scheduler import commands, events
-from rayreduce.scheduler.core import fault_of_ours
+from rayreduce.scheduler.core import internal_error_message
 from rayreduce.scheduler.status import AttemptId
 from rayreduce.shuffle.segment import Segment
 from rayreduce.sizes import GiB
@@ -41,7 +41,7 @@ from rayreduce.sizes import GiB
 LARGEST_MERGE = 4 * GiB
 
 _TIDY_EVERY = 0.5
-_RECENT = 2  # seconds from an attempt to the end of its job
+_RECENT = 2  # spare slots start only if an attempt ended here within these seconds
 _ORPHAN_SECONDS = 600  # without a call from any JobTracker, after which it exits
 _SPARE_AFTER = 2  # a shorter job is over before a new ReduceSlot would be up
 _SPARE_WHILE_BUSY_AFTER = 30  # starting one takes half a second from a core that has work
@@ -63,10 +63,11 @@ class TaskTracker:
         clear_node(config.node)
         if not config.local:  # a local Ray's whole folder is private
             ray_internals.hide_spill_files()
-        self._chore = asyncio.ensure_future(repeat(self._tidy, lambda: _TIDY_EVERY))
+        self._tidy_task = asyncio.ensure_future(repeat(self._tidy, lambda: _TIDY_EVERY))
 
     async def for_tasktracker(self, method: str, *args: Any) -> Any:
-        """Every call comes through here, as it does to one that lives in the JobTracker."""
+        """Dispatch a call by name. The JobTracker has the same method, so callers can use
+        either."""
         return await getattr(self, method)(*args)
 
     # What the JobTracker calls.
@@ -86,7 +87,7 @@ class TaskTracker:
     async def attach(
         self, protocol: int, token: str, jobs: Collection[str]
     ) -> tuple[str, list[events.HeldOutput]]:
-        """Serve a new JobTracker, which has these jobs. Return the node, and its map output."""
+        """Switch to a new JobTracker, which has `jobs`. Returns the node id and its map output."""
         if protocol != PROTOCOL:
             raise Replaced
         self._mailbox = self._new_mailbox("")
@@ -105,7 +106,7 @@ class TaskTracker:
         return node, held
 
     async def wait_for_memory(self, is_full: bool) -> None:
-        """Answers once the node's memory is full, or else once it has room."""
+        """Return once the node's memory is full or, if not `is_full`, once it has room."""
         await self._watchdog.wait_until(is_full)
 
     # What slots and other TaskTrackers call.
@@ -113,7 +114,8 @@ class TaskTracker:
     async def heartbeat(
         self, attempt: AttemptId, progress: events.AttemptProgressed | None, printed: str
     ) -> bool:
-        """Answers when the next is due, with whether the attempt must stop."""
+        """Take a slot's report. Returns when the next is due, with whether the attempt must
+        stop."""
         self._report(messages.Printed(attempt, printed))
         if progress:
             self._report(progress)
@@ -145,14 +147,16 @@ class TaskTracker:
         self._mailbox.post(report)
 
     def _obey(self, instruction: messages.Instruction | messages.Share) -> None:
-        """Whatever goes wrong ends the job that the instruction was for, and no other."""
+        """Carry out an instruction. An exception fails the instruction's job, and no other."""
         if isinstance(instruction, messages.Share):
             self._slots.share = instruction
             return
         try:
             self._carry_out(instruction)
         except Exception as error:
-            self._report(events.JobBroke(messages.job_of(instruction), fault_of_ours(error)))
+            self._report(
+                events.JobBroke(messages.job_of(instruction), internal_error_message(error))
+            )
 
     def _carry_out(self, instruction: messages.Instruction) -> None:
         match instruction:
@@ -232,9 +236,8 @@ class TaskTracker:
         return self._jobs[attempt.job].output(attempt.stage)
 
     def _new_output(self) -> StageOutput:
-        size = min(
-            self._config.store_size // 8, LARGEST_MERGE
-        )  # inputs and outputs then fit in the store
+        # At this size, a merge's inputs and outputs both fit in the object store.
+        size = min(self._config.store_size // 8, LARGEST_MERGE)
         return StageOutput(Merging(self._merge, size), self._peers.send)
 
     async def _merge(self, attempt: AttemptId, inputs: Sequence[Segment]) -> list[Segment]:
@@ -262,7 +265,7 @@ class TaskTracker:
             await self._sweep()
 
     def _warm_reduce_slots(self) -> None:
-        """Until a node has them, its MapSlots run the reduces too."""
+        """Start ReduceSlots ahead of need. Until they are up, MapSlots run the reduces too."""
         age = now() - (self._busy_since if self._jobs else self._last_close)
         cores = self._config.cores
         has_spare_cores = 2 * len(self._dispatcher.running) < cores  # an attempt can use two
@@ -272,7 +275,7 @@ class TaskTracker:
                     pool.warm(ReduceSlot, min(pool.count(MapSlot), cores))
 
     async def _sweep(self) -> None:
-        """A finished job's references may linger in cycles, and keep its objects in the store."""
+        """Collect garbage: a finished job's ObjectRefs may be in cycles, and pin its objects."""
         self._last_sweep = now()
         gc.collect()
         self._next_sweep = now() + 100 * (now() - self._last_sweep)

@@ -19,16 +19,20 @@ def is_full() -> bool:
 
 
 def make_room() -> None:
-    """Ray never removes what it wrote of a spill file before the disk filled, so the disk would
-    stay full after the job that filled it, and no slot could start to clean up."""
+    """If the disk is full, remove Ray's half-written spill files.
+
+    Ray never removes them, so the disk would stay full and no slot could start to clean up.
+    """
     if is_full():
         remove_torn_files(Path(ray_internals.session_folder()))
 
 
 def remove_torn_files(session_folder: Path) -> None:
     torn = list(filter(_is_torn, session_folder.glob("ray_spilled_objects*/*-multi-*")))
+    if not torn:
+        return
     being_written: set[str] = set()
-    for process in psutil.process_iter() if torn else ():
+    for process in psutil.process_iter():
         with suppress(psutil.Error):
             being_written.update(file.path for file in process.open_files())
     for path in torn:
@@ -37,7 +41,7 @@ def remove_torn_files(session_folder: Path) -> None:
 
 
 def _is_torn(path: Path) -> bool:
-    """Whether it has fewer whole objects than its name says."""
+    """Whether a spill file has fewer whole objects than its name says."""
     try:
         with path.open("rb") as file:
             for _ in range(int(path.name.rpartition("-")[2])):

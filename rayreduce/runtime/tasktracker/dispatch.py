@@ -31,7 +31,7 @@ from rayreduce.spec.work import Cause, Failure, TaskReport
 _BEAT = 0.5  # seconds between heartbeats
 _FORCE_AFTER = GRACE + 0.5  # a slot that has not ended by then is frozen, or holds the GIL
 _MERGE_SECONDS, _MERGE_PACE = 20, 20 * MiB  # a slower merge is given up
-_GREW = Failure(
+_KILLED_AS_LARGEST = Failure(
     Cause.MEMORY, "Its node was running out of memory, and its slot was killed for having the most."
 )
 _FATAL = re.compile(r"Fatal Python error: .*?(?=\n\s*Extension modules|\Z)", re.DOTALL)
@@ -145,7 +145,7 @@ class Dispatcher:
     async def _run_in(
         self, pool: SlotPool, slot: SlotHandle, running: RunningAttempt, assignment: Assignment
     ) -> events.AttemptEnded | None:
-        """None if the slot had died while it was idle."""
+        """Run an attempt in `slot`. Returns None if the slot had died while it was idle."""
         attempt = running.launch.attempt
         slot.is_cleaning_up = attempt.kind == Kind.ABORT
         try:
@@ -161,7 +161,7 @@ class Dispatcher:
                 return None if slot.idle_since or unread.attempts else stopped
             self._report(Printed(attempt, unread.text))
             if slot.size_when_killed:
-                return events.AttemptFailed(attempt, _GREW, slot.size_when_killed)
+                return events.AttemptFailed(attempt, _KILLED_AS_LARGEST, slot.size_when_killed)
             if slot.gave_way:
                 return events.AttemptStopped(attempt, "other processes took its node's memory")
             return _cause_of_death(attempt, error, unread.text, self._was_short())
@@ -205,7 +205,7 @@ class Dispatcher:
         return ending
 
     async def _setup_for(self, running: RunningAttempt) -> JobSetup:
-        """The time for which it waits for the job's files is not the attempt's silence."""
+        """Wait for the job's files to be unpacked, reporting progress so as not to time out."""
         setup, attempt = running.job.setup, running.launch.attempt
         if attempt.kind == Kind.ABORT:
             return replace(setup, package=setup.bare)
@@ -223,7 +223,7 @@ class Dispatcher:
 async def merge(
     pool: SlotPool, attempt: AttemptId, inputs: Sequence[Segment], compress: bool
 ) -> list[Segment]:
-    """`attempt` is any map of that stage."""
+    """Merge segments in a slot of `pool`. `attempt` is any map of their stage."""
     async with asyncio.timeout(_MERGE_SECONDS + sum(s.raw_size for s in inputs) / _MERGE_PACE):
         slot = await pool.acquire(ReduceSlot)
         try:
@@ -236,7 +236,7 @@ async def merge(
 
 
 async def _collect(stream: Any) -> tuple[list[Any], Any]:
-    """References to what a slot yields, and the value of the last of it."""
+    """References to the objects that a slot yields, and the value of its final yield."""
     await stream.completed()  # to await a segment itself would read it into this process
     *objects, last = stream
     return objects, await last

@@ -23,9 +23,9 @@ class SlotHandle:
     attempts: int = 0
     idle_since: float = 0
     process: psutil.Process | None = None
-    """Once it has started. Unlike a pid, it never comes to stand for another process."""
+    """Set once the slot has started. Unlike a pid, it never refers to a later process."""
     size_when_killed: int = 0
-    """Its bytes of memory, if the watchdog killed it for having most."""
+    """Its memory in bytes, if the watchdog killed it for using too much."""
     gave_way: bool = False
     """Whether the watchdog killed it because others had taken the node's memory."""
     is_cleaning_up: bool = False
@@ -37,7 +37,7 @@ class Starter(Protocol):
     """Makes and ends the processes."""
 
     patience: float
-    """The seconds that one may take to start."""
+    """The seconds that a slot may take to start."""
 
     def start(self, role: Role) -> SlotHandle: ...
     async def ready(self, slot: SlotHandle) -> None: ...
@@ -88,18 +88,19 @@ class SlotPool:
     def discard(self, slot: SlotHandle) -> asyncio.Future[UnreadOutput]:
         """End a slot and remove its files, whether or not the caller waits for that."""
         self.slots.discard(slot)
-        return asyncio.shield(self._keep(asyncio.create_task(self._starter.stop(slot))))
+        return asyncio.shield(self._in_background(asyncio.create_task(self._starter.stop(slot))))
 
     def count(self, role: Role) -> int:
         return sum(slot.role is role for slot in self.slots)
 
     def warm(self, role: Role, count: int) -> None:
         """Start slots ahead of need, unless the last one failed to start."""
-        for _ in range(0 if self._is_failing else count - self.count(role)):
-            self._start(role)
+        if not self._is_failing:
+            for _ in range(count - self.count(role)):
+                self._start(role)
 
     def retire(self, slot: SlotHandle) -> None:
-        """End an idle one."""
+        """End an idle slot."""
         self.shuffles = False
         self.idle.remove(slot)
         self.discard(slot)
@@ -108,7 +109,7 @@ class SlotPool:
         slot = self._starter.start(role)
         self.slots.add(slot)
         self.starting += 1
-        self._keep(asyncio.create_task(self._await_start(slot)))
+        self._in_background(asyncio.create_task(self._await_start(slot)))
 
     async def _await_start(self, slot: SlotHandle) -> None:
         try:
@@ -122,7 +123,7 @@ class SlotPool:
             self.starting, self._is_failing = self.starting - 1, False
             self.release(slot)
 
-    def _keep(self, task: asyncio.Task[Any]) -> asyncio.Task[Any]:
+    def _in_background(self, task: asyncio.Task[Any]) -> asyncio.Task[Any]:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
