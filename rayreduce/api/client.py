@@ -1,4 +1,4 @@
-"""The jobs of this machine and of its cluster, whoever submitted them."""
+"""Lists and manages the jobs of this machine and its cluster, whoever submitted them."""
 
 import os
 import threading
@@ -32,9 +32,12 @@ class UnknownJob(RayReduceError):
 class Client:
     """Lists, inspects and cancels jobs. It never starts Ray.
 
-    It reads this machine's history, and that of a cluster: the one at `address`, or else this
-    process's connection, or RAY_ADDRESS, or the cluster that this machine is a node of. A running
-    job's history is about a second behind. Wherever an id is asked for, "last" is the latest job.
+    It reads the job history of this machine and of one cluster. That cluster is the first of: the
+    one at `address`, the one that this process is connected to, the one at RAY_ADDRESS, and the one
+    that this machine is a node of.
+
+    The history of a running job is about a second behind. Any method that takes a job id also
+    accepts "last", which means the latest job.
     """
 
     def __init__(self, address: str | None = None) -> None:
@@ -43,10 +46,11 @@ class Client:
         self._session()
 
     def jobs(self) -> list[JobStatus]:
-        """Running and finished, oldest first."""
+        """The status of every job, running or finished, oldest first."""
         return [summary.status for summary in self.summaries()]
 
     def summaries(self) -> list[Summary]:
+        """The history's summary of every job, oldest first."""
         found = {each.status.id: each for some in self._ask("summaries") for each in some}
         for status in self._ask_tracker("jobs") or ():
             known = found.get(status.id)
@@ -55,11 +59,11 @@ class Client:
         return sorted(found.values(), key=lambda summary: summary.status.start_time)
 
     def nodes(self) -> list[NodeStatus]:
-        """Those of the Ray that this process is connected to, once it has had a job."""
+        """The nodes of the Ray that this process is connected to. Empty until a job has run."""
         return list(self._ask_tracker("nodes") or ())
 
     def addresses(self) -> dict[str, str]:
-        """Of a cluster's nodes, by id."""
+        """The address of each node of the cluster, by node id. Empty if there is no cluster."""
         if not self._on_cluster():
             return {}
         from rayreduce.runtime.driver.head import addresses
@@ -67,7 +71,7 @@ class Client:
         return addresses()
 
     def job(self, job_id: str) -> "JobHandle":
-        """A handle on the job. Ctrl-C in its `result()` leaves the job running."""
+        """A handle on the job. Pressing Ctrl-C during its `result()` leaves the job running."""
         from rayreduce.api.handle import JobHandle
 
         job_id = self._resolve(job_id)
@@ -78,6 +82,7 @@ class Client:
         return JobHandle(_Elsewhere(self, self._archive, self.status(job_id).id), detached=True)
 
     def status(self, job_id: str) -> JobStatus:
+        """The job's current status. Raises `UnknownJob` if there is no such job."""
         job_id = self._resolve(job_id)
         summary: Summary | None = self._first("summary", job_id)
         if (summary is None or summary.abandoned) and (status := self._tracked(job_id)):
@@ -87,7 +92,7 @@ class Client:
         return summary.status
 
     def history(self, job_id: str) -> History:
-        """The job's status, attempts and logs at one moment."""
+        """A snapshot of the job's status, attempts and logs."""
         job_id = self._resolve(job_id)
         history: History | None = self._first("history", job_id)
         if (history is None or history.summary.abandoned) and self._tracked(job_id):
@@ -105,13 +110,15 @@ class Client:
         return history
 
     def attempts(self, job_id: str) -> list[AttemptRecord]:
+        """Every attempt of the job so far."""
         return self.history(job_id).attempts
 
     def logs(self, job_id: str) -> dict[AttemptId, str]:
+        """What each attempt of the job has printed."""
         return self.history(job_id).logs
 
     def follow_logs(self, job_id: str) -> Iterator[tuple[AttemptId, str]]:
-        """What the job has printed, and then what it prints, until it ends."""
+        """Yield what the job has printed so far, and then its new output until it ends."""
         job_id, cursor, running = self._resolve(job_id), 0, True
         while running:
             running = self.status(job_id).state == "running"
@@ -123,15 +130,16 @@ class Client:
             time.sleep(_POLL_SECONDS * running)
 
     def cancel(self, job_id: str) -> JobStatus:
-        """Stop the job, wait for its clean-up, and say how it ended."""
+        """Stop the job, wait for its clean-up, and return its final status."""
         handle = self.job(job_id)
         handle.cancel()
         return self.status(handle.id)
 
     def stop(self, force: bool = False) -> "Stopped | None":
-        """Stop all that rayreduce keeps running on the cluster. None if there is no cluster.
+        """Stop all of rayreduce's processes on the cluster. Return None if there is no cluster.
 
-        While jobs run it refuses, or with `force` cancels them. Files and history stay.
+        It refuses while jobs are running, unless `force` is true, which cancels them. Stored files
+        and the job history are kept.
         """
         if (connection := self._session()) is None or connection.embedded:
             return None
@@ -147,7 +155,7 @@ class Client:
         raise RayReduceError("There are no jobs here. For those of a cluster, give its address.")
 
     def _ask(self, method: str, *args: Any) -> Iterator[Any]:
-        """The answer of this machine's archive, then that of the cluster's."""
+        """Call an `Archive` method on this machine and then on the head, yielding each result."""
         yield getattr(self._archive, method)(*args)
         if self._on_cluster():
             from rayreduce.runtime.driver.head import read_on_head
@@ -165,7 +173,10 @@ class Client:
         return None
 
     def _ask_tracker(self, method: str, *args: Any) -> Any:
-        """None if there is none. Looking at jobs must not undo `stop`."""
+        """Call the JobTracker, or return None if it is not running.
+
+        This never starts the JobTracker, because merely looking at jobs must not undo `stop`.
+        """
         if tracker := self._tracker():
             from rayreduce.runtime.driver.tracker import NotRunning
 
@@ -195,7 +206,7 @@ class Client:
 
 
 class _Elsewhere:
-    """A job that only the history knows: it has ended, or is private to another process."""
+    """A job known only from the history: it has ended, or it is local to another process."""
 
     def __init__(self, client: Client, archive: Archive, job: str) -> None:
         self.id = job
@@ -231,7 +242,7 @@ class _Elsewhere:
 
 
 def _unrecorded(status: JobStatus) -> Summary:
-    """The JobTracker knows a job that the history lacks when that is off, or its disk is full."""
+    """A summary for a job that only the JobTracker knows: the history is off, or its disk full."""
     return Summary(Redactor(environment_secrets()).status(status), time.time())
 
 

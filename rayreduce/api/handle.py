@@ -21,11 +21,11 @@ from rayreduce.tasks.exceptions import (
 from rayreduce.tasks.package import classes_of
 from rayreduce.terminal import tell
 
-_CLEAN_UP_SECONDS = 10  # past which the job is left to end by itself
+_CLEAN_UP_SECONDS = 10  # how long `cancel` waits before it leaves the job to end by itself
 
 
 class JobHandle:
-    """Await it, or call `result()`. Any thread may use it."""
+    """A job that has been started. Await it or call `result()`, from any thread."""
 
     def __init__(
         self, job: Running, submission: Submission | None = None, *, detached: bool = False
@@ -51,6 +51,7 @@ class JobHandle:
         return f"<JobHandle {self.id}>"
 
     def status(self) -> JobStatus:
+        """The job's current state, progress and counters."""
         return self._job.status()
 
     def attempts(self) -> list[AttemptRecord]:
@@ -58,14 +59,19 @@ class JobHandle:
         return self._job.attempts()
 
     def logs(self) -> dict[AttemptId, str]:
-        """What each attempt printed: its first and last words, if it was much."""
+        """What each attempt printed. A long log keeps only its beginning and its end."""
         return self._job.logs()
 
     def done(self) -> bool:
+        """Whether the job has ended, successfully or not."""
         return self._job.outcome.done()
 
     def result(self, timeout: float | None = None) -> JobResult:
-        """Wait for the job, or raise TimeoutError. Ctrl-C cancels it, unless it is detached."""
+        """Wait for the job and return its result, or raise `JobFailed` or `JobCancelled`.
+
+        Raises TimeoutError after `timeout` seconds, and the job keeps running. Ctrl-C cancels the
+        job, unless it is detached.
+        """
         with stopping.on_signals():
             try:
                 status = self._job.outcome.result(timeout)
@@ -79,17 +85,19 @@ class JobHandle:
         return self._result(status)
 
     def cancel(self) -> None:
-        """Stop the job and wait for its clean-up. One whose last commit has begun succeeds.
+        """Stop the job and wait for its clean-up.
 
-        It raises if the JobTracker does not answer. The request then still stands.
+        A job that has begun its final commit still succeeds. If the JobTracker does not answer,
+        this raises an error, but the request to cancel stays in force.
         """
-        outcome = self._job.outcome  # whose follower repeats the request
+        # Starts the thread that follows the job and repeats the request.
+        outcome = self._job.outcome
         self._job.cancel()
         if not wait([outcome], _CLEAN_UP_SECONDS).done:
             tell(f"Job {self.id} has not finished its clean-up after {_CLEAN_UP_SECONDS} s.")
 
     def __await__(self) -> Generator[Any, None, JobResult]:
-        """The job goes on if the awaiting task is cancelled, as it does past a `timeout`."""
+        """Wait for the result. Cancelling the awaiting task does not cancel the job."""
         import asyncio
 
         status = yield from asyncio.shield(asyncio.wrap_future(self._job.outcome)).__await__()

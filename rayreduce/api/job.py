@@ -36,8 +36,10 @@ Runner = Literal["auto", "ray", "inline"]
 
 
 class Runnable(ABC):
+    """The methods that `Job` and `Pipeline` share."""
+
     params: tuple[tuple[str, str], ...] = ()
-    """What `rayreduce run` made it from. A resume must be given the same."""
+    """The parameters that `rayreduce run` built the job from. A resume must use the same ones."""
 
     name: str | None
 
@@ -60,15 +62,24 @@ class Runnable(ABC):
         profile: bool = False,
         resume: bool = False,
     ) -> JobResult:
-        """Run to the end, or raise `JobFailed`.
+        """Run the job to its end and return the result. Raises `JobFailed` if it fails.
 
-        With no `output`, the records keep their types and last as long as the result.
-        `overwrite="partitions"` replaces only the partitions of a table that the job writes.
-        `resume` goes on from what an earlier run on this output had finished.
+        `input` is a path, a glob, a URI, a table, an earlier result, or a list of these.
 
-        `runner="inline"` runs in this process, one task at a time. `"auto"` does so while each
-        stage has one map and one reduce, with no cluster to go to. Otherwise the job runs on the
-        Ray at `address` or RAY_ADDRESS, or else on one that starts here and stays up.
+        `output` is the folder to write. Without one, the records keep their Python types and are
+        stored for as long as you keep the result.
+
+        `overwrite=True` replaces an earlier job's output. `overwrite="partitions"` replaces only
+        those partitions of a table that this job writes.
+
+        `runner="inline"` runs the job in this process, one task at a time. `"auto"` does the same
+        if there is no cluster and each stage has only one map and one reduce. Otherwise the job
+        runs on the Ray at `address` or RAY_ADDRESS, or else on a local Ray, which stays up for
+        later jobs.
+
+        `profile=True` puts the slowest lines of your code in `result.profile`.
+
+        `resume=True` reuses the work that an earlier, unfinished run on this output completed.
         """
         submission, runner = self._prepare(
             input, output, overwrite, resume, runner, address, profile
@@ -89,7 +100,10 @@ class Runnable(ABC):
         profile: bool = False,
         resume: bool = False,
     ) -> JobHandle:
-        """Start, as `run` does, and return at once. A detached job outlives this process."""
+        """Start the job and return a handle at once. It takes the same arguments as `run`.
+
+        With `detach=True` the job runs on a cluster, and keeps running after this process exits.
+        """
         runner = "ray" if detach and runner == "auto" else runner
         submission, runner = self._prepare(
             input, output, overwrite, resume, runner, address, profile, detach
@@ -103,9 +117,9 @@ class Runnable(ABC):
     def apply(
         self, pairs: Iterable[tuple[Any, Any]], *more: Iterable[tuple[Any, Any]]
     ) -> list[tuple[Any, Any]]:
-        """Pairs in, pairs out, in this process and over several splits: for unit tests.
+        """Run the job on `(key, value)` pairs and return the output pairs. For unit tests.
 
-        Each argument is one input.
+        It runs in this process, with the input cut into several splits. Each argument is one input.
         """
         sources = tuple(
             Source("the pairs", Route(RehearsedPairs(each), self.jobs[0].mapper, number))
@@ -114,9 +128,10 @@ class Runnable(ABC):
         return self._try_out(self.jobs, sources, rehearsal=True)
 
     def preview(self, input: Inputs, records: int = 1000) -> list[tuple[Any, Any]]:
-        """The pairs that the first `records` give, in this process. It writes no output.
+        """Run the job on the first `records` records of `input`, and return the output pairs.
 
-        Inputs that differ in format or mapper, or that a cogroup keeps apart, each give as many.
+        It runs in this process and writes no output. Inputs that differ in format or mapper, and
+        the separate inputs of a cogroup, each contribute that many records.
         """
         if type(records) is bool or not isinstance(records, Integral) or records < 1:
             raise RayReduceError(f"records must be a number, 1 or more, not {brief(records)}.")
@@ -152,7 +167,7 @@ class Runnable(ABC):
         profile: bool,
         detach: bool = False,
     ) -> tuple[Submission, Runner]:
-        """The submission and its runner, which is still "auto" if the job may be tiny."""
+        """Build the submission and choose its runner. It stays "auto" if the job may be tiny."""
         if runner not in ("auto", "ray", "inline"):
             raise RayReduceError(f'runner must be "auto", "ray" or "inline", not {runner!r}.')
         self._check_output(output, overwrite, resume)
@@ -186,7 +201,7 @@ class Runnable(ABC):
             for job in self.jobs
         )
         try:
-            check_output(program)  # plain mistakes need not wait for Ray to start
+            check_output(program)  # report simple mistakes without waiting for Ray to start
             if may_be_inline:
                 return submission, "ray" if is_large(program.stage(0)) else "auto"
             if not session.current():
@@ -240,7 +255,12 @@ class Runnable(ABC):
 
 @dataclass(frozen=True)
 class Job(JobSpec, Runnable):
-    """A mapper and a reducer, with their settings. See docs/reference.md for each."""
+    """A MapReduce job: a mapper and a reducer, with their settings.
+
+    `mapper(key, value)` and `reducer(key, values)` each yield `(key, value)` pairs. Start the job
+    with `run` or `submit`, and test it with `apply` or `preview`. docs/reference.md describes every
+    setting.
+    """
 
     @property
     def jobs(self) -> tuple["Job", ...]:
@@ -248,7 +268,10 @@ class Job(JobSpec, Runnable):
 
 
 class Pipeline(Runnable):
-    """Jobs in a row, under one commit. Each reads the records of the one before, type for type."""
+    """Several jobs that run one after another and commit their output together.
+
+    Each job reads the records of the one before it, with their types unchanged.
+    """
 
     def __init__(self, *jobs: Runnable, name: str | None = None) -> None:
         if not jobs or not all(isinstance(job, Runnable) for job in jobs):
@@ -266,14 +289,14 @@ class Pipeline(Runnable):
 
 
 def _script_name() -> str | None:
-    """A notebook, a prompt and an installed command such as `rayreduce` have no script."""
+    """The running script's name. None in a notebook, at a prompt or in an installed command."""
     path = getattr(sys.modules.get("__main__"), "__file__", None) or ""
     name, extension = os.path.splitext(os.path.basename(path))
     return name if extension == ".py" and name != "__main__" else None
 
 
 def _check_shared_outputs(jobs: Iterable[Job]) -> None:
-    """Stages that use one name write to one output."""
+    """Stages that name the same output write to it together, so they must agree on its format."""
     first: dict[str, tuple[str, OutputFormat]] = {}
     for name, format in (named for job in jobs for named in (job.outputs or {}).items()):
         known, other = first.setdefault(name.lower(), (name, format))
@@ -286,7 +309,7 @@ def _check_shared_outputs(jobs: Iterable[Job]) -> None:
 
 
 def _command_secrets(roles: Iterable[object]) -> Iterator[str]:
-    """A piped command has secrets of its own, and may be inside another transform."""
+    """The secrets of piped commands, including commands wrapped in another transform."""
     for role in roles:
         if isinstance(role, Transform):
             yield from getattr(role, "given_secrets", set)()
@@ -304,7 +327,7 @@ def has_cluster() -> bool:
 
 
 def _for_preview(job: Job) -> Job:
-    """One reduce is enough, unless a partitioner of the user's counts on more."""
+    """The job with a single reduce, unless the user's own partitioner may need more."""
     is_ours = job.partitioner is None or isinstance(
         job.partitioner, HashPartitioner | RangePartitioner
     )

@@ -45,7 +45,7 @@ class MovingJob:
         self._inline.outcome.add_done_callback(self._inline_ended)
 
     def run(self) -> None:
-        """Return when the job has ended, or has no more use for this thread."""
+        """Run inline until the job ends or starts moving to Ray."""
         with suppress(NotTiny):
             self._inline.run()
 
@@ -64,7 +64,8 @@ class MovingJob:
         attempts, later = self._inline.attempts(), self._remote.attempts() if self._remote else []
         if self._inline.outcome.done():
             attempts = [each if each.ending else self._moved(each) for each in attempts]
-        return attempts + [each for each in later if each.node != NODE]  # the history has both
+        # The remote history repeats the inline attempts.
+        return attempts + [each for each in later if each.node != NODE]
 
     def logs(self) -> dict[AttemptId, str]:
         logs = self._inline.logs()
@@ -72,9 +73,9 @@ class MovingJob:
             return logs
         is_over = self._remote.outcome.done()
         if is_over and self._inline.record.archive:
-            return self._remote.logs()  # from the history
+            return self._remote.logs()  # the history has the inline logs too
         for attempt, text in self._remote.logs().items():
-            logs[attempt] = logs.get(attempt, "") + text  # the tracker numbers attempts afresh
+            logs[attempt] = logs.get(attempt, "") + text  # the tracker reuses attempt numbers
         return logs
 
     def cancel(self) -> None:
@@ -117,7 +118,7 @@ class MovingJob:
             why = f'The job is too large to stay in this process without runner="inline". {error}'
             return self._abandon("failed", why)
         if self._cancelled:
-            with suppress(RayReduceError):  # the request stands
+            with suppress(RayReduceError):  # the request to cancel stays in force
                 remote.cancel()
         status = remote.outcome.result()
         return replace(status, profile=_summed(self._inline.status().profile + status.profile))
@@ -131,7 +132,7 @@ class MovingJob:
 
 
 def _summed(lines: tuple[HotLine, ...]) -> tuple[HotLine, ...]:
-    """Slowest first."""
+    """Add up the times of identical lines, and put the slowest first."""
     seconds: dict[HotLine, float] = defaultdict(float)
     for line in lines:
         seconds[line._replace(seconds=0)] += line.seconds

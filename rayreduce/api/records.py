@@ -23,7 +23,7 @@ from rayreduce.tasks.inputs import find_output
 from rayreduce.tasks.package import bare_program, classes_of, opened
 from rayreduce.tasks.reading import read_splits
 
-_BLOCK = 32 * MiB  # of a Ray Dataset
+_BLOCK = 32 * MiB  # the size of a block in a Ray Dataset
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ class _NotAllRows(Exception):
 
 
 class Records:
-    """They can be read here, or be the input of the next job."""
+    """A finished job's records. Read them here, or pass this object as another job's input."""
 
     def __init__(
         self,
@@ -44,20 +44,22 @@ class Records:
     ) -> None:
         self.status = status
         self.temporary = temporary
-        """The output, if the job was given none."""
+        """The temporary output, if the job was run without an `output`."""
         self.named = name
         self._package = package
 
     @property
     def id(self) -> str:
+        """The job's id."""
         return self.status.id
 
     @property
     def output(self) -> str:
+        """The folder that holds the records, without any password."""
         return join(self.status.output, NAMED, self.named) if self.named else self.status.output
 
     def location(self) -> str:
-        """The job's output, with the password and the options that `output` does not show."""
+        """The job's full output location, with the password and options that `output` hides."""
         return bare_program(self._package).output if self._package else self.status.output
 
     def input_format(self) -> InputFormat:
@@ -71,7 +73,7 @@ class Records:
         return format
 
     def _ask_output_format(self, method: str) -> Any:
-        """What an optional method of the output's format returns, or else None."""
+        """Call an optional method of the output format. Return None if it has no such method."""
         if not self._package:
             return None
         last = len(self.status.stages) - 1
@@ -85,21 +87,27 @@ class Records:
         return classes_of(self._package) if self._package else ()
 
     def records(self) -> Iterator[tuple[Any, Any]]:
-        """The output's pairs, part by part, as its format reads them: strings for text."""
+        """Yield the output's `(key, value)` pairs, part by part. Text output gives strings."""
         for batch in self._batches(columnar=False):
             yield from batch
 
     def to_arrow(self) -> pa.Table:
-        """The output in memory: a table's own columns, or else `key` and `value`."""
+        """Read the output into an Arrow table: a table's own columns, or `key` and `value`."""
         return self._joined(self._from_tables(list))
 
     def to_pandas(self) -> Any:
-        """`to_arrow` as a DataFrame. Integers with nulls keep an Arrow dtype."""
+        """Read the output into a pandas DataFrame.
+
+        Integer columns with nulls get an Arrow dtype.
+        """
         return to_format(self.to_arrow(), "pandas")
 
     def to_ray(self) -> Any:
-        """`to_arrow` as a Ray Dataset, which outlasts the result. It need not fit in memory."""
-        session.connect()  # or else Ray would start itself, open to the network
+        """Copy the output into a Ray Dataset, with the same columns as `to_arrow`.
+
+        The output need not fit in memory, and the Dataset stays valid after the result is gone.
+        """
+        session.connect()  # otherwise Ray would start itself, open to the network
         import ray.data
 
         return ray.data.from_arrow_refs(self._from_tables(self._put_in_blocks))
@@ -148,7 +156,7 @@ class Records:
 
 
 class NamedOutput(Records):
-    """One of `result.outputs`."""
+    """The records of one named output. You get it from `result.outputs[name]`."""
 
     def __repr__(self) -> str:
         return f"<NamedOutput {self.named} of job {self.id}: {self.output}>"

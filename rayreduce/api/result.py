@@ -24,13 +24,13 @@ class _NoSuchOutput(RayReduceError, KeyError):
 
 
 class JobResult(Records):
-    """A job's figures, and its output. It can be the input of the next job."""
+    """A finished job's output, counters and statistics. It can be the input of another job."""
 
     def __repr__(self) -> str:
         return f"<JobResult {self.id}: {self.status.name} wrote {self.output}>"
 
     def _repr_html_(self) -> str:
-        """What a notebook shows. The pages are a higher layer, so they load by name."""
+        """The summary that a notebook shows. `web` is a higher layer, so it is loaded by name."""
         return str(pkgutil.resolve_name("rayreduce.web.pages:notebook_summary")(self.status))
 
     @property
@@ -39,20 +39,22 @@ class JobResult(Records):
 
     @property
     def counters(self) -> Counters:
-        """By group, then by name, summed over the stages."""
+        """The counters as `counters[group][name]`, summed over all stages."""
         return self.status.counters
 
     @property
     def stages(self) -> tuple[StageStatus, ...]:
+        """The status of each stage: one for a job, and one for each job of a pipeline."""
         return self.status.stages
 
     @property
     def heavy_keys(self) -> tuple[KeyLoad, ...]:
-        """The keys that brought the last stage's reducers the most records."""
+        """The keys with the most records in the last stage's reduces."""
         return self.stages[-1].heavy_keys
 
     @property
     def heavy_partitions(self) -> tuple[PartitionLoad, ...]:
+        """The last stage's ten partitions with the most records, heaviest first."""
         return self.stages[-1].heavy_partitions
 
     @property
@@ -62,7 +64,7 @@ class JobResult(Records):
 
     @property
     def diagnosis(self) -> list[Finding]:
-        """What the figures say of why the job took its time: each a `fact` and some `advice`."""
+        """Findings that explain where the job's time went. Each has a `fact` and `advice`."""
         return diagnose(self.status)
 
     @property
@@ -72,7 +74,10 @@ class JobResult(Records):
 
     @cached_property
     def outputs(self) -> Mapping[str, NamedOutput]:
-        """The named outputs, and "bad_records": every skipped record, with its place and reason."""
+        """The named outputs, by name.
+
+        They include "bad_records", which has every skipped record with its file, offset and reason.
+        """
         if not self._package:
             raise RayReduceError(
                 f"Only the process that ran job {self.id} knows its named outputs' formats. Read "

@@ -7,9 +7,10 @@ from rayreduce.scheduler.status import AttemptId, AttemptRecord, JobStatus
 
 
 class Running(Protocol):
-    """A job under any runner.
+    """A started job, under any runner.
 
-    One that this process started also has `exception`: what ended it, as it is or pickled.
+    If this process started it, it also has `exception`: the exception that ended it, either as an
+    object or pickled.
     """
 
     id: str

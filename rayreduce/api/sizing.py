@@ -1,4 +1,4 @@
-"""Whether a job should begin on Ray, told without planning it."""
+"""Decides, without planning a job, whether it is large enough to start on Ray."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,12 +12,16 @@ from rayreduce.spec.program import Source, Stage
 from rayreduce.tasks.inputs import find_all
 
 _ONE_MAP = 2 * MiB  # the smallest split that a plan chooses
-_LARGE_FILE = 16 * MiB  # worth Ray's start even if it cannot be cut
-_MOST_SOURCES = 32  # on an object store each costs a request, which a plan makes many at a time
+_LARGE_FILE = 16 * MiB  # a file this large is worth starting Ray for, even if it cannot be split
+# To look at: on an object store each one costs a request, made one at a time here.
+_MOST_SOURCES = 32
 
 
 def is_large(stage: Stage) -> bool:
-    """It lists no more than a map's worth of files. A job that it misses moves to Ray later."""
+    """Whether the input clearly needs Ray. It stops listing files as soon as it knows.
+
+    A large job that this misses starts inline and moves to Ray later.
+    """
     one_map = int(stage.job.split_size or _ONE_MAP)
     files = total = 0
     for size in _sizes(stage):
@@ -38,7 +42,7 @@ def _sizes(stage: Stage) -> Iterator[int]:
         for size in _sizes_in(source):
             is_empty = False
             yield size
-        if is_empty:  # its format says what is wrong, if anything is
+        if is_empty:  # let the format report what is wrong, if anything is
             find_all(replace(stage, sources=(source,)), TaskContext())
 
 

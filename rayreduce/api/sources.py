@@ -1,4 +1,4 @@
-"""From what a run is given as its input to the sources of its first stage."""
+"""Turns the `input` argument of a run into the sources of its first stage."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -23,7 +23,7 @@ Inputs = Location | Input | Records | Pairs | ArrowStream | RayDataset | Iterabl
 class Found(NamedTuple):
     sources: tuple[Source, ...]
     temporary: list[TemporaryOutput]
-    """The results among them that must be held until the job ends."""
+    """Temporary outputs among the inputs, which must be kept alive until the job ends."""
 
 
 def find_sources(inputs: Inputs, job: JobSpec, limit: int | None = None) -> Found:
@@ -42,7 +42,7 @@ def find_sources(inputs: Inputs, job: JobSpec, limit: int | None = None) -> Foun
         if isinstance(source, Records):
             if source.temporary:
                 temporary.append(source.temporary)
-            if source.temporary or source.named:  # the job's format is not meant for these
+            if source.temporary or source.named:  # the job's `input_format` does not apply to these
                 format = each.format
             classes, written_by, named = source.classes(), source.id, source.named
             format, source = format or source.input_format(), source.location()
@@ -70,7 +70,11 @@ def _in_memory(input: Input, limit: int | None) -> MemoryInput:
 
 
 def _numbered(inputs: Any, job: JobSpec) -> Iterator[tuple[int, Input]]:
-    """To a cogroup reducer, each item of the outermost list is one input. To others, all are."""
+    """Yield each input with its cogroup number.
+
+    For a cogroup reducer, each item of the outermost list is one input. Otherwise all have number
+    0.
+    """
     items = list(inputs) if is_cogroup(job.reducer) and _is_list(inputs) else [inputs]
     for number, item in enumerate(items or [items]):
         if not (found := list(_flatten(Input(item)))):

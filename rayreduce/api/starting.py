@@ -35,9 +35,10 @@ def on_ray(submission: Submission, address: str | None, detach: bool) -> JobHand
 def inline(
     submission: Submission, reducers: tuple[int | None, ...] | None, *, on_this_thread: bool
 ) -> JobHandle:
-    """Given the `reducers` that each stage has set, the job moves to Ray if it is not tiny.
+    """Start a job in this process.
 
-    On this thread, a debugger and Ctrl-C reach the job's tasks.
+    If `reducers` gives each stage's setting, the job moves to Ray when it turns out not to be tiny.
+    With `on_this_thread`, a debugger and Ctrl-C reach the job's tasks.
     """
     from rayreduce.api.moving import MovingJob
     from rayreduce.runtime.inline.runner import InlineJob
@@ -60,7 +61,7 @@ def _run(job: "InlineJob | MovingJob") -> None:
     try:
         job.run()
     except BaseException as error:
-        with suppress(InvalidStateError):  # a KeyboardInterrupt in a task has cancelled it
+        with suppress(InvalidStateError):  # a KeyboardInterrupt in a task has already ended the job
             job.outcome.set_exception(error)
 
 

@@ -1,7 +1,7 @@
 """Cancels this process's jobs when it ends: at exit, and on SIGTERM or SIGHUP.
 
-After a signal, the process still dies of it. A signal that is ignored, or has a handler of
-someone else's, is left alone. Python lets only the main thread set a handler.
+After the clean-up, the process still dies of the signal. A signal that is ignored, or that already
+has a handler, is left alone. Python lets only the main thread set a handler.
 """
 
 import atexit
@@ -18,13 +18,13 @@ from rayreduce.errors import RayReduceError
 from rayreduce.terminal import tell
 
 _SIGNALS = (signal.SIGTERM, signal.SIGHUP)
-_DEATH_SECONDS = 2  # for a main thread that is deep in native code
+_DEATH_SECONDS = 2  # how long to wait for a main thread that is stuck in native code
 
 _Handler = Callable[[int, object], None] | signal.Handlers
 
 _cancels: dict[str, Callable[[], None]] = {}
 _received: int | None = None
-"""The signal that `_clean_up_and_die` has had."""
+"""The signal that `_clean_up_and_die` received."""
 _interrupted_by: int | None = None
 _is_clean = False
 
@@ -32,7 +32,8 @@ _is_clean = False
 def add(job: str, cancel: Callable[[], None]) -> None:
     _cancels[job] = cancel
     atexit.unregister(_cancel_inline_jobs)
-    atexit.register(_cancel_inline_jobs)  # to run before the hooks of the stores that they use
+    # Registered last, so it runs before the exit hooks of the stores that the jobs use.
+    atexit.register(_cancel_inline_jobs)
 
 
 def remove(job: str) -> None:
@@ -41,9 +42,10 @@ def remove(job: str) -> None:
 
 @contextmanager
 def on_signals() -> Iterator[None]:
-    """Around all that starts a job or waits for one. The handlers stay while any job runs.
+    """Wrap code that starts a job or waits for one. The handlers stay while any job runs.
 
-    After a signal, a thread neither enters nor leaves, so no code sees the cancelled job.
+    After a signal, threads block on entering or leaving this, so no user code sees the cancelled
+    job.
     """
     _replace_handlers(signal.SIG_DFL, _clean_up_and_die)
     wait_if_dying()
@@ -57,7 +59,10 @@ def on_signals() -> Iterator[None]:
 
 @contextmanager
 def signals_as_ctrl_c() -> Iterator[None]:
-    """For a command, whose stack is all ours: it unwinds and reports, and then dies at exit."""
+    """For the command line: turn signals into KeyboardInterrupt, and die of them at exit.
+
+    The whole stack is ours there, so it can safely unwind and report first.
+    """
     atexit.unregister(_die_if_signalled)
     atexit.register(_die_if_signalled)  # early, so that it runs after the other hooks
     _replace_handlers(signal.SIG_DFL, _interrupt)
@@ -91,7 +96,7 @@ def _die_if_signalled() -> None:
 
 
 def _clean_up_and_die(number: int, _: object) -> None:
-    """Another thread cleans up, since this one may have been stopped with a job's lock held."""
+    """Clean up on another thread, because the signal may have interrupted a holder of a lock."""
     global _received
     if _received is None:
         _received = number
@@ -126,7 +131,7 @@ def wait_if_dying() -> None:
 
 
 def _cancel_inline_jobs() -> None:
-    """Those on Ray end with the connection."""
+    """Cancel the jobs that run in this process. Jobs on Ray end when the connection closes."""
     from rayreduce import session
 
     for job, cancel in list(_cancels.items()):
@@ -138,7 +143,7 @@ def _cancel_inline_jobs() -> None:
 
 
 def _after_fork() -> None:
-    """The jobs are the parent's."""
+    """Forget the parent's jobs and handlers in a forked child."""
     global _received, _interrupted_by
     _cancels.clear()
     _received = _interrupted_by = None

@@ -1,8 +1,8 @@
-"""The output of a job that was given none. It lasts while anything refers to it.
+"""The output of a job that was run without one. It lasts while anything refers to it.
 
-Each process has a folder of these: on this machine, or in a cluster's block store. It goes at
-exit. That of a process that was killed goes when another process makes its own. An output on
-this machine is copied to a cluster when a job there reads it.
+Each process keeps these in one folder, on this machine or in a cluster's block store, and deletes
+the folder at exit. If the process is killed, the next process that makes such a folder deletes it.
+A local output is copied to a cluster when a job there reads it.
 """
 
 import atexit
@@ -28,12 +28,13 @@ from rayreduce.fs.stores import store_of
 from rayreduce.fs.uris import absolute, is_local, join
 from rayreduce.spec.program import Source
 
-_PREFIX = f"rayreduce-results-{os.uname().nodename}@"  # another machine's locks may not show
+# Named for the host, because another machine's locks may not be visible here.
+_PREFIX = f"rayreduce-results-{os.uname().nodename}@"
 _IN_BLOCK_STORE = "rrfs:///.results"
 
 _copies: weakref.WeakKeyDictionary["TemporaryOutput", dict[session.Session, "TemporaryOutput"]]
 _copies = weakref.WeakKeyDictionary()
-"""On clusters, of outputs on this machine. They are kept apart so that a result still pickles."""
+"""Cluster copies of local outputs. They are kept outside the object so that it still pickles."""
 _copying = threading.Lock()
 
 
@@ -48,7 +49,7 @@ class TemporaryOutput:
         weakref.finalize(self, folder.remove, self.location).atexit = False
 
     def location_on(self, cluster: session.Session) -> str:
-        """Where every node can read it. One on this machine is copied there, once."""
+        """A location that every node can read. A local output is copied to the cluster, once."""
         from rayreduce.blockstore.commands import put
 
         if not is_local(self.location):
@@ -75,7 +76,7 @@ def for_cluster(sources: Iterable[Source], held: Iterable[TemporaryOutput]) -> t
 
 
 class _LocalFolder:
-    """Its process holds a lock on it."""
+    """The folder on this machine. Its process holds a lock on it, to show that it is in use."""
 
     def __init__(self, process: int, parent: str) -> None:
         self._process = process
@@ -87,7 +88,8 @@ class _LocalFolder:
             self.location = tempfile.mkdtemp(prefix=_PREFIX, dir=parent)
             with suppress(FileNotFoundError):
                 fcntl.flock(os.open(self.location, os.O_RDONLY), fcntl.LOCK_SH)
-            if os.path.isdir(self.location):  # or another process found it before it was locked
+            # Another process may have deleted it before it was locked.
+            if os.path.isdir(self.location):
                 break
         atexit.register(self.remove, self.location)
 
@@ -106,7 +108,7 @@ def _remove_if_unlocked(folder: Path) -> None:
 
 
 class _ClusterFolder:
-    """It is named for this start of the cluster, and for the driver."""
+    """The folder in the block store, named for the Ray session and for this driver."""
 
     def __init__(self, cluster: session.Session) -> None:
         self._cluster = cluster
@@ -122,7 +124,7 @@ class _ClusterFolder:
         cluster.on_leaving.append(lambda: self._remove_now(self.location))
 
     def remove(self, location: str) -> None:
-        """The garbage collector may call this while its thread holds a lock of the store's."""
+        """Queue the removal: the garbage collector may call this while a store lock is held."""
         self._unwanted.put(location)
 
     def _remove_unwanted(self) -> None:

@@ -1,6 +1,6 @@
 """Publishes a job's output, all or nothing, on any store.
 
-    OUTPUT/_SUCCESS                   there exactly when the output is whole
+    OUTPUT/_SUCCESS                   exists exactly when the output is complete
     OUTPUT/.rayreduce/_files          the `record` of the files that the last commit put here
     OUTPUT/_outputs/NAME/             a named output
     OUTPUT/_temporary/JOB/            the job's `area`, with a draft of each attempt's files

@@ -1,8 +1,8 @@
-"""Where files wait, out of sight, until a commit gives them their names.
+"""Where files wait, hidden, until a commit gives them their final names.
 
-An area is a folder under OUTPUT/_temporary. Once it has been discarded, nothing that was written
-in it can be published, and nothing more can be done through it. That is what stops a process that
-was given up for dead, and was only slow.
+An area is a folder under OUTPUT/_temporary. Once it is discarded, nothing in it can be published
+and no further change can be made through it. This fences off a process that was presumed dead but
+was only slow.
 """
 
 import os
@@ -19,12 +19,12 @@ from rayreduce.fs.stores.base import FileChanged
 from rayreduce.fs.uris import address_of, join, name_of
 
 CLAIM = "claim"
-"""A file that an area has while it is open. One that was deleted and made again lacks it."""
+"""The file that marks an area as open. An area that was deleted and recreated lacks it."""
 
 PARTS = "attempt-"
-"""Begins the name of a draft that holds parts."""
+"""The prefix of the name of a draft that holds parts."""
 
-_HIDDEN = "~"  # ends the name of a file that waits for a resume
+_HIDDEN = "~"  # added to the name of a file that is kept for a resume
 
 Tick = Callable[[], None]
 
@@ -38,7 +38,7 @@ class Staged(NamedTuple):
     upload: str = ""
     """On S3, the open upload that holds it."""
     area: str = ""
-    """That of an earlier run, if a resume has taken the file over."""
+    """The area of an earlier run, if a resume has taken the file over from it."""
 
 
 class AreaGone(RayReduceError):
@@ -63,7 +63,7 @@ def area_of(output: str, name: str) -> "Area":
 
 
 class Area:
-    """On a store that can move a file."""
+    """An area on a store that can move files. For S3, see `UploadArea`."""
 
     def __init__(self, output: str, name: str) -> None:
         self.output, self.name, self.store = output, name, store_of(output)
@@ -73,19 +73,19 @@ class Area:
         return join(self.output, TEMPORARY, file.area or self.name, file.source)
 
     def find(self, files: Iterable[Staged]) -> dict[str, Entry]:
-        """By source, all that is in the areas that hold these files."""
+        """List every file in the areas that hold `files`, by its path relative to its area."""
         folders = {join(self.output, TEMPORARY, file.area or self.name) for file in files}
         return {name: entry for each in folders for name, entry in self.store.files(each).items()}
 
     def read(self, name: str) -> bytes | None:
-        """One of the area's own small files, if it is there."""
+        """The content of a small file in the area, or None if it is missing."""
         with suppress(FileNotFoundError, FileChanged):
             if file := self.store.file(join(self.folder, name)):
                 return self.store.read(file)
         return None
 
     def note(self, name: str, data: bytes) -> None:
-        """Give the area a small file of its own, in one step."""
+        """Write a small file into the area, atomically."""
         self.write(join(TEMPORARY, self.name, name), data)
 
     def is_open(self) -> bool:
@@ -99,7 +99,7 @@ class Area:
         self.store.delete(join(self.folder, CLAIM))
 
     def discard(self, placed: Collection[Staged] = ()) -> None:
-        """`placed` are known to need no cleaning up."""
+        """Close the area and delete it. The `placed` files are published and need no clean-up."""
         self.close()
         self.store.delete_tree(self.folder)
 
@@ -110,7 +110,7 @@ class Area:
         list(self.store.each(self.store.delete_tree, [e.location for e in drafts if e.is_folder]))
 
     def hide(self, files: Iterable[Staged], tick: Tick) -> None:
-        """Not every reader skips _temporary, but none that asks for `**/*.parquet` gets these."""
+        """Rename kept files so that `**/*.parquet` misses them. Not all readers skip _temporary."""
         self._rename(files, "", _HIDDEN, tick)
 
     def reveal(self, files: Iterable[Staged], tick: Tick) -> None:
@@ -121,19 +121,22 @@ class Area:
             with suppress(FileNotFoundError, FileExistsError):
                 self.store.move(location + old, location + new)
 
-        if self.store.has_folders:  # or else it would be a copy
+        if self.store.has_folders:  # on an object store, a rename would copy the data
             for _ in self.store.each(rename, map(self.location_of, files)):
                 tick()
 
     def try_out(self) -> None:
-        """Ask the store for whatever a commit needs that `write` and `discard` do not."""
+        """Test the store operations that a commit needs beyond those of `write` and `discard`."""
 
     def draft(self, name: str, prefix: str | None, *, is_read_back: bool = False) -> "Draft":
-        """Its files are published under `prefix`, or never if that is None."""
+        """A new draft, whose files will be published under `prefix`, or never if that is None."""
         return Draft(self, join(self.folder, name), prefix or "")
 
     def write(self, name: str, data: bytes) -> None:
-        """Give the output a small file in one step, if this area is still open."""
+        """Write a small file into the output atomically.
+
+        Raises `AreaGone` if the area is closed.
+        """
         source = f"file-{secrets.token_hex(8)}"
         with self._explained():
             self.store.write(join(self.folder, source), data)
@@ -147,7 +150,7 @@ class Area:
             raise AreaGone(self.folder)
 
     def remove(self, files: Sequence[Entry], tick: Tick) -> None:
-        """Take files out of the output, if this area is still open."""
+        """Remove files from the output. Raises `AreaGone` if the area is closed."""
 
         def remove(file: Entry) -> None:
             if not self.store.has_folders:
@@ -166,7 +169,7 @@ class Area:
         self.check()
 
     def verify(self, files: Sequence[Staged], tick: Tick) -> None:
-        """Fail unless each file is here, at its size."""
+        """Raise an error unless every file exists and has the size that its task wrote."""
         for file, size in zip(files, self.sizes(files, tick), strict=True):
             if size is None:
                 raise AreaGone(self.location_of(file))
@@ -177,21 +180,24 @@ class Area:
                 )
 
     def sizes(self, files: Sequence[Staged], tick: Tick) -> list[int | None]:
-        """What each file holds now. None if it has gone."""
+        """The current size of each file, or None for one that is missing."""
         found = self.find(files)
         return [found[file.source].size if file.source in found else None for file in files]
 
     def restage(self, file: Staged, now: Entry) -> Staged:
-        """Take in a change to a file's content."""
+        """Stage a file again after its content has changed."""
         return file._replace(size=now.size)
 
     def place(self, files: Sequence[Staged], tick: Tick) -> None:
-        """Give each file its name, unless it has left the area. `has_placed` tells where to."""
+        """Move each file to its final name, skipping any that is no longer in the area.
+
+        Use `has_placed` afterwards to check that each one arrived.
+        """
         for _ in self.store.each(self._place, files):
             tick()
 
     def _place(self, file: Staged) -> bool:
-        with suppress(FileExistsError):  # whoever has taken over the commit was first
+        with suppress(FileExistsError):  # a process that took over the commit moved it first
             return self._move_out(file)
         return False
 
@@ -208,7 +214,7 @@ class Area:
         raise OSError(f"Cannot move {source} to {target}.")
 
     def has_placed(self, file: Staged, found: Entry, old_version: str | None) -> bool:
-        """Whether what is `found` at a file's name is that file."""
+        """Whether the entry `found` at a file's final name is that file, and not an old one."""
         return found.size == file.size and found.version != old_version
 
     @contextmanager
@@ -242,11 +248,12 @@ class Draft:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         _drafts.pop(self.folder, None)
-        if isinstance(error, OSError | FileChanged):  # whatever it says, this is the likely cause
+        # Whatever the error says, a discarded area is its likely cause.
+        if isinstance(error, OSError | FileChanged):
             self.area.check()
 
     def _make_folder(self, folder: str) -> None:
-        """Never the area itself, or an attempt that has outlived its job would bring it back."""
+        """Make a folder and its parents, but never the area: a stale attempt would recreate it."""
         if folder != self.area.folder and folder not in self._made:
             self._make_folder(folder.rpartition("/")[0])
             try:
@@ -280,7 +287,7 @@ class Draft:
 
 
 def _replace_by_copy(link: Entry) -> None:
-    """An output holds only files of its own."""
+    """Replace a link with a copy of its target, since an output must not contain links."""
     if link.is_folder or link.is_dead_link:
         raise RayReduceError(
             f"The side file {name_of(link.location)} is a link to a folder, or to nothing. "

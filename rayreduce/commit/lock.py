@@ -1,8 +1,8 @@
 """Lets one process at a time change an output.
 
-A process opens an area for itself, and holds the lock if it then sees no other's. That needs no
-more of a store than that a listing shows what was written before it. Whoever waits too long for a
-holder discards its area. This is safe even if the holder lives, since it makes its changes through
+A process opens a lock area of its own, and holds the lock if a listing then shows no other. The
+store only has to list what was written before the listing. A process that waits too long discards
+the holder's area. That is safe even if the holder is alive, because it makes every change through
 that area.
 """
 
@@ -21,13 +21,13 @@ from rayreduce.fs.uris import join
 
 LOCK = ".lock-"
 
-# Seconds for which a holder is waited for. It doubles for whoever loses the lock, so that two slow
-# processes do not take it from each other for ever.
+# Seconds to wait for the holder. A process that loses the lock doubles its wait, so that two slow
+# processes do not keep taking the lock from each other.
 _PATIENCE, _REMOTE_PATIENCE = 1.0, 5.0
-_TRIES = 20  # to open an area and find it listed
+_TRIES = 20  # how often to open an area that the listing then fails to show
 
 _Result = TypeVar("_Result")
-_chance = random.SystemRandom()  # which leaves the user's seed alone
+_chance = random.SystemRandom()  # does not disturb the user's seeded generator
 
 
 def unfit(output: str, why: object) -> RayReduceError:
@@ -47,10 +47,13 @@ class Lock:
         self._store, self._temporary = store_of(output), join(output, TEMPORARY)
         self._patience = _PATIENCE if self._store.threads == 1 else _REMOTE_PATIENCE
         self._is_latest = True
-        """Whether this may still take itself for the latest attempt of its job."""
+        """Whether this is still presumed to be the job's latest attempt, which revokes others."""
 
     def run(self, work: Callable[[Area, dict[str, Entry]], _Result]) -> _Result:
-        """Call `work` with the holder's area and what _temporary holds, until it keeps the lock."""
+        """Call `work(lock area, listing of _temporary)` under the lock.
+
+        Retry if the lock is lost.
+        """
         while True:
             lock, temporary = self._acquire()
             try:
@@ -64,7 +67,7 @@ class Lock:
                 self._store.delete_if_empty(self._temporary)
 
     def revoke_earlier(self) -> dict[str, Entry]:
-        """Stop the job's earlier attempts, and say what _temporary then holds."""
+        """Revoke the locks of this job's earlier attempts, and return a listing of _temporary."""
         temporary = self._listing()
         return self._listing() if self._revoke_ours(temporary) else temporary
 
@@ -106,7 +109,8 @@ class Lock:
 
     def _open(self) -> Area:
         lock = area_of(self._output, f"{self._job}{LOCK}{secrets.token_hex(4)}")
-        with suppress(FileNotFoundError):  # a rival's clean-up, which the listing will show
+        # Another process cleaned up; `_acquire` will notice and retry.
+        with suppress(FileNotFoundError):
             self._store.make_folder(lock.folder, parents=True)
             self._store.write(join(lock.folder, CLAIM), b"")
         return lock

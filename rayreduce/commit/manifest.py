@@ -1,4 +1,4 @@
-"""All that a commit will do, written down so that anybody can finish it."""
+"""The list of everything that a commit will do, stored so that any process can finish it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -21,12 +21,14 @@ class Manifest:
     """What the output will hold."""
     new: Sequence[Staged]
     dropped: Sequence[str]
-    """The old files that go before any new one comes."""
+    """The old files to delete before any new file is placed."""
     replaced: Mapping[str, str]
-    """The version of each old file that stays until a new one takes its name. GCS needs it, to
-    tell the two apart."""
+    """The version of each old file that stays until a new one overwrites it.
+
+    On GCS, that is how the old file is told from the new one.
+    """
     areas: Sequence[str]
-    """The job's own, and those of the jobs that it has beaten."""
+    """The areas to discard at the end: the job's own, and those of the jobs that it supersedes."""
 
     def encode(self) -> bytes:
         fields = {"version": VERSION, **vars(self), "record": self.record.encode()}
@@ -57,7 +59,10 @@ def read_manifest(file: Entry, output: str, job: str) -> Manifest:
 
 
 def _from_version_1(stored: dict[str, Any], output: str, job: str) -> Manifest:
-    """It has the `old` names and each `new` file's folder. Sizes come from the files."""
+    """Convert a version 1 manifest.
+
+    It has only the `old` names and the folder of each `new` file, so sizes come from a listing.
+    """
     found = store_of(output).files(output)
     new = []
     for name, folder in stored["new"].items():

@@ -4,11 +4,11 @@ The manifest is the commit point. Until it exists, the old output is untouched. 
 commit is only ever carried forward: by this attempt, its retry, or the next run on that output.
 These are the steps, all under the lock:
 
-1. `_SUCCESS` goes, and then the old files.
-2. The new record comes. It tells whoever takes over that step 1 is done.
-3. The new files take their names, and a listing must show every one of them.
-4. `_SUCCESS` comes.
-5. The areas of this job and of its rivals go, and then the manifest.
+1. Delete `_SUCCESS`, and then the old files.
+2. Write the new record. It tells a process that takes over that step 1 is done.
+3. Move the new files to their names, and check that a listing shows every one of them.
+4. Write `_SUCCESS`.
+5. Discard the areas of this job and of the jobs that it supersedes, and then the manifest.
 """
 
 import errno
@@ -35,7 +35,8 @@ from rayreduce.errors import JobCancelled, RayReduceError
 from rayreduce.fs.stores.base import Entry, FileChanged
 from rayreduce.fs.uris import ancestors, join
 
-_MADE_OUTPUT = "made-output"  # in the job's area: an abort may remove the output folder too
+# A marker in the job's area: the job made the output folder, so an abort may remove it.
+_MADE_OUTPUT = "made-output"
 _REFUSALS = NotImplementedError, PermissionError, NotADirectoryError, FileExistsError
 _REFUSAL_CODES = errno.EROFS, errno.ENOSYS, errno.ENOTSUP
 
@@ -56,15 +57,15 @@ class Output:
         self._owes_marker = False
 
     def check(self, overwrite: bool) -> None:
-        """Refuse an output that the job may not write, once any commit to it is finished."""
+        """Finish any interrupted commit, and then raise an error if the job may not write here."""
         with self._refusing():
             if self._exists():
                 self._locked(lambda *_: self._old(self._listing(), overwrite))
 
     def begin(self, overwrite: bool) -> list[str]:
-        """Check, and open the job's area. That tries every operation that the commit will need.
+        """Check the output and open the job's area. Return the areas of other runs.
 
-        Return the areas of other runs.
+        This tries every store operation that the commit will need, so that the job fails early.
         """
 
         def begin(lock: Area, temporary: dict[str, Entry]) -> list[str]:
@@ -90,7 +91,7 @@ class Output:
         return old, None
 
     def example(self, new: Collection[str]) -> str | None:
-        """A part that will stay, if these replace only some partitions."""
+        """An existing part that will stay when the `new` parts replace their partitions, if any."""
 
         def example(*_: object) -> str | None:
             table = self._old(self._listing(), overwrite=True)[1]
@@ -100,7 +101,7 @@ class Output:
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:
-        """What a store would answer to another try as well ends the job at once."""
+        """Turn a store's permanent refusals into errors that end the job without a retry."""
         try:
             yield
         except (NotImplementedError, OSError) as error:
@@ -114,9 +115,9 @@ class Output:
     def commit(
         self, record: Record, files: Sequence[Staged], overwrite: bool, resumed: Sequence[str] = ()
     ) -> None:
-        """Publish `files`, which have been verified. If they are published already, do nothing.
+        """Publish `files`, which have been verified. If they are already published, do nothing.
 
-        `resumed` are the areas of the runs that this one has gone on from.
+        `resumed` names the areas of the earlier runs whose work this one took over.
         """
 
         def commit(lock: Area, temporary: dict[str, Entry]) -> bool:
@@ -136,7 +137,8 @@ class Output:
                 check_rights(self._location, old.values())
             # Deleting a key may hide an upload to it that began earlier, so on S3 none is deleted.
             kept = set() if self._store.has_folders else old.keys() & {RECORD, *record.files}
-            kept |= old.keys() & {RECORD} if table else set()  # it vouches for those that stay
+            # The old record still describes the files that stay.
+            kept |= old.keys() & {RECORD} if table else set()
             manifest = Manifest(
                 whole,
                 files,
@@ -144,7 +146,7 @@ class Output:
                 replaced={name: old[name].version for name in kept},
                 areas=areas,
             )
-            self._tick()  # the last moment at which a cancel wins
+            self._tick()  # the last point at which a cancel takes effect
             lock.write(join(TEMPORARY, self._job + MANIFEST), manifest.encode())
             return self._carry_out(lock, manifest)
 
@@ -152,19 +154,20 @@ class Output:
             raise AreaGone(self.area.folder)
 
     def finish(self) -> None:
-        """Go on with a commit that is past its commit point."""
+        """Complete a commit that is past its commit point."""
         if not self._locked(lambda *_: self._holds_ours()):
             raise AreaGone(self.area.folder)
 
     def abort(self, keeps: Callable[[], bool] = lambda: False) -> bool:
-        """Remove what the job wrote, unless it `keeps` some of it.
+        """Remove what the job wrote, unless `keeps()` says that some is kept for a resume.
 
-        If it has passed its commit point, publish that instead, and return True.
+        If the job is past its commit point, publish its output instead and return True.
         """
         try:
             if not self._exists():
                 return False
-        except (RayReduceError, PermissionError):  # for which the job was refused
+        except (RayReduceError, PermissionError):
+            # The job was refused for the same reason, and wrote nothing.
             return False
         is_new = self._store.file(join(self.area.folder, _MADE_OUTPUT))
         if self.area.is_open():
@@ -179,7 +182,7 @@ class Output:
         return False
 
     def _locked(self, work: Callable[[Area, dict[str, Entry]], _Result]) -> _Result:
-        """Call `work` under the lock, with no commit under way."""
+        """Call `work` under the lock, after finishing any interrupted commit."""
 
         def recover_and_work(lock: Area, temporary: dict[str, Entry]) -> _Result:
             for name, entry in temporary.items():
@@ -196,7 +199,8 @@ class Output:
             manifest = read_manifest(file, self._location, job)
         except (FileNotFoundError, FileChanged):  # its owner has just deleted it, as its last step
             return
-        if self._is_marked() and self._recorded_job() != job:  # the old output can still be saved
+        # The old output is still intact, so drop this commit if its files are not.
+        if self._is_marked() and self._recorded_job() != job:
             try:
                 area_of(self._location, job).verify(manifest.new, self._progress)
             except RayReduceError:
@@ -205,7 +209,10 @@ class Output:
         self._carry_out(lock, manifest)
 
     def _carry_out(self, lock: Area, manifest: Manifest) -> bool:
-        """Say whether the output is whole. If files were lost, it is left with no `_SUCCESS`."""
+        """Apply a manifest, and return whether the output is complete.
+
+        If some files were lost, the output is left without `_SUCCESS`.
+        """
         job = manifest.record.job
         area = self.area if job == self._job else area_of(self._location, job)
         if self._recorded_job() != job:
@@ -235,14 +242,18 @@ class Output:
         if names := [name for name in names if name != SUCCESS]:
             found = self._store.files(self._location)
             lock.remove([found[n] for n in names if n in found and n != RECORD], self._progress)
-            if RECORD in names and RECORD in found:  # last: it says whose the others are
+            # Remove the record last, since it shows that a job wrote the other files.
+            if RECORD in names and RECORD in found:
                 lock.remove([found[RECORD]], self._progress)
             folders = {folder for name in names if name != RECORD for folder in ancestors(name)}
             for folder in sorted(folders, reverse=True):
                 self._store.delete_if_empty(join(self._location, folder))
 
     def _restore_marker(self, lock: Area) -> None:
-        """All `_SUCCESS` objects are alike, so a late request may have deleted a new one."""
+        """Write `_SUCCESS` again if our delayed delete may have removed a later commit's.
+
+        All such objects are empty, so a conditional delete cannot tell them apart.
+        """
         found = self._store.files(self._location)
         if RECORD in found and SUCCESS not in found:
             sizes = {name: entry.size for name, entry in found.items()}
@@ -253,7 +264,7 @@ class Output:
     def _clean_up(
         self, lock: Area, job: str, areas: Sequence[str], placed: Sequence[Staged] = ()
     ) -> None:
-        lock.check()  # or else what was seen of the output may have been another's work in progress
+        lock.check()  # if the lock was lost, what we saw may have been another commit in progress
         for name in areas:
             area_of(self._location, name).discard(placed)
             self._progress()
@@ -286,5 +297,5 @@ class Output:
         return any(each.job == self._job for each in commits) and self._is_marked()
 
     def _progress(self) -> None:
-        with suppress(JobCancelled):  # a sign of life, yes; stopping halfway, no
+        with suppress(JobCancelled):  # report progress, but never stop halfway through a commit
             self._tick()

@@ -29,22 +29,22 @@ from rayreduce.fs.stores import Entry
 from rayreduce.fs.uris import join, name_of
 
 SEEN = "seen"
-"""In the area of such a run: the jobs whose files were in the table when it began."""
+"""A file in the run's area, which lists the jobs that had files in the table when it began."""
 
 _ABANDONED = 30 * 24 * 3600  # seconds after which a run that has not committed is taken for dead
-_UNKNOWN = ""  # the job that wrote a table which has no record
+_UNKNOWN = ""  # stands for the job that wrote a table with no record
 
 Partition = tuple[str, ...]
 
 
 def _partition_of(name: str) -> Partition:
-    """Tools differ in what they escape."""
+    """The folders of a file's path, unescaped, since tools differ in what they escape."""
     return tuple(map(unquote, name.split("/")[:-1]))
 
 
 class Table:
     def __init__(self, output: str, columns: Sequence[str], files: Mapping[str, Entry]) -> None:
-        """`files` are what the output holds, all of which jobs wrote."""
+        """`files` is the output's current content, already checked to be written by jobs."""
         self._output, self._files = output, files
         if RECORD in files:
             self._commits = read_record(files[RECORD]).commits
@@ -72,23 +72,23 @@ class Table:
         )
 
     def jobs(self) -> bytes:
-        """For `SEEN`."""
+        """The ids of the jobs that have files in the table, encoded for the `SEEN` file."""
         return json.dumps([each.job for each in self._commits]).encode()
 
     def example(self, new: Collection[str]) -> str | None:
-        """The latest part that would stay beside these, if it is of their kind."""
+        """The latest part that will stay beside the `new` parts and has the same file format."""
         partitions, kinds = set(map(_partition_of, new)), set(map(_kind_of, new))
         staying = (name for name in reversed(self._parts) if _partition_of(name) not in partitions)
         return next((join(self._output, name) for name in staying if _kind_of(name) in kinds), None)
 
     def after(self, record: Record, seen: Collection[str]) -> Record:
-        """The record of the table, once it has these new files."""
+        """The record of the whole table after `record`'s files have replaced their partitions."""
         partitions, names = set(map(_partition_of, record.parts)), record.own_files
 
         folders = set(map(_partition_of, self._parts))
 
         def staying(files: Mapping[str, int]) -> dict[str, int]:
-            """A part that is missing from its folder stays missing, for readers to refuse."""
+            """The files that stay. A lost part stays listed, so that readers notice the loss."""
             return {
                 name: size
                 for name, size in files.items()
@@ -128,7 +128,7 @@ class Table:
 
 
 def _values_in(partition: Partition) -> tuple[object, ...]:
-    """Equal for `k=1`, `k=01` and `k=1.0`, and for `k=true` and `k=True`."""
+    """A partition's values, normalised so that `k=1` equals `k=01`, and `k=true` `k=True`."""
 
     def value(text: str) -> object:
         if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", text):
@@ -145,7 +145,7 @@ def _kind_of(name: str) -> str:
 
 
 def seen_by(area: Area, parts: Iterable[Staged]) -> set[str]:
-    """The jobs that came before every run that wrote one of these parts."""
+    """The jobs that had committed before each of the runs that wrote `parts` began."""
     areas = [area, *(area_of(area.output, name) for name in {p.area for p in parts} if name)]
     seen = [set(json.loads(each.read(SEEN) or b"[]")) for each in areas]
     area.check()
@@ -153,7 +153,7 @@ def seen_by(area: Area, parts: Iterable[Staged]) -> set[str]:
 
 
 def beaten(record: Record, found: Collection[str]) -> Iterator[str]:
-    """Of all that is `found` in the output, the areas of the runs that cannot follow this one."""
+    """The areas, among the paths `found` in the output, of runs that this commit rules out."""
     partitions = set(map(_partition_of, record.parts))
     oldest = time.strftime("%Y%m%d", time.gmtime(time.time() - _ABANDONED))
     for name in found:

@@ -17,11 +17,11 @@ SUCCESS = "_SUCCESS"
 TEMPORARY = "_temporary"
 MANIFEST = ".manifest"
 RECORD = ".rayreduce/_files"  # in a folder, so that no tool's `OUTPUT/*` takes it for data
-NAMED = "_outputs"  # has a folder for each named output
+NAMED = "_outputs"  # holds a folder for each named output
 VERSION = 1
 
 OURS = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}(\.manifest|\.lock-\w+)?")
-"""What jobs keep in _temporary, all named by their ids."""
+"""The names that jobs create in _temporary. Each starts with a job's id."""
 
 
 @dataclass(frozen=True)
@@ -29,15 +29,15 @@ class Record:
     job: str
     parts: Mapping[str, int]
     side_files: Mapping[str, int] = field(default_factory=dict)
-    """With those of the named outputs."""
+    """The files that are not main parts, including those of the named outputs."""
     notes: tuple[str, ...] = ()
-    """From the output format, for whoever reads the parts."""
+    """Notes from the output format, for whatever reads the parts."""
     outputs: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """The notes of each named output."""
     earlier: tuple["Record", ...] = ()
     """In a table whose partitions were replaced: what is left of each earlier commit."""
     replaced_by: str = ""
-    """Of one of those: a job that has replaced some of its files."""
+    """In an `earlier` record: the job that replaced some of its files."""
 
     @property
     def commits(self) -> tuple["Record", ...]:
@@ -57,7 +57,7 @@ class Record:
 
     @cached_property
     def notes_by_part(self) -> dict[str, tuple[str, ...]]:
-        """For all the files that hold records: those of named outputs and earlier commits too."""
+        """The notes of each data file, including those of named outputs and earlier commits."""
         notes = {}
         for each in self.commits:
             notes.update(dict.fromkeys(each.parts, each.notes))
@@ -95,7 +95,7 @@ def _record(stored: dict[str, Any]) -> Record:
 
 
 def areas_among(names: Iterable[str]) -> list[str]:
-    """The jobs' own, of what _temporary holds."""
+    """Of the names in _temporary, those that are jobs' areas and not locks or manifests."""
     return [name for name in names if OURS.fullmatch(name) and "." not in name]
 
 

@@ -9,13 +9,13 @@ from rayreduce.errors import RayReduceError
 from rayreduce.fs.stores import Entry, store_of
 from rayreduce.fs.uris import ancestors, join, name_of
 
-# What file browsers and NFS leave in any folder. They are neither in the way nor deleted.
+# Files that file browsers and NFS leave in any folder. A commit ignores them.
 _LITTER = re.compile(r"\.DS_Store|Thumbs\.db|desktop\.ini|\._.*(?<!\.crc)|\.nfs[0-9a-f]+")
 _PART = re.compile(r"part-(?:[mr]-)?\d{5,}(?:-[0-9a-f-]{36}[-.]c\d+)?((?:\.\w+)*)")
 
 
 def replaceable(output: str, found: Mapping[str, Entry], overwrite: bool) -> dict[str, Entry]:
-    """The files that a commit would replace, of all that is `found` in the output, if it may."""
+    """The files among `found` that a commit would replace. Raises an error if it may not."""
     files = {}
     for name, entry in sorted(found.items()):
         first, _, rest = name.partition("/")
@@ -28,7 +28,7 @@ def replaceable(output: str, found: Mapping[str, Entry], overwrite: bool) -> dic
             )
         if not (first == TEMPORARY and rest) and (entry.is_link or not entry.is_folder):
             files[name] = entry
-    if files.keys() == {RECORD}:  # as `rm OUTPUT/*` leaves it
+    if files.keys() == {RECORD}:  # all that `rm OUTPUT/*` leaves behind
         return files
     if files and not overwrite:
         raise RayReduceError(
@@ -56,7 +56,10 @@ def check_rights(output: str, files: Iterable[Entry]) -> None:
 
 
 def _known_by_name(names: Collection[str]) -> set[str]:
-    """With no record: parts of one extension, named as Hadoop or Spark would, and checksums."""
+    """Recognise a job's files by name, for an output with no record.
+
+    They are parts with one extension, named as Hadoop or Spark would, and their checksum files.
+    """
     extensions = {name: part[1] for name in names if (part := _PART.fullmatch(name_of(name)))}
     shortest = min(extensions.values(), key=len, default="")
     parts = {name for name, extension in extensions.items() if extension == shortest}
@@ -65,7 +68,7 @@ def _known_by_name(names: Collection[str]) -> set[str]:
 
 
 def check_names(names: Collection[str], found: Mapping[str, Entry]) -> None:
-    """Refuse new files that could not all take their names."""
+    """Refuse new files whose names clash with each other, with a folder or with our own files."""
     for name in (name for name, count in Counter(names).items() if count > 1):
         raise RayReduceError(
             f"Two tasks wrote files of one name, {name}. Put the partition in the name."

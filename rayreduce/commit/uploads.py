@@ -1,7 +1,7 @@
 """Areas on S3. A file waits as an open upload to its final name, and a commit completes it.
 
-The area holds a note of each upload, written before any data, so that whoever discards the area
-can abort them all. Listing a bucket's uploads would need a right that no prefix can limit.
+The area holds a note of each upload, written before any data, so that whoever discards the area can
+abort them all. Listing the uploads instead would need a permission on the whole bucket.
 """
 
 import hashlib
@@ -39,7 +39,7 @@ class UploadArea(Area):
         return upload
 
     def withdraw(self) -> None:
-        """Abort the uploads that this object began, and leave no trace of them."""
+        """Abort the uploads that this object began, and delete their notes."""
         uploads = list(self._uploads.values())
         list(self.store.each(Upload.abort, uploads))
         self.store.delete_all([self._note_of(upload.token) for upload in uploads])
@@ -70,10 +70,10 @@ class UploadArea(Area):
         super().keep_only([*files, Staged("", 0, _NOTES)])
 
     def _abort_others(self, found: Iterable[Entry], files: Collection[Staged]) -> list[Entry]:
-        """Abort the uploads that are not of these files, and return their notes."""
+        """Abort every upload except those of `files`, and return the aborted ones' notes."""
 
         def abort(note: Entry) -> None:
-            with suppress(FileChanged):  # somebody else has seen to it
+            with suppress(FileChanged):  # another process has aborted it
                 name, token = json.loads(self.store.read(note))
                 Upload(self.store, join(self.output, name), token).abort()
 
@@ -125,7 +125,7 @@ class UploadArea(Area):
         try:
             if file.upload:
                 self._upload_of(file).complete()
-            else:  # of a manifest of version 1
+            else:  # from a version 1 manifest
                 self.move(join(self.folder, file.source), join(self.output, file.name))
         except FileNotFoundError:
             return False
@@ -136,10 +136,10 @@ class UploadArea(Area):
 
 
 class _UploadDraft(Draft):
-    """What a format writes goes straight to its final name.
+    """A draft in which a format's files are uploaded straight to their final names.
 
-    An open upload cannot be read. So a file that may be read back, like one that the user's own
-    code writes, is an object in the draft, from which the server fills the upload.
+    An open upload cannot be read. So a file that may be read back, or that the user's own code
+    writes, is first stored as an object in the draft. The server then copies it into the upload.
     """
 
     area: UploadArea
@@ -149,14 +149,14 @@ class _UploadDraft(Draft):
         self._is_published = prefix is not None
         self._is_direct = self._is_published and not read_back
         self._uploads: dict[str, Upload] = {}
-        """By location in the draft."""
+        """The uploads, by their files' locations in the draft."""
         self._moved: set[str] = set()
         self._backlog = Backlog(REQUESTS, IN_FLIGHT)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._backlog.abandon()
         if error and self._is_published:
-            with suppress(OSError):  # the notes remain, for the job's end
+            with suppress(OSError):  # the notes remain, so the job's clean-up aborts them
                 self.area.withdraw()
         super().__exit__(kind, error, traceback)
 
@@ -167,7 +167,7 @@ class _UploadDraft(Draft):
         def whole(data: bytes) -> None:
             if not self._is_direct:
                 self.area.store.write(location, data)
-            if self._is_published:  # a small file is as soon sent again as copied
+            if self._is_published:  # sending a small file again is as fast as copying it
                 self._backlog.add(partial(send, data), len(data))
 
         def send(data: bytes) -> None:
@@ -195,7 +195,7 @@ class _UploadDraft(Draft):
         if not self._is_published:
             return super().files()
         store = self.area.store
-        found = store.files(self.folder)  # while the last uploads go on
+        found = store.files(self.folder)  # list while the last uploads are still running
         self._backlog.finish()
         uploads = dict(self._uploads) if self._is_direct else {}
         uploads.update(store.each(upload_of, found.values()))

@@ -34,12 +34,16 @@ _NEEDS_SHELL = re.compile(r"[|&;<>()$`*?\[~\n]|^\s*\w+=")
 
 
 class Command(Transform):
-    """Pipes a task's records through a program, a line for each, as Hadoop Streaming does.
+    """A mapper, combiner or reducer that pipes records through a program, as in Hadoop Streaming.
 
-    The program reads a key, `separator` and a value, or just the line as a mapper of text. Each
-    line that it prints is a record whose key is the first `key_fields` fields: `str`, or `bytes`
-    unless `text`. `command` is a line for the shell, or a list of arguments. It runs in a folder
-    that holds the job's `files`, and an exit status other than 0 fails the attempt if `check`.
+    `command` is a shell command line or a list of arguments. It runs in a folder that holds the
+    job's `files`, with the extra environment variables in `env`.
+
+    The program reads one line for each record: the key, `separator` and the value. A mapper of text
+    input reads just the line. Each line that it prints becomes a record whose key is the first
+    `key_fields` fields. Keys and values are `str`, or `bytes` with `text=False`.
+
+    An exit status other than 0 fails the attempt, unless `check` is false.
     """
 
     layout = Layout()
@@ -72,7 +76,7 @@ class Command(Transform):
         return f"Command({self.label!r})"
 
     def given_secrets(self) -> set[str]:
-        """It may print them without their names."""
+        """The secrets in its environment and command line, which it might print without a name."""
         return environment_secrets(self.env) | secrets_in(self.label)
 
     def cast(self, role: str, input_format: InputFormat | None) -> None:
@@ -92,15 +96,19 @@ class Command(Transform):
             yield from self.run_idle()
 
     def run_idle(self) -> Iterator[Batch]:
-        """What a task with no records does."""
+        """Run the program for a task that has no records."""
         return self.run(iter(()))
 
     def run(self, batches: Iterator[Batch], *, counts: bool = True) -> Iterator[Batch]:
-        """One process, start to end. Its reports are ignored unless it `counts`."""
+        """Run one process to its end.
+
+        Its counter and status reports are ignored unless `counts`.
+        """
         task = context()
         source = f"partition {task.partition}" if self.role == "reducer" else task.input_file
         reporter = Reporter(self.report_prefix, listens=counts)
-        meter = Meter() if self.role == "combiner" else task.meter  # its input is not the task's
+        # A combiner's input is not the task's, so it has its own meter.
+        meter = Meter() if self.role == "combiner" else task.meter
         meter.count_calls()
         records = Scale()
         with ExitStack() as stack:
@@ -142,7 +150,7 @@ class Command(Transform):
         return Appetite()
 
     def _lines(self, batches: Iterator[Batch], records: Scale) -> Iterator[Chunk]:
-        """`records` learns how many of them lie in so many bytes."""
+        """Yield each batch as lines, and mark in `records` how many records the bytes hold."""
         for batch in batches:
             lines, (size, count) = self.stdin.write(batch), records.last
             records.mark(size + len(lines), count + len(batch))
@@ -167,7 +175,7 @@ class Command(Transform):
         }
 
     def defaults(self) -> dict[str, str]:
-        """The variables that the task's own, and `env`, override."""
+        """The base environment. The task's variables and `env` override it."""
         return inherited()
 
     def _decoded(self, batch: Batch) -> Batch:

@@ -23,7 +23,7 @@ _OLD_NAMES = {
 
 
 def inherited() -> dict[str, str]:
-    """This process's variables, but for the one that would cost a system call per record."""
+    """This process's environment without PYTHONUNBUFFERED, which costs a system call per record."""
     return {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
 
 

@@ -1,7 +1,7 @@
-"""The pipe to a child's stdin, which knows how much the child has taken from it.
+"""The pipe to a child's stdin, which tracks how much of its input the child has consumed.
 
-A program reads ahead as far as its buffer holds, and for a slow one that may be minutes of work.
-So a child is given a little at a time, until it has shown that it is quick.
+A program reads ahead as far as its buffer holds, which for a slow one may be minutes of work and
+would distort its progress. So a child gets small portions until it has shown that it is fast.
 """
 
 import fcntl
@@ -16,15 +16,15 @@ from dataclasses import dataclass
 from rayreduce.sizes import KiB
 
 _LEAST, _UNPACED = 16, 64 * KiB  # bytes in a portion
-_QUICK, _SLOW = 0.05, 0.5  # seconds to come for a portion
+_QUICK, _SLOW = 0.05, 0.5  # seconds that the child takes to read a portion
 _SHORTEST_NAP, _LONGEST_NAP = 0.00005, 0.01
-_TRICKLE, _NAP = 16 * KiB, 0.003  # after so short a write, let the pipe empty for so many seconds
-_WELL_STOCKED = 512 * KiB  # with less in its pipe, the child might run out meanwhile
+_TRICKLE, _NAP = 16 * KiB, 0.003  # after a write this short, sleep this long to let the pipe empty
+_WELL_STOCKED = 512 * KiB  # sleep only if the pipe holds this much, or the child might run out
 
 
 @dataclass
 class Appetite:
-    """How much a program is given at a time. What one process shows holds for the task's next."""
+    """The size of the portions that a program gets. It carries over to the task's next process."""
 
     portion: int = _LEAST
 
@@ -36,13 +36,13 @@ class Appetite:
 
 
 class Feeder:
-    """One thread writes, and any may ask what has been taken."""
+    """Writes to a child's stdin. One thread writes, and any thread may call `taken`."""
 
     def __init__(self, appetite: Appetite) -> None:
         self._appetite = appetite
         self.childs_end, end = os.pipe()
-        """It stays open here too: only through it can the pipe be measured to the last."""
-        os.set_blocking(end, False)  # a write that waits would hide how far it has come
+        """The read end. We keep it open too, to measure what is unread even after writing ends."""
+        os.set_blocking(end, False)  # a blocking write would hide its progress
         self.pipe = open(end, "wb", 0)  # noqa: SIM115
         self._room = select.poll()
         self._room.register(end, select.POLLOUT)
@@ -53,7 +53,7 @@ class Feeder:
         """The sizes of the latest portions."""
 
     def write(self, data: memoryview) -> int:
-        """Write some of `data`, and say how much. Raises BrokenPipeError once closed."""
+        """Write some of `data`, and return how much. Raises BrokenPipeError once closed."""
         if self._appetite.portion < _UNPACED:
             return self._write_portion(data)
         count = self._write(data)
@@ -76,7 +76,7 @@ class Feeder:
                 os.close(self.childs_end)
 
     def _write_portion(self, data: memoryview) -> int:
-        """Wait until the child has come for the last portion, and then write the next."""
+        """Wait until the child has read the last portion, and then write the next."""
         began = time.monotonic()
         while self._unread():
             waited = time.monotonic() - began

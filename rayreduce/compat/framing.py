@@ -50,7 +50,7 @@ class LineBatch(Batch):
         return False
 
     def as_rows(self) -> pa.Array:
-        """The lines as large_binary, each ended by LF. Uncopied, if that is how they lie."""
+        """The lines as large_binary, each ending in LF. No copy is made if they already do."""
         lines = self.lines
         data = np.frombuffer(lines.data, np.uint8)
         if (
@@ -78,7 +78,7 @@ class InputLines(LineBatch):
 
 
 class WholeLines(LineBatch):
-    """Lines that are all key."""
+    """Lines that are keys with no value."""
 
     def is_all_keys(self) -> bool:
         return True
@@ -93,7 +93,7 @@ class WholeLines(LineBatch):
 
 
 class SplitLines(LineBatch):
-    """Lines with a `separator` at each of `cuts`, except where that is the line's end."""
+    """Lines with a `separator` at each of `cuts`. A cut at a line's end means no separator."""
 
     def __init__(self, lines: Lines, find: Callable[[Lines], Offsets], separator: bytes) -> None:
         super().__init__(lines)
@@ -124,7 +124,7 @@ class LineWriter:
     keys: bool = True
     values: bool = True
     null: bytes | None = None
-    """What a side that is `None` prints as. By default it is left out, with the separator."""
+    """What a key or value of `None` prints as. By default it is left out, with the separator."""
 
     def write(self, batch: Batch) -> Chunk:
         return content(self.rows(batch)).data if len(batch) else b""
@@ -161,11 +161,11 @@ class LineReader:
     key_fields: int | None = 1
     """With None, the line is the key and the value is None."""
     fewer_key_fields: int | None = None
-    """What `key_fields` is for a line with too few."""
+    """The number of key fields in a line that has fewer than `key_fields` separators."""
     keeps_separator: bool = False
     """Whether the value begins with the separator, so that the two sides add up to the line."""
     delimiter: bytes | None = None
-    """What ends a line, if not each of LF, CRLF and CR."""
+    """What ends a line. By default, any of LF, CRLF and CR does."""
 
     def read(self, lines: Lines) -> LineBatch:
         if self.key_fields is None:
@@ -185,7 +185,8 @@ class LineReader:
         starts, ends, width = lines.starts, lines.ends, len(self.separator)
         if width == 1:
             each, extra = divmod(len(found), len(starts))
-            if each >= n and not extra:  # a table, most likely, which needs no search
+            # Probably each line has the same number of fields, which needs no search.
+            if each >= n and not extra:
                 table = found.reshape(-1, each)
                 if (table[:, 0] >= starts).all() and (table[:, -1] < ends).all():
                     return table[:, n - 1]
@@ -208,6 +209,6 @@ def occurrences(data: NDArray[np.uint8], mark: bytes, start: int, end: int) -> O
 
 
 def following(found: Offsets, starts: Offsets, n: int = 1) -> Offsets:
-    """The nth of the sorted positions `found` from each of `starts` on, or else a huge one."""
+    """For each of `starts`, the nth position in `found` at or after it, or else `_NOWHERE`."""
     places = np.minimum(found.searchsorted(starts) + (n - 1), len(found))
     return np.append(found, _NOWHERE)[places]

@@ -26,8 +26,8 @@ Chunk = bytes | memoryview
 
 _QUEUED = 8 * MiB  # each way: enough to keep the child busy while the task sorts or merges
 _PIPE_SIZE = MiB  # the most that Linux gives without privilege
-_TRICKLE, _NAP = 16 * KiB, 0.003  # after so short a read, let the pipe fill for so many seconds
-_POLL = 0.1  # seconds between looks at whether the attempt was cancelled
+_TRICKLE, _NAP = 16 * KiB, 0.003  # after a read this short, sleep this long to let the pipe fill
+_POLL = 0.1  # seconds between checks for a cancel
 
 # Leads the child's process group, and kills the group once its own stdin closes, as it does even
 # when this process gets SIGKILL. The subshell waits because Ray kills an actor's direct children.
@@ -35,7 +35,7 @@ _GUARD = ["/bin/sh", "-c", "(read _ || kill -9 0); kill -9 0"]
 
 
 class CommandFailed(Exception):
-    """A command ended badly. Another attempt might not."""
+    """A command failed. Another attempt might succeed."""
 
 
 class Process:
@@ -109,9 +109,9 @@ class Process:
         return b"".join(pieces)
 
     def wait(self) -> int:
-        """The exit status, once stdout has ended. A negative one is a signal."""
+        """Wait for the exit status, once stdout has ended. A negative one is a signal."""
         self._feed_until(lambda: self._status is not None)
-        # What a successful child left unread still counts as read, however soon it left.
+        # Consume any input that a successful child left unread, so that the counters include it.
         if self._status == 0 and self._source is not None:
             deque(self._source, maxlen=0)
         self._kill()
@@ -167,7 +167,7 @@ class Process:
 
     def _serve(self, work: Callable[[IO[bytes]], None], pipe: IO[bytes] | None) -> threading.Thread:
         assert pipe is not None
-        with suppress(AttributeError, OSError):  # not Linux, or past the user's allowance
+        with suppress(AttributeError, OSError):  # not Linux, or over the user's limit on pipe sizes
             fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
 
         def run() -> None:
@@ -228,7 +228,7 @@ class Process:
 
 
 class _Queue:
-    """Bytes on their way between two threads, which hold a lock to touch it."""
+    """A queue of bytes between two threads. The caller must hold the lock."""
 
     def __init__(self) -> None:
         self._chunks: deque[memoryview] = deque()

@@ -29,7 +29,7 @@ def launch_arguments(arguments: Sequence[str], folder: str, env: Mapping[str, st
 
 
 def check_scripts(arguments: Sequence[str], folder: str, env: Mapping[str, str]) -> None:
-    """Name the fault, if there is one, of a script that a shell could not start."""
+    """Raise an error that explains why a shell could not start a script, if the cause is known."""
     for name in re.findall(r"[\w./+-]+", " ".join(arguments)):
         if os.path.isfile(path := os.path.join(folder, name)):
             _interpreter(name, path, folder, _search_path(folder, env))
@@ -40,7 +40,10 @@ def _search_path(folder: str, env: Mapping[str, str]) -> str:
 
 
 def _interpreter(name: str, path: str, folder: str, search: str) -> list[str]:
-    """What must precede a program. Its faults are named here, as the kernel only says ENOENT."""
+    """The arguments to put before a program.
+
+    Explains a bad #! line, which would give only ENOENT.
+    """
     if not os.access(path, os.R_OK):
         return []
     with open(path, "rb") as file:

@@ -12,7 +12,8 @@ from rayreduce.sizes import KiB
 _TAIL_LINES, _TAIL_BYTES = 20, 4 * KiB
 _LONGEST_LINE = 64 * KiB  # an endless line is logged in pieces
 _COUNTER = re.compile(r"counter:([^,]*),([^,]*),([+-]?[0-9]{1,19})")
-_KEPT_APART = {"job": "script.job", "task": "script.task"}  # from the engine's groups
+# renamed, so as not to clash with the engine's groups.
+_KEPT_APART = {"job": "script.job", "task": "script.task"}
 
 
 def reported(counters: Counters) -> Counters:
@@ -32,7 +33,7 @@ class Reporter:
         self._has_warned = False
 
     def read(self, data: bytes) -> None:
-        """Take the next bytes of stderr. None at all mark its end."""
+        """Process the next bytes of stderr. Empty bytes mark its end."""
         text, self._unfinished = self._unfinished + data, b""
         end = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
         if data and len(text) - end < _LONGEST_LINE:
@@ -40,7 +41,8 @@ class Reporter:
         if self._prefix in text:
             text = self._obey(text.splitlines())
         if text:
-            self._tail = (self._tail + text)[-4 * _TAIL_BYTES :]  # with room to find a secret
+            # Keep extra, so that a secret at the cut can still be found.
+            self._tail = (self._tail + text)[-4 * _TAIL_BYTES :]
             sys.stderr.write(text.decode(errors="replace"))
 
     def tail(self) -> list[str]:

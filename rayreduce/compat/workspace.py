@@ -18,9 +18,9 @@ class Layout:
     """How the job's files appear in the working folder. By default each is a link of its name."""
 
     archives: set[str] = field(default_factory=set)
-    """The names of those that appear unpacked."""
+    """The names of the files that are unpacked."""
     paths: dict[str, str] = field(default_factory=dict)
-    """The relative path of each that appears elsewhere than under its name."""
+    """The relative path of each file that does not appear under its own name."""
 
 
 class Workspace:
@@ -58,7 +58,7 @@ def workspace(layout: Layout) -> Iterator[Workspace]:
 
 
 def _unpacked(name: str, archive: str) -> str:
-    """A folder beside the job's copy of `archive`, which the first task to need it fills."""
+    """Unpack `archive` into a folder beside it, unless another task has, and return the folder."""
     import tarfile
     import zipfile
 

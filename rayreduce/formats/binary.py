@@ -26,9 +26,10 @@ from rayreduce.sizes import GiB, parse_size
 
 
 class WholeFileInput(FileInputFormat):
-    """Each file's location and all of its bytes, decompressed if its extension says so.
+    """Reads each file as one record: the key is its location and the value is all of its bytes.
 
-    A tar file, or one named .zip, stands for its members, unless `unpack` is false.
+    A file is decompressed if its extension says so. A tar or .zip file gives a record for each
+    member, unless `unpack` is false.
     """
 
     def __init__(self, *, max_record_size: int | str = GiB, unpack: bool = True) -> None:
@@ -55,7 +56,7 @@ def _checked_sizes(size: int | str, key_size: int) -> int:
 
 
 class FixedLengthInput(FileInputFormat):
-    """Records of `size` bytes: the first `key_size` of them are the key, and the rest the value."""
+    """Reads records of `size` bytes. The first `key_size` bytes are the key, the rest the value."""
 
     splittable = True
 
@@ -98,9 +99,10 @@ def _column(data: bytes, count: int, size: int, start: int, width: int) -> pa.Ar
 
 
 class FixedLengthOutput(FileOutputFormat):
-    """Each key's bytes and then its value's, with nothing between. Text is written as UTF-8.
+    """Writes each key's bytes and then its value's, with no separator. Text becomes UTF-8.
 
-    Given `size`, and perhaps `key_size`, it checks every record and can be read back.
+    If you give `size`, and optionally `key_size`, every record is checked against them and the
+    output can be read back.
     """
 
     def __init__(

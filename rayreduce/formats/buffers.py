@@ -60,11 +60,11 @@ def bytes_column(values: Sequence[bytes | None]) -> pa.Array:
 
 
 def rows_holding(column: pa.Array, marks: bytes, below: int = 0) -> NDArray[np.bool_] | None:
-    """Which rows of a column of bytes hold one of `marks`, or a byte `below`. None if none does."""
+    """Which rows contain a byte from `marks`, or a byte less than `below`. None if no row does."""
     data = content(column)
     if not len(data) or data.min() > max(below, *marks):
         return None
-    copy = data.tobytes()  # in which a search for one byte is several times faster
+    copy = data.tobytes()  # searching `bytes` for one byte is several times faster than NumPy
     tests = [data == mark for mark in marks if mark in copy]
     if below and data.min() < below:
         tests.append(data < below)
@@ -80,7 +80,7 @@ def rows_holding(column: pa.Array, marks: bytes, below: int = 0) -> NDArray[np.b
 def rewrite_rows(
     column: pa.Array, rows: NDArray[np.bool_], rewrite: Callable[[pa.Array], pa.Array]
 ) -> pa.Array:
-    """`column`, with a costly change made to only the rows that need it."""
+    """Apply the costly `rewrite` to only the marked `rows` of `column`."""
     if rows.all():
         return rewrite(column)
     chosen, order = rows.nonzero()[0], np.arange(len(column))

@@ -4,7 +4,7 @@ import pyarrow as pa
 
 
 def cast(column: pa.Array, kind: pa.DataType) -> pa.Array:
-    """Arrow can leave such lists too few items, and then loses them or crashes on reading."""
+    """Cast a column. Arrow's cast can corrupt lists of nulls, so rebuild an invalid result."""
     result = column.cast(kind)
     try:
         result.validate()

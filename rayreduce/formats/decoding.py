@@ -21,7 +21,7 @@ _UTF16_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
 
 
 def checked_encoding(encoding: str, errors: str) -> str:
-    """The encoding's standard name."""
+    """Check the `encoding` and `errors` options, and return the encoding's standard name."""
     try:
         codecs.lookup_error(errors)
     except (LookupError, TypeError):
@@ -97,10 +97,10 @@ def _is_plain(lines: Lines, encoding: str) -> bool:
 def scannable(
     file: BinaryIO, split: FileSplit, encoding: str, errors: str, scanned: str
 ) -> BinaryIO:
-    """The file's text in `scanned`, which is its own encoding, or else UTF-8 that cannot seek."""
+    """The file's text in the encoding `scanned`. If that needs transcoding, it cannot seek."""
     if encoding != scanned:
         return io.BufferedReader(_Transcoder(file, encoding, errors, split.source))
-    # Only the first line of UTF-16 fails to decode, so skipping or mending it would give nonsense.
+    # In UTF-16, only the first line fails to decode, so skipping or replacing gives nonsense.
     is_first = split.start == 0 and errors != "surrogateescape"
     if is_first and file.peek(2).startswith(_UTF16_MARKS):  # type: ignore[attr-defined]
         raise RayReduceError(

@@ -26,7 +26,7 @@ CODECS = {PACKAGE + name: codec for codec, name in CLASSES.items()} | {
 
 _INT = struct.Struct(">I")
 _CHUNK = 128 * KiB  # Hadoop decompresses Snappy and LZ4 into a buffer of twice this
-_LARGEST_CHUNK = 256 * MiB  # a larger size is damage
+_LARGEST_CHUNK = 256 * MiB  # a larger size means that the file is damaged
 
 
 def zstd_compressor() -> Any:
@@ -55,7 +55,7 @@ def compress(codec: str, data: bytes | memoryview) -> bytes:
 
 
 def decompress(codec: str, data: bytes, limit: int) -> bytes:
-    """The content, or a little more than `limit` bytes of it. Raises ValueError on damage."""
+    """Decompress, stopping a little past `limit` bytes. Raises ValueError on damage."""
     try:
         if codec in ("deflate", "gzip"):
             inflater = zlib.decompressobj(47)

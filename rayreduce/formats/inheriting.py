@@ -1,4 +1,4 @@
-"""Python has one int and one float. A column that comes from the input gets its own type back."""
+"""Gives output columns the types of the input's columns, which Python's int and float lose."""
 
 from contextlib import suppress
 
@@ -22,7 +22,7 @@ _FAMILIES = (
 
 
 def inherited_type(column: pa.Array, model: pa.DataType | None) -> pa.DataType:
-    """`model`, in all those places where the column's values fit it exactly."""
+    """The column's type, with `model`'s type wherever the values fit that exactly."""
     kind = column.type
     if model is None or model == kind:
         return kind

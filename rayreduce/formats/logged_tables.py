@@ -10,7 +10,7 @@ LOGS = {
     "metadata": "an Iceberg table",
     "_spark_metadata": "the output of Spark Structured Streaming",
 }
-"""By the log's folder."""
+"""A description of each kind of table, by the name of its log's folder."""
 
 _IN_LOG = re.compile(
     r"(.*?)/(_delta_log|\.hoodie|_spark_metadata|metadata(?=/[^/]*\.metadata\.json\Z))/", re.DOTALL
@@ -18,7 +18,7 @@ _IN_LOG = re.compile(
 
 
 def log_of(path: str) -> tuple[str, str] | None:
-    """The table and the log's folder, if a path lies in a log. A folder's ends with a slash."""
+    """The table and the log's folder, if `path` is in a log. End a folder's path with a slash."""
     return (match[1], match[2]) if (match := _IN_LOG.match(path)) else None
 
 

@@ -1,4 +1,4 @@
-"""A pickle names the modules of its classes, so the names that were released still lead to them."""
+"""Keeps old module names importable, because pickles from earlier releases refer to them."""
 
 import sys
 from collections.abc import Callable

@@ -9,7 +9,7 @@ from rayreduce.records.arrays import items_of
 
 
 def with_leaves(column: pa.Array, change: Callable[[pa.Array], pa.Array]) -> pa.Array:
-    """`change` gets each innermost column, and returns the same object to leave it alone."""
+    """Apply `change` to each innermost column. It returns the same object to leave one alone."""
     kind, types = column.type, pa.types
     if types.is_fixed_size_list(kind):
         return with_leaves(column.cast(pa.list_(kind.value_type)), change)

@@ -1,6 +1,6 @@
-"""What a format must do. The built-in formats and a user's own are alike to the engine.
+"""The interfaces of input and output formats. Built-in formats and your own use the same ones.
 
-Inherit from a protocol to get its defaults. Formats and splits travel to the slots by pickle.
+Inherit from a protocol to get its defaults. Formats and splits are pickled to reach the slots.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,7 +20,10 @@ class InputSplit(Protocol):
 
     @property
     def source(self) -> str:
-        """The file's location, or another name that is safe to show: `context().input_file`."""
+        """The file's location, or another name that is safe to show.
+
+        It is `context().input_file`.
+        """
 
     @property
     def length(self) -> int:
@@ -36,13 +39,13 @@ class BadRecord:
 
     offset: int
     reason: str
-    """The cause and the mend. The engine adds the file and the offset."""
+    """What is wrong and how to fix it. The engine adds the file and the offset."""
     record: Any = None
-    """All that there is of it, such as a line's bytes, for `result.outputs["bad_records"]`."""
+    """Whatever could be read of it, such as a line's bytes, for `result.outputs["bad_records"]`."""
 
 
 class NextFile(Batch):
-    """An empty batch by which a reader says that the records after it are another file's."""
+    """An empty batch that a reader yields to say that the following records are from `split`."""
 
     def __init__(self, split: InputSplit) -> None:
         super().__init__(pa.nulls(0), pa.nulls(0))
@@ -56,6 +59,11 @@ class RecordReader(Protocol):
 
 
 class InputFormat(Protocol):
+    """Finds a job's input, cuts it into splits and reads them.
+
+    A format of your own needs `find` and `reader`. The other methods have defaults.
+    """
+
     packs: bool = True
     """Whether one map may read several small splits."""
     has_versions: bool = False
@@ -63,10 +71,10 @@ class InputFormat(Protocol):
     each one's `source` is a file that has not changed."""
 
     def find(self, source: str) -> Sequence[InputSplit]:
-        """Everything that `source` names, in order and uncut: one split per file, say."""
+        """Return the uncut splits that `source` names, in order: one for each file, say."""
 
     def cut(self, whole: Any, size: int) -> Iterable[InputSplit]:
-        """One of `find`'s splits in pieces of about `size` bytes, with the same records."""
+        """Cut one of `find`'s splits into pieces of about `size` bytes, with the same records."""
         return [whole]
 
     def reader(self, split: Any) -> RecordReader: ...
@@ -77,6 +85,8 @@ class InputFormat(Protocol):
 
 
 class RecordWriter(Protocol):
+    """Writes one part of the output, a batch at a time."""
+
     def write(self, batch: Batch) -> None: ...
 
     def close(self) -> None:
@@ -84,10 +94,13 @@ class RecordWriter(Protocol):
 
 
 class OutputFormat(Protocol):
-    def writer(self, folder: str, name: str) -> RecordWriter:
-        """A writer of the part `name` (`part-00000`), in a folder private to the attempt.
+    """Writes a job's output. A format of your own needs only `writer`."""
 
-        Whatever the folder holds when the writer closes is committed, subfolders included.
+    def writer(self, folder: str, name: str) -> RecordWriter:
+        """Return a writer for the part `name`, such as `part-00000`.
+
+        `folder` is private to the attempt. Whatever it holds when the writer closes is committed,
+        subfolders included.
         """
 
     def reconcile(self, files: Sequence[str]) -> None:

@@ -44,7 +44,7 @@ class RejectsOutput(FileOutputFormat):
 
 
 class RejectsInput(FileInputFormat):
-    """`None` and a dict for each record. As a table, keys and records are text."""
+    """Reads bad records back as `None` and a dict. As a table, keys and records are text."""
 
     def _rejects(self, file: BinaryIO) -> Iterator[list[dict[str, Any]]]:
         while lines := file.readlines(MiB):
@@ -68,7 +68,7 @@ class RejectsInput(FileInputFormat):
 
 
 def _fits_json(value: Any, depth: int = 50) -> bool:
-    """Whether it would come back the same."""
+    """Whether `value` would survive a round trip through JSON unchanged."""
     kind = type(value)
     if kind is dict and depth:
         names = all(type(name) is str and _fits_json(name) for name in value)

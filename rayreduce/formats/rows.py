@@ -48,7 +48,7 @@ def checked_names(names: Iterable[str] | None, option: str) -> Names:
 
 
 def check_columns(columns: Names, names: list[str], source: str) -> None:
-    """That a file with these names has each wanted column once. `None` wants them all."""
+    """Check that a file with these `names` has each wanted column once. `None` wants them all."""
     if missing := [name for name in columns or () if name not in names]:
         raise RayReduceError(
             f"{source} has no column {missing[0]!r}. Choose columns= from {names}."
@@ -70,9 +70,9 @@ def first_repeated(names: Iterable[str]) -> str | None:
 
 
 def as_records(items: Iterable[Batch | BadRecord]) -> Iterator[Batch | BadRecord]:
-    """A table's batches for a mapper of records, whose rows are dicts whatever the names.
+    """Adapt a table's batches for a mapper of records, so that every row is a dict.
 
-    Columns named "0", "1", ..., as pandas names them by default, would otherwise read as tuples,
+    Otherwise columns named "0", "1", ..., as pandas names them by default, would read as tuples,
     and a column with the name that the engine gives its pickles would be unpickled.
     """
     for item in items:
@@ -113,12 +113,12 @@ def _nearest_value(cell: pa.Array, is_row: bool = False) -> Any:
         return [_nearest_value(items[n : n + 1]) for n in range(len(items))]
     try:
         return cell.cast(pa.string())[0].as_py()
-    except pa.ArrowException:  # as for an unknown time zone
+    except pa.ArrowException:  # an unknown time zone, for example
         return cell[0].value
 
 
 def rows_at_a_time(width: int) -> int:
-    """Of a table with so many columns."""
+    """How many rows of a table with `width` columns fit in the task's memory at a time."""
     return max(max_cells(task_memory()) // max(width, 1), 1)
 
 
@@ -130,11 +130,11 @@ def pieces_for(batch: Batch, names: Names) -> Iterator[Batch]:
 def tables_of(
     batch: Batch, names: Names, check: Callable[[Sequence[Row]], None] | None = None
 ) -> Iterator[dict[str, Column]]:
-    """A batch as named columns, each in Arrow if it was so already.
+    """Convert a batch to named columns. A column that is already in Arrow stays so.
 
-    Each row of a table has a cell for every field of the others. So where one record has many
-    fields and its neighbours have few, they come in separate tables. `check` sees the rows
-    that are Python objects, while a missing field can still be told from None.
+    Every row of a table has a cell for every column. So a record with many fields goes in a
+    separate table from neighbours with few. `check` is called on rows that are Python objects,
+    while a missing field can still be told from None.
     """
     for piece in pieces_for(batch, names):
         if (arrow := arrow_columns(piece, names)) is not None:
@@ -220,8 +220,11 @@ def as_scalars(values: list[Any]) -> pa.Array | None:
 
 
 def arrow_columns(batch: Batch, names: Names) -> dict[str, pa.Array] | None:
-    """`tables_of` without a Python object per row, or None if the rows may differ in shape."""
-    if batch.is_objects:  # which may need pickling
+    """The batch's named columns, without making Python objects.
+
+    None if rows may differ in shape.
+    """
+    if batch.is_objects:  # converting Python objects to Arrow might pickle them
         return None
     key, value = _shape(batch.keys, whole=True), _shape(batch.values, whole=True)
     if key is _RAGGED or value is _RAGGED:
@@ -229,7 +232,7 @@ def arrow_columns(batch: Batch, names: Names) -> dict[str, pa.Array] | None:
     try:
         row = _row(key, value, names)
     except RayReduceError:
-        return None  # for the rows to fail, with a record to show
+        return None  # the row-by-row path will fail too, and can show the record
     row = row or {"value": None}
     return {name: pa.nulls(len(batch)) if row[name] is None else row[name] for name in row}
 
@@ -238,7 +241,7 @@ _RAGGED = object()
 
 
 def _shape(column: pa.Array, *, whole: bool = False) -> Any:
-    """A column as the tuple or the dict that each of its rows is, with columns for fields."""
+    """The tuple or dict shape that all the rows share, with columns as its fields, or `_RAGGED`."""
     kind = column.type
     if whole and (kind == pa.null() or 0 < len(column) == column.null_count):
         return None

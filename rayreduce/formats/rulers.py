@@ -1,6 +1,6 @@
-"""How much of its split a reader has covered, for the task's progress.
+"""Measures how much of its split a reader has covered, for the task's progress.
 
-A record's offset may count the file's bytes, the bytes of what is packed in it, or rows.
+A record's offset may count the file's bytes, its decompressed bytes, or rows.
 """
 
 from typing import Any, BinaryIO
@@ -20,11 +20,11 @@ class FileRuler:
             task.ruler = self
 
     def enter(self, content: Content) -> None:
-        """Offsets now count in this: the file itself, what it unpacks to, or its next member."""
+        """Count offsets in `content` from now on: the file, its decompressed form, or a member."""
         self._content, self._began, self.rows = content, self._reached, None
 
     def share(self, offset: float | None) -> float:
-        """The share of the split that lies before `offset`, or else that has been read."""
+        """The share of the split before `offset`. With None, the share that has been read."""
         try:
             return self._share(offset)
         except (OSError, ValueError):  # a download may not know its position
@@ -41,13 +41,13 @@ class FileRuler:
         elif stored:
             self._reached = stored.stop
             place = stored.start + len(stored) * self._of(size, offset)
-        else:  # a reader is ahead of the records that it has given
+        else:  # the reader is ahead of the records that it has yielded
             self._reached = self._stored.tell()
             place = self._began + (self._reached - self._began) * self._of(file.tell(), offset)
         return float(place - split.start) / max(int(split.length), 1)
 
     def _of(self, size: int, offset: float | None) -> float:
-        """The share of the rows, or else of so many bytes of the content."""
+        """`offset` as a share of the split's rows or, if it counts bytes, of `size`."""
         if offset is None:
             offset = self._content.file.tell()
         elif self.rows:
@@ -63,5 +63,5 @@ def count_rows(split: Any, rows: range) -> None:
 
 
 def _is_reading(current: Any, split: Any) -> bool:
-    """A mapper may read other files by itself."""
+    """Whether `split` is the task's own input. A mapper may also read other files itself."""
     return current is not None and bool(current.source == split.source)

@@ -63,9 +63,9 @@ def checked_schema(schema: SchemaLike | None) -> pa.Schema | None:
 def to_arrow(
     name: str, values: Column, wanted: pa.DataType | None = None, model: pa.DataType | None = None
 ) -> pa.Array:
-    """A column in the type `wanted`, or else in the plainest one that holds its values.
+    """Convert a column to the type `wanted`, or else to the plainest type that holds its values.
 
-    Python values take the type `model`, as far as they fit it exactly.
+    Without `wanted`, Python values take the type `model` wherever they fit it exactly.
     """
     try:
         if isinstance(values, list):
@@ -84,7 +84,10 @@ def to_arrow(
 
 
 def _check_nothing_is_lost(values: pa.Array, wanted: pa.DataType) -> None:
-    """Even Arrow's safe cast drops a struct's fields, a time of day, or the size of a number."""
+    """Refuse a lossy cast.
+
+    Even Arrow's safe cast drops struct fields, times of day or magnitudes.
+    """
     found, types = values.type, pa.types
     if types.is_struct(found) and types.is_struct(wanted):
         for name, field in zip(found.names, values.flatten(), strict=True):
@@ -114,7 +117,7 @@ def unfit(name: str, error: Exception) -> RayReduceError:
 
 
 def _build(values: Sequence[Any], depth: int, like: pa.DataType | None = None) -> pa.Array:
-    """`like` tells a map from a struct or a list of pairs, as Python's types cannot."""
+    """Build a column from Python values. `like` tells a map from a struct or a list of pairs."""
     if depth > MAX_DEPTH:
         raise ValueError(f"they nest more than {MAX_DEPTH} deep")
     types = set(map(type, values)) - {NoneType}
@@ -132,7 +135,7 @@ def _build(values: Sequence[Any], depth: int, like: pa.DataType | None = None) -
     if kinds.issubset(_SEQUENCES):
         return _build_lists(values, depth, getattr(like, "value_type", None))
     if kinds == {int, float}:
-        return pa.array(values, pa.float64())  # which refuses an int that a float cannot hold
+        return pa.array(values, pa.float64())  # this refuses an int that a float cannot hold
     if kinds == {int}:
         try:
             return pa.array(values, pa.int64())
@@ -165,7 +168,7 @@ def _has_nanoseconds(value: Any) -> bool:
 
 def _from_numpy(value: Any) -> Any:
     is_time = isinstance(value, np.datetime64 | np.timedelta64)
-    if is_time and np.datetime_data(value.dtype)[0] == "ns":  # which `item` makes an int of
+    if is_time and np.datetime_data(value.dtype)[0] == "ns":  # `item` would return an int for these
         return pa.array(np.array([value]))[0].as_py()
     return value.item() if isinstance(value, np.generic) else value
 
@@ -197,7 +200,7 @@ def _nulls(values: Sequence[Any]) -> pa.Array:
 
 
 def _is_map(value: Any) -> bool:
-    """Arrow gives a map as a list of pairs."""
+    """Whether `value` can be a map. Arrow gives a map as a list of pairs."""
     if isinstance(value, list):
         return all(type(pair) is tuple and len(pair) == 2 for pair in value)
     return value is None or isinstance(value, Mapping)
@@ -225,7 +228,7 @@ def _build_dicts(values: Sequence[Any], depth: int, like: pa.DataType | None) ->
 
 
 def plain(kind: pa.DataType) -> pa.DataType:
-    """One of the Arrow types that hold the same values, so that a file's types do not vary."""
+    """The standard one among equivalent Arrow types, so that a file's types do not vary."""
     if pa.types.is_dictionary(kind):
         return plain(kind.value_type)
     if pa.types.is_struct(kind):
@@ -240,12 +243,15 @@ def plain(kind: pa.DataType) -> pa.DataType:
 
 
 def stand_in(name: str, kind: pa.DataType) -> pa.Field:
-    """A column that has had only nulls so far. It has this type unless values show another."""
+    """A field for a column with only nulls so far.
+
+    It keeps this type unless values need another.
+    """
     return pa.field(name, kind, metadata=_STAND_IN)
 
 
 def inheriting_field(name: str, kind: pa.DataType, model: pa.DataType) -> pa.Field:
-    """Notes where values lie outside the range of the model's type, for other parts to heed."""
+    """A field, marked as outgrown if its values are out of range for the `model` type."""
     has_outgrown = any(str(kind).count(e) < str(model).count(e) for e in ("[ns", "uint64"))
     return pa.field(name, kind, metadata=_OUTGROWN if has_outgrown else None)
 
@@ -277,7 +283,7 @@ def merge_schemas(schemas: Iterable[pa.Schema], is_outgrown: bool = False) -> pa
 
 
 def merge_types(one: pa.DataType, other: pa.DataType, is_outgrown: bool = False) -> pa.DataType:
-    """With `is_outgrown`, range comes first: over nanoseconds, and over an integer type."""
+    """A type that holds both. With `is_outgrown`, prefer range to nanoseconds or to an integer."""
     kinds, types = (one, other), pa.types
     if one == other or types.is_null(other):
         return one
@@ -311,7 +317,7 @@ def merge_types(one: pa.DataType, other: pa.DataType, is_outgrown: bool = False)
 
 
 def conform(rows: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-    """`rows` in a schema that has all their columns. The others are null."""
+    """Convert `rows` to a schema that includes all their columns. Extra columns are null."""
     if rows.schema == schema:
         return rows
     have = dict(zip(rows.schema.names, rows.columns, strict=True))
@@ -342,6 +348,6 @@ def _padding(column: pa.Array, wanted: pa.DataType) -> int:
 
 
 def _widened(column: pa.Array, field: pa.Field) -> pa.Array:
-    """Arrow has no cast from a map to a list."""
+    """Cast a column to a field's type. Maps become lists through Python, as Arrow cannot do it."""
     loses_a_map = str(column.type).count("map<") > str(field.type).count("map<")
     return to_arrow(field.name, column.to_pylist() if loses_a_map else column, field.type)

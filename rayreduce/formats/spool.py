@@ -19,10 +19,10 @@ from rayreduce.fs.uris import is_local
 from rayreduce.records.arrays import from_numpy
 from rayreduce.sizes import MiB
 
-MAX_NAME, MAX_PATH = 255, 700  # bytes: what file systems allow, and what S3 leaves us of 1,024
+MAX_NAME, MAX_PATH = 255, 700  # in bytes: what file systems allow, and our share of S3's 1,024
 
 _BUFFER = 16 * MiB
-_HEADER = struct.Struct("<qq")  # of a piece: its size, and where its folder's previous piece is
+_HEADER = struct.Struct("<qq")  # a piece's size, and the position of its folder's previous piece
 _NONE = -1
 
 
@@ -55,9 +55,9 @@ def _reordered(rows: pa.RecordBatch, order: pa.Array) -> pa.RecordBatch:
 
 
 class Spool:
-    """Rows go in with the numbers of their folders, and come out by folder in the same order.
+    """Takes rows with their folder numbers, and gives them back by folder, in the same order.
 
-    They wait in a local file if they are many. Memory holds one position for each folder.
+    Many rows are spilled to a local file. Memory holds only one file position for each folder.
     """
 
     def __init__(self) -> None:
@@ -93,7 +93,7 @@ class Spool:
         self._file.write(piece)
 
     def rows_for(self, folder: int) -> Iterator[pa.RecordBatch]:
-        """Once all the rows have been added."""
+        """Yield one folder's rows. Call this only after all rows have been added."""
         self._spill()
         pieces, position = [], self._last_pieces.get(folder, _NONE)
         while position != _NONE:

@@ -1,4 +1,4 @@
-"""Joins the small steps in which a table is decoded, where its rows may be large."""
+"""Joins the small batches in which a table with large rows is decoded."""
 
 from collections.abc import Iterable, Iterator
 
@@ -19,7 +19,7 @@ def joined(steps: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatc
             filled = count = 0
         held.append(rows)
         filled, count = filled + added, count + len(rows)
-        if 4 * added >= size:  # and so not worth a copy
+        if 4 * added >= size:  # large enough to pass on without a copy
             yield _drained(held)
             filled = count = 0
     if held:

@@ -1,4 +1,4 @@
-"""Outputs with one schema over all their parts, though records show it only bit by bit."""
+"""Outputs whose parts all share one schema, which is discovered as the records arrive."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -64,7 +64,7 @@ class TableOutputFormat(PartitionedOutputFormat):
         return self.table({name: [] for name in self.file_columns or ()}).schema
 
     def file_schema(self, schema: pa.Schema) -> pa.Schema:
-        """What a file that is created with `schema` has, if the format lacks the null type."""
+        """What `schema` becomes in a file. It differs if the format lacks a null type."""
         return schema
 
     def open(self, location: str) -> RecordWriter:
@@ -84,7 +84,7 @@ class TableOutputFormat(PartitionedOutputFormat):
                 writer.add(some)
 
     def reconcile(self, files: Sequence[str], table: pa.Schema | None = None) -> None:
-        """`table` is the schema of files that are published already, and so cannot widen."""
+        """Give all parts one schema. `table` is that of published files, which cannot widen."""
         if not files or not self.reconciles:
             return
         distinct: dict[bytes, pa.Schema] = {}
@@ -134,7 +134,7 @@ def drifted(name: str, old: pa.DataType, new: pa.DataType) -> RayReduceError:
 
 
 def _is_narrower(types: pa.Schema, merged: pa.Schema) -> bool:
-    """Of partition columns. A reader never asks a file for the type of one that is null in it."""
+    """Whether a file's partition column types need widening. A null type never does."""
     return any(field.type not in (pa.null(), merged.field(field.name).type) for field in types)
 
 

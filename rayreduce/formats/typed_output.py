@@ -1,4 +1,4 @@
-"""What the outputs share whose files store their columns' types: Parquet, ORC and Avro."""
+"""The base of the outputs whose files store their column types: Parquet, ORC and Avro."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
@@ -31,7 +31,7 @@ JAVA_TYPES = {
 
 
 def as_plain(column: pa.Array) -> pa.Array:
-    """`schema=` may name a dictionary or a large type, which only Parquet records."""
+    """Cast away dictionary and large types. `schema=` may name them, but only Parquet has them."""
     return column if (kind := plain(column.type)) == column.type else column.cast(kind)
 
 
@@ -65,7 +65,7 @@ class TypedOutputFormat(TableOutputFormat):
         self._check()
 
     def _check(self) -> None:
-        """Refuse now what would fail every task."""
+        """Raise now for options that would make every task fail."""
 
     @abstractmethod
     def storable(self, column: pa.Array) -> pa.Array:

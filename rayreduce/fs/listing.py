@@ -1,4 +1,4 @@
-"""What a path, a folder or a glob names."""
+"""Finds the files that a path, a folder or a glob names."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,7 +17,7 @@ _ALTERNATIVES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 
 
 def is_hidden(path: str, is_folder: bool = False, hidden: tuple[str, ...] = _HIDDEN) -> bool:
-    """Whether a relative path has a hidden step. A folder such as `_day=1` is a partition."""
+    """Whether any component of a relative path is hidden. A partition such as `_day=1` is not."""
     if not is_folder and "/" not in path:
         return path.startswith(hidden)
     *folders, last = (f"{path}/" if is_folder else path).split("/")
@@ -31,14 +31,14 @@ def stat(location: str) -> Entry | None:
 
 
 def block_locations(files: Sequence[str]) -> list[Sequence[BlockLocation]]:
-    """The blocks of some files of one store."""
+    """The block locations of each file. All the files must be in one store."""
     return store_of(files[0]).block_locations(files) if files else []
 
 
 def children(folder: str, *, recursive: bool = False, strict: bool = False) -> dict[str, Entry]:
-    """What a folder holds, hidden names too, by sorted relative path. Nothing if it is missing.
+    """A folder's entries, hidden ones included, by sorted relative path. Empty if it is missing.
 
-    With `strict`, a visible link that leads nowhere is an error. Otherwise it is left out.
+    A broken link is left out. With `strict` it is an error, unless it is hidden.
     """
     found = sorted(store_of(folder).listing(folder, recursive))
     if strict:
@@ -74,23 +74,23 @@ def _leads_to(parts: list[str], names: list[str]) -> bool:
 
 
 class Glob:
-    """Matches `*`, `**`, `?`, `[a-z]` and `{a,b}`. A name that exists is taken as it is.
+    """Matches `*`, `**`, `?`, `[a-z]` and `{a,b}`. A name that exists is taken literally.
 
     A wildcard at the start of a name does not match the `hidden` prefixes. With `strict`, it is an
-    error to match a link that leads nowhere, or to find nothing for one of `{a,b}`, unless the
-    braces come after a wildcard and so only narrow it.
+    error to match a broken link, or to find nothing for one of `{a,b}`, unless the braces come
+    after a wildcard and so only narrow it.
     """
 
     def __init__(self, hidden: tuple[str, ...] = _HIDDEN, *, strict: bool = False) -> None:
         self._hidden, self._strict = hidden, strict
         self.listed: dict[str, list[tuple[str, Entry]]] = {}
-        """What each folder that was looked into holds, by its location without a last slash."""
+        """The listing of each folder searched, by its location without the trailing slash."""
 
     def match(self, pattern: str) -> list[Entry]:
         return sorted(set(self._match(pattern, len(pattern) - len(path_of(pattern)))))
 
     def _match(self, pattern: str, start: int) -> list[Entry]:
-        """The pattern is plain text up to `start`."""
+        """Match `pattern`, taking its first `start` characters literally."""
         store = store_of(pattern)
         if entry := store.stat(pattern):
             return [entry]

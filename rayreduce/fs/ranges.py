@@ -1,4 +1,4 @@
-"""A file that is fetched by ranges, each ahead of its reader where the reader has announced it."""
+"""A remote file that is read by byte ranges, prefetching those that its reader announces."""
 
 import io
 import os
@@ -14,9 +14,9 @@ from rayreduce.fs.threads import REQUESTS
 from rayreduce.sizes import KiB, MiB
 
 Fetch = Callable[[int, int], Any]
-"""From a start and a stop to the bytes between. Several threads may call it at once."""
+"""`fetch(start, stop)` returns those bytes. Several threads may call it at once."""
 
-LARGEST_PIECE = 8 * MiB  # at which a request's wait is small beside its transfer
+LARGEST_PIECE = 8 * MiB  # at this size, a request's latency is small beside its transfer time
 _FIRST_GUESS = 64 * KiB
 
 
@@ -47,7 +47,7 @@ class _Spool:
 
 
 class RangeFile(io.RawIOBase):
-    """What was not announced is fetched when it is read, in pieces that grow as reading goes on."""
+    """Ranges that `expect` did not announce are fetched on demand, in pieces that grow."""
 
     def __init__(
         self,
@@ -64,17 +64,18 @@ class RangeFile(io.RawIOBase):
         self._by_start: list[int] = []
         self._budget = 0
         self._launched = 0
-        """How many pieces of the plan have been asked for, or passed over."""
+        """How many pieces of the plan have been requested or skipped."""
         self._held: dict[range, Future[Callable[[], Any]]] = {}
-        """The least recently used comes first."""
+        """The requested pieces, least recently used first."""
         self._spool: _Spool | None = None
         self._piece, self._data = range(0), memoryview(b"")
 
     def expect(self, plan: Iterable[range], budget: int, *, spool: bool = False) -> None:
-        """Announce pieces that do not overlap, in about the order in which they will be read.
+        """Announce pieces that do not overlap, roughly in the order in which they will be read.
 
-        A quarter of `budget` bytes are fetched ahead, and the rest keeps what may be read again.
-        With `spool`, for a reader that is in many places at once, all are kept, on the local disk.
+        A quarter of the `budget` bytes is used to prefetch, and the rest to cache what may be read
+        again. With `spool`, every piece is kept on the local disk, for a reader that reads many
+        places at once.
         """
         clipped = (range(piece.start, min(piece.stop, self.size)) for piece in plan)
         self._plan = list(filter(None, map(self._not_held, clipped)))
@@ -84,7 +85,7 @@ class RangeFile(io.RawIOBase):
             self._spool = self._spool or _Spool()
 
     def _not_held(self, piece: range) -> range:
-        """A piece without whatever has been asked for already at its two ends."""
+        """Trim from both ends of `piece` the bytes that have already been requested."""
         start, stop = piece.start, piece.stop
         for held in sorted(self._held, key=lambda each: each.start):
             start = held.stop if start in held else start
@@ -93,7 +94,7 @@ class RangeFile(io.RawIOBase):
         )
 
     def fetch_ahead(self, first: int, size: int) -> int:
-        """Ask for about `size` bytes of the plan from its piece `first`, and say how many."""
+        """Request about `size` bytes of the plan, from piece number `first`. Return the total."""
         asked, stop = 0, first
         while self._is_slow and asked < size and stop < min(first + REQUESTS, len(self._plan)):
             asked, stop = asked + len(self._plan[stop]), stop + 1
@@ -156,7 +157,7 @@ class RangeFile(io.RawIOBase):
         return count
 
     def read_buffer(self, count: int) -> Any:
-        """As `read`, but with no copy where it can. Arrow calls it."""
+        """Like `read`, but without a copy where possible. Arrow calls this."""
         if (count := min(count, self.size - self._position)) <= 0:
             return b""
         if self._position not in self._piece:

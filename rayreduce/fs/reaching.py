@@ -1,4 +1,4 @@
-"""Whether this process can reach a store, with the identity and the settings that it has."""
+"""Checks whether this process can reach a store with its own credentials and settings."""
 
 import os
 from contextlib import suppress
@@ -8,9 +8,10 @@ from rayreduce.fs.stores import store_of
 
 
 def obstacle(location: str, endpoint: str = "") -> str | None:
-    """What keeps it from that location, if anything does. It makes a plan's first request.
+    """Why this process cannot reach `location`, or None if it can.
 
-    `endpoint` is the S3 server that somebody else means by it, if that is not Amazon's.
+    It makes the first request that planning would. `endpoint` is the S3 server that the driver
+    uses, if that is not Amazon's.
     """
     try:
         store = store_of(location)
@@ -18,7 +19,7 @@ def obstacle(location: str, endpoint: str = "") -> str | None:
         return str(error)
     if endpoint and store.is_amazon:
         return f"It would go to Amazon, where the driver goes to {shown(endpoint)}."
-    # What may pass, or is wrong with the location itself, is left to the job.
+    # Leave temporary errors, and faults of the location itself, for the job to report.
     with suppress(RayReduceError, OSError):
         try:
             store.probe(location)
@@ -28,6 +29,6 @@ def obstacle(location: str, endpoint: str = "") -> str | None:
 
 
 def own_endpoint() -> str:
-    """The S3 server that this process's variables name, unless it is Amazon's."""
+    """The S3 endpoint in this process's environment. Empty if there is none, or it is Amazon's."""
     named = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL", "")
     return "" if ".amazonaws.com" in named else shown(named)

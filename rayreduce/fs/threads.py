@@ -1,4 +1,4 @@
-"""An object store answers slowly, but answers many at once."""
+"""Concurrent requests, for object stores: each request is slow, but many can run at once."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 REQUESTS = 64
-"""How many one process keeps in flight."""
+"""How many requests one process keeps in flight."""
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -15,7 +15,7 @@ _Result = TypeVar("_Result")
 def concurrently(
     action: Callable[[_Item], _Result], items: Iterable[_Item], threads: int
 ) -> Iterator[_Result]:
-    """The results in order. No call is left running when this ends, even by an exception."""
+    """Yield `action(item)` in order. No call outlives the iterator, even after an exception."""
     if threads <= 1:
         for item in items:
             yield action(item)
@@ -34,9 +34,9 @@ def concurrently(
 
 
 class Backlog:
-    """Writes that go on behind their caller, who waits while they hold over `limit` bytes.
+    """Runs writes in the background. `add` blocks while more than `limit` bytes are pending.
 
-    One that fails is raised by the next call that waits for it, and by every call after that.
+    A failed write's error is raised by the next call that waits for it, and by every later call.
     """
 
     def __init__(self, threads: int, limit: int) -> None:
@@ -45,7 +45,7 @@ class Backlog:
         self._held = 0
 
     def add(self, write: Callable[[], object], size: int) -> None:
-        size += 64 * 1024  # so that small ones do not pile up either
+        size += 64 * 1024  # a fixed overhead, so that small writes do not pile up either
         self._wait(max(self._limit - size, 0))
         self._pending.append((self._pool.submit(write), size))
         self._held += size

@@ -54,7 +54,7 @@ class Address(NamedTuple):
 
 
 def absolute(location: str | os.PathLike[str]) -> str:
-    """The one form of a location, which means the same in any working directory."""
+    """Normalise a path or URI so that it means the same in any working directory."""
     if not (text := os.fspath(location)):
         raise RayReduceError("A path is empty. Name a file, a folder or a URI.")
     if not (match := _SCHEME.match(text)):
@@ -75,7 +75,7 @@ def absolute(location: str | os.PathLike[str]) -> str:
 
 
 def absolute_output(location: str | os.PathLike[str]) -> str:
-    """`ray job submit --working-dir` runs a driver in a folder that Ray later deletes."""
+    """Like `absolute`, but refuses Ray's copy of the working directory, which Ray later deletes."""
     if is_local(output := absolute(location)) and _RAYS_CACHE.search(os.path.realpath(output)):
         raise RayReduceError(
             f"The output {output} is in Ray's copy of the working directory, which Ray deletes "
@@ -92,7 +92,7 @@ def _absolute_path(path: str) -> str:
             f"A local path holds the start of a URI, {uri[1]}:/. Pass the URI by itself, as a str."
         )
     before, up, after = f"{path}/".rpartition("/../")
-    # What lies above a link is the parent of its target, which only the disk can tell.
+    # After a link, `..` means the parent of its target, so resolve that part on the disk.
     return os.path.abspath(f"{os.path.realpath(before + up)}/{after}" if up else path)
 
 
@@ -104,7 +104,8 @@ def _absolute_uri(scheme: str, rest: str) -> str:
         user, password = (quote(unquote(each), safe="") for each in match.groups())
         login, rest = f"{user}:{password}@", rest[match.end() :]
     elif scheme in _WEB:
-        rest = re.sub("^([^/?@]+)@", r"\1:@", rest)  # a name alone is a token, and so a secret
+        # A user name without a password is a token, and so a secret.
+        rest = re.sub("^([^/?@]+)@", r"\1:@", rest)
     rest, *query = rest.split("?", 1) if scheme in _WEB else _OPTION.split(rest, 1)
     host, slash, path = rest.partition("/")
     options = "".join(_OPTIONS + quote(each, safe="%&=+") for each in query)
@@ -112,7 +113,7 @@ def _absolute_uri(scheme: str, rest: str) -> str:
 
 
 def without_secrets(text: str) -> str:
-    """Any text, with the URIs in it as `shown` gives them, however the user has spelled them."""
+    """Remove passwords and queries from every URI in `text`, however the user spelled it."""
     return re.sub(r"(?<![\w+.-])[a-zA-Z][\w+.-]+://\S*[@?]\S*", _shown_uri, text)
 
 
@@ -135,7 +136,7 @@ def address_of(location: str) -> Address | None:
 
 
 def path_of(location: str) -> str:
-    """What follows the host, from its slash on."""
+    """The part of a location after the host, including its leading slash."""
     return match[3] if (match := _URI.match(location)) else location
 
 
@@ -148,7 +149,7 @@ def name_of(location: str) -> str:
 
 
 def ancestors(location: str) -> Iterator[str]:
-    """The folders above a location, nearest first and without their last slash."""
+    """The folders above a location, nearest first and without a trailing slash."""
     root = len(location) - len(path_of(location))
     location = location.removesuffix("/")
     while (cut := location.rfind("/", root)) >= 0:

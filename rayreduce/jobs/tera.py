@@ -68,7 +68,7 @@ class _Rows:
 
 
 class TeraRows(InputFormat):
-    """Makes up its records. The source is their number."""
+    """Generates the records. Its source is the number of records."""
 
     reads_files = False
     has_versions = True

@@ -1,7 +1,7 @@
-"""Built-in reducers that work on whole columns and combine by themselves.
+"""Built-in reducers that work on whole columns, and act as their own combiners.
 
-A value is lifted to a partial result once, on the map side. Partial results then fold together
-any number of times, and the reducer finishes the last of them.
+`lift` turns each value into a partial result, once, on the map side. `fold` merges partial results,
+any number of times. `finish` turns the last one into the answer, in the reduce.
 """
 
 import operator
@@ -27,12 +27,12 @@ class Aggregator(ABC):
     """Whether a partial result is itself a value, so that any reducer can follow."""
 
     def check(self, value: object) -> None:
-        """Refuse a value that no group could hold. That depends on its type alone."""
+        """Raise an error if this aggregator cannot take `value`. Only its type matters."""
         if value is None:
             raise self._refusal(None, "Leave such records out in the mapper")
 
     def takes_all(self, values: pa.Array) -> bool:
-        """Whether a column plainly passes `check`, with no need to look at each value."""
+        """Whether the column's type and null count show that every value passes `check`."""
         return not values.null_count
 
     def lift(self, values: pa.Array) -> pa.Array:
@@ -46,7 +46,7 @@ class Aggregator(ABC):
         return partials
 
     def __call__(self, key: Any, values: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
-        """As an ordinary reducer, for a reducer of your own to delegate to."""
+        """Reduce one key's values, so that a reducer of your own can delegate to this one."""
         partials = self.lift(to_column(list(values)))
         yield key, to_python(self.finish(self.fold(partials, np.zeros(len(partials), int), 1)))[0]
 
@@ -67,7 +67,8 @@ class Aggregator(ABC):
 class _Adding(Aggregator):
     def check(self, value: object) -> None:
         super().check(value)
-        joins = isinstance(value, str | bytes | tuple | list)  # + would join these, and not add
+        # + would concatenate these instead of adding them.
+        joins = isinstance(value, str | bytes | tuple | list)
         if joins or not hasattr(value, "__add__"):
             raise self._refusal(value, "Have the mapper convert it to a number")
 
@@ -84,16 +85,17 @@ class _Adding(Aggregator):
     def _add_objects(self, values: list[Any]) -> Any:
         if type(values[0]) not in (int, float):
             self.check(values[0])
-        if isinstance(values[0], Number | np.bool_):  # NumPy's own would wrap, or stay bool
+        if isinstance(values[0], Number | np.bool_):  # NumPy scalars would overflow, or stay bool
             return sum(value.item() if isinstance(value, np.generic) else value for value in values)
-        while len(values) > 1:  # in pairs, since a running total such as a Counter keeps growing
+        # Add in pairs: a running total such as a Counter would be copied at each step.
+        while len(values) > 1:
             odd = values[len(values) // 2 * 2 :]
             values = [*map(guarded(operator.add), values[::2], values[1::2]), *odd]
         return values[0]
 
 
 def _numbers(column: pa.Array) -> np.ndarray | None:
-    """The column as int64 or float64, if that is exactly what it holds."""
+    """The column as int64 or float64, or None if that would not hold it exactly."""
     kind = column.type
     if column.null_count or kind == pa.uint64():
         return None
@@ -122,14 +124,14 @@ def _ones(count: int) -> pa.Array:
 
 
 class Sum(_Adding):
-    """The sum of a key's values. Integers are exact at any size."""
+    """A reducer that sums each key's values. Integers are exact at any size."""
 
     def fold(self, partials: pa.Array, groups: Rows, count: int) -> pa.Array:
         return self._add(partials, groups, count)
 
 
 class Count(Sum):
-    """How many values a key has, whatever they are."""
+    """A reducer that counts each key's values, whatever they are."""
 
     closed = False
 
@@ -144,7 +146,7 @@ class Count(Sum):
 
 
 class Mean(_Adding):
-    """The arithmetic mean of a key's values."""
+    """A reducer that gives the arithmetic mean of each key's values."""
 
     closed = False
 
@@ -185,12 +187,12 @@ class _Extreme(Aggregator):
 
 
 class Min(_Extreme):
-    """The least of a key's values. NaN counts as greater than any number."""
+    """A reducer that gives each key's smallest value. NaN counts as greater than any number."""
 
     _of_numbers, _of_objects = np.fmin, min
 
 
 class Max(_Extreme):
-    """The greatest of a key's values. NaN counts as greater than any number."""
+    """A reducer that gives each key's largest value. NaN counts as greater than any number."""
 
     _of_numbers, _of_objects = np.maximum, max

@@ -1,4 +1,4 @@
-"""Data and models that a driver shares with all its tasks, from one job to the next."""
+"""Data and models that a driver shares with all its tasks, across jobs."""
 
 import gc
 import inspect
@@ -28,19 +28,21 @@ _locks: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _held: set[str] = set()
 """The names of the broadcasts that this process has made and still holds."""
 _snapshots: weakref.WeakValueDictionary[str, Snapshot] = weakref.WeakValueDictionary()
-"""Of those, and of the running jobs. An inline task's copy of a broadcast finds its value here."""
+"""The values of held broadcasts and of running jobs, by name. Inline tasks read them from here."""
 _loaded: dict[str, tuple[Any, "Load"]] = {}
-"""What each `load` has given in this process."""
+"""The result of each `load` that has run in this process, by broadcast name."""
 running_load: ContextVar[ExitStack | None] = ContextVar("load", default=None)
-"""Inside a `load`: what to close when its value is dropped."""
+"""While a `load` runs: the stack of things to close when its value is dropped."""
 
 around_load: Callable[[str], AbstractContextManager[Any]] = lambda _: nullcontext()  # noqa: E731
-"""Set while tasks run, so that what a `load` does to its process is kept with its value.
-It is given the broadcast's name, and may give a function to run in place of the `load`."""
+"""A hook that tasks set, to record a `load`'s side effects along with its value.
+
+It takes the broadcast's name. Its context may give a function to run instead of the `load`.
+"""
 
 
 class Load:
-    """One run of a `load`. It lasts as long as this process keeps the value."""
+    """One call of a `load` function. It lives as long as this process keeps the value."""
 
     def __init__(self) -> None:
         self.at_end = ExitStack()
@@ -64,21 +66,23 @@ def _close(stack: ExitStack, owner: int) -> None:
 
 
 class Broadcast(Generic[T]):
-    """Made by `rr.broadcast`. A job's functions may refer to it."""
+    """A value shared with every task. Make one with `rr.broadcast`, and read its `.value`."""
 
     def __init__(self, name: str, load: Callable[[], T] | None, code: list[Any]) -> None:
         self._name, self._load, self._code = name, load, code
         self._first: tuple[bytes, dict[str, Any]] | None = None
-        """The `load` as its first job had it, pickled, and what that refers to."""
+        """The `load` as it was pickled for its first job, and the references in that pickle."""
         self._for_tasks: Broadcast[T] | None = None
-        """The driver's own value of a `load` is not the one that inline tasks get."""
+        """A separate copy for inline tasks, so that they do not share the driver's value."""
         self._snapshot: Snapshot | None = None
         self._value: T = _UNSET
         self._failure: Exception | None = None
-        self._lock = _locks.setdefault(name, threading.RLock())  # one for it and all its copies
+        # Shared by the broadcast and all its copies.
+        self._lock = _locks.setdefault(name, threading.RLock())
 
     @property
     def value(self) -> T:
+        """The shared value. It is read, or loaded, on first use."""
         if self._for_tasks and in_task():
             return self._for_tasks.value
         if self._value is _UNSET:
@@ -99,7 +103,10 @@ class Broadcast(Generic[T]):
         return self
 
     def _read(self, earlier: Exception | None) -> None:
-        """Threads that waited for a `load` share its failure, or each would run it in turn."""
+        """Get the value.
+
+        If it failed while this thread waited, raise that error and do not retry.
+        """
         if self._failure is not None and self._failure is not earlier:
             raise self._failure
         try:
@@ -146,10 +153,15 @@ def broadcast(value: T) -> Broadcast[T]: ...
 @overload
 def broadcast(*, load: Callable[[], T]) -> Broadcast[T]: ...
 def broadcast(value: Any = _UNSET, *, load: Callable[[], Any] | None = None) -> Broadcast[Any]:
-    """Share a value as it is now, or what `load()` returns. Any task reads it as `.value`.
+    """Share a value with every task of a job. Tasks read it as `.value`.
 
-    A value crosses to each node once, and its NumPy and Arrow data is shared there, read-only.
-    `load` runs once in each slot. Both last across jobs while this process holds the broadcast.
+    `broadcast(value)` shares the value as it is now. It is sent to each node once, and the tasks
+    there share its NumPy and Arrow data, read-only.
+
+    `broadcast(load=function)` calls `function()` once in each slot (worker process) and shares what
+    it returns. Use this for models and connections.
+
+    Either kind is kept across jobs, for as long as this process holds the broadcast.
     """
     if (value is _UNSET) == (load is None):
         raise RayReduceError("rr.broadcast takes either a value or load=function.")
@@ -173,16 +185,16 @@ def held() -> frozenset[str]:
 
 
 def loaded() -> frozenset[str]:
-    """The names of those whose `load` has run in this process, and whose value it keeps."""
+    """The names of the broadcasts whose `load` has run in this process and whose value is kept."""
     return frozenset(_loaded)
 
 
 def unload_others(names: Collection[str]) -> None:
-    """In a slot: drop what was loaded for broadcasts that the driver has let go of."""
+    """In a slot: drop loaded values other than `names`, the broadcasts that the driver holds."""
     if unwanted := set(_loaded).difference(names, _held):
         for name in unwanted:
             _loaded.pop(name, None)
-        gc.collect()  # a model is usually in a cycle, and the next may need its room
+        gc.collect()  # a model usually has reference cycles, and the next one may need the memory
 
 
 def unload_all() -> None:

@@ -22,7 +22,10 @@ from rayreduce.spec.work import StageSettings
 
 
 class _WithSetup(Protocol):
-    """Type checkers do not see a decorator on a class, so such an object may take any arguments."""
+    """A callable object with `setup`.
+
+    It may take any arguments, because type checkers do not see a decorator on a class.
+    """
 
     def setup(self) -> Any: ...
     def __call__(self, *arguments: Any, **options: Any) -> Any: ...
@@ -33,7 +36,7 @@ Location = str | os.PathLike[str]
 
 MAX_REDUCERS = 100_000  # part names have five digits, so that they sort in order
 DEFAULT_TASK_MEMORY = 512 * MiB
-DEFAULT_CONCURRENCY = 32  # of an async role
+DEFAULT_CONCURRENCY = 32  # for an async mapper or reducer
 MAX_CONCURRENCY = 100_000
 MAX_OUTPUTS = 100
 BAD_RECORDS = "bad_records"
@@ -44,7 +47,7 @@ _RESOURCES = ("map_resources", "reduce_resources")
 
 @dataclass(frozen=True)
 class Input:
-    """A source with a format or a mapper of its own, in place of the job's."""
+    """One input with its own `format` or `mapper`, which it uses instead of the job's."""
 
     source: Any = field(repr=False)  # a URL may hold a password
     format: InputFormat | None = None
@@ -157,7 +160,7 @@ class JobSpec:
     def concurrency_of(self, role: object) -> int:
         """How many calls of a mapper or a reducer may be in flight in a task.
 
-        Beside an async role, a plain one gets no threads: the setting was not meant for it.
+        If the job has an async role, `concurrency` is meant for that one, and a plain role gets 1.
         """
         if is_async(role):
             return self.concurrency or DEFAULT_CONCURRENCY
@@ -187,7 +190,10 @@ class JobSpec:
         )
 
     def _shown(self) -> dict[str, str]:
-        """Objects and the `runtime_env` go by name alone, since they may hold passwords."""
+        """The settings as the history shows them.
+
+        Objects and the `runtime_env` appear by name only, since they may hold passwords.
+        """
         names = (*_ROLES, "partitioner", "sort_values", "input_format", "output_format", "reducers")
         given = {name: getattr(self, name) for name in names}
         shown = {
@@ -261,7 +267,7 @@ def _check_role(setting: str, role: Role | None, parameters: str) -> None:
         if batching or setting != "reducer":
             what = f"batch {setting}" if batching else setting
             raise RayReduceError(f"rr.cogroup marks a reducer of records, not a {what}.")
-        return  # its parameters are checked against the inputs of each run
+        return  # `check_inputs` checks its parameters at each run
     _check_function(setting, role, "batch" if batching else parameters)
     if batching and batching.size and setting != "mapper":
         raise RayReduceError(
@@ -286,7 +292,7 @@ def _check_function(setting: str, function: Any, parameters: str) -> None:
 def _check_parameters(setting: str, function: Any, parameters: str) -> None:
     try:
         inspect.signature(function, follow_wrapped=False).bind(*parameters.split())
-    except ValueError:  # some built-ins do not tell
+    except ValueError:  # some built-ins have no signature
         pass
     except TypeError as error:
         raise RayReduceError(

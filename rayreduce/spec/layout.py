@@ -1,7 +1,7 @@
-"""How a job's package is laid out, and unpacked on a node. It opens none of the user's code.
+"""The layout of a job's package, and how a node unpacks it. No user code is loaded here.
 
-A package is a zip file. Unpacked, it is a folder that the node's attempts share, and a
-small zip file that names the folder.
+A package is a zip file. A node unpacks it into a folder that all its attempts share, and passes
+them a small zip file that holds only the folder's path.
 """
 
 import io
@@ -15,11 +15,11 @@ from typing import IO
 
 CODE = "code"
 BARE = "bare"
-"""The run's id and output."""
+"""The member that holds only the job's id and output."""
 HELD = "held"
-"""The names of the broadcasts that the driver holds."""
+"""The member that lists the broadcasts that the driver holds."""
 FINGERPRINTS = "fingerprints"
-"""Of the stages, if the run keeps its work for a resume."""
+"""The member that holds the stages' fingerprints, if the job can be resumed."""
 FILES = "files/"
 SNAPSHOTS = "snapshots/"
 """The broadcast values of a detached job, which cannot ask its driver for them."""
@@ -32,9 +32,10 @@ def has_files(package: bytes) -> bool:
 
 
 def unpack(package: IO[bytes], folder: str) -> bytes:
-    """Return what stands for the package on this node."""
+    """Unpack a package into `folder`, and return the small package that points there."""
     os.makedirs(folder, 0o700, exist_ok=True)
-    earlier = int(time.time()) - 2  # so that even a write in this second shows
+    # Backdate the files, so that `is_unchanged` notices even a write in this second.
+    earlier = int(time.time()) - 2
     with zipfile.ZipFile(package) as archive:
         for member in archive.infolist():
             path = archive.extract(member, folder)
@@ -62,7 +63,7 @@ def only(package: bytes, *names: str) -> bytes:
 
 
 def read(package: bytes, name: str) -> bytes | mmap.mmap:
-    """Empty if the package has no such member."""
+    """The content of a member of the package, or empty bytes if there is no such member."""
     if (found := mapped(package, name)) is not None:
         return found
     with zipfile.ZipFile(io.BytesIO(package)) as archive:
@@ -70,7 +71,7 @@ def read(package: bytes, name: str) -> bytes | mmap.mmap:
 
 
 def mapped(package: bytes, name: str) -> mmap.mmap | None:
-    """None unless the package is unpacked and has that member."""
+    """Map a member of an unpacked package into memory. None if it is packed, or has no member."""
     if folder := folder_of(package):
         if not os.path.isdir(folder):
             raise FileNotFoundError(f"The job's code and files are gone from {folder}.")

@@ -19,6 +19,8 @@ from rayreduce.records.sorting import search, sort
 
 
 class Partitioner(ABC):
+    """The base class of partitioners, which choose the reducer for each key."""
+
     @abstractmethod
     def assign(self, keys: pa.Array, reducers: int) -> np.ndarray:
         """The partition of each key, from 0 to `reducers - 1`."""
@@ -26,7 +28,10 @@ class Partitioner(ABC):
 
 @dataclass(frozen=True)
 class HashPartitioner(Partitioner):
-    """Spreads keys evenly. With `fields=n`, tuples that agree in their first n stay together."""
+    """Spreads keys evenly over the reducers by their hash. This is the default.
+
+    With `fields=n`, tuple keys whose first n fields are equal go to the same reducer.
+    """
 
     fields: int | None = None
 
@@ -40,9 +45,9 @@ class HashPartitioner(Partitioner):
 
 @dataclass(frozen=True)
 class RangePartitioner(Partitioner):
-    """Gives each reducer a range of keys, so that the parts in order are one sorted whole.
+    """Gives each reducer a range of keys, so that the output is sorted across all its parts.
 
-    The ranges come from running the mapper on a sample of the input, before the maps.
+    To choose the ranges, the mapper first runs on a sample of the input.
     """
 
     bounds: pa.Array | None = field(default=None, repr=False, kw_only=True)

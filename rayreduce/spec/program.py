@@ -36,15 +36,15 @@ class Source:
     location: str
     route: Route
     classes: tuple[type, ...] = ()
-    """Those of the job that wrote it, whose instances its records may hold."""
+    """The classes of the job that wrote it. Its records may hold their instances."""
     written_by: str | None = None
-    """The id of that job, if it is a result: no other job's files will do."""
+    """If it is a job's result, that job's id. Only that job's files may be read."""
     named: str | None = None
-    """If it is one of that job's named outputs."""
+    """The name, if it is one of that job's named outputs."""
 
     @property
     def title(self) -> str:
-        """Its location, without what a URL may hold of a password."""
+        """Its location, with any password removed."""
         if self.route.reads_files or "://" not in self.location:
             return shown(self.location)
         return re.sub(r"(?<=://).*@|\?\w+=.*", "", self.location, flags=re.DOTALL)
@@ -76,9 +76,9 @@ class Program:
     overwrite: Overwrite = False
     resume: bool = False
     name: str | None = None
-    """Of the pipeline, or of the script that runs it."""
+    """The name of the pipeline, or of the script that runs it."""
     params: tuple[tuple[str, str], ...] = ()
-    """Those that the command line made the job from."""
+    """The command-line parameters that the job was built from."""
     rehearsal: bool = False
     """Whether this is `job.apply`, which tries to expose a faulty combiner."""
     first_records: int | None = None
@@ -92,12 +92,12 @@ class Program:
 
     @property
     def named_outputs(self) -> dict[str, OutputFormat]:
-        """Those of all the stages."""
+        """The formats of all the stages' named outputs, by name."""
         named = {name: format for job in self.jobs for name, format in (job.outputs or {}).items()}
         return {**named, BAD_RECORDS: RejectsOutput()}
 
     def handover(self, stage: int) -> str:
-        """The list of the files that a stage before the last has left."""
+        """The location of the list of files that `stage` wrote for the next stage."""
         return join(self.output, TEMPORARY, self.id, Handover.name(stage))
 
     def stage(self, number: int) -> Stage:

@@ -1,6 +1,6 @@
-"""What a job's code refers to and does not contain: broadcasts, and Ray's own objects.
+"""Things that a job's code refers to but does not contain: broadcasts and Ray objects.
 
-Pickling a job puts a name in the place of each. In a task, the runner gives it for that name.
+Pickling a job replaces each with a name. In a task, the runner looks that name up.
 """
 
 import sys
@@ -22,7 +22,7 @@ _collected: ContextVar[dict[str, Any] | None] = ContextVar("references", default
 
 @contextmanager
 def collected() -> Iterator[dict[str, Any]]:
-    """By name, the references of all that is pickled inside."""
+    """Collect, by name, the references in everything that is pickled inside this block."""
     references: dict[str, Any] = {}
     token = _collected.set(references)
     try:
@@ -41,12 +41,12 @@ def is_object_ref(value: object) -> bool:
 
 
 def reduce_object_ref(reference: Any) -> tuple[Any, ...]:
-    """Pickled plainly, it would lose the address of its owner, and `ray.get` would never return."""
+    """Pickle an ObjectRef by name. A plain pickle loses its owner, and `ray.get` would hang."""
     collect(reference.hex(), reference)
     return _object_ref, (reference.hex(),)
 
 
 def _object_ref(name: str) -> Any:
-    """None where a finished job is opened only for its formats and classes."""
+    """The ObjectRef of that name. None when a finished job is opened just for its formats."""
     task = running_task()
     return task.supplies.reference(name) if task and task.supplies else None

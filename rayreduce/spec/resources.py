@@ -1,4 +1,4 @@
-"""What one attempt needs of a node, as Ray names it."""
+"""The resources that one attempt needs, under Ray's names for them."""
 
 import math
 import numbers
@@ -9,7 +9,7 @@ from rayreduce.sizes import format_size, parse_size
 
 CPU, GPU, MEMORY = "CPU", "GPU", "memory"
 
-_SMALLEST = 0.0001  # Ray counts no finer
+_SMALLEST = 0.0001  # the smallest amount that Ray can count
 _OTHER_SPELLINGS = {
     spelling: name
     for name, word in ((CPU, "cpu"), (GPU, "gpu"))
@@ -18,7 +18,7 @@ _OTHER_SPELLINGS = {
 
 
 def parse_resources(given: object, setting: str) -> dict[str, float]:
-    """With one CPU unless it says otherwise, and memory in bytes."""
+    """Check a dict of resources. CPU defaults to 1, and memory is converted to bytes."""
     if not isinstance(given, Mapping):
         raise RayReduceError(
             f'{setting} must be a dict, such as {{"CPU": 2, "GPU": 1, "memory": "8GiB"}}, '

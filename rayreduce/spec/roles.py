@@ -15,7 +15,7 @@ from rayreduce.records.words import Rows
 
 _Result = TypeVar("_Result")
 _Marked = Callable[..., _Result]
-"""A marked function has parameters of its own, which the type of a role must let pass."""
+"""A marked function. It may take any parameters, so that it still type-checks as a role."""
 
 
 class Transform(ABC):
@@ -30,10 +30,10 @@ class Transform(ABC):
     """Whether it reads a batch's Arrow columns, rather than its Python objects."""
 
     def cast(self, role: str, input_format: InputFormat | None) -> None:  # noqa: B027
-        """Learn its role ("mapper", "combiner" or "reducer") and, as a mapper, its format."""
+        """Tell it its role ("mapper", "combiner" or "reducer") and, for a mapper, the format."""
 
     def group_sizes(self, batch: Groups) -> Rows:
-        """How many records each of a reducer's groups has, where a value may stand for several."""
+        """The number of records in each group. Override it if one value can stand for several."""
         return batch.sizes
 
     @abstractmethod
@@ -54,10 +54,11 @@ def batch(
     *, size: int | None = None, format: str = "arrow"
 ) -> Callable[[Callable[..., _Result]], _Marked[_Result]]: ...
 def batch(role: Any = None, /, *, size: int | None = None, format: str = "arrow") -> Any:
-    """Mark a function or a class as taking and giving batches, not records.
+    """Decorate a mapper, combiner or reducer so that it takes and returns batches of records.
 
-    A batch is a `pyarrow.RecordBatch`, or a DataFrame with `format="pandas"`. With `size`, each of
-    a mapper's batches has that many rows, but for a task's last.
+    It can mark a function or a class. A batch is a `pyarrow.RecordBatch`, or a pandas DataFrame
+    with `format="pandas"`. With `size`, every batch that a mapper gets has that many rows, except
+    the last one of each task.
     """
     if role is not None and not callable(role):
         raise RayReduceError(
@@ -82,9 +83,10 @@ def batching_of(role: object) -> Batching | None:
 
 
 def cogroup(reducer: Callable[..., _Result], /) -> _Marked[_Result]:
-    """Mark a reducer as `fn(key, first, second, ...)`, with the key's values from each input.
+    """Decorate a reducer so that it gets a key's values separately for each input.
 
-    The last input's are an iterator, which streams. Each of the others' is a list.
+    It is called as `reducer(key, first, second, ...)`. The last input's values come as an iterator,
+    so they need not fit in memory. Those of every other input come as a list.
     """
     if not callable(reducer):
         raise RayReduceError(f"rr.cogroup marks a function, not {brief(reducer)}.")

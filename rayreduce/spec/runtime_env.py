@@ -1,4 +1,4 @@
-"""The keys of a `runtime_env`. Ray takes any other for a plugin's, and ignores it in silence."""
+"""Checks the keys of a `runtime_env`. Ray silently ignores unknown keys, as if for a plugin."""
 
 import os
 from collections.abc import Iterable

@@ -21,7 +21,8 @@ from rayreduce.sizes import MiB
 from rayreduce.spec.references import DEFINITION, is_object_ref
 
 _ALIGNMENT = 64
-_LARGEST_IN_MEMORY = 1 * MiB  # a larger one is in a nameless file, whose pages the kernel may drop
+# A larger snapshot goes to a temporary file, whose pages the kernel may drop.
+_LARGEST_IN_MEMORY = 1 * MiB
 
 
 class Snapshot:
@@ -38,10 +39,10 @@ class Snapshot:
             ) from None
         self.data = _joined([pickled.getbuffer(), *(array.raw() for array in arrays)])
         self.stored: tuple[object, Any] | None = None
-        """The connection to Ray in whose object store it is, and the reference to it."""
+        """Once it is in an object store: the connection to that Ray, and the object's reference."""
 
     def drop_pages(self) -> None:
-        """Once it is in the object store, this process need not hold a second copy."""
+        """Release this process's copy from memory. Call it once the object store has the data."""
         if isinstance(self.data, mmap.mmap):
             self.data.madvise(mmap.MADV_DONTNEED)
 
@@ -54,7 +55,10 @@ def restore(data: Any, code: Sequence[Any]) -> Any:
 
 
 def dumps(value: object) -> tuple[bytes, list[Any]]:
-    """A pickle that holds its arrays, so that each reader gets a copy, and the code outside it."""
+    """Pickle a value with its arrays inside, so that each reader gets its own copy of them.
+
+    Also return the classes and functions that it refers to, which `loads` needs.
+    """
     pickler = _Pickler(pickled := io.BytesIO(), protocol=5)
     pickler.code = []
     pickler.dump(value)
@@ -99,7 +103,7 @@ def _parts(data: memoryview) -> Iterator[memoryview]:
 
 
 def _code_at(index: int) -> Any:
-    """Only a name: `_Unpickler` puts the lookup in its place."""
+    """A placeholder in the pickle. `_Unpickler` replaces it with a lookup in `code`."""
 
 
 def _masked(data: Any, mask: Any, fill_value: Any, is_hard: bool) -> Any:
@@ -117,7 +121,7 @@ class _Pickler(pickle.Pickler):
         if isinstance(obj, DEFINITION | ModuleType | Broadcast) or is_object_ref(obj):
             self.code.append(obj)
             return _code_at, (len(self.code) - 1,)
-        # NumPy would put the data of each of these in the pickle.
+        # NumPy would copy the data of these arrays into the pickle instead of passing buffers.
         if type(obj) is getattr(sys.modules.get("numpy.ma"), "MaskedArray", None):
             return _masked, (obj.data, obj._mask, obj._fill_value, obj.hardmask)
         if type(obj) is np.ndarray and obj.dtype.kind in "mM":

@@ -13,7 +13,7 @@ from rayreduce.context import Counters
 
 @dataclass(frozen=True)
 class StageSettings:
-    """What the scheduler needs to know of one map and reduce. A pipeline has several."""
+    """What the scheduler needs to know about one stage. A pipeline has several stages."""
 
     name: str
     max_attempts: int = 4
@@ -29,7 +29,7 @@ class StageSettings:
     shown: dict[str, str] = field(default_factory=dict, hash=False)
     """The other settings that were given, as the history shows them."""
     map_resources: dict[str, float] = field(default_factory=dict, hash=False)
-    """What one attempt needs. Empty means one CPU."""
+    """The resources that one attempt needs. Empty means one CPU."""
     reduce_resources: dict[str, float] = field(default_factory=dict, hash=False)
     samples: bool = False
     """Whether its plan may run the mapper, to sample keys."""
@@ -48,13 +48,13 @@ class Submission:
     runtime_env: dict[str, Any] | None = None
     profile: bool = False
     locations: tuple[str, ...] = field(default=(), repr=False, kw_only=True)
-    """The URIs of its files and of its output, whole, as the package has them."""
+    """The full URIs of its input files and output, including any passwords."""
     recorded: bool = True
-    """Whether it goes into the job history, as all but `job.apply` do."""
+    """Whether it goes into the job history. `job.apply` and `job.preview` do not."""
     secrets: tuple[str, ...] = field(default=(), repr=False)
-    """Those in the environments of its piped commands, which the history must hide."""
+    """Secrets in the environments of its piped commands, which the history must hide."""
     references: dict[str, Any] = field(default_factory=dict, repr=False)
-    """By name, what its code refers to. Only the driver has these, and only until the job ends."""
+    """What its code refers to, by name. Only the driver has these, and only until the job ends."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,11 +73,11 @@ class StagePlan:
     shared: bytes = field(default=b"", repr=False)
     """What every map and reduce needs from planning, such as the sampled key ranges."""
     partition_size: int = 0
-    """If it is set, `reducers` is a guess, which gives way to what suits the map output."""
+    """If set, `reducers` is only a guess, to be replaced once the map output's size is known."""
     kept: tuple["KeptPart", ...] = field(default=(), repr=False)
     """The parts that a resume has taken over from an earlier run."""
     finished: bytes = field(default=b"", repr=False)
-    """If it has taken over the whole stage: the `status` that was given to that stage's commit."""
+    """If a resume has taken over the whole stage: the `status` passed to that stage's commit."""
 
 
 class HeavyKey(NamedTuple):
@@ -91,7 +91,7 @@ class TaskReport:
 
     counters: Counters = field(default_factory=dict)
     checksum: int = 0
-    """Of a map's segments. Two attempts that agree on it gave the same output."""
+    """The checksum of a map's segments. Two attempts with the same one gave the same output."""
     files: tuple[str, ...] = ()
     """What the attempt wrote. The commit publishes the files of each task's winning attempt."""
     seconds: dict[str, float] = field(default_factory=dict)
@@ -105,7 +105,7 @@ class TaskReport:
 class KeptPart:
     task: int
     inputs: int
-    """Of a reduce: the checksum of all the map output. It stands only if the maps give the same."""
+    """For a reduce, the checksum of all map output. The part is valid only if that is unchanged."""
     report: TaskReport
 
 
@@ -114,12 +114,12 @@ class PartitionReport(NamedTuple):
 
     records: int
     heavy_keys: tuple[HeavyKey, ...]
-    """Among the groups that it had reached. The last of those may have had more records."""
+    """The heaviest keys that it had reached. The count of the last key read may be too low."""
 
 
 class Cause(StrEnum):
     ERROR = "error"
-    """An exception that another attempt might not meet."""
+    """An exception that may not happen on another attempt."""
     HOPELESS = "hopeless"
     """Every attempt would end the same way."""
     DISK_FULL = "disk full"
@@ -133,5 +133,5 @@ class Failure:
     message: str
     """For the user: what happened, on which record, and their own traceback."""
     exception: bytes = field(default=b"", repr=False)
-    """The user's, pickled. Only the job's driver opens it, and it is never stored."""
+    """The user's exception, pickled. Only the job's driver loads it, and it is never stored."""
     partition: PartitionReport | None = None

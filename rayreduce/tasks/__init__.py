@@ -1,6 +1,6 @@
 """One attempt, from start to end. Nothing here knows of Ray or of the scheduler.
 
-A record's way, by module:
+The path of a record, by module:
 
     plan      InputFormat -> splits -> maps
     map       reading -> mapper -> combiner -> partitioner -> spills, cut into segments

@@ -15,7 +15,7 @@ _CONTAINERS = frozenset({dict, list})
 
 
 def as_read(record: Any) -> Any:
-    """A copy, since a mapper may well change a row before it fails on one of its fields."""
+    """Copy a record as it was read, since a mapper may change a row before it fails on it."""
     if type(record) is dict:
         if _CONTAINERS.isdisjoint(map(type, record.values())):
             return record.copy()
@@ -27,9 +27,9 @@ def as_read(record: Any) -> Any:
 
 
 class BadRecords:
-    """Counts the records that a map skips, as far as `max_bad_records` allows.
+    """Counts the records that a map skips, and fails once there are more than `max_bad_records`.
 
-    A fraction, and the count over all maps, are for the scheduler to judge.
+    The scheduler checks the total over all maps, and any limit that is a fraction.
     """
 
     def __init__(self, limit: int | float, context: TaskContext) -> None:
@@ -69,6 +69,6 @@ class BadRecords:
         }
         try:
             kept = snapshot(reject)
-        except RayReduceError:  # a format of the user's own may give what will not pickle
+        except RayReduceError:  # a user's format may give records that will not pickle
             kept = snapshot({**reject, "key": brief(key), "record": brief(record)})
         self._context.outputs.add(BAD_RECORDS, (None, kept))

@@ -35,7 +35,7 @@ def _untagged(column: pa.Array) -> tuple[pa.Array, pa.Array]:
 
 
 def within_inputs(sort_keys: SortKeys) -> SortKeys:
-    """`sort_keys` for tagged values, which keeps the inputs apart."""
+    """Adapt `sort_keys` to tagged values, so that they sort by input first."""
 
     def keys(column: pa.Array) -> pa.Array:
         tags, values = _untagged(column)
@@ -59,9 +59,9 @@ def _by_input(column: pa.Array, sizes: Rows, inputs: int) -> list[Iterator[list[
 def cogroups(
     batches: Iterator[Groups], inputs: int, watch: Callable[[Iterator[Any]], None]
 ) -> Iterator[tuple[list[Any], list[Iterator[Any]]]]:
-    """As `key_values`: some keys at a time, and for each input, the values of each key.
+    """Like `key_values`: yield some keys at a time, with each key's values from each input.
 
-    The last input's values are an iterator, and the others' a list.
+    The last input's values are an iterator. The other inputs' values are lists.
     """
 
     def watched(lists: Iterator[list[Any]]) -> Iterator[Iterator[Any]]:

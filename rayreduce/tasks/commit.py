@@ -24,8 +24,8 @@ from rayreduce.tasks.resume.kept import REFUSED, read_run
 from rayreduce.tasks.resume.leaving import keep_work
 from rayreduce.tasks.writing import output_of, parts_and_side_files
 
-_VERIFIED = "verified"  # in the job's area: each part's version, from before any was reconciled
-_STAGES_KEPT = 8  # before the one that runs, whose records a resume may want
+_VERIFIED = "verified"  # a file in the job's area, with each part's version from before reconciling
+_STAGES_KEPT = 8  # how many finished stages keep their records, in case a resume needs them
 
 
 def check_output(program: Program) -> None:
@@ -37,7 +37,11 @@ def check_output(program: Program) -> None:
 
 @contextmanager
 def _explaining_a_late_resume(program: Program) -> Iterator[None]:
-    """A run that was killed past its commit point has its commit finished by the next."""
+    """Explain a resume that finds the output complete.
+
+    That happens when a run was killed past its commit point, since the next run finishes its
+    commit.
+    """
     try:
         yield
     except RayReduceError:
@@ -80,13 +84,14 @@ def _refuse_overlap(source: str, output: str) -> None:
 def begin_stage(
     program: Program, stage: int, stages: Sequence[Fingerprint], context: TaskContext
 ) -> list[str]:
-    """For the first, return the areas of the output's other runs."""
+    """Prepare for a stage. For the first stage, return the areas of the output's other runs."""
     if stage == 0:
         _check_apart(program)
         with _explaining_a_late_resume(program):
             return _output_of(program, context.tick).begin(bool(program.overwrite))
-    # A resume reads a stage's records again if the next stage alone has changed. One that
-    # repeats an earlier stage, as a loop's rounds do, is not expected to.
+    # A stage's records are kept so that a resume can reread them if only the next stage has
+    # changed. That is unlikely for a stage that repeats an earlier one, as in a loop, so its input
+    # is deleted early.
     spent = [stage - 1 - _STAGES_KEPT]
     if not stages or any(map(stages[stage - 1].is_same_as, stages[: stage - 1])):
         spent.append(stage - 2)
@@ -119,7 +124,8 @@ def run_commit(
                 _publish(program, output, parts, side_files, context.tick)
             except RayReduceError as error:
                 if not isinstance(error, JobCancelled | AreaGone):
-                    output.check(bool(program.overwrite))  # or it is not the parts' fault
+                    # Raises if the output is at fault, and not the parts.
+                    output.check(bool(program.overwrite))
                     area.note(REFUSED, b"")
                 raise
 
@@ -156,9 +162,9 @@ def _notes_of(format: OutputFormat) -> tuple[str, ...]:
 def _verified(
     area: Area, parts: list[Staged], format: Any, mark: str, tick: Tick, example: str | None = None
 ) -> list[Staged]:
-    """The parts, found at the sizes that their tasks wrote, and then made to agree.
+    """Check that the parts have the sizes that their tasks wrote, and reconcile their schemas.
 
-    They must agree with an `example` too, which is a part that stays in the table.
+    `example` is a part that stays in the table. The new parts must agree with it too.
     """
     locations = [area.location_of(part) for part in parts]
     reconcile = partial(format.reconcile_with, published=example) if example else None
@@ -170,7 +176,8 @@ def _verified(
         area.verify(parts, tick)
         return parts
     found = area.find(parts)
-    if marked := area.read(mark):  # by an earlier try, which may have changed some since
+    # An earlier try wrote this, and may have rewritten some parts since.
+    if marked := area.read(mark):
         versions = msgpack.unpackb(marked)
         area.verify([part for part in parts if part.upload], tick)
     else:
@@ -200,9 +207,10 @@ def _check_present(area: Area, parts: list[Staged], found: Container[str]) -> No
 
 
 def run_abort(package: bytes, context: TaskContext) -> bool | str:
-    """Remove what a job wrote, but for what a resume could use, and say what that is.
+    """Remove what a job wrote, except what a resume could use.
 
-    If the job had passed its commit point, publish its output and return True.
+    Return a message about what was kept, or False if nothing was. If the job is past its commit
+    point, publish its output instead and return True.
     """
     program, kept = bare_program(package), ""
     output = Output(program.output, program.id, context.tick)

@@ -26,20 +26,21 @@ _NAMES = (
     "escaped_cells",
 )
 
-FETCH_SHARE = 0.05  # of a reduce's progress: it says little about how long the reducer will take
+# fetching's share of a reduce's progress: small, as it says little about the time left.
+FETCH_SHARE = 0.05
 
 _Batch = TypeVar("_Batch", bound=Batch)
 T = TypeVar("T")
 
 
 def start_counters(context: TaskContext) -> None:
-    """A counter that nothing adds to is still there to be read, as zero."""
+    """Create the built-in counters, so that an unused one reads as zero."""
     for name in _NAMES:
         context.counter("task", name)
 
 
 def counted(batches: Iterable[_Batch], name: str, context: TaskContext) -> Iterator[_Batch]:
-    """The batches that hold records, adding those to the counter `name`."""
+    """Yield the batches that are not empty, and add their records to the counter `name`."""
     counter = context.counter("task", name)
     for batch in batches:
         context.tick()
@@ -71,15 +72,17 @@ class MeteredInputs:
 
 
 class GroupGauge:
-    """Finds the record that a reducer is on, from its group and the values that it has left."""
+    """Works out which record a reducer has reached, from its current group and unread values."""
 
     def __init__(self, calls_made: Callable[[], int], values_left: deque[Iterator[Any]]) -> None:
-        """`calls_made` counts from the groups that have `passed`. `values_left` holds the iterator
-        over those of the group's values that are in one batch."""
+        """`calls_made()` counts the calls since the last `passed`.
+
+        `values_left` holds the iterator over the current group's values in the current batch.
+        """
         self._calls_made, self._values_left = calls_made, values_left
         self._passed = 0
         self._latest: tuple[int, int, Rows, Rows] | None = None
-        """Of a batch: the records before it, its first group's number, its starts and sizes."""
+        """For the current batch: (records before it, first group's number, starts, sizes)."""
 
     def watch(self, batches: Iterator[Groups], meter: Meter) -> Iterator[Groups]:
         meter.gauge = self._records_done
@@ -103,6 +106,6 @@ class GroupGauge:
             return before + int(starts[-1] + sizes[-1])
         if group < 0:
             return before
-        # With none left, the reducer may have put them in a list, and have all its work to do.
+        # If none are left, the reducer may only have collected them, so count none as done.
         left = length_hint(self._values_left[0])
         return before + int(starts[group]) + (max(int(sizes[group]) - left - 1, 0) if left else 0)

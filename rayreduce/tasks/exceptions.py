@@ -21,7 +21,7 @@ _MAX_PICKLE = 64 * KiB
 
 
 def users_exception(error: BaseException) -> BaseException | None:
-    """None unless `error` came through code that is not ours."""
+    """The exception to show the user, or None if `error` passed only through our own code."""
     error = unguarded(error)
     if isinstance(error, LoadFailed) and error.__cause__:
         error = error.__cause__
@@ -29,7 +29,10 @@ def users_exception(error: BaseException) -> BaseException | None:
 
 
 def users_traceback(error: BaseException) -> TracebackType | None:
-    """Without our frames, and ending in the user's own code, where a debugger should begin."""
+    """The traceback without our frames.
+
+    It ends in the user's code, where a debugger should start.
+    """
     steps = _users_steps(error)
     own = [n for n, step in enumerate(steps) if not library_of(step.tb_frame.f_code.co_filename)]
     traceback = None
@@ -39,7 +42,7 @@ def users_traceback(error: BaseException) -> TracebackType | None:
 
 
 def shows_password(error: BaseException) -> bool:
-    """Whether printing it would show a part of a URL that a job's own error leaves out."""
+    """Whether printing `error` would show a URL's password or query."""
     printed = "".join(format_exception(error))
     return shown(printed) != printed
 
@@ -54,7 +57,7 @@ def _users_steps(error: BaseException) -> list[TracebackType]:
 
 
 def pickled_exception(error: BaseException) -> bytes:
-    """Empty if it is not the user's, will not pickle, or is large."""
+    """Pickle the user's exception. Empty if there is none, it will not pickle, or it is large."""
     if (cause := users_exception(error)) is None:
         return b""
     try:
@@ -65,7 +68,7 @@ def pickled_exception(error: BaseException) -> bytes:
 
 
 def unpickled_exception(pickled: bytes, classes: Sequence[type]) -> BaseException | None:
-    """`classes` are the job's own. None if this process lacks what the exception is made of."""
+    """Unpickle an exception, given the job's `classes`. None if that fails in this process."""
     unpickler = _Unpickler(io.BytesIO(pickled))
     unpickler.classes = {(each.__module__, each.__qualname__): each for each in classes}
     try:
@@ -77,7 +80,7 @@ def unpickled_exception(pickled: bytes, classes: Sequence[type]) -> BaseExceptio
 
 class _Pickler(pickle.Pickler):
     def persistent_id(self, obj: Any) -> tuple[str, str] | None:
-        """Classes go by name, since a slot has only a copy of the user's."""
+        """Pickle classes by name, since a slot has only a copy of the user's."""
         return (obj.__module__, obj.__qualname__) if isinstance(obj, type) else None
 
     def reducer_override(self, obj: Any) -> Any:
@@ -88,7 +91,7 @@ class _Pickler(pickle.Pickler):
 
 
 def _rebuilt(kind: Any, arguments: tuple[Any, ...]) -> BaseException:
-    """Without its own `__init__`, whose parameters are seldom the exception's `args`."""
+    """Rebuild an exception without its `__init__`, whose parameters often differ from `args`."""
     base = next(each for each in kind.__mro__ if each.__module__ == "builtins")
     error: BaseException = base.__new__(kind, *arguments)
     base.__init__(error, *arguments)

@@ -1,4 +1,4 @@
-"""An attempt's exception, told in the user's terms."""
+"""Turns an attempt's exception into a message for the user."""
 
 import errno
 from traceback import StackSummary, TracebackException
@@ -19,18 +19,18 @@ from rayreduce.tasks.tracebacks import UsersTraceback
 
 # In characters. Each part of a message has its own limit, so that none crowds out another.
 _MAX_EXCEPTION, _MAX_TRACEBACK = 4000, 12_000
-_MAX_NOTE = RECORD_LIMIT + 5000  # with the record's place
+_MAX_NOTE = RECORD_LIMIT + 5000  # room for a record and its position
 _MAX_MESSAGE = 60_000
 _PARTITION = "_rayreduce_partition"
 _EXHAUSTED = (*NO_SPACE, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class CallTimedOut(Exception):
-    """One call, among several in flight, was silent for `task_timeout`."""
+    """One of several concurrent calls made no progress for `task_timeout`."""
 
 
 def blames_record(error: BaseException, causes: int = 10) -> bool:
-    """False for a fault of the code, the installation or the machine, which any record may meet."""
+    """Whether the record may be at fault, and not the code, the installation or the machine."""
     if isinstance(error, ImportError | LoadFailed | MemoryError | JobCancelled | CallTimedOut):
         return False
     if isinstance(error, OutputMisused):
@@ -44,7 +44,7 @@ def blames_record(error: BaseException, causes: int = 10) -> bool:
 
 
 def attach_partition(error: BaseException, report: PartitionReport) -> None:
-    """The exception takes the report along, as far as `describe_failure`."""
+    """Store `report` on the exception, for `describe_failure` to pick up."""
     vars(error)[_PARTITION] = report
 
 
@@ -76,7 +76,7 @@ def _message(error: BaseException) -> str:
     traceback = UsersTraceback(report)
     line = traceback.own_line()
     if not (line or notes or isinstance(error, OSError)):
-        # With no frame of the user's, the fault may be ours, and then our frames are the evidence.
+        # With no frame of the user's, the bug may be ours, so show the whole traceback.
         return _cut("".join(report.format()), _MAX_TRACEBACK)
     lines = [_cut("".join(report.format_exception_only()), _MAX_EXCEPTION)]
     if traceback.origin is not report:

@@ -16,8 +16,11 @@ from rayreduce.spec.broadcast import running_load
 
 
 class JobFiles(Mapping[str, str]):
-    """A folder is the attempt's own, made of hard links, so what it adds there stays private.
-    A broadcast's `load` has its own too, which lasts as long as its value."""
+    """The local path of each of the job's files, by name.
+
+    For a folder, the attempt gets its own copy made of hard links, so what it adds there stays
+    private. A broadcast's `load` gets its own copy too, which lasts as long as the loaded value.
+    """
 
     def __init__(self, unpacked: str, stage: int, names: Collection[str]) -> None:
         self._unpacked, self._names = unpacked, names
@@ -25,7 +28,7 @@ class JobFiles(Mapping[str, str]):
         self._given: set[str] = set()
         self._at_end = ExitStack()
         self._copies: dict[ExitStack, str] = {}
-        """Of all the files, so that they stay side by side. Each is under what will remove it."""
+        """Each copy's path, by the stack that will remove it. A copy has all the files."""
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
@@ -69,7 +72,7 @@ class JobFiles(Mapping[str, str]):
 
 
 def remove(folder: str) -> None:
-    """Also forget what was imported from it, so that the next import finds the next copy."""
+    """Remove a copy, and forget the modules imported from it so that they are imported afresh."""
     inside = os.path.join(folder, "")
     places = {name: _place_of(module) for name, module in sys.modules.copy().items()}
     imported = {name: place for name, place in places.items() if place.startswith(inside)}
@@ -89,7 +92,8 @@ def remove(folder: str) -> None:
 def _place_of(module: object) -> str:
     if not issubclass(type(module), ModuleType):
         return ""
-    namespace = object.__getattribute__(module, "__dict__")  # which does not wake a lazy module
+    # This way does not make a lazy module load.
+    namespace = object.__getattribute__(module, "__dict__")
     return str(namespace.get("__file__") or "")
 
 

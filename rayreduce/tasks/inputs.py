@@ -18,11 +18,11 @@ from rayreduce.fs.uris import join
 from rayreduce.spec.program import Program, Source, Stage
 
 _TYPES = "column-types"  # in the job's area
-_SOURCES_AT_ONCE = 8  # each of which asks many things at once
+_SOURCES_AT_ONCE = 8  # few, since each source makes many concurrent requests itself
 
 
 def threads_for(format: InputFormat, location: str) -> int:
-    """How many of a format's calls to make at once. A user's own may not expect threads."""
+    """How many of a format's calls to make at once. A user's format may not be thread-safe."""
     is_ours = type(format).__module__.startswith("rayreduce.")
     return store_of(location).threads if is_ours and getattr(format, "reads_files", True) else 1
 
@@ -58,16 +58,16 @@ def _find(source: Source) -> Sequence[InputSplit]:
 def find_output(
     format: InputFormat, output: str, job: str, named: str | None = None
 ) -> Sequence[InputSplit]:
-    """The parts that one job wrote, to its output or to a `named` one in it.
+    """Find the parts that one job wrote, to its main output or to a `named` one.
 
-    The record is read last, so that it vouches for the listing.
+    The record is read last, so it also proves that the listing was of this job's files.
     """
     store, folder = store_of(output), join(output, NAMED, named) if named else output
     found = format.find(folder) if not named or store.stat(join(folder, "")) else []
     file, marker = store.each(store.file, [join(output, RECORD), join(output, SUCCESS)])
     if not (marker or found):
         raise RayReduceError(f"The output of job {job} is gone from {output}. Run that job again.")
-    if file is None:  # its owner has removed the record, and so taken the folder as it stands
+    if file is None:  # the user has deleted the record, so read the folder as it is
         return found
     record = read_record(file)
     own = next((each for each in record.commits if each.job == job), None)
@@ -83,7 +83,7 @@ def find_output(
 
 
 def _check_meant_to_be_empty(location: str) -> None:
-    """An empty folder may be a disk that is not mounted. A job's empty output is known to be so."""
+    """Refuse an empty input unless a job wrote it: an empty folder may be an unmounted disk."""
     folders = (children(e.location, recursive=True) for e in glob(location) if e.is_folder)
     for found in folders:
         buried = (name for name, entry in found.items() if "/" in name and entry.size)
@@ -98,9 +98,9 @@ def _check_meant_to_be_empty(location: str) -> None:
 def inherited_types(
     program: Program, stage: int, wholes: Sequence[tuple[int, InputSplit]]
 ) -> pa.Schema | None:
-    """The input's column types, for a last stage that can use them.
+    """The input's column types, if this is the last stage and its output format can use them.
 
-    A pipeline's first stage notes them, since the input may have gone by the time of its last.
+    A pipeline's first stage stores them, since the input may be gone when the last stage starts.
     """
     last = len(program.jobs) - 1
     if stage not in (0, last) or not hasattr(program.stage(last).output_format, "inherit_types"):
@@ -116,7 +116,7 @@ def inherited_types(
 
 
 def _column_types(stage: Stage, wholes: Sequence[tuple[int, InputSplit]]) -> pa.Schema:
-    """Those of each route's first file. Where routes disagree, the first counts."""
+    """The column types of each route's first file. Where routes disagree, the first one wins."""
     typed = {n: r.format for n, r in enumerate(stage.routes) if hasattr(r.format, "column_types")}
     fields: dict[str, pa.Field] = {}
     for number, whole in wholes if typed else ():

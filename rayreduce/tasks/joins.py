@@ -34,7 +34,7 @@ _FAMILIES = {
 
 
 def key_families(keys: pa.Array, partitioner: Partitioner) -> list[tuple[str, str]]:
-    """Which families occur in `keys`, and in those fields of a tuple that must meet."""
+    """Which type families occur in `keys`, and in the tuple fields that must match."""
     if not isinstance(partitioner, HashPartitioner):
         return list(_families(keys, "keys", fields=1))
     if partitioner.fields and not pa.types.is_struct(keys.type):
@@ -49,7 +49,8 @@ def _families(keys: pa.Array, place: str, fields: int | None = None) -> Iterator
     if is_tuple(keys.type):
         for number, field in enumerate(keys.flatten()[:fields]):
             yield from _families(field, f"{place}[{number}]")
-            if len(np.unique(hash_keys(field))) == 1:  # a tag, after which the inputs may differ
+            # A constant field is a tag, and later fields may differ between inputs.
+            if len(np.unique(hash_keys(field))) == 1:
                 break
 
 

@@ -24,7 +24,7 @@ Item = Batch | tuple[Any, Any]
 
 
 class OutputWriter:
-    """Made by `rr.output`."""
+    """Writes records to one named output. Get it from `rr.output(name)`."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -34,7 +34,7 @@ class OutputWriter:
         self._outputs().write(self._name, (checked_key(key), snapshot(value)))
 
     def write_batch(self, batch: Any) -> None:
-        """Add a table or a DataFrame, as an `@rr.batch` function returns one."""
+        """Add a table or a DataFrame, in any form that an `@rr.batch` function may return."""
         outputs = self._outputs()
         for each in from_result(batch, _ROLE):
             outputs.write(self._name, each)
@@ -57,12 +57,12 @@ class OutputWriter:
 
 
 def output(name: str) -> OutputWriter:
-    """One of the job's `outputs`, for a mapper or a reducer to write to."""
+    """Return the writer of one of the job's named `outputs`. Use it in a mapper or a reducer."""
     return OutputWriter(name)
 
 
 class NamedOutputs:
-    """An attempt's records go to each output in input order, and only from calls that stand."""
+    """An attempt's named outputs. Records go in input order, and skipped calls write none."""
 
     def __init__(
         self,
@@ -78,7 +78,7 @@ class NamedOutputs:
         self._held: list[tuple[str, Item]] | None = None
         self._lock = threading.RLock()
         self._failure: BaseException | None = None
-        """The user's code may have caught it, and the records are lost all the same."""
+        """The first write error. `finish` raises it, even if the user's code caught it."""
 
     def write(self, name: str, item: Item) -> None:
         if call := running_call():
@@ -113,7 +113,7 @@ class NamedOutputs:
             self.add(name, item)
 
     def take_from(self, call: CallScope) -> None:
-        """Its turn has come."""
+        """Write what a concurrent call has buffered, now that all earlier calls are done."""
         while call.writes:
             self.add(*call.writes.popleft())
 

@@ -37,7 +37,7 @@ class Packed(NamedTuple):
 
 
 def pack(program: Program, *, detached: bool = False, resumable: bool = False) -> Packed:
-    """A detached job outlives its driver, so its package holds its broadcasts too."""
+    """Build a job's package. A detached job outlives its driver, so its broadcasts go in too."""
     freeing.before_job()
     by_stage = [dict(_expand(job.files)) for job in program.jobs]
     files = {
@@ -110,13 +110,13 @@ def _add_file(archive: zipfile.ZipFile, name: str, entry: Entry) -> None:
 
 
 def bare_program(package: bytes) -> Program:
-    """Only the run's id and output, which can be had even when its code will not load."""
+    """A program with only the job's id and output, which loads even if the job's code does not."""
     program: Program = pickle.loads(layout.read(package, layout.BARE))
     return program
 
 
 def fingerprints_of(package: bytes) -> tuple[Fingerprint, ...]:
-    """Empty if the run keeps nothing for a resume."""
+    """The stages' fingerprints. Empty if the job cannot be resumed."""
     stored = bytes(layout.read(package, layout.FINGERPRINTS))
     return tuple(Fingerprint(*each) for each in json.loads(stored or b"[]"))
 
@@ -139,14 +139,14 @@ def _contents(package: bytes) -> tuple[Code, list[str]]:
     return _code(package), bytes(layout.read(package, layout.HELD)).decode().split()
 
 
-# Reading a zip file is a fair part of a tiny attempt.
+# Cached, because reading a zip file is a noticeable part of a tiny attempt.
 _contents_of_small = lru_cache(1)(_contents)
 _folder_of_small = lru_cache(1)(layout.folder_of)
 
 
 @contextmanager
 def opened(package: bytes, stage: int, context: TaskContext) -> Iterator[Program]:
-    """The setting of one attempt: a fresh copy of the program, its modules and its files."""
+    """Set up one attempt, with a fresh copy of the program, its modules and its files."""
     folder = _folder_of_small(package) if len(package) < _SMALL_BYTES else layout.folder_of(package)
     is_small = len(package) < _SMALL_BYTES and not folder
     code, held = _contents_of_small(package) if is_small else _contents(package)

@@ -24,11 +24,12 @@ from rayreduce.tasks.inputs import threads_for
 from rayreduce.tasks.reading import read_split
 from rayreduce.tasks.roles import mapper_of
 
-_PLACES_PER_REDUCER, _MAX_PLACES = 16, 4096  # sorted input is balanced only by spreading these
+# Sorted input needs many sampling places to give balanced ranges.
+_PLACES_PER_REDUCER, _MAX_PLACES = 16, 4096
 _PLACE_BYTES = 16 * KiB
 _RECORDS_PER_PLACE = 64  # few, since the mapper may be slow
 _KEYS_PER_BATCH = 4096
-_LEAST_KEYS_PER_REDUCER = 8  # however long they are, or some reducers would get no range
+_LEAST_KEYS_PER_REDUCER = 8  # kept however long the keys are, or some reducers would get no range
 _PLACE_MEMORY, _MOST_AT_ONCE = 16 * MiB, 32
 
 
@@ -60,7 +61,8 @@ class _Sample:
     """A quantile sketch of about `limit` bytes. A key at level n stands for 2^n keys.
 
     A level is thinned by sorting it and moving every other key up, which shifts no quantile by more
-    than one of them. Dropping keys at random would shift them by the root of their number.
+    than one of its keys. Dropping keys at random would shift them by the square root of their
+    number.
     """
 
     def __init__(self, limit: int, reducers: int) -> None:
@@ -88,7 +90,7 @@ class _Sample:
         self._bytes += keys.nbytes
 
     def keys(self) -> pa.Array:
-        """That each stand for as many: all that were added, or else the first of each range."""
+        """Keys of equal weight: all that were added or, after thinning, the first of each range."""
         levels = list(self._levels)
         keys = concat([pa.nulls(0), *(piece for each in levels for piece in self._levels[each])])
         if not any(levels):
@@ -118,7 +120,7 @@ def _records(
         return [(pieces[index], wanted) for index in _spread(len(pieces), visits).tolist()]
 
     def visit(place: tuple[InputSplit, int]) -> tuple[Batch | None, Any]:
-        """With a context of its own, since places are visited side by side."""
+        """Read one place, in a copy of the context, since places are read concurrently."""
         visitor = copy(context)
         visitor.memory = min(context.memory, _PLACE_MEMORY)
         with (

@@ -40,7 +40,7 @@ def _first_name(path: str) -> str:
 
 
 class UsersTraceback:
-    """An exception's traceback without our frames, and with each run of library frames folded."""
+    """An exception's traceback without our frames, and with consecutive library frames folded."""
 
     def __init__(self, report: TracebackException) -> None:
         self._report = report
@@ -48,16 +48,19 @@ class UsersTraceback:
         """The exception or, if that is only our wrapper, the one that the user's code raised."""
         self._frames = _others_frames(self.origin)
         libraries = [library_of(frame.filename) for frame in self._frames]
-        # With no other code in sight, the job is itself installed, and is the first that we called.
+        # If every frame is a library's, the job is itself installed: it is the first one.
         self._job = libraries[0] if libraries and all(libraries) else None
 
     def own_line(self) -> FrameSummary | None:
-        """The last frame of the user's own. Generated code, which has no source, is passed over."""
+        """The last frame in the user's own code.
+
+        Generated code, which has no source, is skipped.
+        """
         own = [frame for frame in self._frames if not self._library(frame)]
         return next((frame for frame in reversed(own) if frame.line), own[-1] if own else None)
 
     def has_more(self) -> bool:
-        """Whether it says more than `own_line` does."""
+        """Whether the full traceback adds anything to `own_line`."""
         return len(self._frames) > 1 or len(list(_chain(self._report))) > 1
 
     def format(self) -> str:
@@ -101,7 +104,7 @@ def _others_frames(report: TracebackException) -> list[FrameSummary]:
 
 
 def _chain(report: TracebackException) -> Iterator[TracebackException]:
-    """It and all that is printed with it."""
+    """An exception and all that are printed with it: causes, contexts and group members."""
     waiting = [report]
     while waiting:
         yield (each := waiting.pop())

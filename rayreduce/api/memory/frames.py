@@ -1,4 +1,4 @@
-"""A pandas DataFrame as an Arrow table whose values still mean the same."""
+"""Converts a pandas DataFrame to an Arrow table without changing what its values mean."""
 
 from datetime import date, datetime
 from typing import Any
@@ -37,7 +37,11 @@ def _refusal(why: str) -> RayReduceError:
 
 
 def _may_coerce(kind: pa.DataType) -> bool:
-    """Arrow drops a time among dates, encodes text among bytes, and takes a naive time for UTC."""
+    """Whether Arrow may have silently converted mixed values to get this type.
+
+    It drops the time of a datetime among dates, encodes text among bytes, and takes a naive
+    datetime for UTC.
+    """
     return bool(pa.types.is_date(kind) or pa.types.is_timestamp(kind) or pa.types.is_binary(kind))
 
 
@@ -50,7 +54,7 @@ def _kind_of(value: object) -> str:
 
 
 def _is_pandas_only(kind: pa.DataType) -> bool:
-    """Without pandas, the month 2020-01 would read as the number 600."""
+    """Whether only pandas can read this type. Without it, the month 2020-01 reads as 600."""
     kind = kind.value_type if pa.types.is_dictionary(kind) else kind
     return getattr(kind, "extension_name", None) in _AS_TEXT
 

@@ -1,4 +1,4 @@
-"""A note on each of the user's objects, which lasts as long as the object."""
+"""Attaches a value to one of the user's objects, for as long as that object lives."""
 
 import sys
 import threading
@@ -8,17 +8,17 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-_OUR_REFERENCES = 2  # the table's, and the argument of `getrefcount`
+_OUR_REFERENCES = 2  # one in `_held`, and the argument of `getrefcount`
 
 
 class Notes(Generic[T]):
-    """Unlike a WeakKeyDictionary, it takes objects that have no hash or no weak references."""
+    """Like a WeakKeyDictionary, but its keys need not be hashable or allow weak references."""
 
     def __init__(self, new: Callable[[], T]) -> None:
         self._new, self._lock = new, threading.Lock()
         self._notes: dict[int, T] = {}
         self._held: dict[int, object] = {}
-        """Those with no weak references. Each goes at the first call after its last user has."""
+        """Objects that allow no weak references. `on` drops those that nothing else refers to."""
 
     def on(self, subject: object) -> T:
         with self._lock:

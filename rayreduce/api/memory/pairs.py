@@ -15,11 +15,14 @@ from rayreduce.tasks.batches.forms import as_table_if_rows
 from rayreduce.tasks.collector import is_plain
 
 _PIECE = MiB
-_REHEARSED_SPLITS = 3  # enough to catch code that counts on seeing all of its input
+_REHEARSED_SPLITS = 3  # enough to catch code that assumes it sees the whole input
 
 
 class Pairs:
-    """`(key, value)` pairs as an input. They are read once, now, and any job may then use them."""
+    """`(key, value)` pairs in memory, as a job's input.
+
+    The iterable is read once, when this object is made. Any number of jobs can then use it.
+    """
 
     def __init__(self, pairs: Iterable[tuple[Any, Any]]) -> None:
         self.format = PairsInput(pairs)
@@ -28,7 +31,7 @@ class Pairs:
 class PairsInput(MemoryInput):
     kind = "pairs"
     _taker = "rr.Pairs"
-    _first_count = 16  # of pairs in a piece. Their size decides that of the next.
+    _first_count = 16  # pairs in the first piece. Each piece's bytes decide the next one's count
 
     def __init__(self, pairs: Iterable[Any]) -> None:
         if isinstance(pairs, Mapping) or not isinstance(pairs, Iterable):
@@ -45,7 +48,7 @@ class PairsInput(MemoryInput):
         )
 
     def _checked(self, pairs: Iterable[Any], *, copy: bool) -> Iterator[Any]:
-        """A generator may change what it has yielded, so its pairs need a `copy`."""
+        """Check each pair. With `copy`, copy it too: a generator may change what it yielded."""
         for pair in pairs:
             if not (isinstance(pair, tuple | list) and len(pair) == 2):
                 raise self._not_a_pair(pair)
@@ -74,12 +77,12 @@ class PairsInput(MemoryInput):
             yield Batch.of(keys[part], values[part], offsets)
 
     def batch_reader(self, split: RowSplit) -> Iterator[Batch]:
-        """`(None, dict)` pairs are a table's rows, as they are in the table formats."""
+        """Present `(None, dict)` pairs as table rows, as the table formats do."""
         return map(as_table_if_rows, self.reader(split))
 
 
 class RehearsedPairs(PairsInput):
-    """Three splits, of one batch each."""
+    """The input of `job.apply`: three splits, of one batch each."""
 
     _taker = "apply()"
     _first_count = sys.maxsize

@@ -1,4 +1,4 @@
-"""Data in a driver, as pieces that travel apart, so that a node fetches only those that it maps."""
+"""Input held by the driver, cut into pieces so that a node fetches only the pieces it maps."""
 
 import mmap
 import secrets
@@ -19,11 +19,11 @@ from rayreduce.spec import references
 from rayreduce.spec.snapshot import Snapshot
 
 _ALIGNMENT = 64
-_MOST_IN_MEMORY = 16 * MiB  # of a spool. The rest is in a nameless file.
+_MOST_IN_MEMORY = 16 * MiB  # `spooled` puts anything beyond this in a temporary file
 
 
 class Content(Snapshot):
-    """Bytes that reach tasks as a broadcast's do. In a task, this is only a name for `fetch`."""
+    """Bytes that are sent to tasks like a broadcast. They unpickle as a name to pass to `fetch`."""
 
     def __init__(self, read: Callable[[], Any]) -> None:
         self._read, self._name = read, secrets.token_hex(8)
@@ -38,7 +38,7 @@ class Content(Snapshot):
         return self._read()
 
     def drop_pages(self) -> None:
-        """It keeps no copy of its own."""
+        """Do nothing, since this class keeps no copy of its own."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         references.collect(self._name, self)
@@ -53,7 +53,8 @@ def supplies() -> Supplies:
 
 def fetch(name: str) -> Any:
     data = supplies().snapshot(name)
-    return supplies().reference(name).data if data is None else data  # inline, it is the `Content`
+    # inline, the reference is the `Content` itself.
+    return supplies().reference(name).data if data is None else data
 
 
 class Piece(NamedTuple):
@@ -63,7 +64,7 @@ class Piece(NamedTuple):
 
 
 def spooled(blocks: Iterable[tuple[Any, int]]) -> list[Piece]:
-    """Keep some blocks of bytes, each given with its number of rows."""
+    """Store `(bytes, row count)` blocks as pieces: in memory at first, then in a mapped file."""
     pieces, places, total = [], [], 0
     with ExitStack() as stack:
         file = None
@@ -97,7 +98,10 @@ class RowSplit:
 
 
 class MemoryInput(InputFormat):
-    """Its splits are ranges of rows, and a record's offset is its row."""
+    """An input in memory.
+
+    Its splits are ranges of rows, and a record's offset is its row number.
+    """
 
     packs = False
     reads_files = False
@@ -122,7 +126,7 @@ class MemoryInput(InputFormat):
         nearest = self._first_bytes[
             np.interp(evenly, self._first_bytes, pieces).round().astype(int)
         ]
-        # Two maps that share a piece would both fetch it.
+        # Prefer to cut between pieces: two maps that share a piece would both fetch it.
         cuts = np.where(np.abs(nearest - evenly) < size / 2, nearest, evenly)
         rows = np.unique(np.interp(cuts, self._first_bytes, self._first_rows).round().astype(int))
         sizes = np.diff(np.interp(rows, self._first_rows, self._first_bytes)).astype(int).tolist()
@@ -130,7 +134,7 @@ class MemoryInput(InputFormat):
         return [RowSplit(whole.source, start, stop, length) for (start, stop), length in bounds]
 
     def _parts(self, split: RowSplit) -> Iterator[tuple[Any, slice, range]]:
-        """The content of each piece in a split, its rows that are in it, and their offsets."""
+        """For each piece in a split: its content, the slice to read, and the rows' offsets."""
         first = np.searchsorted(self._first_rows, split.start, side="right") - 1
         for number in range(first, np.searchsorted(self._first_rows, split.stop)):
             start, stop = self._first_rows[number : number + 2].tolist()

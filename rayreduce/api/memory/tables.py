@@ -30,9 +30,9 @@ from rayreduce.tasks.plan import split_size_for
 
 _BATCH, _SMALL_BATCH = 2 * MiB, MiB
 _SMALLEST_PIECE, _LARGEST_PIECE = 4 * MiB, 64 * MiB
-_GROWTH = 64  # a piece has this share of those before it, so that a large table has few
+_GROWTH = 64  # each piece is 1/64 of all those before it, so a large table has few pieces
 _READ_ANEW = [("polars", "DataFrame"), ("polars", "Series"), ("duckdb", "DuckDBPyRelation")]
-"""Each of their streams starts at the first row."""
+"""Types whose every new stream starts again at the first row."""
 
 
 class ArrowStream(Protocol):
@@ -44,7 +44,7 @@ class RayDataset(Protocol):
 
 
 class TableInput(MemoryInput):
-    """`None` and a dict for each row. Each piece is an Arrow stream."""
+    """Gives `None` and a dict for each row. Each piece is an Arrow IPC stream."""
 
     def __init__(self, pieces: list[Piece], schema: pa.Schema | None) -> None:
         super().__init__(pieces)
@@ -69,7 +69,7 @@ class TableInput(MemoryInput):
 
 
 class _Block:
-    """In a task this is only a name, so that no copy of the job keeps the block in the store."""
+    """A Ray block. It unpickles as a name, so no copy of the job pins it in the object store."""
 
     def __init__(self, reference: Any) -> None:
         self._reference = reference
@@ -80,7 +80,7 @@ class _Block:
 
 
 class DatasetInput(TableInput):
-    """Each piece is one of a Ray Dataset's blocks, which does not pass through the driver."""
+    """Each piece is a block of a Ray Dataset. Tasks fetch it without going through the driver."""
 
     kind = "dataset"
 
@@ -93,7 +93,7 @@ class DatasetInput(TableInput):
 
 
 class _KeptRows:
-    """What has been read of a stream, which a second run would otherwise take for empty."""
+    """Keeps the rows read from a one-time stream, so that a second run does not find it empty."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -104,7 +104,7 @@ class _KeptRows:
         self.ended = self._broken = False
 
     def read(self, data: Any, limit: int | None) -> TableInput:
-        """Read on, to the end or until there are `limit` rows."""
+        """Read until the stream ends or `limit` rows are kept, and return all so far."""
         with self._lock:
             if self._broken:
                 raise RayReduceError(
@@ -114,14 +114,14 @@ class _KeptRows:
             if not self.ended:
                 reader = self._reader(data)
                 self._schema = _plain_schema(reader.schema)
-                self._broken = True  # unless all that is read is also kept
+                self._broken = True  # stays set if the next line fails, having consumed some rows
                 self._pieces += _spooled(self._batches(reader, limit), self._schema)
                 self._broken = False
             return TableInput(self._pieces, self._schema)
 
     def _reader(self, data: Any) -> pa.RecordBatchReader:
         if isinstance(data, pa.RecordBatchReader):
-            return data  # to hold it would keep it in `_kept` for good
+            return data  # not stored on `self`, which would keep it alive in `_kept` forever
         if self._exported is None:
             self._exported = pa.RecordBatchReader.from_stream(data)
         return self._exported
@@ -138,15 +138,15 @@ class _KeptRows:
 
 
 class _Exports:
-    """The streams of an object that may start each at its first row, or give its rows only once.
+    """Reads an object that exports Arrow streams, and may or may not be readable twice.
 
-    Only a stream that is opened after the last one has ended can tell which.
+    The only way to find out is to open a new stream after the last one has ended.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._unused = _KeptRows()
-        """The last stream, until a run has taken it."""
+        """The latest stream. A preview leaves it here, and a full run uses it up."""
         self._had_rows = False
 
     def read(self, data: Any, limit: int | None) -> TableInput:
@@ -178,7 +178,7 @@ def is_table(data: object) -> bool:
 
 
 def table_input(data: Any, limit: int | None) -> TableInput:
-    """With a `limit`, rows after that many may be left out."""
+    """The input format for a table. With a `limit`, rows beyond that many may be left out."""
     if _is_a(data, "ray.data", "Dataset"):
         return _of_dataset(data.limit(limit) if limit else data)
     try:
@@ -202,7 +202,7 @@ def _is_a(data: object, module: str, name: str) -> bool:
 
 
 def _of_table(table: pa.Table) -> TableInput:
-    """A table cannot change, so a piece is not copied until it is wanted."""
+    """An Arrow table is immutable, so each piece is encoded only when it is needed."""
     schema = _plain_schema(table.schema)
     pieces = [
         Piece(Content(partial(_encode, rows, schema)), len(rows), size)
@@ -239,7 +239,7 @@ def _first_rows(batches: Iterable[pa.RecordBatch], count: int) -> Iterator[pa.Re
 def _in_pieces(
     batches: Iterable[pa.RecordBatch], least: int = _SMALLEST_PIECE
 ) -> Iterator[tuple[pa.Table, int]]:
-    """Each with about its size."""
+    """Regroup batches into pieces, and yield each piece with its approximate size in bytes."""
     held: list[pa.RecordBatch] = []
     size = total = 0
     for rows in filter(len, batches):
@@ -258,10 +258,12 @@ def _in_pieces(
 
 
 def _encode(rows: pa.Table, schema: pa.Schema) -> pa.Buffer:
-    """No map starts before this is done, so it copies large batches only once."""
+    """Encode rows as an IPC stream. Maps wait for this, so large batches are copied only once."""
     rows = rows if rows.schema == schema else rows.cast(schema)
-    if len(rows.to_batches()) > 2 + rows.nbytes // _SMALL_BATCH:  # its two ends may be slivers
-        with suppress(pa.ArrowInvalid):  # dictionaries that hold a null, or outgrow their index
+    # Combine small batches, but allow for a small one at each end.
+    if len(rows.to_batches()) > 2 + rows.nbytes // _SMALL_BATCH:
+        # Raised for dictionaries that hold a null or overflow their index.
+        with suppress(pa.ArrowInvalid):
             rows = rows.combine_chunks()
     _write(rows, measure := pa.MockOutputStream())
     data = pa.allocate_buffer(measure.size())
@@ -281,7 +283,7 @@ def _plain_schema(schema: pa.Schema) -> pa.Schema:
 
 
 def _without_views(field: pa.Field) -> pa.Field:
-    """Polars gives text as views, a slice of which would take all of the column's text along."""
+    """Replace view types, which Polars uses: a slice of one carries the whole column's text."""
     kind = field.type
     inner = [_without_views(kind.field(number)) for number in range(kind.num_fields)]
     if kind in (pa.string_view(), pa.binary_view()):

@@ -24,7 +24,7 @@ def _matches(pattern: str) -> list[Entry]:
 
 
 def _is_record(location: str) -> bool:
-    """mrjob's callers would take the record of a job's files for output."""
+    """Whether it is the commit's record of files, which mrjob's callers would take for output."""
     return location.endswith(f"/{RECORD}")
 
 

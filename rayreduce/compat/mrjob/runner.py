@@ -47,7 +47,7 @@ def _hide_secrets(record: logging.LogRecord) -> bool:
     return True
 
 
-for _name in ("mrjob.job", "mrjob.runner"):  # which say where the output is
+for _name in ("mrjob.job", "mrjob.runner"):  # these loggers print the output's URI
     logging.getLogger(_name).addFilter(_hide_secrets)
 
 
@@ -92,7 +92,7 @@ class Runner(MRJobBinRunner):  # type: ignore[misc]
         files = list_files(absolute(self.get_output_dir()), side_files=True)
         for number, (file, _) in enumerate(files):
             if number:
-                yield b""  # ends a line that its file did not
+                yield b""  # tells mrjob that a file has ended, even without a newline
             with open_file(file.location) as content:
                 yield from iter(partial(content.read, MiB), b"")
 
@@ -151,7 +151,7 @@ class Runner(MRJobBinRunner):  # type: ignore[misc]
         jobconf = self._jobconf_for_step(number)
         properties, partitioner = Properties(jobconf.items()), self._partitioner
         if self._sort_values and (partitioner or any(n in properties for n in _SHUFFLE_SETTINGS)):
-            # They were written for Hadoop, where mrjob sorts values by making them a key field.
+            # These settings assume Hadoop, where mrjob sorts values by making them a key field.
             properties = Properties(
                 combine_jobconfs(super()._sort_values_jobconf(), jobconf).items()
             )
@@ -206,7 +206,8 @@ class Runner(MRJobBinRunner):  # type: ignore[misc]
 
     @classmethod
     def _default_opts(cls) -> dict[str, Any]:
-        return {**super()._default_opts(), "cleanup_on_failure": ["ALL"]}  # it holds no logs
+        # The temporary folder holds no logs to keep.
+        return {**super()._default_opts(), "cleanup_on_failure": ["ALL"]}
 
     def _default_python_bin(self, local: bool = False) -> list[str]:
         return ["python3"]
@@ -217,7 +218,7 @@ class Runner(MRJobBinRunner):  # type: ignore[misc]
     def _default_sh_bin(self) -> list[str]:
         return ["/bin/sh", "-e"]
 
-    # The job does the following for itself.
+    # These overrides switch off work that our job does by itself.
 
     def _script_args_for_step(self, step_num: int, mrc: str, input_manifest: bool = False) -> Any:
         return super()._script_args_for_step(step_num, mrc)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def run_script(script: str, arguments: Sequence[str], execute: "Execute", is_shared: bool) -> None:
-    """Do as `python script arguments`, but with every `make_runner()` leading to `execute`."""
+    """Run `python script arguments` in this process, with each job's runner calling `execute`."""
     if importlib.util.find_spec("mrjob") is None:
         raise RayReduceError("mrjob is not installed. Run: pip install 'rayreduce[mrjob]'")
     import_mrjob("mrjob.job", "mrjob.bin")

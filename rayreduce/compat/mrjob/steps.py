@@ -30,7 +30,7 @@ from rayreduce.records.batch import Batch
 from rayreduce.spec.partitioners import Partitioner, RangePartitioner
 
 PYTHON = "@rayreduce-python@"
-"""In a command, the interpreter of whichever slot runs it."""
+"""A placeholder in a command, for the Python interpreter of the slot that runs it."""
 
 TASK = ".task.py"
 """The name that task.py is shipped under."""
@@ -41,7 +41,7 @@ _WHOLE_LINES = LineReader(key_fields=None, delimiter=b"\n")
 @dataclass(frozen=True)
 class Step:
     commands: Mapping[str, Sequence[str]]
-    """By role."""
+    """The command for each role."""
     properties: Properties
     partitioner: str | None
     env: Mapping[str, str]
@@ -96,7 +96,7 @@ class _Unread(FileInputFormat):
 
 @dataclass(frozen=True)
 class Plan:
-    """What holds for all the steps."""
+    """The settings that all the steps share."""
 
     name: str
     steps: Sequence[Step]
@@ -106,7 +106,7 @@ class Plan:
     input_format: str | None
     output_format: str | None
     as_hadoop: bool
-    """Whether it was written for Hadoop. mrjob's own runners cut even a small file."""
+    """Whether to split files as Hadoop does. mrjob's own runners split even a small file."""
 
     def jobs(self) -> list[list[Job]]:
         """The stages of each step."""
@@ -139,10 +139,11 @@ class Plan:
         return task
 
     def _shuffle(self, step: Step, tasks: Mapping[str, _Task]) -> list[dict[str, Any]]:
-        """Hadoop's partitions if the job asks for them, or else the order of mrjob's own runners.
+        """The stages of a step that has a reducer.
 
-        Those give one sorted whole, which takes a sample of the keys. The mapper then gets a stage
-        to itself, so that the sample comes from its output and it sees each record only once.
+        It uses Hadoop's partitions if the job asks for them. Otherwise the output is sorted as a
+        whole, as with mrjob's own runners, which needs a sample of the keys. The mapper then gets a
+        stage to itself, so that the sample comes from its output and it sees each record only once.
         """
         properties = step.properties
         mapper, combiner, reducer = map(tasks.get, ("mapper", "combiner", "reducer"))
@@ -150,7 +151,8 @@ class Plan:
         partitioner: Partitioner = RangePartitioner()
         before = []
         if not step.partitioner and reader_for("map", properties) != LineReader():
-            reducers = reducers or 1  # as on Hadoop: with more, one of mrjob's keys could be parted
+            # As on Hadoop: more reducers could split one mrjob key between them.
+            reducers = reducers or 1
         if step.partitioner or reducers:
             partitioner = partitioner_named(step.partitioner or "HashPartitioner", properties)
         elif mapper:

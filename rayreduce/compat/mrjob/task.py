@@ -60,7 +60,7 @@ _STAND_INS = {
     "distutils.version": _module(LooseVersion=lambda text: [*map(int, re.findall(r"\d+", text))]),
     "pyspark": None,
 }
-# Half of a task's start-up, and of use only to a runner.
+# These take half of a task's start-up time, and only a runner uses them.
 _SPARED_IN_TASKS = {
     "yaml": None,
     "urllib.request": _module(
@@ -83,7 +83,7 @@ def import_mrjob(*modules: str, is_task: bool = False) -> None:
 
 
 def _speed_up_json() -> None:
-    """The same text as `json.dumps` and `json.loads`, less their set-up for every call."""
+    """Replace mrjob's JSON calls with ones that give the same text but skip per-call set-up."""
     from mrjob.protocol import StandardJSONProtocol
 
     encoder: Any = json.encoder
@@ -142,7 +142,7 @@ def _decode(lines: Iterator[bytes], read: Callable[[bytes], tuple[Any, Any]]) ->
 
 
 def _blocks(lines: Iterator[bytes]) -> Iterator[list[bytes]]:
-    """A slow job takes few lines at a time, since what it has read is taken for its progress."""
+    """Group lines into blocks. They stay small for a slow job, since reading counts as progress."""
     size = 1
     while block := list(islice(lines, size)):
         began = time.monotonic()
@@ -151,7 +151,10 @@ def _blocks(lines: Iterator[bytes]) -> Iterator[list[bytes]]:
 
 
 def _parse_block(lines: list[bytes]) -> Pairs | None:
-    """Lines of two JSON values each, in one call, if their keys are scalars and all is well."""
+    """Parse lines of two JSON values in one call.
+
+    None if a key is not a scalar, or on any error.
+    """
     text = b"\n" + b"".join(lines)
     if b"\n[" in text or b"\n{" in text:  # mrjob gives a group's records one and the same key
         return None
@@ -193,7 +196,7 @@ def _output(step: Any, role: str, inputs: Pairs) -> Iterator[tuple[Any, Any]]:
 
 
 def _apply(job: Any, step_num: int, role: str, pairs: Pairs) -> Iterator[tuple[Any, Any]]:
-    """mrjob's `map_pairs` and its like, less the generators that they put around each record."""
+    """Like mrjob's `map_pairs` and the others, but without a generator around each record."""
     method, step = _METHODS[role], job._get_step(step_num, sys.modules["mrjob.step"].MRStep)
     is_stock = _is_stock(job, method, "_combine_or_reduce_pairs")
     if not is_stock or not step[role] or step["mapper_raw"]:
@@ -315,7 +318,7 @@ class _Combiner:
 
 
 def run_as_main(script: str) -> dict[str, Any]:
-    """Unlike runpy's, the module lasts until the exit, or files that it leaves open lose writes."""
+    """Run a script as `__main__`. Unlike runpy, keep the module until exit, so its files flush."""
     module = sys.modules["__main__"] = sys.modules["__mrjob_main__"] = types.ModuleType("__main__")
     module.__file__ = sys.argv[0] = script
     with open(script, "rb") as file:
@@ -364,13 +367,13 @@ def _is_same(original: str, shipped: str) -> bool:
 
 
 def _script_to_run(shipped: str) -> str:
-    """The original if this node has it, so that what lies beside it is found, as when inline."""
+    """The original script if this node has it, so that files beside it are found, as inline."""
     original = os.environ[ORIGINAL]
     return original if _is_same(original, shipped) else os.path.abspath(shipped)
 
 
 class _Originals:
-    """The same for the modules that were shipped from the script's folder."""
+    """Imports shipped modules from the script's original folder, if this node has it."""
 
     def __init__(self) -> None:
         self._folder, self._shipped = (
@@ -388,7 +391,7 @@ class _Originals:
 
 
 def main() -> None:
-    gc.set_threshold(100_000)  # the default sweeps a spill's groups over and over
+    gc.set_threshold(100_000)  # the default would scan a spill's groups over and over
     del sys.argv[0]
     script = _script_to_run(sys.argv[0])
     sys.path = [each for each in sys.path if each != os.path.dirname(os.path.realpath(__file__))]
@@ -409,7 +412,7 @@ def main() -> None:
     for name in _METHODS:
         setattr(MRJob, f"run_{name}", role(name))
     _speed_up_json()
-    gc.freeze()  # what is ours need not be swept on the way out either
+    gc.freeze()  # so that no collection scans our own objects, even at exit
     _run_task_in(script)
 
 

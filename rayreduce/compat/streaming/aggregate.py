@@ -23,7 +23,7 @@ _LONG = re.compile(rb"[+-]?0*[0-9]{1,19}")
 _DOUBLE = re.compile(
     rb"\s*([+-]?(?:NaN|Infinity|(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?))[dDfF]?\s*"
 )
-_ROWS = 16_384  # in a batch that is given out
+_ROWS = 16_384  # records in each output batch
 
 
 def _long(text: bytes) -> int:
@@ -87,7 +87,7 @@ class _Aggregator(NamedTuple):
     """Adds values to a state, which starts as None."""
     report: Callable[[Any], bytes]
     partial: Callable[[Any], list[bytes]] | None = None
-    """The values that a combiner passes on, if not the report."""
+    """The values that a combiner passes on. By default it passes on the report."""
 
 
 def _best(choose: Callable[..., Any], **options: Any) -> Callable[[Any, list[Any]], Any]:

@@ -14,7 +14,7 @@ def is_class_name(text: str) -> bool:
 
 
 def class_named(setting: str, name: str, known: Collection[str]) -> str:
-    """Which of Hadoop's `known` classes `name` is, with its package, old or new, or without."""
+    """Match `name` to one of Hadoop's `known` classes. Its package is optional."""
     if (match := _HADOOPS.fullmatch(name.strip())) and match[1] in known:
         return match[1]
     raise RayReduceError(

@@ -42,7 +42,7 @@ def hash_strings(column: pa.Array) -> Hashes:
 
 
 def through_strings(column: pa.Array) -> pa.Array:
-    """What is left of bytes that Java has decoded and encoded: invalid UTF-8 is replaced."""
+    """The bytes after a round trip through a Java String, which replaces invalid UTF-8."""
     try:
         column.cast(pa.large_string())
     except pa.ArrowInvalid:

@@ -120,7 +120,7 @@ class HadoopInput(InputFormat):
     packs: bool = False
     skips_folders: bool = False
     sizes: tuple[int, int, int] | None = None
-    """The least size of a split, the size aimed for, and a block's. None leaves it to the job."""
+    """(minimum split size, target split size, block size). None leaves splitting to the job."""
 
     def find(self, source: str) -> Sequence[FileSplit]:
         files = whole_splits(list_files(source, side_files=True))  # as Hadoop would read them
@@ -157,7 +157,7 @@ class HadoopInput(InputFormat):
 def input_format(
     name: str, properties: Properties, sources: Sequence[str], sorts_keys: bool = False
 ) -> HadoopInput:
-    """With `sorts_keys`, no mapper stands between the format's keys and the shuffle."""
+    """The format for a class name. `sorts_keys` means that its keys go straight to the shuffle."""
     kind = class_named("-inputformat", name, [*_TEXT_FORMATS, *_SEQUENCE_FORMATS])
     format: FileInputFormat
     if kind in _TEXT_FORMATS:
@@ -175,7 +175,10 @@ def hadoop_input(
     packs: bool = False,
     as_hadoop: bool = True,
 ) -> HadoopInput:
-    """A script may count on seeing a whole file. Unless `as_hadoop`, it has no right to."""
+    """Wrap a format in Hadoop's rules for splitting.
+
+    With `as_hadoop`, a file smaller than a block is not split, since a script may rely on that.
+    """
     folders = "mapreduce.input.fileinputformat.input.dir"
     recursive = properties.flag(f"{folders}.recursive", False)
     skips = properties.flag(f"{folders}.nonrecursive.ignore.subdirs", False) and not recursive

@@ -21,7 +21,7 @@ _KEY = re.compile(f"{_POSITION}(?:,{_POSITION})?")
 
 @dataclass(frozen=True)
 class KeySpec:
-    """A part of a key. Fields and bytes count from 1, and an end of 0 is the furthest one."""
+    """A part of a key. Fields and bytes count from 1. A last field or byte of 0 means the end."""
 
     first_field: int = 1
     first_byte: int = 1

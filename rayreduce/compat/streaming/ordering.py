@@ -53,7 +53,10 @@ def plain_keys(keys: pa.Array) -> pa.Array:
 
 
 def sort_keys(keys: pa.Array, fields: KeyFields) -> pa.Array:
-    """No part's encoding is a prefix of another's, so parts can be joined, or reversed bitwise."""
+    """Encode keys so that their byte order is the comparator's order.
+
+    No part's encoding is a prefix of another's, so parts can be joined, or reversed bitwise.
+    """
     encoded = []
     for spec, parts in fields.locate(keys):
         part = _number(parts) if spec.numeric else _text(parts)

@@ -42,7 +42,7 @@ class Text(FileOutputFormat):
 
 
 class _Behind:
-    """Writes each batch while the task makes the next: a lone reducer has cores to spare."""
+    """Writes each batch in the background while the task makes the next, to use a spare core."""
 
     def __init__(self, writer: RecordWriter) -> None:
         self._writer = writer
@@ -58,7 +58,7 @@ class _Behind:
 
 @dataclass
 class Lazy(OutputFormat):
-    """Makes a part only when there is a record for it, and with no `format` never."""
+    """Creates a part only when there is a record for it. With no `format`, it writes nothing."""
 
     format: OutputFormat | None
 

@@ -14,7 +14,7 @@ from rayreduce.spec.partitioners import Partitioner
 
 
 class HadoopPartitioner(Partitioner):
-    """HashPartitioner."""
+    """Hadoop's HashPartitioner."""
 
     def assign(self, keys: pa.Array, reducers: int) -> np.ndarray:
         if reducers == 1 or not len(keys):
@@ -27,7 +27,7 @@ class HadoopPartitioner(Partitioner):
 
 @dataclass(frozen=True)
 class KeyFieldPartitioner(HadoopPartitioner):
-    """KeyFieldBasedPartitioner."""
+    """Hadoop's KeyFieldBasedPartitioner."""
 
     fields: KeyFields | None
 

@@ -96,12 +96,15 @@ MAX_VALUE = 120 * KiB  # Linux takes no environment variable over 128 KiB
 
 
 def current_names_last(settings: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
-    """On Hadoop's command line a property's current name beats its old one, wherever they stand."""
+    """Sort current names after deprecated ones, since on Hadoop's command line they always win."""
     return sorted(settings, key=lambda setting: setting[0] not in _CURRENT_NAMES)
 
 
 class Properties:
-    """Settings by current name. It remembers which were read, so that the rest can be noted."""
+    """Properties by current name.
+
+    It tracks which were read, so that unused ones can be reported.
+    """
 
     def __init__(self, settings: Iterable[tuple[str, str]] = ()) -> None:
         self._values: dict[str, str] = {}
@@ -145,7 +148,7 @@ class Properties:
         return int(text)
 
     def expand(self, text: str) -> str:
-        """`text` with each `${property}` and `${env.VARIABLE}` that is set replaced."""
+        """Replace each `${property}` and `${env.VARIABLE}` in `text` that has a value."""
         expanded = text
         for _ in range(_MAX_DEPTH):
             before, expanded = expanded, _REFERENCE.sub(self._look_up, expanded)

@@ -38,7 +38,7 @@ class Script(Command):
         return super().given_secrets() | secrets_in(repr(self._variables))
 
     def cast(self, role: str, input_format: InputFormat | None) -> None:
-        """The properties have settled what the script reads."""
+        """Do nothing: the properties already decide what the script reads."""
 
     def defaults(self) -> dict[str, str]:
         return inherited() | self._variables | {"HADOOP_ROOT_LOGGER": ""}
@@ -48,14 +48,14 @@ class StreamingScript(Script):
     def run_idle(self) -> Iterator[Batch]:
         if self.role == "mapper":
             return super().run_idle()
-        # Of a reducer with no input, Hadoop heeds only the exit status.
+        # For a reducer with no input, Hadoop uses only the exit status.
         for _ in self.run(iter(()), counts=False):
             pass
         return iter(())
 
 
 def _task_env(properties: Properties, role: str) -> dict[str, str]:
-    """`mapreduce.map.env=A=1,B=2`, and the like."""
+    """The variables from a property such as `mapreduce.map.env=A=1,B=2`."""
     name = "mapreduce.reduce.env" if role == "reducer" else "mapreduce.map.env"
     settings = properties.text(name, properties.text("mapred.child.env")).split(",")
     pairs = (setting.strip().partition("=") for setting in settings)
@@ -67,7 +67,7 @@ def _task_env(properties: Properties, role: str) -> dict[str, str]:
 
 
 def writer_for(side: str, properties: Properties, *, keys: bool = True) -> LineWriter:
-    """What the scripts on the `map` or `reduce` side read."""
+    """How records are printed for the scripts on the `map` or `reduce` side."""
     separator = properties.separator(f"stream.{side}.input.field.separator")
     if is_key_only(f"stream.{side}.input", properties):
         return LineWriter(values=False, null=b"(null)")
@@ -75,7 +75,7 @@ def writer_for(side: str, properties: Properties, *, keys: bool = True) -> LineW
 
 
 def reader_for(side: str, properties: Properties) -> LineReader:
-    """How what they print is split."""
+    """How the lines printed on the `map` or `reduce` side are split into key and value."""
     separator = properties.separator(f"stream.{side}.output.field.separator")
     fields = max(1, properties.number(f"stream.num.{side}.output.key.fields", 1))
     return LineReader(

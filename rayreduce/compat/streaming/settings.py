@@ -36,8 +36,9 @@ def ordered_roles(
     reducer: Transform | None,
     properties: Properties,
 ) -> dict[str, Transform | None]:
-    """The roles of a job that has a shuffle, in the order of its comparator."""
-    _is_by_fields(_GROUPING, properties)  # neither kind changes the lines that a reducer reads
+    """The roles of a job that has a shuffle, wrapped so that keys sort by its comparator."""
+    # Only validates it: neither kind changes the lines that a reducer reads.
+    _is_by_fields(_GROUPING, properties)
     fields = None
     if _is_by_fields(COMPARATOR, properties):
         fields = _key_fields("mapreduce.partition.keycomparator.options", properties)

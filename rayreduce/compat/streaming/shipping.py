@@ -27,7 +27,7 @@ class Shipment:
             self.ship(name, match.location, unpack=unpack)
 
     def ship(self, path: str, location: str, *, unpack: bool = False) -> None:
-        """Have what is at `location` appear at `path` in the working folder."""
+        """Make the file or folder at `location` appear at `path` in the working folder."""
         path = os.path.normpath(path)
         if not _is_inside(path):
             raise RayReduceError(f"{location} cannot be shipped as {path}. Give it a plain name.")
@@ -42,10 +42,9 @@ class Shipment:
             self.layout.archives.add(name)
 
     def adopt(self, arguments: list[str]) -> list[str]:
-        """A command as the tasks must run it.
+        """Ship the local files that a command names, and return the command for the tasks.
 
-        Under Hadoop's local runner a command sees the current folder, so the files that it names
-        there are shipped too.
+        Under Hadoop's local runner a command sees the current folder, so it may rely on such files.
         """
         names = {location: self.layout.paths[name] for name, location in self.files.items()}
         if arguments and not self.holds(arguments[0]):

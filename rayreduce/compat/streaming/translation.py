@@ -125,7 +125,7 @@ class _Translator:
         return Translation(job, self.inputs, self.output, properties.all(), notes)
 
     def _locate(self, path: str, *, is_submitters: bool = False) -> str:
-        """A path with no scheme is on the default file system, unless it `is_submitters`."""
+        """Resolve a path. With no scheme it is on `fs.defaultFS`, or local if `is_submitters`."""
         default = self.properties.text("fs.defaultFS", "local")
         if path.startswith("file:"):
             return absolute(re.sub("^file:(//(localhost)?(?=/))?", "", path))
@@ -167,7 +167,7 @@ class _Translator:
         return inputs.input_format(self.format_name, self.properties, self.inputs, sorts_keys)
 
     def _output_classes(self, reducers: int) -> tuple[str, str]:
-        """The Writables that the last role to make records makes."""
+        """The Writable classes of the keys and values that the last active role makes."""
         for role, side in (("reducer", "reduce"), ("mapper", "map"))[not reducers :]:
             if self._is_active(role):
                 has_values = not is_key_only(f"stream.{side}.output", self.properties)

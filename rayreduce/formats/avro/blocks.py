@@ -80,7 +80,10 @@ def read_header(file: BinaryIO, source: str) -> Header | None:
 
 
 def read_blocks(file: BinaryIO, header: Header, split: FileSplit, limit: int) -> Iterator[Block]:
-    """Those whose preceding sync marker starts in the split. `file` is at the header's end."""
+    """Yield the blocks whose preceding sync marker starts in the split.
+
+    `file` must be positioned at the end of the header.
+    """
     if split.start > file.tell() - SYNC_SIZE and not _pass_sync(file, header.sync, split):
         return
     while split.is_whole or file.tell() - SYNC_SIZE < split.end:

@@ -20,7 +20,11 @@ from rayreduce.sizes import parse_size
 
 
 class AvroInput(PartitionedInputFormat):
-    """`None` and each record, usually a dict. It has only `columns`, if that is given."""
+    """Reads Avro files. The key is `None` and the value is the record, usually a dict.
+
+    `columns` selects fields. Folders such as `day=2024-03-13/` add columns, unless `partitioning`
+    is false.
+    """
 
     splittable = True
     _content = "Avro"

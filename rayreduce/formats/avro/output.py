@@ -22,7 +22,8 @@ from rayreduce.records.batch import Batch
 from rayreduce.records.weights import LEAST_MEMORY, bounded
 from rayreduce.sizes import KiB, MiB
 
-_ARROW_SCHEMA = "rayreduce.schema"  # which also says which columns have had no values yet
+# A metadata key; the Arrow schema also shows which columns have had no values yet.
+_ARROW_SCHEMA = "rayreduce.schema"
 _BLOCK = 64 * KiB
 _NEAREST = JAVA_TYPES | {
     **dict.fromkeys([pa.int8(), pa.int16(), pa.uint8()], pa.int32()),
@@ -32,7 +33,10 @@ _NEAREST = JAVA_TYPES | {
 
 
 class AvroOutput(TypedOutputFormat):
-    """A record for each row. All parts share one schema: `schema`'s types, else the values'."""
+    """Writes Avro files, with an Avro record for each record.
+
+    All parts share one schema. Types come from `schema`, or else from the values.
+    """
 
     _name, _extension = "Avro", ".avro"
     _codecs = ("snappy", "deflate", "zstd", "bzip2", "xz", "none")
@@ -71,7 +75,7 @@ class AvroOutput(TypedOutputFormat):
 
 
 def _nearest(leaf: pa.Array) -> pa.Array:
-    """In the Avro type that holds the same values."""
+    """Cast a column to the Avro type that holds the same values."""
     kind = leaf.type
     if pa.types.is_timestamp(kind):
         wanted = pa.timestamp("ms" if kind.unit == "s" else kind.unit, kind.tz and "UTC")
@@ -98,7 +102,10 @@ class _File:
         self._writer: Any = None
 
     def _started(self, first: list[dict[str, Any]]) -> Any:
-        """A random sync marker would change with each run, and a fixed one could be in the data."""
+        """The writer, created on first use. Its sync marker is a hash of the first record.
+
+        A random marker would change with each run, and a fixed one could occur in the data.
+        """
         self._writer = self._writer or fastavro().write.Writer(
             _Stream(self._file),
             self._schema,

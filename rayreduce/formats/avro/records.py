@@ -18,7 +18,7 @@ from rayreduce.formats.protocols import BadRecord
 from rayreduce.records.batch import Batch
 from rayreduce.sizes import KiB
 
-_PIECE = 32 * KiB  # of Avro, which may take a hundred times as much as Python objects
+_PIECE = 32 * KiB  # bytes of Avro, which may take a hundred times as much as Python objects
 _USUAL_BLOCK = 80 * KiB  # most writers end a block just past 64 KiB, or sooner
 _MAX_ROWS = 4096
 _OWN = "rayreduce-"  # starts the names of the logical types that are read here
@@ -44,7 +44,10 @@ def _with_logical(leaf: dict[str, Any], logical: str | None) -> Schema:
 
 
 def as_python(leaf: dict[str, Any]) -> Schema:
-    """fastavro gives nanoseconds as an int, and takes a duration's months for 30 days."""
+    """Adapt a type for Python records.
+
+    fastavro would give nanosecond times as an int, and take a duration's months for 30 days.
+    """
     logical = leaf.get("logicalType")
     if str(logical).endswith("timestamp-nanos"):
         return _with_logical(leaf, f"{_OWN}{logical}")
@@ -52,7 +55,7 @@ def as_python(leaf: dict[str, Any]) -> Schema:
 
 
 def as_storage(leaf: dict[str, Any]) -> Schema:
-    """What Arrow builds a column from. Times stay numbers, which reach any year."""
+    """Adapt a type for building an Arrow column. Times stay numbers, which can hold any year."""
     logical = leaf.get("logicalType")
     if (leaf["type"], logical) == ("string", "uuid"):
         return _with_logical(leaf, f"{_OWN}uuid")
@@ -106,7 +109,7 @@ class Decoder:
             yield Batch.of([None] * len(rows), rows, offsets)
 
     def _decode(self, opened: Any, most: int, offset: int) -> tuple[list[Any], BadRecord | None]:
-        """Some records, up to the first bad one."""
+        """Decode up to `most` records, stopping at the first bad one."""
         rows, tell = [], opened.bytes_.tell
         start = tell()
         if not start and len(opened.bytes_.getvalue()) <= _USUAL_BLOCK:  # no need to watch its size
@@ -126,7 +129,7 @@ class Decoder:
         return rows, None
 
     def _as_stored(self, data: io.BytesIO, offset: int) -> Any:
-        """Read a record without judging its values. If even that fails, the file is damaged."""
+        """Read a record without converting its values. If even that fails, the file is damaged."""
         try:
             read = self._avro.schemaless_reader
             return _with_bytes(read(data, self._bare, handle_unicode_errors="surrogateescape"))
@@ -135,7 +138,7 @@ class Decoder:
 
 
 def _with_bytes(value: Any) -> Any:
-    """With bytes in the place of each string that was not UTF-8."""
+    """Replace each string that was not valid UTF-8 with its bytes."""
     if isinstance(value, dict):
         return {_with_bytes(name): _with_bytes(each) for name, each in value.items()}
     if isinstance(value, list):

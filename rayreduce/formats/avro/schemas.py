@@ -10,7 +10,7 @@ import pyarrow as pa
 from rayreduce.errors import RayReduceError
 
 Schema = Any
-"""As JSON gives it."""
+"""An Avro schema, as parsed JSON."""
 
 _PRIMITIVES = {
     "null": pa.null(),
@@ -69,7 +69,7 @@ def rewritten(schema: Schema, change: Callable[[dict[str, Any]], Schema]) -> Sch
 
 
 def arrow_type(schema: Schema, named: dict[str, Schema], within: tuple[str, ...] = ()) -> Any:
-    """Of a schema that fastavro has parsed, and whose named types it has put in `named`."""
+    """The Arrow type for a schema that fastavro has parsed. `named` holds its named types."""
     if isinstance(schema, list):
         branches = [each for each in schema if each != "null"] or ["null"]
         if len(branches) == 1:
@@ -103,7 +103,7 @@ def arrow_type(schema: Schema, named: dict[str, Schema], within: tuple[str, ...]
 
 
 def avro_schema(columns: pa.Schema) -> Schema:
-    """Every value may be null. Raises ValueError for a type that Avro lacks."""
+    """The Avro schema for `columns`, all nullable. Raises ValueError for a type that Avro lacks."""
     return _record(columns, count())
 
 

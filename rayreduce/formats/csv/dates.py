@@ -29,7 +29,7 @@ def is_dated(kind: pa.DataType) -> bool:
 
 
 def in_iso(texts: pa.Array, day_first: bool | None) -> pa.Array:
-    """Each text as ISO 8601 has it. One that has no single meaning stays as it is."""
+    """Rewrite each date in ISO 8601. An ambiguous or unknown one stays as it is."""
     days, times = pc.extract_regex(texts, _DAY_AND_TIME).flatten()
     days = _each_distinct(days, partial(_iso_day, day_first=day_first))
     return pc.binary_join_element_wise(days, _each_distinct(times, _iso_time), "")
@@ -58,7 +58,10 @@ def _iso_day(text: str, day_first: bool | None) -> str:
 
 
 def _iso_time(text: str) -> str:
-    """With the space before it. Only the hour is respelled, so a fraction keeps its digits."""
+    """The time in ISO 8601, after a space.
+
+    Only the hour changes, so a fraction keeps its digits.
+    """
     if clock := _TWELVE_HOURS.fullmatch(text):
         hour, rest, half = clock.groups()
         text = f"{int(hour) % 12 + 12 * (half in 'Pp')}{rest}"

@@ -1,4 +1,4 @@
-"""Keeps a CSV cell from being run by a spreadsheet, and gives it back as it was."""
+"""Escapes CSV cells that a spreadsheet would run as formulas, and unescapes them on reading."""
 
 import numpy as np
 import pyarrow as pa
@@ -22,7 +22,7 @@ _FORMULA_STARTS = np.isin(np.arange(256), list(b"'\t\r\n =-+@"))
 
 
 def escape_formulas(cells: pa.Array) -> pa.Array:
-    """An apostrophe, the spreadsheets' own mark of text, before each cell that looks runnable."""
+    """Put an apostrophe, which spreadsheets take to mean text, before each formula-like cell."""
     offsets, data = byte_ranges(cells)
     if (
         not len(data)

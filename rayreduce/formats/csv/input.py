@@ -35,24 +35,27 @@ def checked_mark(mark: str, option: str) -> bytes:
 @dataclass(frozen=True)
 class _Following(FileSplit):
     first: tuple[str, Layout] | None = None
-    """The first file that the format reads in this job."""
+    """The location and layout of the first file that this format reads in the job."""
     is_beside: bool = True
-    """Whether one folder or glob has found both."""
+    """Whether this file and the first one came from the same folder or glob."""
 
 
 class CsvInput(PartitionedInputFormat):
-    """`None` and a dict for each row. A field is `str`, unless `schema` gives its column a type.
+    """Reads CSV files. The key is `None` and the value is a dict for each row.
 
-    `delimiter` is whichever of comma, semicolon and tab the header uses, unless it is given.
-    `names` replace the header's, or stand in for it if `header` is false. In a typed column the
-    texts in `nulls` are None. Rows of nothing but delimiters are skipped.
+    Fields are `str`, unless `schema` gives their column a type. In a typed column, the texts in
+    `nulls` read as None. `decimal` and `day_first` say how numbers and dates are written.
+
+    By default, `delimiter` is whichever of comma, semicolon and tab the header uses. `names`
+    replaces the header's names, or supplies them if `header` is false. `skip_rows` skips lines at
+    the top of each file. Rows of nothing but delimiters are skipped.
     """
 
     _content = TEXT
     _guesses = ()  # a folder's value is text, like any other cell
     schema: pa.Schema
     unescapes = False
-    """Whether every file has its formulas escaped, whatever the record of its job says."""
+    """Whether to unescape formulas in every file, whatever its job's record says."""
 
     def __init__(
         self,
@@ -89,7 +92,8 @@ class CsvInput(PartitionedInputFormat):
             bool(header),
             checked_names(names, "names"),
             skip_rows or 0,
-            doubts_header=skip_rows is None and not self.schema,  # whose names would tell
+            # With a schema, a title would fail to match its names anyway.
+            doubts_header=skip_rows is None and not self.schema,
         )
         if decimal not in (".", ","):
             raise RayReduceError(f'decimal must be "." or ",", not {decimal!r}.')
@@ -106,7 +110,7 @@ class CsvInput(PartitionedInputFormat):
         )
 
     def compare_inputs(self, inputs: list[list[FileSplit]]) -> list[list[FileSplit]]:
-        """Have each file's header checked against the first file's, in case it is no header."""
+        """Attach the first file's header to each split, to detect files that lack a header."""
         inputs = super().compare_inputs(inputs)
         wholes = [whole for found in inputs for whole in found if whole.length]
         if len(wholes) < 2 or not self.layout.header:
@@ -151,7 +155,7 @@ class CsvInput(PartitionedInputFormat):
         return self._read_each(split, read)
 
     def _cells_in(self, split: FileSplit, layout: Layout) -> Cells:
-        """`schema` may also name columns that only the file's folders have."""
+        """The cell options for a file, without the `schema` columns that only its folders have."""
         if not split.folder_columns:
             return self._cells
         header = set(map(loosely, layout.names))
@@ -166,7 +170,7 @@ class CsvInput(PartitionedInputFormat):
         position, before = layout.start, head[layout.start :]
         if split.start > layout.start:
             position, quoted = dialect.seek_before(file, split.start, layout.start, limit)
-            # The row before the split is dropped unread, so a stand-in can set its state.
+            # The row before the split is dropped, so a made-up quote can put the scan in quotes.
             position, before = position - quoted, dialect.quote * quoted
         start, end = max(split.start, layout.start), None if split.is_whole else split.end
         read = _prefixed(before, file)

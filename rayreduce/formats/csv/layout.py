@@ -20,11 +20,12 @@ _LINE = re.compile(rb"[^\r\n]*+(?:\r\n?|\n|\Z)")
 _BLANK_LINES = re.compile(rb"(?:[ \t,;]*+(?:[\r\n]|\Z))*+")
 _EXCEL_HINT = re.compile(rb"sep=([^\r\n])[\r\n]")
 _FIGURE = re.compile(rb" ?[-+]?\.?\d[-+\d.,:/ TZ%]*")  # a number, a date or a time
-_ODD_VALUE = re.compile(  # what may stand among figures: 1e-05, <0.01, $5, #DIV/0!, or a gap
+# Values that may appear among numbers: 1e-05, <0.01, $5, #DIV/0!, or a blank.
+_ODD_VALUE = re.compile(
     r"(?is)#.+[!?]|\\N|\W*+(?:\d.*|n/?a|na[nt]|null|none|nil|missing|unknown|inf(?:inity)?)?\W*+"
 )
-_ENOUGH_FIGURES = 10  # under fewer, a word may well be one more value
-_WIDEST_TITLE = 3  # cells: under a wider row, words are more likely to be units
+_ENOUGH_FIGURES = 10  # with fewer numbers below it, a word may well be just another value
+_WIDEST_TITLE = 3  # in cells: below a wider first row, words are more likely to be units
 
 TITLE_MEND = "If there is a title above the header, pass skip_rows=."
 
@@ -34,22 +35,22 @@ class Layout:
     dialect: Dialect
     names: tuple[str, ...]
     padding: int
-    """How many columns after those have no name, and must stay empty."""
+    """How many unnamed columns follow the named ones. They must stay empty."""
     start: int
     """The offset of the first row of data."""
     is_spaced: bool = False
     """Whether a space follows each delimiter, as in `id, name`."""
     header: tuple[bytes, ...] = ()
-    """The cells of the header as they stand, if there is one."""
+    """The raw cells of the header, if there is one."""
 
 
 def check_same_table(
     first_source: str, first: Layout, source: str, layout: Layout, must_agree: bool
 ) -> None:
-    """Refuse what seems to be a later piece of a table, whose first row would pass for a header.
+    """Refuse a file that seems to continue the first one's table without repeating its header.
 
-    Headers need not agree if their files were named apart, or if `names=` replaces them. Then only
-    a figure in that row gives it away.
+    Unless `must_agree`, the headers may differ: the files were given separately, or `names=`
+    replaces them. The file is then refused only if its first row holds a number or a date.
     """
     known, found = (
         {cell.strip().lower() for cell in each.header} - {b""} for each in (first, layout)
@@ -77,7 +78,7 @@ class LayoutOptions:
     def read(
         self, file: BinaryIO, source: str, decode: Callable[[bytes], str], limit: int
     ) -> tuple[Layout | None, bytes]:
-        """The file's layout, None if it has no rows, and the bytes that were read to learn it."""
+        """Return the file's layout, or None if it has no rows, and the bytes read to learn it."""
         head = b""
         while True:
             wanted = max(_SAMPLE_BYTES, len(head))
@@ -153,7 +154,7 @@ def _skip(pattern: re.Pattern[bytes], head: bytes, position: int) -> int:
 
 
 def _is_title(first: list[bytes], second: list[bytes], rows: list[list[bytes]]) -> bool:
-    """Whether `second` is the header, though `first` has as many cells."""
+    """Whether `first` is a title and `second` the header, though both have as many cells."""
     if not (1 < len(first) == len(set(second)) == len(second) and all(first) and rows):
         return False
     if any(_ODD_VALUE.fullmatch(cell.decode(errors="replace")) for cell in second):

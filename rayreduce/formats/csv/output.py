@@ -30,7 +30,7 @@ from rayreduce.formats.streams import create_file, open_file
 from rayreduce.formats.tables import TableFile, TableOutputFormat
 from rayreduce.records.columns import byte_ranges, to_python
 
-_WIDEST = 4 * MAX_RECORD_SIZE  # of the rows that are read back
+_WIDEST = 4 * MAX_RECORD_SIZE  # the largest row that `reconcile` can read back
 
 
 def _print_cell(value: Any) -> bytes:
@@ -38,9 +38,10 @@ def _print_cell(value: Any) -> bytes:
 
 
 class CsvOutput(TableOutputFormat):
-    """A row for each record, in UTF-8, under the same header in every part.
+    """Writes CSV files in UTF-8, with a row for each record and the same header in every part.
 
-    A cell is what `str` gives, or JSON for a list or a dict. None is an empty cell.
+    A cell is `str(value)`, or JSON for a list or a dict. None is an empty cell. Text that a
+    spreadsheet would run as a formula gets a leading apostrophe, unless `escape_formulas` is false.
     """
 
     _extension = ".csv"
@@ -144,7 +145,7 @@ class _File:
         self._file.write(join_lines(list(map(or_empty, fields)), self._delimiter))
 
     def _quoted(self, cells: pa.Array) -> pa.Array:
-        """Quotes where they are needed, and around blank text, to tell it from None."""
+        """Quote the cells that need it, and blank text too, so that it differs from None."""
         offsets, data = byte_ranges(cells)
         rows = offsets[1:] == offsets[:-1]
         if len(data) and content(cells).min(initial=255) <= ord(" "):

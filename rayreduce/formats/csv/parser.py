@@ -43,10 +43,11 @@ class Cells:
 
 
 def parse(data: bytes, dialect: Dialect, schema: pa.Schema, **convert: Any) -> pa.RecordBatch:
-    """Whole rows of UTF-8, as Arrow. Blank lines are left out."""
+    """Parse whole rows of UTF-8 into an Arrow batch. Blank lines are left out."""
     from pyarrow import csv
 
-    if not data or data.startswith(BOM_UTF8):  # which Arrow would refuse, or drop
+    # Arrow would refuse empty data, and drop a byte-order mark.
+    if not data or data.startswith(BOM_UTF8):
         data = b"\n" + data
     table = csv.read_csv(
         pa.BufferReader(data),
@@ -63,7 +64,7 @@ def parse(data: bytes, dialect: Dialect, schema: pa.Schema, **convert: Any) -> p
 
 
 class Parser:
-    """Parses a block in one call. Only if something is amiss does it look at the rows."""
+    """Parses a block in one Arrow call, and looks at single rows only if something is wrong."""
 
     def __init__(self, cells: Cells, layout: Layout, source: str) -> None:
         self._names = _as_named_in(cells.schema, layout.names, source)
@@ -135,7 +136,7 @@ class Parser:
         return BadRecord(int(row.offsets[0]), reason, text_or_bytes(data, self._cells.encoding))
 
     def _may_have_blank(self, rows: pa.RecordBatch) -> bool:
-        """Whether some row has no cell with more than spaces in it."""
+        """Whether some row may have nothing but spaces in all its cells."""
         if any(pa.types.is_primitive(each.type) and not each.null_count for each in rows.columns):
             return False
         suspects = rows
@@ -162,7 +163,7 @@ class Parser:
         return bool(self._dialect.runaway_quotes(self._dialect.rows(data)[0]).any())
 
     def _isolate(self, lines: Lines) -> Iterator[Batch | BadRecord]:
-        """The good rows in batches and the bad ones alone, found by halving."""
+        """Yield the good rows in batches and each bad row by itself, by halving what fails."""
         if not lines:
             return
         data = bytes(join_lines([lines.column()]))
@@ -216,7 +217,7 @@ def loosely(name: str) -> str:
 
 
 def _as_named_in(schema: pa.Schema, header: tuple[str, ...], source: str) -> list[str]:
-    """The header's names, as `schema` spells those that differ only in case or outer spaces."""
+    """The header's names, respelled as in `schema` where only case or outer spaces differ."""
     names, wanted = list(header), set(schema.names)
     for name in [name for name in schema.names if name not in header]:
         alike = [n for n in names if n not in wanted and loosely(n) == loosely(name)]
@@ -230,7 +231,7 @@ def _as_named_in(schema: pa.Schema, header: tuple[str, ...], source: str) -> lis
 
 
 class _RowOffsets:
-    """Where each row of a block starts. They are found only for an error message."""
+    """The offset of each row of a block, computed lazily since only error messages need them."""
 
     def __init__(self, dialect: Dialect, data: bytes, offset: int) -> None:
         self._dialect, self._data, self._offset = dialect, data, offset
@@ -245,5 +246,5 @@ class _RowOffsets:
 
     def __getitem__(self, row: Any) -> Any:
         if isinstance(row, int) and row == 0 and self._data[0] not in b"\r\n":
-            return self._offset  # which a task asks of every batch, to tell its progress
+            return self._offset  # a task asks for this one in every batch, to report progress
         return self._offsets[row]

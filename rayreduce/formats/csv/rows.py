@@ -53,7 +53,7 @@ class Dialect:
         return ends, np.append(False, since_reset & 1 == 1)
 
     def rows(self, data: bytes, *, final: bool = True, position: int = 0) -> tuple[Lines, int]:
-        """`split_lines`, for a buffer that starts outside quotes."""
+        """Like `split_lines`, but keeps quoted newlines in a row. `data` starts outside quotes."""
         lines, used = split_lines(data, final=final, position=position)
         if not self.has_quotes(data) or not lines:
             return lines, used
@@ -66,7 +66,7 @@ class Dialect:
         return Lines(data, starts, lines.ends[lasts], starts + position), int(nexts[-1])
 
     def whole_rows(self, data: bytes) -> int:
-        """The length of the buffer's complete rows. It looks at the last few, if they will do."""
+        """The length of the buffer's complete rows. It scans only the tail, if that is enough."""
         tail = data[-_NEARBY:]
         if self.has_quotes(data):
             ends, resets = self._odd_runs(tail := tail.lstrip(self.quote))
@@ -76,9 +76,9 @@ class Dialect:
         return self.rows(data, final=False)[1]
 
     def runaway_quotes(self, rows: Lines) -> Flags:
-        """The rows in which a quote that was never meant to open a cell has swallowed newlines.
+        """Flag the rows in which a stray opening quote has swallowed newlines.
 
-        It runs to the end of the file, or to a quote that stands in the middle of a cell.
+        Such a quotation runs to the end of the file, or to a quote in the middle of a cell.
         """
         view = np.frombuffer(rows.data + b"\n", np.uint8)
         ends, quoted = self._quotations(rows.data)
@@ -112,7 +112,9 @@ class Dialect:
         return re.sub(cell, rb"\1\2", data)
 
     def seek_before(self, file: BinaryIO, start: int, floor: int, limit: int) -> tuple[int, bool]:
-        """Go to a byte before `start` that is no quote: its offset, and whether it is quoted.
+        """Seek to a byte before `start` that is not a quote.
+
+        Return its offset, and if it is quoted.
 
         `floor` is where the first row starts. No quotation is longer than `limit`.
         """
@@ -133,7 +135,10 @@ class Dialect:
         return file.seek(max(floor, start - 1 if origin is None else origin)), runs % 2 == 1
 
     def _backwards(self, file: BinaryIO, high: int, floor: int) -> Iterator[tuple[int, bytes]]:
-        """Windows back to `floor`, with their offsets. None starts inside a run of quotes."""
+        """Yield windows with their offsets, back to `floor`.
+
+        No window starts in a run of quotes.
+        """
         size = _NEARBY
         while self.quote:
             low = file.seek(max(floor, high - size))

@@ -23,7 +23,7 @@ from rayreduce.records.columns import PICKLED, to_python
 
 
 class JsonLinesOutput(PartitionedOutputFormat):
-    """An object for each record, in UTF-8."""
+    """Writes JSON lines in UTF-8, with one object for each record."""
 
     _extension = ".jsonl"
 
@@ -52,7 +52,7 @@ class JsonLinesOutput(PartitionedOutputFormat):
         typed = to_arrow(name, column)
         if not (pa.types.is_decimal(typed.type) and isinstance(column, list)):
             return typed
-        try:  # long integers are not to come back as text, as decimals do
+        try:  # store long integers as integers: decimals would read back as text
             return typed if Decimal in map(type, column) else as_unsigned(typed)
         except ValueError as error:
             raise unfit(name, error) from None

@@ -21,7 +21,7 @@ _TAGGED = re.compile(rf"part-\d+((?:\.(?:{'|'.join(_TYPES)}))+)\.jsonl")
 
 
 def _tag(kind: pa.DataType) -> str:
-    """JSON has dates, decimals and the like only as text."""
+    """The tag for a type. JSON has dates, decimals and the like only as text."""
     if pa.types.is_integer(kind):
         return "int"
     if pa.types.is_floating(kind):
@@ -54,7 +54,7 @@ def tagged_type(name: str, parts: Iterable[FileSplit]) -> pa.DataType | None:
 
 
 def check_one_type(files: Sequence[str], depth: int) -> None:
-    """That no task has written text in a partition column where another has written numbers."""
+    """Refuse a partition column that is text in one task's parts and numbers in another's."""
     seen: dict[tuple[str, str], None] = {}
     for file in files:
         tags = _tags_of(file)

@@ -55,7 +55,8 @@ def print_json_lines(values: Sequence[Any]) -> bytes:
     try:
         return _encoder().encode_lines(values)  # type: ignore[no-any-return]
     except (TypeError, ValueError, RecursionError):
-        return b"".join(print_json(value) + b"\n" for value in values)  # to name the value
+        # One by one, so that the error names the value.
+        return b"".join(print_json(value) + b"\n" for value in values)
 
 
 def object_pieces(columns: Mapping[str, pa.Array]) -> list[pa.Array | bytes]:
@@ -103,7 +104,7 @@ def _print_column(column: pa.Array) -> pa.Array:
 
 
 def _escaped(strings: pa.Array) -> pa.Array:
-    """A large_string column as it stands between JSON's quotes."""
+    """A large_string column, escaped for use between JSON's quotes."""
     column = strings.view(BYTES)
     if (rows := rows_holding(column, b'"\\', below=0x20)) is None:
         return column

@@ -1,6 +1,6 @@
-"""What an ORC file's footer says and Arrow does not tell: its stripes, counts and calendar.
+"""Reads what Arrow does not expose from an ORC file's footer: stripes, counts and calendar.
 
-Arrow has read and checked the footer already, and gives it as a Protocol Buffers message.
+Arrow has already read and checked the footer, and gives it as a Protocol Buffers message.
 """
 
 import io
@@ -33,7 +33,7 @@ class Stripe(NamedTuple):
 
 
 class Message:
-    """A field of an unexpected wire type is passed over, as Protocol Buffers does."""
+    """A Protocol Buffers message. A field of an unexpected wire type is skipped, as usual."""
 
     def __init__(self, message: bytes) -> None:
         self.numbers = defaultdict[int, int](int)
@@ -81,12 +81,15 @@ def is_julian(orc: Any) -> bool:
 
 
 def attributes(orc: Any) -> dict[bytes, bytes] | None:
-    """Those of its first column. They stand for a schema's metadata, which Arrow does not write."""
+    """The first column's attributes.
+
+    They hold the schema's metadata, which Arrow does not write.
+    """
     return next((field.metadata for field in orc.schema), None)
 
 
 def value_counts(orc: Any) -> list[int]:
-    """How many values are not null in each column: the row first, and each before its children."""
+    """The number of values that are not null in each column, in pre-order from the root."""
     return [each.numbers[_VALUES] for each in _footer(orc).each(_STATISTICS)]
 
 
@@ -96,9 +99,10 @@ def decoded_size(orc: Any) -> int:
 
 
 def column_size(statistics: Message) -> int:
-    """Of the values that some statistics describe, in memory."""
+    """The size in memory of the values that `statistics` describes."""
     lengths = (statistics.one(kind).numbers[total] for kind, total in _TOTAL_LENGTHS.items())
-    return 8 * statistics.numbers[_VALUES] + sum(lengths) // 2  # from zigzag
+    # halved, since the lengths are zigzag-encoded.
+    return 8 * statistics.numbers[_VALUES] + sum(lengths) // 2
 
 
 def uneven_columns(schema: pa.Schema, names: Sequence[str] | None) -> list[int]:

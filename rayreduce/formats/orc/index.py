@@ -1,4 +1,4 @@
-"""What a stripe's index says of the size of each group of rows, of 10,000 as a rule."""
+"""Reads the size of each row group, usually 10,000 rows, from a stripe's index."""
 
 import zlib
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ _ROW_INDEX = 6  # a kind of stream
 
 
 def group_sizes(file: BinaryIO, orc: Any, stripe: Stripe, columns: Sequence[int]) -> list[int]:
-    """The bytes that these columns take in memory. None are known if there is no index."""
+    """The bytes that `columns` take in memory, for each row group. Empty if there is no index."""
     try:
         indexes = list(_indexes(file, orc, stripe, set(columns)))
     except (ValueError, RuntimeError, OSError, zlib.error):  # Arrow reports damage that matters
@@ -38,7 +38,7 @@ def _indexes(file: BinaryIO, orc: Any, stripe: Stripe, columns: set[int]) -> Ite
 
 
 def _message(file: BinaryIO, orc: Any, place: range) -> Message:
-    """It is stored in chunks, each after its length and a bit that says if it is left as it was."""
+    """Read a message. Each of its chunks follows its length and an is-uncompressed bit."""
     file.seek(place.start)
     data = BytesIO(file.read(len(place)) or b"")
     if orc.compression == "UNCOMPRESSED":

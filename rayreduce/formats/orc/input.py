@@ -49,7 +49,7 @@ _TRANSACTIONAL = [
 
 @contextmanager
 def opened(file: BinaryIO, source: str) -> Iterator[Any]:
-    """An ORCFile, whose errors name it."""
+    """Open an ORCFile, and name `source` in any error."""
     import pyarrow.orc
 
     if not hasattr(pyarrow.orc.ORCFile, "iter_batches"):
@@ -70,7 +70,11 @@ def opened(file: BinaryIO, source: str) -> Iterator[Any]:
 
 
 class OrcInput(PartitionedInputFormat):
-    """`None` and a dict for each row. Only `columns` are read, if it is given."""
+    """Reads ORC files. The key is `None` and the value is a dict for each row.
+
+    `columns` selects the columns to read. Folders such as `day=2024-03-13/` add columns, unless
+    `partitioning` is false.
+    """
 
     splittable = True
     _content = "ORC"
@@ -123,7 +127,7 @@ class OrcInput(PartitionedInputFormat):
         fields = map(orc.schema.field, columns or orc.schema.names)
         schema = pa.schema(map(meant_field, fields))
         has_julian_dates = is_julian(orc) and any("date32" in str(each) for each in schema.types)
-        # Arrow would take a dot in a name for a step into a struct.
+        # Arrow would take a dot in a name for a path into a struct.
         wanted = None if "." in "".join(columns or ()) else columns
         size, uneven = decoded_size(orc), uneven_columns(orc.schema, wanted)
         for stripe in stripes:
@@ -141,7 +145,7 @@ class OrcInput(PartitionedInputFormat):
 
 
 def _validate(rows: pa.RecordBatch) -> None:
-    """ORC has no checksums. Arrow checks text a value at a time, which ASCII does not need."""
+    """Validate decoded rows, since ORC has no checksums. ASCII text skips Arrow's slow check."""
     for column in rows.columns:
         is_ascii = (
             pa.types.is_string(column.type)
@@ -152,9 +156,10 @@ def _validate(rows: pa.RecordBatch) -> None:
 
 
 def _batch_rows(file: BinaryIO, orc: Any, stripe: Stripe, size: int, uneven: list[int]) -> int:
-    """Arrow takes one number for a whole stripe. `size` is the whole file's, in memory.
+    """How many rows to decode at a time. Arrow takes one number for a whole stripe.
 
-    Only totals are known, and a few rows may hold nearly all of their group's.
+    `size` is the whole file's size in memory. Only totals are known, and a few rows may hold nearly
+    all the bytes of their row group.
     """
     mean = max(size // max(orc.nrows, 1), len(stripe.place) // max(len(stripe.rows), 1), 1)
     count, room = max(2 * BATCH_BYTES // mean, 1), task_memory() // 4
@@ -165,12 +170,16 @@ def _batch_rows(file: BinaryIO, orc: Any, stripe: Stripe, size: int, uneven: lis
         return unweighed
     if max(map(sum, pairwise([0, *sizes]))) > room:
         return _FEW_ROWS
-    groups = max(min(room, 4 * BATCH_BYTES) // max(*sizes, 1) - 1, 1)  # it may reach into one more
+    # Less one, since a batch may reach into one more group.
+    groups = max(min(room, 4 * BATCH_BYTES) // max(*sizes, 1) - 1, 1)
     return min(count, room // mean, groups * (orc.row_index_stride or unweighed)) or 1
 
 
 def _announce(stream: RangeFile, stripes: list[Stripe]) -> None:
-    """A stripe is read in many places at once, so one too large for memory waits on the disk."""
+    """Announce the ranges to prefetch.
+
+    A stripe is read in many places at once, so one that is too large for memory is spooled to disk.
+    """
     plan = (p for each in stripes for p in pieces(each.place.start, each.place.stop, piece_size()))
     is_large = any(len(each.place) > fetch_budget() // 2 for each in stripes)
     stream.expect(plan, fetch_budget(), spool=is_large)

@@ -14,7 +14,7 @@ _JULIAN_CENTURY = 36_525
 
 
 def meant_field(field: pa.Field) -> pa.Field:
-    """Spark stores a TIMESTAMP_NTZ as an integer with a note."""
+    """The field with the type that Spark meant: it stores TIMESTAMP_NTZ as an annotated integer."""
     kind, types = field.type, pa.types
     note = (field.metadata or {}).get(b"spark.sql.catalyst.type")
     if kind == pa.int64() and note == b"timestamp_ntz":
@@ -29,7 +29,7 @@ def meant_field(field: pa.Field) -> pa.Field:
 
 
 def as_meant(rows: pa.RecordBatch, schema: pa.Schema, is_julian: bool) -> pa.RecordBatch:
-    """`schema` has each column's `meant_field`."""
+    """Convert rows to `schema`, which has each column's `meant_field`, and fix Julian dates."""
     columns = []
     for column, kind in zip(rows.columns, schema.types, strict=True):
         column = column if column.type == kind else column.view(kind)
@@ -38,7 +38,7 @@ def as_meant(rows: pa.RecordBatch, schema: pa.Schema, is_julian: bool) -> pa.Rec
 
 
 def _gregorian(leaf: pa.Array) -> pa.Array:
-    """The dates that have the same year, month and day as these have in Java's old calendar."""
+    """Convert dates from Java's Julian calendar, keeping their year, month and day."""
     if leaf.type != pa.date32() or (pc.min(numbers := leaf.view(pa.int32())).as_py() or 0) >= 0:
         return leaf
     days = to_numpy(numbers.fill_null(0), np.int32).astype(np.int64)

@@ -1,6 +1,6 @@
 """Writing ORC files.
 
-ORC has no type for a column of nothing but nulls. It is stored as text, and known by its count.
+ORC has no null type. A column of only nulls is stored as text, and recognised by its zero count.
 """
 
 from collections import deque
@@ -28,14 +28,17 @@ _PLAIN = {
 
 
 class OrcOutput(TypedOutputFormat):
-    """A row for each record. All parts share one schema: `schema`'s types, else the values'."""
+    """Writes ORC files, with a row for each record.
+
+    All parts share one schema. Types come from `schema`, or else from the values.
+    """
 
     _name, _extension = "ORC", ".orc"
     _codecs = ("snappy", "zstd", "zlib", "lz4", "none")
     buffer_size = 4 * MiB
 
     def _check(self) -> None:
-        self.first_schema()  # which refuses a type that ORC lacks
+        self.first_schema()  # raises for a type that ORC lacks
 
     def storable(self, column: pa.Array) -> pa.Array:
         return with_leaves(as_plain(column), _nearest)
@@ -70,7 +73,7 @@ class OrcOutput(TypedOutputFormat):
 
 
 def _nearest(leaf: pa.Array) -> pa.Array:
-    """In the ORC type that holds the same values."""
+    """Cast a column to the ORC type that holds the same values."""
     kind, types = leaf.type, pa.types
     if kind == pa.uuid():
         return pa.array([each and str(each) for each in leaf.to_pylist()], pa.string())
@@ -104,12 +107,12 @@ def _without_null_type(column: pa.Array) -> pa.Array:
 
 
 def _typeless(column: pa.Array) -> pa.Array:
-    """A column of nulls fits whatever type the other parts have."""
+    """Give a column of only nulls the null type, which fits whatever type other parts have."""
     return pa.nulls(len(column)) if column.null_count == len(column) else column
 
 
 def _seen(kind: pa.DataType, counts: deque[int]) -> pa.DataType:
-    """A stored type, with null for the text that has no values. It uses up its columns' counts."""
+    """A stored type, with null in place of text that has no values. It pops from `counts`."""
     count, types = counts.popleft(), pa.types
     if types.is_struct(kind):
         return pa.struct([(field.name, _seen(field.type, counts)) for field in kind])

@@ -23,7 +23,7 @@ from rayreduce.records.columns import holds_dictionary, row_sizes
 from rayreduce.sizes import KiB, MiB
 
 _SMALL_DICTIONARY = 4 * KiB
-_LIST_ROOM = 4 * MiB  # at least, for each column: a few pages
+_LIST_ROOM = 4 * MiB  # the least memory for each column of lists: a few pages
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 4}
 
 
@@ -35,7 +35,7 @@ def stored_columns(parquet: Any, names: Sequence[str] | None) -> list[int]:
 
 
 class _Chunk:
-    """What one column of one row group takes when it is decoded, in bytes."""
+    """Estimates the decoded size, in bytes, of one column of one row group."""
 
     def __init__(
         self,
@@ -47,20 +47,22 @@ class _Chunk:
     ) -> None:
         """`longest` finds the size of the largest entry in the chunk's dictionary.
 
-        There is none if the column stays a dictionary when it is decoded. A vector is a list of
-        fixed length.
+        It is None if the column stays a dictionary when decoded. A vector is a list of fixed
+        length.
         """
         kind, count = column.physical_type, stored.num_values
         self.is_list = column.max_repetition_level > 0
         width = column.length if kind == "FIXED_LEN_BYTE_ARRAY" else _WIDTHS.get(kind, 8)
         self.likely = count * width
         self.uneven = self.likely if self.is_list and not is_vector else 0
-        """The most that may be spread unevenly over the rows."""
-        self.is_sure = "DELTA_BYTE_ARRAY" not in stored.encodings  # whose values share their starts
-        """Whether that is certain."""
+        """An upper bound on the bytes that may be spread unevenly over the rows."""
+        # This encoding shares prefixes, so its pages understate the size.
+        self.is_sure = "DELTA_BYTE_ARRAY" not in stored.encodings
+        """Whether `uneven` is a reliable bound."""
         self._column, self._stored, self._file, self._width = column, stored, file, width
         self._pages: Iterator[Page] = iter(())
-        self._rows, self._sizes, self._entry = [0], [0], 0  # before each page that has been seen
+        # `_rows` and `_sizes` are running totals over the pages read so far.
+        self._rows, self._sizes, self._entry = [0], [0], 0
         if kind != "BYTE_ARRAY":
             return
         self.uneven = self.likely = self.likely + stored.total_uncompressed_size
@@ -79,7 +81,7 @@ class _Chunk:
             self.uneven += count * self._entry
 
     def most(self, start: int, stop: int) -> int:
-        """For these rows of a column that is no list. It may err by the page at each end."""
+        """The most bytes that these rows take, give or take a page at each end. Not for lists."""
         self._read_pages(stop)
         return self._before(stop) - self._before(start)
 
@@ -91,7 +93,7 @@ class _Chunk:
         return fitting_rows(self._file, self._stored, depth, sized, room) or unweighed_rows()
 
     def _size(self, page: Page) -> int:
-        """Beyond a fixed width for each value."""
+        """The page's decoded size beyond the fixed width of each value."""
         if self._column.physical_type != "BYTE_ARRAY":
             return 0
         return page.values * self._entry if page.uses_dictionary else page.size
@@ -161,7 +163,7 @@ class Decoder:
         self._coded = {field.name: field.type for field in fields if holds_dictionary(field.type)}
 
     def batches(self, groups: Iterable[int], size: int) -> Iterator[pa.RecordBatch]:
-        """Of about `size` bytes. Smaller steps are joined."""
+        """Yield batches of about `size` bytes, joining smaller ones."""
         steps = (rows for group in groups for rows in self._decoded(group, size))
         # Joined dictionaries may outgrow their indices.
         return steps if self._coded else joined(steps, size)

@@ -26,14 +26,14 @@ from rayreduce.sizes import KiB, MiB
 
 _COLUMN_BUFFER = 128 * KiB
 _USUAL_FOOTER = 256 * KiB
-_PAGE = MiB  # as most writers make them
-_GAP = 256 * KiB  # between two columns: fetching less than this is quicker than asking twice
+_PAGE = MiB  # the page size of most writers
+_GAP = 256 * KiB  # fetching a gap this small between two columns is faster than a second request
 
 
 def _parquet_file(
     file: BinaryIO, metadata: Any = None, int96: str = "us", in_pages: bool = True, **options: Any
 ) -> Any:
-    """It reads a little of each column at a time, or else all that a row group has of it."""
+    """A ParquetFile. With `in_pages` it reads a little at a time, and otherwise whole chunks."""
     import pyarrow.parquet as pq
 
     return pq.ParquetFile(
@@ -49,7 +49,7 @@ def _parquet_file(
 
 @contextmanager
 def opened(file: BinaryIO, source: str) -> Iterator[Any]:
-    """A ParquetFile, whose errors name it."""
+    """Open a ParquetFile, and name `source` in any error."""
     with arrow_errors(source, "Parquet"):
         yield _parquet_file(file)
 
@@ -61,14 +61,14 @@ def _first_rows(metadata: Any) -> list[int]:
 
 
 def _places(firsts: list[int], size: int) -> list[int]:
-    """About where each row group starts. Some writers record the true offsets wrongly."""
+    """Estimate where each row group starts. Some writers record wrong offsets."""
     return [size * first // (firsts[-1] + 1) for first in firsts[:-1]]
 
 
 def batches(
     file: BinaryIO, parquet: Any, groups: Iterable[int], columns: Names = None, per_column: int = 0
 ) -> Iterator[pa.RecordBatch]:
-    """Of 2 MiB, or of `per_column` bytes for each column if that is more and memory allows."""
+    """Batches of 2 MiB, or of `per_column` bytes a column if that is more and memory allows."""
     width = len(columns or parquet.schema_arrow)
     size = max(2 * BATCH_BYTES, min(per_column * width, piece_size()))
     decoder = Decoder(file, parquet, columns, partial(_parquet_file, file, parquet.metadata))
@@ -76,7 +76,11 @@ def batches(
 
 
 class ParquetInput(PartitionedInputFormat):
-    """`None` and a dict for each row. Only `columns` are read, if it is given."""
+    """Reads Parquet files. The key is `None` and the value is a dict for each row.
+
+    `columns` selects the columns to read. Folders such as `day=2024-03-13/` add columns, unless
+    `partitioning` is false.
+    """
 
     splittable = True
     _content = "Parquet"
@@ -141,7 +145,10 @@ class ParquetInput(PartitionedInputFormat):
     def _readers(
         self, file: BinaryIO, parquet: Any, groups: list[int], columns: Names, source: str
     ) -> Iterator[tuple[Any, list[int]]]:
-        """Each with its row groups. No one of Arrow's units has INT96's range and its digits."""
+        """Yield a reader for each set of row groups, with the time unit that suits them.
+
+        No Arrow unit has both the range and the precision of INT96 times.
+        """
         stored = map(parquet.schema.column, stored_columns(parquet, columns))
         times = [column.path for column in stored if column.physical_type == "INT96"]
         if not times or b"org.apache.spark.version" in (parquet.metadata.metadata or {}):
@@ -165,7 +172,7 @@ def _needs_nanoseconds(coarse: Any, fine: Any, group: int, paths: list[str], sou
 
     has_digits = is_far = False
     for micros, nanos in zip(times(coarse), times(fine), strict=True):
-        has_digits |= bool((micros * 1000 != nanos).any())  # both wrap alike
+        has_digits |= bool((micros * 1000 != nanos).any())  # both sides overflow in the same way
         is_far |= bool((np.abs(micros) > np.iinfo(np.int64).max // 1000).any())
     if has_digits and is_far:
         raise RayReduceError(
@@ -176,7 +183,10 @@ def _needs_nanoseconds(coarse: Any, fine: Any, group: int, paths: list[str], sou
 
 
 def _announce(stream: RangeFile, metadata: Any, groups: list[int], columns: list[int]) -> bool:
-    """Say whether a row group is too large for memory. Its columns then wait on the disk."""
+    """Announce the ranges to prefetch.
+
+    Return whether a row group is so large that it is spooled.
+    """
     chunks = [
         sorted((bytes_of(group.column(n)) for n in columns), key=lambda each: each.start)
         for group in map(metadata.row_group, groups)
@@ -188,7 +198,7 @@ def _announce(stream: RangeFile, metadata: Any, groups: list[int], columns: list
 
 
 def _in_reading_order(chunks: list[range], is_large: bool) -> list[range]:
-    """Of a large group, the first piece of every column, and then each column at its own pace."""
+    """Order the pieces to fetch. In a large group, the columns advance together."""
     cuts = (pieces(each.start, each.stop, min(piece_size(), 2 * _PAGE)) for each in chunks)
     placed = ((n / len(cut), piece) for cut in cuts for n, piece in enumerate(cut))
     return [piece for _, piece in sorted(placed, key=lambda each: each[0] if is_large else 0)]

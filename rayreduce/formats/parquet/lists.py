@@ -14,15 +14,16 @@ import pyarrow as pa
 from rayreduce.formats.parquet.pages import Page, levels_of
 from rayreduce.formats.varints import read_varint
 
-_ENOUGH_ROWS = 64  # in a page: to count more would allow larger batches than are wanted
+_ENOUGH_ROWS = 64  # stop counting a page's rows here: more would allow larger batches than we want
 
 
 def fitting_rows(
     file: Any, chunk: Any, depth: int, pages: Iterable[tuple[Page, int]], room: int
 ) -> int | None:
-    """Wherever they start. Each page comes with its decoded size, and lists nest `depth` deep.
+    """How many consecutive rows are sure to fit in `room` bytes, wherever they start.
 
-    None if the levels cannot be read.
+    Each page comes with its decoded size, and lists nest `depth` deep. Returns None if the levels
+    cannot be read.
     """
     stretches = [(0, 0.0)]
     try:
@@ -41,7 +42,7 @@ def fitting_rows(
 
 
 def _stretches(levels: bytes, width: int, count: int, most: float) -> Iterator[tuple[int, int]]:
-    """Of about `most` values each: how many rows begin in it at least, and how many values."""
+    """Cut a page into stretches of about `most` values. Yield (least rows begun, values)."""
     rows = values = 0
     for begun, length in _runs(levels, width, count, max(int(most) // 32, 1)):
         rows, values, count = rows + begun, values + length, count - length
@@ -54,7 +55,7 @@ def _stretches(levels: bytes, width: int, count: int, most: float) -> Iterator[t
 
 
 def _runs(levels: bytes, width: int, count: int, groups: int) -> Iterator[tuple[int, int]]:
-    """How many zeros and how many levels, of at most `groups` times eight levels at a time."""
+    """Decode the levels, at most `8 * groups` at a time. Yield (zeros, levels) counts."""
     data = io.BytesIO(levels)
     while count > 0:
         left, is_packed = divmod(read_varint(data), 2)

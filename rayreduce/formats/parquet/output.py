@@ -13,7 +13,10 @@ from rayreduce.sizes import MiB
 
 
 class ParquetOutput(TypedOutputFormat):
-    """A row for each record. All parts share one schema: `schema`'s types, else the values'."""
+    """Writes Parquet files, with a row for each record.
+
+    All parts share one schema. Types come from `schema`, or else from the values.
+    """
 
     _name, _extension = "Parquet", ".parquet"
     _codecs = ("snappy", "zstd", "gzip", "lz4", "brotli", "none")

@@ -15,7 +15,7 @@ from rayreduce.sizes import KiB, MiB
 _PAGE_SIZE, _STORED_SIZE = 2, 3
 _DATA, _DICTIONARY, _DATA_V2 = 5, 7, 8  # a header has one of these structs
 _COUNT, _ENCODING, _ENCODING_V2, _LEVELS_SIZE_V2 = 1, 2, 4, 6
-_BY_DICTIONARY = 2, 8  # of the encodings
+_BY_DICTIONARY = 2, 8  # the encodings that use the dictionary
 _TRUE, _FALSE, _I32, _I64, _BINARY, _STRUCT = 1, 2, 5, 6, 8, 12
 _BLOCK_CODECS = {"LZ4": "lz4_raw", "LZ4_RAW": "lz4_raw"}
 _HEADER_SIZES = KiB, 16 * KiB, 16 * MiB  # statistics hold whole values
@@ -24,13 +24,13 @@ _HEADER_SIZES = KiB, 16 * KiB, 16 * MiB  # statistics hold whole values
 class Page(NamedTuple):
     values: int
     size: int
-    """Uncompressed."""
+    """The uncompressed size."""
     is_dictionary: bool
     uses_dictionary: bool
     place: range
     """Its bytes in the file, after the header."""
     levels_size: int | None
-    """In version 2, whose repetition levels come first and are never compressed."""
+    """In a version 2 page, the size of the repetition levels, which come first, uncompressed."""
 
 
 def bytes_of(chunk: Any) -> range:
@@ -59,9 +59,10 @@ def levels_of(file: Any, chunk: Any, page: Page) -> bytes:
 
 
 def longest_entry(file: Any, chunk: Any, page: Page) -> int | None:
-    """Of a dictionary of short texts, in a fraction of Arrow's time. None for any other.
+    """The longest entry in a dictionary of short strings, found much faster than Arrow can.
 
-    Each follows its length in four bytes, and those are found by their last two, which are zero.
+    Each entry follows its four-byte length, which is recognised by its two high bytes being zero.
+    Returns None for any other dictionary.
     """
     try:
         data = np.frombuffer(_content(file, chunk, page).read_buffer(page.size), np.uint8)
@@ -79,7 +80,7 @@ def longest_entry(file: Any, chunk: Any, page: Page) -> int | None:
 def _content(file: Any, chunk: Any, page: Page) -> pa.NativeFile:
     file.seek(page.place.start)
     data = file.read(len(page.place))
-    if (codec := chunk.compression) in ("GZIP", "ZSTD", "BROTLI"):  # which can stop early
+    if (codec := chunk.compression) in ("GZIP", "ZSTD", "BROTLI"):  # these codecs can stop early
         return pa.CompressedInputStream(pa.BufferReader(data), codec)
     if codec != "UNCOMPRESSED":
         data = pa.decompress(data, page.size, _BLOCK_CODECS.get(codec, codec))
@@ -106,7 +107,7 @@ def _page_at(file: Any, position: int, stop: int) -> Page | None:
 
 
 def _struct(data: bytes, at: int) -> tuple[dict[int, Any], int]:
-    """Its numbers, none of which is negative, and its structs. And where it ends."""
+    """Parse a struct. Return its nested structs and non-negative integers, and where it ends."""
     fields: dict[int, Any] = {}
     field = 0
     while mark := data[at]:

@@ -16,9 +16,9 @@ Found = dict[str, str | None]
 
 
 def folder_texts(source: str, files: Sequence[FileSplit], named: Collection[str]) -> list[Found]:
-    """Those of the folders below the plain start of `source`.
+    """For each file, the columns from its folders below the literal prefix of `source`.
 
-    A folder within that start counts only if its column is `named`, or `partition_by` made it.
+    A folder within that prefix counts only if its column is `named`, or `partition_by` made it.
     """
     start = path_of(source).split("/")
 
@@ -39,7 +39,7 @@ def folder_texts(source: str, files: Sequence[FileSplit], named: Collection[str]
 
 
 def texts_by_column(found: Sequence[Found], source: str) -> dict[str, list[str]]:
-    """The distinct texts of each column, but for null."""
+    """The distinct texts of each column, without null."""
     columns: dict[str, dict[str | None, None]] = {}
     for each in found:
         for name, text in each.items():

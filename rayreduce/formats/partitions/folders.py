@@ -26,7 +26,10 @@ class FolderColumn(NamedTuple):
 
 
 def check_name(name: str) -> None:
-    """pandas passes over a hidden folder, and DuckDB and Polars do not decode a column's name."""
+    """Refuse a column name that other programs would misread in a folder's name.
+
+    pandas skips hidden folders, and DuckDB and Polars do not decode a column's name.
+    """
     if not name or name.startswith(("_", ".")) or _ESCAPED.search(name):
         raise RayReduceError(
             f"partition_by cannot use the column {name!r}, since other programs would misread its "

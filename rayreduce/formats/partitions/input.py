@@ -26,19 +26,20 @@ Types = Mapping[str, pa.DataType]
 
 
 class PartitionedInputFormat(FileInputFormat):
-    """The folders' columns are settled when the files are found, and travel with each split.
+    """The base of input formats whose files get extra columns from their folders.
 
-    Where a file has such a column itself, its own values stand.
+    Those columns are decided when the files are found, and travel with each split. If a file has
+    such a column itself, its own values win.
     """
 
     columns: Names = None
-    """The only ones to give, in this order."""
+    """If set, the only columns to give, in this order."""
     schema: pa.Schema | None = None
     partitioning: bool | pa.Schema = True
 
     _guesses = GUESSES
     _fills_nulls = False
-    """For a format in which a null may mean that the row lacks the column."""
+    """Whether a folder's value replaces nulls, for a format where null may mean absent."""
 
     def __init__(
         self, columns: Iterable[str] | None = None, *, partitioning: Partitioning = True
@@ -128,7 +129,8 @@ class PartitionedInputFormat(FileInputFormat):
     ) -> Names:
         """Which of a file's columns to read, or None for all.
 
-        If only the folders' are wanted, one is read to count the rows: a number, if `types` tell.
+        If only folder columns are wanted, one column is read just to count the rows. It is an
+        integer column if `types` shows one.
         """
         elsewhere = {each.name for each in split.folder_columns}.difference(names)
         wanted = self.columns and tuple(e for e in self.columns if e not in elsewhere)
@@ -151,7 +153,7 @@ class PartitionedInputFormat(FileInputFormat):
 def _with_columns(
     wholes: Sequence[FileSplit], found: Sequence[Found], types: Types
 ) -> list[FileSplit]:
-    """A file that lacks a folder for one of the columns has null."""
+    """Give each split its folder columns. A file with no folder for a column gets null."""
 
     @cache
     def columns(*texts: str | None) -> tuple[FolderColumn, ...]:

@@ -79,7 +79,7 @@ class PartitionedOutputFormat(FileOutputFormat, ABC):
             )
 
     def check_rows(self, rows: Sequence[Row]) -> None:
-        """Each by itself, so that the outcome does not depend on which rows share a batch."""
+        """Check each row separately, so that the outcome does not depend on the batching."""
         have_all = all(all(map(contains, rows, repeat(name))) for name in self.partition_by)
         if not have_all or min(map(len, rows)) == len(self.partition_by):
             for row in rows:
@@ -92,7 +92,7 @@ class PartitionedOutputFormat(FileOutputFormat, ABC):
         return to_arrow(name, column)
 
     def part_name(self, name: str, types: pa.Schema, texts: Texts) -> str:
-        """For one folder, without the extension. `types` are the partition columns'."""
+        """The part's name in one folder, without extension. `types` has the partition columns."""
         return name
 
     @abstractmethod
@@ -148,7 +148,7 @@ class _Writer:
 
     def _number(self, texts: Texts) -> int:
         if (number := self._numbers.get(texts)) is None:
-            path_for(self._format.partition_by, texts)  # to fail now, if it is going to
+            path_for(self._format.partition_by, texts)  # fail early on a bad folder name
             number = self._numbers[texts] = len(self._numbers)
         return number
 
@@ -180,7 +180,7 @@ def _spelled(name: str, column: pa.Array) -> Texts:
 
 
 def _groups(columns: Iterable[pa.Array]) -> tuple[Offsets, Offsets]:
-    """A number for each row, which is the same where the values are, and a row for each number."""
+    """Group equal rows. Return each row's group number, and an example row for each group."""
     first, *others = columns
     groups, count = _numbered(first)
     for column in others:
@@ -195,7 +195,8 @@ def _numbered(column: pa.Array) -> tuple[Offsets, int]:
     if column.null_count == len(column):
         return np.zeros(len(column), np.int64), 1
     column = getattr(column, "storage", column)
-    if pa.types.is_decimal(column.type) or column.type == pa.float16():  # Arrow cannot hash all
+    # Arrow cannot hash some of these types.
+    if pa.types.is_decimal(column.type) or column.type == pa.float16():
         column = column.cast(pa.string())
     encoded = column.dictionary_encode(null_encoding="encode")
     return to_numpy(encoded.indices, np.int32).astype(np.int64), len(encoded.dictionary)

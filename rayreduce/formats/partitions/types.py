@@ -41,7 +41,7 @@ def _is_float(text: str) -> bool:
 
 
 Guess = tuple[pa.DataType, Callable[[str], object]]
-"""A type, and the test of a text that loses nothing by it."""
+"""A type, and a test of whether a text converts to it without loss."""
 
 JSON_GUESSES: tuple[Guess, ...] = (
     (pa.int64(), _INTEGER.fullmatch),

@@ -20,7 +20,7 @@ _MAX_DIGITS = 38  # a float that needs more has an exponent
 
 
 def spell(column: pa.Array) -> list[str | None]:
-    """Raises ValueError if the column's type, or one of its values, has no text."""
+    """The text of each value. Raises ValueError if the type, or a value, has no text form."""
     kind = column.type
     if _types.is_floating(kind) or _types.is_decimal(kind):
         numbers = column.cast(pa.float64()) if _types.is_floating(kind) else column
@@ -60,7 +60,7 @@ def _times(column: pa.Array) -> list[str | None]:
 
 
 def parse(texts: Texts, kind: pa.DataType) -> pa.Array:
-    """Raises ValueError if a text does not fit the type."""
+    """Parse texts into a column. Raises ValueError if a text does not fit the type."""
     try:
         if all(each is None for each in texts):
             return pa.nulls(len(texts), kind)
@@ -76,7 +76,7 @@ def parse(texts: Texts, kind: pa.DataType) -> pa.Array:
 
 
 def are_spelled_as(texts: Texts, kind: pa.DataType) -> bool:
-    """Whether these are the very texts that a column of this type would have been given."""
+    """Whether `spell` would give exactly these texts for a column of this type."""
     try:
         return spell(parse(texts, kind)) == list(texts)
     except ValueError:

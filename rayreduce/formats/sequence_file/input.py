@@ -107,10 +107,11 @@ def _damaged(source: str, offset: int, error: Exception) -> RayReduceError:
 
 
 class SequenceFileInput(FileInputFormat):
-    """The stored keys and values: Text as `str`, BytesWritable as `bytes`, numbers and None.
+    """Reads Hadoop SequenceFiles, giving the stored keys and values.
 
-    With `raw`, any class is read, as its serialised bytes. With `as_text`, each key and value is
-    the bytes of its Java `toString()`, as Hadoop Streaming presents them.
+    Text becomes `str`, BytesWritable `bytes`, NullWritable None, and numbers stay numbers. With
+    `raw`, any class is read, as its serialised bytes. With `as_text`, each key and value is the
+    bytes of its Java `toString()`, as Hadoop Streaming presents them.
     """
 
     splittable = True
@@ -288,7 +289,7 @@ class _Scan:
     def _inflated(
         self, keys: Fields, values: Fields, offsets: Offsets
     ) -> Iterator[tuple[Fields, Fields, Offsets]]:
-        """Records whose values were compressed one by one."""
+        """Decompress the values of records that were compressed one by one."""
         plain: list[bytes] = []
         size = 0
         ranges = zip(values.starts.tolist(), values.ends.tolist(), strict=True)

@@ -1,4 +1,4 @@
-"""Writing Hadoop's SequenceFiles. `sequence_file` describes their layout."""
+"""Writing Hadoop's SequenceFiles. `sequence_file.input` describes their layout."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -45,9 +45,11 @@ def _checked_class(name: str | None, option: str) -> str | None:
 
 
 class SequenceFileOutput(FileOutputFormat):
-    """Keys and values as Writables: of the classes given, or else of the first record's types.
+    """Writes Hadoop SequenceFiles.
 
-    `compression` is inside the file: of whole blocks, or of each value if `block` is false.
+    Keys and values become Writables of `key_class` and `value_class`, or else of classes that suit
+    the first record. `compression` applies inside the file: to whole blocks, or to each value if
+    `block` is false.
     """
 
     def __init__(
@@ -141,7 +143,8 @@ class _Writer:
             self._file.write(
                 _sized((hadoop_codecs.PACKAGE + hadoop_codecs.CLASSES[codec]).encode())
             )
-        self._file.write(bytes(4) + marker.digest())  # after a count of no metadata
+        # A metadata count of zero, and then the marker.
+        self._file.write(bytes(4) + marker.digest())
 
     def _write_records(self, keys: pa.Array, values: pa.Array) -> None:
         if codec := self._format.codec:

@@ -18,8 +18,9 @@ from rayreduce.sizes import MiB
 _LITERAL_FUNCTIONS = {"postgresql": "quote_literal", "sqlite": "quote"}
 
 _POSTGRESQL_BATCH_BYTES = 16 * MiB  # the driver's default
-_SQLITE_BATCH_ROWS = 1024  # likewise
-_SQLITE_EXAMPLES = {"integer": "0", "real": "0.0", "text": "''", "blob": "x'00'"}  # as it widens
+_SQLITE_BATCH_ROWS = 1024  # the driver's default
+# A value of each type, narrowest first.
+_SQLITE_EXAMPLES = {"integer": "0", "real": "0.0", "text": "''", "blob": "x'00'"}
 
 
 class Adbc(Database):
@@ -67,9 +68,9 @@ class Adbc(Database):
 
 
 class AdbcSqlite(Adbc):
-    """The driver takes a column's type from the first batch, and one of NULLs for integers.
+    """SQLite, whose driver takes column types from the first batch, and all NULLs for integers.
 
-    So the rows are read behind an example that has the right types, which is then dropped.
+    So the query is prefixed with an example row of the right types, which is then dropped.
     """
 
     def survey(self, sql: str, params: Params, names: list[str]) -> Survey:

@@ -48,7 +48,7 @@ class Survey(NamedTuple):
 
 
 class Database:
-    """A URL. `name` is the only form of it that may be shown."""
+    """A database, given by its URL. `name` is the only form of the URL that is safe to show."""
 
     def __init__(self, url: str) -> None:
         if not (match := _URL.fullmatch(url)):
@@ -140,10 +140,10 @@ class Database:
     def query(
         self, sql: str, params: Params, bounds: Sequence[Any] = ()
     ) -> Generator[tuple[list[str], Rows], None, None]:
-        """The names of the result's columns and some of its rows, at least once.
+        """Run a query, and yield (column names, some rows) at least once.
 
-        The query is tried again only until it gives a row. A second run may give its rows in
-        another order, so after that the task's whole attempt fails, and its output is dropped.
+        The query is retried only until it gives a row. A second run may give its rows in another
+        order, so after that the task's whole attempt fails, and its output is dropped.
         """
 
         def start() -> tuple[ExitStack, list[str], Rows, Iterator[Rows]]:
@@ -164,7 +164,7 @@ class Database:
     def rows(
         self, sql: str, params: Params, bounds: Sequence[Any], survey: Survey | None
     ) -> Iterator[tuple[list[str], Rows]]:
-        """`query` for the user's own rows. `survey` is the whole query's, if it has one."""
+        """Like `query`, for the rows that the job reads. `survey` describes the whole query."""
         return self.query(sql, params, bounds)
 
     def ask(self, sql: str, params: Params) -> tuple[list[str], list[Sequence[Any]]]:
@@ -173,7 +173,7 @@ class Database:
         return pieces[0][0], [row for _, rows in pieces for row in _tuples(rows)]
 
     def survey(self, sql: str, params: Params, names: list[str]) -> Survey:
-        """Go through a query's result, for what its readers need to know."""
+        """Scan a query's whole result for what its readers need to know."""
         _, [(count,)] = self.ask(f"SELECT COUNT(*) FROM ({sql}\n) q", params)
         return Survey(count)
 
@@ -190,7 +190,7 @@ class Database:
         return opening + identifier.replace(closing, 2 * closing) + closing
 
     def literal(self, sql: str) -> str:
-        """SQL in which nothing is to be taken for a parameter."""
+        """Escape `sql` so that nothing in it is taken for a parameter."""
         return sql.replace(":", r"\:")
 
     def as_compared(self, column: str) -> str:
@@ -246,7 +246,7 @@ class Database:
 
 
 def closed_with(stack: ExitStack, resource: Any) -> Any:
-    """`resource`, which closes quietly: a lost connection's error would hide the first one."""
+    """Close `resource` with `stack`, ignoring errors, which would hide the original one."""
 
     def close() -> None:
         with suppress(Exception):
@@ -283,7 +283,8 @@ def _fetch_from_stream(result: Any) -> Iterator[Rows]:
         rows, size = [], 0
         for row in islice(rest, _MAX_ROWS):
             rows.append(row)
-            if (size := size + sum(map(length_hint, row))) >= _FETCH_BYTES:  # of text and bytes
+            # Counts the lengths of text and bytes.
+            if (size := size + sum(map(length_hint, row))) >= _FETCH_BYTES:
                 break
         if not rows:
             return
@@ -316,6 +317,6 @@ class MySql(Database):
         with suppress(Exception):  # by default, the server hangs up on a mapper that takes 60 s
             connection.exec_driver_sql("SET SESSION net_write_timeout = 86400")
         names, pieces = super()._execute(stack, connection, sql, params, bounds)
-        if self._is_connector:  # whose cursor will not close while it has rows
+        if self._is_connector:  # its cursor will not close while it has unread rows
             stack.callback(connection.invalidate)
         return names, pieces

@@ -42,11 +42,12 @@ class SqlSplit:
 
 
 class SqlInput(InputFormat):
-    """`None` and a dict for each row of `query`. The job's input is the database's URL.
+    """Reads the result of an SQL query. The key is `None` and the value is a dict for each row.
 
-    With `split_by`, a column of the result, several maps each read a range of it, in its order.
-    There are at most `max_connections` of them: by default 8, or 64 for SQLite. `params` are bound
-    to the query's placeholders.
+    Give the database's URL as the job's input. `params` are bound to the query's placeholders.
+
+    With `split_by`, the name of a column of the result, several maps each read one range of that
+    column, in order. There are at most `max_connections` such maps: by default 8, or 64 for SQLite.
     """
 
     packs = False
@@ -106,7 +107,7 @@ class SqlInput(InputFormat):
         return [replace(whole, length=length, low=low, high=high) for low, high in ranges]
 
     def _bounds(self, whole: SqlSplit, rows: int, count: int) -> list[Any]:
-        """Values that part the rows evenly, in the database's own order."""
+        """Values that divide the rows evenly into `count` ranges, in the database's own order."""
         database, table, column = whole.database, self._table(whole.database), whole.column
         with suppress(RayReduceError):  # not every type has a MIN
             _, [(low, high)] = database.ask(
@@ -128,7 +129,8 @@ class SqlInput(InputFormat):
     def _statements(self, split: SqlSplit) -> Iterator[tuple[str, list[Any]]]:
         database = split.database
         if self.split_by is None:
-            yield self._text(database) + "\n", []  # a driver may add to a last line of comment
+            # The newline ends any trailing comment, in case the driver appends SQL.
+            yield self._text(database) + "\n", []
             return
         table, column = self._table(database), split.column
         if split.low is None:
@@ -144,7 +146,7 @@ class SqlInput(InputFormat):
         position = 0
         for sql, bounds in self._statements(split):
             for names, result in split.database.rows(sql, self.params, bounds, split.survey):
-                names = list(map(str, names))  # some of SQLAlchemy's are of a class of its own
+                names = list(map(str, names))  # SQLAlchemy may give a subclass of str
                 if (name := first_repeated(names)) is not None:
                     raise RayReduceError(f"The query has two columns {name!r}. Rename one with AS.")
                 for start in range(0, len(result), _SLICE_ROWS):

@@ -25,11 +25,14 @@ class Frame(NamedTuple):
     offset: int
     head: bytes
     length: int
-    """Of its block."""
+    """The length of the record's block."""
 
 
 def frames(file: BinaryIO, source: str, end: float = float("inf")) -> Iterator[Frame]:
-    """Those that start before `end`. At each, `file` is at the block, which need not be read."""
+    """Yield the records that start before `end`.
+
+    At each one, `file` is at the start of its block, which the caller may read or leave.
+    """
     while (offset := file.tell()) < end and (line := file.readline(_MAX_HEAD)):
         if line in _BLANK:
             continue

@@ -21,9 +21,10 @@ TYPES = (
 
 
 class WarcInput(FileInputFormat):
-    """`None` and a dict for each record, or for each of those whose WARC-Type is among `types`.
+    """Reads web archives. The key is `None` and the value is a dict for each WARC record.
 
-    `decode` undoes an HTTP body's chunking and compression.
+    `types` keeps only the records of those WARC-Types. `decode` undoes an HTTP body's chunking and
+    compression. With `check_digests`, a record that does not match its digest is a bad record.
     """
 
     splittable = True
@@ -52,7 +53,7 @@ class WarcInput(FileInputFormat):
         return ROW
 
     def _cut_points(self, whole: FileSplit, size: int) -> Sequence[int]:
-        """By each record's length, since a page may hold anything that marks a record's start."""
+        """Walk the records by their lengths, since a page may contain what looks like a header."""
         points, last = [0], whole.length - size // 10
         stream = open_stored(whole.file or whole.source, self._fetched(whole))
         with BufferedReader(stream, BUFFER) as file:

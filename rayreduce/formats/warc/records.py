@@ -37,7 +37,7 @@ _DIGESTS = ("md5", "sha1", "sha256", "sha512")
 
 
 class Unreadable(Exception):
-    """A record whose ends are known, and so can be skipped."""
+    """A record cannot be parsed, but its bounds are known, so it can be skipped."""
 
 
 class Parser:
@@ -106,7 +106,7 @@ class Parser:
 
 
 def _unchunked(body: bytes, is_cut: bool) -> bytes:
-    """warcio's reader would mix a chunk's length into the content where the chunks break off."""
+    """Undo chunked encoding. warcio would put a chunk's length in the content of a cut body."""
     chunks, at = [], 0
     while at < len(body) and (found := _CHUNK.match(body, at)):
         if not (size := int(found[1], 16)):
@@ -124,7 +124,7 @@ def _has_zlib_header(body: bytes) -> bool:
 
 
 def _by_name(pairs: list[tuple[str, str]]) -> dict[str, str]:
-    """Repeats are joined by newlines, since a comma may be part of a cookie."""
+    """Headers by lowercase name. Repeats are joined by newlines, since cookies may hold commas."""
     headers: dict[str, str] = {}
     for name, value in pairs:
         name = name.lower()
@@ -133,7 +133,7 @@ def _by_name(pairs: list[tuple[str, str]]) -> dict[str, str]:
 
 
 def _date(text: str | None) -> datetime | None:
-    """WARC 1.1 allows a year or a month alone."""
+    """Parse a WARC-Date. WARC 1.1 allows a year or a month alone."""
     if text is None:
         return None
     with suppress(ValueError, OverflowError):
@@ -143,7 +143,7 @@ def _date(text: str | None) -> datetime | None:
 
 
 def check_digest(headers: dict[str, str], block: bytes) -> None:
-    """wget gives a revisit the digest of another block."""
+    """Check a block against its digest. Revisits are skipped: wget gives them another block's."""
     name, _, stated = headers.get("warc-block-digest", "").partition(":")
     name = name.lower().replace("-", "")
     if name not in _DIGESTS or headers.get("warc-type") == "revisit":

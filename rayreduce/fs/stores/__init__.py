@@ -21,7 +21,7 @@ _STORES = {
     "swebhdfs": "rayreduce.fs.stores.webhdfs:WebHdfsStore",
 }
 _ANY_OTHER = "rayreduce.fs.stores.arrow:ArrowStore"
-# The variables that say where a store is, and who is asking.
+# The environment variables that give a store's address and the user's credentials.
 _SETTINGS = {
     "s3": (
         *("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION"),
@@ -45,7 +45,7 @@ def store_of(location: str) -> Store:
 
 
 def variables_for(scheme: str) -> tuple[str, ...]:
-    """The names of those that this process has set for such stores."""
+    """The names of the environment variables for this scheme that are set in this process."""
     return tuple(name for name in _SETTINGS.get(scheme, ()) if name in os.environ)
 
 

@@ -25,7 +25,7 @@ _ADVICE = {
 
 class ArrowStore(Store):
     keeps_version = False
-    """Whether a file that is open goes on giving the version that it was opened at."""
+    """Whether an open file keeps giving the version that it had when it was opened."""
 
     def __init__(self, address: Address) -> None:
         login = address.login and f"{address.login}@"
@@ -69,7 +69,7 @@ class ArrowStore(Store):
         try:
             self.filesystem.move(self.path(source), self.path(target))
         except OSError as error:
-            if error.errno == errno.EIO:  # as libhdfs calls every refusal
+            if error.errno == errno.EIO:  # libhdfs reports every refusal as EIO
                 raise self._not_moved(source, target) from error
             raise
 
@@ -137,4 +137,4 @@ class _Reader:
             raise changed(self._file.location) from None
 
     def close(self) -> None:
-        self._opened = None  # a fetch that is under way keeps it open
+        self._opened = None  # a running fetch keeps its own reference

@@ -19,7 +19,7 @@ class Entry(NamedTuple):
     size: int
     is_folder: bool = False
     version: str = ""
-    """Changes whenever the file does. Only its store can read more into it."""
+    """Changes whenever the file does. Only the file's store may interpret it."""
     is_link: bool = False
 
     @property
@@ -39,7 +39,7 @@ class FileChanged(RayReduceError):
 
 
 class NotRanged(RayReduceError):
-    """A file has turned out to be one that its store only gives whole."""
+    """A file turned out not to support range requests. `download` fetches all of it."""
 
     def __init__(self, location: str, download: Callable[[], io.RawIOBase]) -> None:
         super().__init__(f"{location} has a Content-Encoding. Store it without one.")
@@ -50,14 +50,14 @@ class NotRanged(RayReduceError):
 
 
 def reason(error: BaseException) -> str:
-    """What lies under an HTTP library's error, whose own message would show the URL's query."""
+    """The root cause of an HTTP library's error, whose own message would show the URL's query."""
     while error.__context__:
         error = error.__context__
     return getattr(error, "strerror", None) or type(error).__name__
 
 
 def local_copy(chunks: Iterable[bytes]) -> io.RawIOBase:
-    """A file on the local disk, which goes when it is closed."""
+    """Write `chunks` to a temporary local file, which is deleted when it is closed."""
     copy = tempfile.TemporaryFile()  # noqa: SIM115
     copy.writelines(chunks)
     copy.seek(0)
@@ -72,7 +72,10 @@ def changed(location: str) -> FileChanged:
 
 
 class Store(ABC):
-    """Takes and gives whole locations. A failure that may pass is an OSError."""
+    """A file system or object store. Its methods take and return absolute locations.
+
+    A failure that may be temporary is an OSError.
+    """
 
     threads = REQUESTS
     """How many requests are worth making at once."""
@@ -83,34 +86,34 @@ class Store(ABC):
 
     @abstractmethod
     def stat(self, location: str) -> Entry | None:
-        """With a slash at its end, a location can only be a folder."""
+        """The entry at `location`, or None. With a trailing slash, only a folder matches."""
 
     def probe(self, location: str) -> None:
-        """Raise what `stat` would, and soon."""
+        """Raise any error that `stat` would, but without long retries."""
         self.stat(location)
 
     def stat_all(self, locations: Sequence[str]) -> list[Entry | None]:
         return list(self.each(self.stat, locations))
 
     def file(self, location: str) -> Entry | None:
-        """As `stat`, where a folder does not count."""
+        """Like `stat`, but None for a folder."""
         entry = self.stat(location)
         return None if entry is None or entry.is_folder else entry
 
     @abstractmethod
     def listing(self, folder: str, recursive: bool) -> Iterable[tuple[str, Entry]]:
-        """By relative path, in any order. Nothing if the folder is missing."""
+        """A folder's entries with their relative paths, in any order. Empty if it is missing."""
 
     @abstractmethod
     def open(self, file: Entry) -> io.RawIOBase:
-        """A stream that gives the bytes of that very version, or else raises `FileChanged`."""
+        """Open exactly this version of the file. Raises `FileChanged` if it has changed."""
 
     def for_reading(self, files: list[Entry]) -> list[Entry]:
-        """The same files, with whatever more `open` needs to know of their versions."""
+        """The same files, with any extra version information that `open` needs."""
         return files
 
     def known_version(self, file: Entry) -> str:
-        """Empty if the store cannot tell when the file changes."""
+        """The file's version, or an empty string if the store cannot tell when it changes."""
         return file.version
 
     def can_cut(self, file: Entry) -> bool:
@@ -122,47 +125,49 @@ class Store(ABC):
         return [()] * len(files)
 
     def create(self, location: str) -> BinaryIO:
-        """A new file, in a folder that exists."""
+        """Open a new file for writing. Its folder must exist."""
         raise self._read_only(location)
 
     def move(self, source: str, target: str) -> None:
-        """Replaces a file at `target` in one step, or else raises FileExistsError.
+        """Move a file.
 
-        FileNotFoundError means `source`, or the folder of `target`.
+        A file at `target` is replaced atomically, or else FileExistsError is raised.
+
+        FileNotFoundError means that `source`, or the folder of `target`, is missing.
         """
         raise self._read_only(target)
 
     def _not_moved(self, source: str, target: str) -> OSError:
-        """Why a move was refused, which HDFS does not say."""
+        """Work out why a move was refused, since HDFS does not say."""
         is_taken = self.file(source) and self.file(target)
         return (FileExistsError if is_taken else FileNotFoundError)(f"{source} to {target}")
 
     def delete(self, location: str) -> None:
-        """A file, if it is there."""
+        """Delete a file, if it exists."""
         raise self._read_only(location)
 
     def make_folder(self, location: str, *, parents: bool) -> None:
-        """Unless it is there. Without `parents`, the folder above it should be."""
+        """Make a folder, unless it exists. Without `parents`, its parent should exist."""
         raise self._read_only(location)
 
     def delete_tree(self, folder: str) -> None:
         self.delete_all([entry.location for entry in self.files(folder).values()])
 
     def delete_if_empty(self, folder: str) -> None:  # noqa: B027
-        """In one step, or not at all: somebody may be about to use the folder."""
+        """Delete an empty folder, but only atomically: another process may be about to use it."""
 
     def undeletable(self, files: Iterable[Entry]) -> Entry | None:
         """A file that this user may not delete, where the store can tell without trying."""
         return None
 
     def share(self, folder: str) -> None:  # noqa: B027
-        """Let whoever may write in the folder above write in this one."""
+        """Give a folder its parent's permissions, so that the same users can write in it."""
 
     def delete_all(self, locations: Sequence[str]) -> None:
         list(self.each(self.delete, locations))
 
     def delete_unchanged(self, file: Entry) -> None:
-        """A file, unless it is at another version by now."""
+        """Delete a file, unless its version has changed."""
         if (now := self.file(file.location)) and now.version == file.version:
             self.delete(file.location)
 
@@ -179,7 +184,7 @@ class Store(ABC):
             file.write(data)
 
     def each(self, action: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
-        """`action`, which asks this store, for as many items at once as pays."""
+        """Map `action`, which calls this store, over `items` with a suitable number of threads."""
         return concurrently(action, items, self.threads)
 
     def _read_only(self, location: str) -> RayReduceError:
@@ -189,7 +194,7 @@ class Store(ABC):
 def with_folders(
     folder: str, files: Iterable[tuple[str, Entry]], recursive: bool
 ) -> Iterator[tuple[str, Entry]]:
-    """From all the keys under a prefix, the listing that a disk would give."""
+    """Turn the keys under a prefix into a listing with folders, as a disk would give."""
     folders = set()
     for name, entry in files:
         if not entry.is_folder and (recursive or "/" not in name):
@@ -202,7 +207,7 @@ def with_folders(
 
 
 def file_or_prefix(location: str, file: Entry | None, is_prefix: bool) -> Entry | None:
-    """In an object store one name can be both. Some tools mark a folder with an empty object."""
+    """Resolve a name that may be both an object and a prefix. An empty object marks a folder."""
     if is_prefix and file and file.size:
         raise RayReduceError(
             f"{location} is both a file and a folder. For the folder, end its name with a slash; "

@@ -1,4 +1,4 @@
-"""Google Cloud Storage, taken as the flat store that it is: no folder needs a marker."""
+"""Google Cloud Storage, treated as a flat store in which folders need no marker objects."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -16,7 +16,7 @@ class GcsStore(ArrowStore):
     keeps_version = True
 
     def __init__(self, address: Address) -> None:
-        if "retry_limit_seconds=" not in address.query:  # Arrow would try for a quarter of an hour
+        if "retry_limit_seconds=" not in address.query:  # by default, Arrow retries for 15 minutes
             query = "&".join(filter(None, (address.query, "retry_limit_seconds=30")))
             address = address._replace(query=query)
         super().__init__(address)
@@ -51,8 +51,9 @@ class GcsStore(ArrowStore):
         self.delete(source)
 
     def make_folder(self, location: str, *, parents: bool) -> None:
-        """Only a bucket must exist. Arrow would make one, under whatever name was mistyped."""
-        with suppress(OSError):  # the right to write objects need not include this question
+        """Only check that the bucket exists. Arrow would create one, even under a mistyped name."""
+        # A user who may write objects may not be allowed to look up the bucket.
+        with suppress(OSError):
             if parents and self.filesystem.get_file_info(self._bucket).type == FileType.NotFound:
                 raise RayReduceError(f"There is no bucket gs://{self._bucket}. Check its name.")
 

@@ -1,4 +1,4 @@
-"""Files on a web server, which can be read and no more."""
+"""Read-only files on a web server."""
 
 import io
 from collections.abc import Iterable, Iterator
@@ -17,11 +17,11 @@ from rayreduce.sizes import MiB
 
 _TIMEOUT = 60
 _RETRY = Retry(4, backoff_factor=0.25, status_forcelist=(429, 500, 502, 503, 504))
-_WHOLE = "whole "  # starts the version of a file that can only be had in one request
+_WHOLE = "whole "  # prefixes the version of a file that must be fetched in one request
 
 
 class HttpStore(Store):
-    threads = 8  # somebody else's server
+    threads = 8  # few, out of courtesy to somebody else's server
     can_list = False
 
     def __init__(self, address: Address) -> None:
@@ -33,7 +33,7 @@ class HttpStore(Store):
         self._session.mount(f"{address.scheme}://", adapter)
 
     def _get(self, location: str, start: int = 0, stop: int = 0) -> requests.Response | None:
-        """None if there is no such file. Not HEAD, which a signed URL does not allow."""
+        """GET a file or a range, or return None if it is missing. Signed URLs do not allow HEAD."""
         scheme, host, query = self._address.scheme, self._address.host, self._address.query
         url = f"{scheme}://{host}{path_of(location)}{query and '?'}{query}"
         headers = {"Range": f"bytes={start}-{stop - 1}"} if stop else {}
@@ -100,7 +100,7 @@ def _fetching(location: str) -> Iterator[None]:
 
 
 def _tag(response: requests.Response) -> str:
-    """Nothing for an empty file, of which no range can be asked."""
+    """The ETag or modification time. Empty for an empty file, whose range request gives 416."""
     if response.status_code == 416:
         return ""
     return response.headers.get("ETag") or response.headers.get("Last-Modified", "")

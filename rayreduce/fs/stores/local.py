@@ -18,10 +18,11 @@ from rayreduce.fs.uris import join
 from rayreduce.sizes import KiB
 
 MAY_GROW = 1000
-"""Of one input's files, so many of the most recently written are allowed to grow."""
+"""This many of an input's most recently written files may grow while the job reads them."""
 
 _SAMPLES, _SAMPLE_BYTES = 16, 4 * KiB
-_LONGEST_ENDING = 16 * 1024 * KiB  # of a line that was half written when its file was listed
+# How far to search for the end of a line that was half written at listing time.
+_LONGEST_ENDING = 16 * 1024 * KiB
 _NODE = xxhash.xxh32_intdigest(os.fsencode(os.uname().nodename))
 
 
@@ -29,10 +30,10 @@ class _Version(NamedTuple):
     modified: int
     inode: int
     touched: int
-    """When anything about the file last changed. Unlike `modified`, no program can set it."""
+    """The file's ctime. Unlike `modified`, no program can set it."""
     node: int
     digest: int = 0
-    """Of samples of the content, by which a file that has grown is told from a rewritten one."""
+    """A digest of samples of the content, which tells a grown file from a rewritten one."""
 
     @staticmethod
     def parse(text: str) -> "_Version":
@@ -40,7 +41,7 @@ class _Version(NamedTuple):
 
 
 def _stamp(status: os.stat_result) -> str:
-    """A version with no digest."""
+    """A file's version, without the digest."""
     return f"{status.st_mtime_ns} {status.st_ino} {status.st_ctime_ns} {_NODE} "
 
 
@@ -59,7 +60,7 @@ def _entry(path: str, status: os.stat_result, is_link: bool = False) -> Entry:
 
 
 class LocalFile(io.FileIO):
-    """Checks the version after each read. A file that has only grown ends where it did."""
+    """Checks the version after each read. A file that has only grown is read up to its old end."""
 
     def __init__(self, file: Entry) -> None:
         super().__init__(file.location)
@@ -67,7 +68,7 @@ class LocalFile(io.FileIO):
         self._has_grown = False
         self._end: int | None = None
         self.ending: Callable[[], bytes] = bytes
-        """What ends a record. With one, the last record of a file that has grown is read whole."""
+        """Gives the record delimiter. If it is set, a grown file's last record is read in full."""
 
     def check(self) -> None:
         status = os.fstat(self.fileno())
@@ -81,7 +82,7 @@ class LocalFile(io.FileIO):
             is_plausible = False
         elif then.node != _NODE or status.st_ctime_ns == then.touched:
             is_plausible = True  # a node may have its own copy, and a mount its own inode numbers
-        else:  # perhaps only its name, its rights or its links have changed
+        else:  # perhaps only its name, its permissions or its links have changed
             is_plausible = bool(then.digest) and status.st_ino == then.inode
         if not is_plausible or (then.digest and then.digest != _digest(self.fileno(), self._size)):
             raise changed(os.fsdecode(self.name))
@@ -97,7 +98,7 @@ class LocalFile(io.FileIO):
         return self._end
 
     def _excess(self, count: int) -> int:
-        """How many of the bytes just read lie past the end. The position goes back over them."""
+        """How many of the `count` bytes just read lie past the end. Also seeks back over them."""
         self.check()
         if not self._has_grown or (excess := min(self.tell() - self._find_end(), count)) <= 0:
             return 0
@@ -140,7 +141,7 @@ class LocalStore(Store):
         return _entry(location, status)
 
     def listing(self, folder: str, recursive: bool) -> Iterator[tuple[str, Entry]]:
-        """Links are followed, but not back up to a folder that holds them."""
+        """Follows links, except those that lead to one of their own parent folders."""
         pending = [""]
         while pending:
             prefix = pending.pop()
@@ -187,7 +188,7 @@ class LocalStore(Store):
         Path(location).mkdir(parents=parents, exist_ok=True)
 
     def delete_tree(self, folder: str) -> None:
-        """Others may be deleting it too, or still writing in it."""
+        """Retries, because other processes may be deleting the folder too, or writing in it."""
         for _ in range(10):
             shutil.rmtree(folder, ignore_errors=True)
             if not os.path.lexists(folder):
@@ -207,7 +208,7 @@ class LocalStore(Store):
         return None
 
     def share(self, folder: str) -> None:
-        with suppress(OSError):  # it is somebody else's, or the file system has no such rights
+        with suppress(OSError):  # another user owns it, or the file system has no permissions
             shutil.copymode(os.path.dirname(folder), folder)
 
     def delete_if_empty(self, folder: str) -> None:
@@ -220,7 +221,7 @@ def _is_loop(link: Path) -> bool:
 
 
 def _sampled(file: Entry) -> Entry:
-    """Whoever reads the file will say so, if it cannot be opened."""
+    """Add a content digest to the file's version. If it will not open, its reader reports that."""
     with suppress(OSError), open(file.location, "rb", buffering=0) as opened:
         status = os.fstat(opened.fileno())
         if status.st_ino == _Version.parse(file.version).inode:

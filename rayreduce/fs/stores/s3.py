@@ -20,7 +20,8 @@ from rayreduce.fs.threads import REQUESTS
 from rayreduce.fs.uris import Address, join, path_of
 
 _DELETED_AT_ONCE = 1000
-_LOOK_AGAIN = 60  # seconds, for credentials: the service that gives them may have been down
+# Seconds before missing credentials are looked for again: their service may have been down.
+_LOOK_AGAIN = 60
 
 
 class PreconditionFailed(OSError):
@@ -28,10 +29,10 @@ class PreconditionFailed(OSError):
 
 
 def _client(address: Address, is_patient: bool = True) -> tuple[Any, bool]:
-    """A client, and whether it has found no credentials."""
+    """A client, and whether it found no credentials."""
     options = address.options("region", "endpoint_override", "scheme", "force_virtual_addressing")
     session = botocore.session.get_session()
-    # No time is ever read, and parsing them is most of the cost of a listing.
+    # We never use the timestamps, and parsing them is most of the cost of a listing.
     session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
     user, secret = address.credentials
     if secret:
@@ -122,7 +123,8 @@ class S3Store(Store):
             found = self.ask("head_object", Key=key)
         except FileNotFoundError:
             return None
-        except PermissionError:  # as Amazon says of a missing key to one who may list only a prefix
+        except PermissionError:
+            # Amazon also answers so for a missing key, if the user may list only a prefix.
             if self._is_listed(location):
                 raise
             return None
@@ -142,7 +144,7 @@ class S3Store(Store):
             if not isinstance(file, Entry):
                 raise is_prefix
             return file
-        if isinstance(file, PermissionError):  # and one for `name/` says nothing of `name`
+        if isinstance(file, PermissionError):  # a policy for `name/` does not cover `name`
             if not is_prefix and ask(self._is_listed) is True:
                 raise file
             file = None
@@ -176,7 +178,7 @@ class S3Store(Store):
                 name = found["Prefix"].removeprefix(prefix)
                 if name.strip("/"):
                     yield name[:-1], Entry(join(folder, name[:-1]), 0, is_folder=True)
-                else:  # two slashes in a row make a folder with no name, whose files are these
+                else:  # a double slash makes a folder with no name: list its files as this folder's
                     yield from self._keys(folder, name, query)
             if not answer.get("IsTruncated"):
                 return
@@ -205,7 +207,7 @@ class S3Store(Store):
         self.ask("put_object", Key=self.key(location), Body=data, ContentMD5=content_md5(data))
 
     def make_folder(self, location: str, *, parents: bool) -> None:
-        """A folder is there when a key starts with its name."""
+        """Do nothing: a folder exists as soon as a key starts with its name."""
 
     def delete(self, location: str) -> None:
         with suppress(FileNotFoundError):
@@ -230,7 +232,7 @@ class S3Store(Store):
         list(self.each(delete, range(0, len(locations), _DELETED_AT_ONCE)))
 
     def keys(self, folder: str) -> list[Entry]:
-        """All that is under a folder, with the markers of folders that other clients make."""
+        """Every key under a folder, including the folder markers that other clients make."""
         return [entry for _, entry in self._keys(folder, "", {})]
 
     def delete_tree(self, folder: str) -> None:

@@ -1,4 +1,4 @@
-"""S3's multipart uploads. Nothing of one can be seen until it is completed."""
+"""S3's multipart uploads. An upload is invisible until it is completed."""
 
 import base64
 import hashlib
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 FIRST_PART = 8 * MiB
 _COPIED_PART = 256 * MiB
 _MOST_PARTS, _LARGEST_PART = 10_000, 5 * GiB
-IN_FLIGHT = 25 * MiB  # past which a writer waits for the link
+IN_FLIGHT = 25 * MiB  # with more than this unsent, a writer waits
 _TAG = "rayreduce-upload"
 
 
@@ -28,18 +28,18 @@ def content_md5(data: bytes | bytearray) -> str:
 
 
 def part_size(number: int) -> int:
-    """Parts double every thousand, so that the 10,000 that an upload may have hold 8 TB."""
+    """The size doubles every 1,000 parts, so that the 10,000 parts of an upload hold 8 TB."""
     return FIRST_PART << (number - 1) // 1000
 
 
 class Upload:
     def __init__(self, store: "S3Store", location: str, token: str) -> None:
-        """A `token` names the upload to any process: a tag for its object, and its id."""
+        """`token` names the upload to any process: a tag for its object, then the upload id."""
         self.store, self.location, self.token = store, location, token
         self._tag, _, upload_id = token.partition(":")
         self._names = {"Key": store.key(location), "UploadId": upload_id}
         self._parts: dict[int, tuple[str, int]] = {}
-        """The ETag and the size of each."""
+        """The ETag and the size of each part, by part number."""
         self._version = ""
 
     @staticmethod
@@ -84,7 +84,7 @@ class Upload:
                 self.send(number, file.read(part_size(number)) or b"")
 
     def load(self) -> None:
-        """Ask the server what it holds. Raises FileNotFoundError if the upload is not open."""
+        """Fetch the list of parts. Raises FileNotFoundError if the upload is not open."""
         page: dict[str, int] = {}
         while True:
             answer = self.store.ask("list_parts", **self._names, **page)
@@ -95,7 +95,7 @@ class Upload:
             page = {"PartNumberMarker": answer["NextPartNumberMarker"]}
 
     def complete(self) -> None:
-        """Raises FileNotFoundError if the upload was aborted, and may if it was completed."""
+        """Raises FileNotFoundError if the upload was aborted, and perhaps if already completed."""
         if not self._parts:
             self.load()
         parts = [{"PartNumber": n, "ETag": tag} for n, (tag, _) in sorted(self._parts.items())]
@@ -104,12 +104,13 @@ class Upload:
                 "complete_multipart_upload", **self._names, MultipartUpload={"Parts": parts}
             )
         except OSError:
-            self.load()  # Ceph calls an upload that is not open an internal error
+            # Ceph reports a closed upload as an internal error; this raises the right one.
+            self.load()
             raise
         self._version = done.get("ETag", "").strip('"')
 
     def made(self, file: Entry) -> bool:
-        """Whether the object at the upload's location is this upload's."""
+        """Whether this upload created the object that is now at its location."""
         if file.version == self._version:
             return True
         with suppress(FileNotFoundError):
@@ -123,10 +124,10 @@ class Upload:
 
 
 class UploadWriter(io.RawIOBase):
-    """Sends each part while the next one fills.
+    """A file that uploads each part while the next one fills.
 
-    When it closes it calls `whole` with the content, if that is less than a part, and otherwise
-    `finish` with the upload that `begin` gave.
+    On closing, it calls `whole` with the content if that is smaller than one part. Otherwise it
+    calls `finish` with the upload that `begin` returned.
     """
 
     def __init__(
@@ -142,7 +143,7 @@ class UploadWriter(io.RawIOBase):
         self._backlog = Backlog(IN_FLIGHT // FIRST_PART, IN_FLIGHT)
 
     def __del__(self) -> None:
-        """Unlike other files it is not closed here, which would store half of it."""
+        """Do nothing. Closing here, as other files do, would store a partial file."""
 
     def writable(self) -> bool:
         return True

@@ -17,7 +17,7 @@ from rayreduce.fs.uris import Address, join, path_of
 
 
 class WebHdfsStore(Store):
-    threads = 8  # a NameNode is shared, and near
+    threads = 8  # few, since a NameNode is shared and has low latency
 
     def __init__(self, address: Address) -> None:
         options = address.options("user.name", "delegation", "kerberos")
@@ -44,7 +44,8 @@ class WebHdfsStore(Store):
             raise ConnectionError(
                 f"WebHDFS at {self._host} failed on {location}: {reason(error)}."
             ) from None
-        except (RuntimeError, ValueError) as error:  # as fsspec reports most of HDFS's refusals
+        except (RuntimeError, ValueError) as error:
+            # fsspec reports most of HDFS's refusals as these.
             raise OSError(f"WebHDFS failed on {location}: {error}") from None
 
     def stat(self, location: str) -> Entry | None:
@@ -83,7 +84,7 @@ class WebHdfsStore(Store):
     def move(self, source: str, target: str) -> None:
         if not self.file(source):
             raise FileNotFoundError(source)
-        self._ask(self._client.mv, source, _path(target))  # which does not say if it was refused
+        self._ask(self._client.mv, source, _path(target))  # this does not report a refusal
         if self.file(source) or not self.file(target):
             raise self._not_moved(source, target)
 

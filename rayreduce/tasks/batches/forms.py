@@ -39,7 +39,10 @@ def to_format(rows: pa.RecordBatch | pa.Table, format: str) -> Any:
 
 
 def _needs_arrow(column: pa.Array) -> bool:
-    """NumPy has no missing integer, and a float would round a large one. Nor has it a map."""
+    """Whether a column must keep its Arrow type in pandas.
+
+    NumPy has no map type and no null integer, and a float would round a large integer.
+    """
     kind = column.type
     if pa.types.is_map(kind):
         return True
@@ -51,9 +54,9 @@ def _needs_arrow(column: pa.Array) -> bool:
 
 
 def from_result(result: object, role: str, *, needs_keys: bool = False) -> Iterator[Batch]:
-    """What a batch function gave: nothing, a batch, a table, a DataFrame, or several of these.
+    """Convert a batch function's result: None, a batch, a table, a DataFrame, or several.
 
-    `needs_keys` says that a reducer will group them.
+    `needs_keys` means that a reducer will group the records, so they must have keys.
     """
     refuse_coroutine(role, result)
     if result is None:
@@ -88,7 +91,7 @@ def _as_arrow(result: Any, role: str) -> pa.RecordBatch | pa.Table:
 def from_pandas(frame: Any) -> pa.Table:
     import pandas
 
-    # An index with a name is data, as after `groupby`. One without only numbers the rows.
+    # A named index is data, as after `groupby`. An unnamed one only numbers the rows.
     names = [name for name in frame.index.names if name is not None]
     for name in filter(frame.__contains__, names):
         if not frame.index.get_level_values(name).equals(pandas.Index(frame[name])):
@@ -101,7 +104,8 @@ def from_pandas(frame: Any) -> pa.Table:
     is_pairs, tuples = sorted(map(str, frame.columns)) == _PAIR, {}
     frame = frame.copy(deep=False)
     for place, kind in enumerate(frame.dtypes):
-        if isinstance(getattr(kind, "categories", None), pandas.IntervalIndex):  # from `cut`
+        # As `pandas.cut` makes.
+        if isinstance(getattr(kind, "categories", None), pandas.IntervalIndex):
             frame.isetitem(place, frame.iloc[:, place].cat.rename_categories(str))
         elif is_pairs and kind == np.dtype(object):
             column = frame.iloc[:, place]
@@ -127,7 +131,7 @@ def _table_rows(table: pa.RecordBatch | pa.Table, role: str) -> Iterator[Batch]:
 
 
 def holds_table_rows(batch: Batch) -> bool:
-    """Whether records from an earlier job are rows that it gave as a table."""
+    """Whether a batch from an earlier job holds rows that the job produced as a table."""
     return _are_rows(batch.values) and not batch.values.null_count and batch.keys.type == pa.null()
 
 
@@ -149,7 +153,7 @@ def _are_rows(values: pa.Array) -> bool:
 
 
 def cut_by_schema(batch: Batch) -> Iterator[Batch]:
-    """Rows of several schemas that met in the shuffle, as tables again. Any other batch whole."""
+    """Cut a batch that mixes rows of several schemas into tables. Yield any other batch whole."""
     is_mixed = batch.keys.type == pa.null() and is_mixture(batch.values.type)
     tables = batch.values.flatten() if is_mixed and not batch.values.null_count else []
     if not (tables and all(map(_are_rows, tables))):

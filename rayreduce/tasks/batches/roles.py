@@ -73,12 +73,15 @@ class BatchMapper(Transform):
             yield batch
 
     def _map(self, caller: Caller, call: Call, output: Iterator[Batch]) -> Iterator[Batch]:
-        """A batch that fails is halved until its bad records stand alone."""
+        """Yield a call's output.
+
+        A batch that fails is halved and retried to find its bad records.
+        """
         try:
             yield from output
             return
         except Exception as error:
-            if error is not call.error:  # the reader's, or a cancel
+            if error is not call.error:  # it came from the reader, or from a cancel
                 raise
             pieces: list[Piece] = call.about
             count = sum(len(piece.rows) for piece in pieces)
@@ -99,7 +102,7 @@ class BatchMapper(Transform):
 
 
 def _as_record(piece: Piece) -> Any:
-    """A piece of one row, as a dict. A field that Python has no value for stays Arrow's."""
+    """A one-row piece as a dict. A field that Python cannot represent stays an Arrow array."""
     record = {}
     for name, column in zip(piece.rows.column_names, piece.rows.columns, strict=True):
         try:

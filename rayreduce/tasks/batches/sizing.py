@@ -1,4 +1,4 @@
-"""A batch mapper's input, cut and joined to a number of rows that each know where they are from."""
+"""Cuts and joins a batch mapper's input to a set size, keeping each row's split and offset."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -28,7 +28,7 @@ class Piece(NamedTuple):
 
 
 def in_batches(pieces: Iterator[Piece], size: int | None) -> Iterator[list[Piece]]:
-    """The pieces of each batch. All but the last batch have `size` rows, if there is one."""
+    """Group pieces into batches. If `size` is given, all but the last have that many rows."""
     held: list[Piece] = []
     count = 0
     for piece in pieces:
@@ -45,7 +45,7 @@ def in_batches(pieces: Iterator[Piece], size: int | None) -> Iterator[list[Piece
 
 
 def joined_rows(pieces: list[Piece]) -> pa.RecordBatch:
-    """A column that some pieces lack is null there, and a narrower type widens."""
+    """Concatenate pieces. A column that a piece lacks is filled with nulls, and types widen."""
     first, *others = (piece.rows for piece in pieces)
     if not others:
         return first

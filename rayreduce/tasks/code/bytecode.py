@@ -23,7 +23,7 @@ def nested(code: CodeType) -> Iterator[CodeType]:
 
 @lru_cache(4096)
 def imports(code: CodeType) -> frozenset[str]:
-    """The modules that it may import. A relative name begins with its dots."""
+    """The modules that `code` may import. A relative name keeps its leading dots."""
     names = set()
     for each in nested(code):
         if _IMPORTING.intersection(each.co_names):
@@ -38,7 +38,7 @@ def imports(code: CodeType) -> frozenset[str]:
 
 @lru_cache(256)
 def rebound_globals(code: CodeType) -> frozenset[str]:
-    """The names that it assigns under a `global` statement."""
+    """The names that `code` assigns under a `global` statement."""
     steps = (step for each in nested(code) for step in dis.get_instructions(each))
     return frozenset(step.argval for step in steps if step.opname == "STORE_GLOBAL")
 
@@ -51,7 +51,7 @@ def globals_read(code: CodeType) -> frozenset[str]:
 
 @lru_cache(4096)
 def words(code: CodeType) -> frozenset[str]:
-    """Those in the names and the text that it uses."""
+    """The words in the names and the string constants of `code`."""
     texts = (text for each in nested(code) for text in (*each.co_names, *_strings(each)))
     return words_in(" ".join(texts))
 
@@ -73,19 +73,19 @@ def may_unpickle(code: CodeType) -> bool:
 
 
 def mentions(code: CodeType, words: Iterable[str]) -> bool:
-    """Whether one of the words is part of a name that it uses."""
+    """Whether any of `words` is part of a name that `code` uses."""
     names = " ".join(name for each in nested(code) for name in each.co_names).lower()
     return any(word in names for word in words)
 
 
 @lru_cache(4096)
 def sets_attributes(code: CodeType) -> bool:
-    """Whether it may set or delete any attribute, of anything but `self`."""
+    """Whether `code` may set or delete an attribute of anything but `self`."""
     return any(_SETTING.intersection(each.co_names) or _stored(each) for each in nested(code))
 
 
 def sets_attribute(code: CodeType, name: str) -> bool:
-    """Whether it may set or delete one of that name."""
+    """Whether `code` may set or delete an attribute called `name`."""
     for each in nested(code):
         if _SETTING.intersection(each.co_names) and any(
             text == name or text.endswith(f".{name}") for text in _strings(each)
@@ -97,7 +97,7 @@ def sets_attribute(code: CodeType, name: str) -> bool:
 
 
 def assigns(code: CodeType, name: str) -> bool:
-    """Whether it may set a global or an attribute of that name."""
+    """Whether `code` may set a global or an attribute called `name`."""
     is_computed = not _SETTING.isdisjoint(code.co_names) or "globals" in code.co_names
     return is_computed or name in rebound_globals(code) or sets_attribute(code, name)
 

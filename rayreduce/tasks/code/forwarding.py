@@ -1,7 +1,8 @@
-"""Inline, the names of the user's modules lead to the driver's own, which others may be using.
+"""Lets an inline attempt see its own copy of the user's modules.
 
-While an attempt runs, those modules answer its threads from the attempt's copy, and all other
-threads as before. So a task imports and pickles by name as it does in a slot.
+Inline, `sys.modules` holds the driver's modules, which other threads may be using. While an attempt
+runs, those modules forward attribute access from its threads to its copy, and behave normally for
+all other threads. So a task can import and pickle by name, as it does in a slot.
 """
 
 import sys
@@ -21,7 +22,7 @@ _copies: dict[threading.Thread, Copy] = {}
 _borrowers: Counter[ModuleType] = Counter()
 _open: set[Copy] = set()
 _of_context: ContextVar[Copy | None] = ContextVar("copy", default=None)
-"""For the threads of the shared event loop, which serve many attempts."""
+"""The current attempt's copy on the shared event loop, whose threads serve many attempts."""
 
 
 def copy_of_this_thread() -> Copy | None:
@@ -58,7 +59,7 @@ class _Forwarding(ModuleType):
 
 @contextmanager
 def forwarded(copy: Copy) -> Iterator[None]:
-    """For this thread, and those that it starts."""
+    """Forward the user's modules to `copy`, for this thread and the threads that it starts."""
 
     def inherit(thread: threading.Thread, _: FrameType) -> None:
         if copy_of_this_thread() is copy:

@@ -1,8 +1,8 @@
-"""Frees what finished attempts held.
+"""Frees the memory of finished attempts.
 
-A function and its globals refer to each other, so only the garbage collector frees an attempt's
-copy of the code, and it counts objects, not bytes. A full collection can take longer than a small
-attempt, so one is made only when there is a sign that it will pay.
+A function and its globals refer to each other, so only the garbage collector can free an attempt's
+copy of the code. It is triggered by object counts, not by bytes. A full collection can take longer
+than a small attempt, so we run one only when it is likely to free a lot.
 """
 
 import gc
@@ -15,9 +15,10 @@ from rayreduce.sizes import MiB
 
 _COPIED_BYTES = 4 * MiB
 _GROWTH_BYTES = 16 * MiB
-_BRIEF_SECONDS = 0.005  # too few to fill that much, so the memory is not even read
+# An attempt this short cannot allocate `_GROWTH_BYTES`, so memory is not measured.
+_BRIEF_SECONDS = 0.005
 _LEAST_SECONDS = 1.0
-_WORK_RATIO = 100  # the seconds of attempts that pay for one of collecting
+_WORK_RATIO = 100  # collect after this many seconds of attempts for each second that it takes
 
 
 @dataclass
@@ -33,12 +34,12 @@ _since = _SinceCollection()
 
 
 def note_copy(size: int) -> None:
-    """So many bytes of a job's code have been unpickled, and are no longer needed."""
+    """Record that `size` bytes of a job's code were unpickled and are now garbage."""
     _since.copied += size
 
 
 def note_shared(size: int) -> None:
-    """So many bytes of a broadcast are in use. They stay in the object store until that ends."""
+    """Record that `size` bytes of a broadcast are in use, which pins them in the object store."""
     _since.shared += size
 
 
@@ -48,20 +49,20 @@ def after_job() -> None:
 
 
 def before_job() -> None:
-    """A driver makes copies too, when it reads a result or passes it to the next job."""
+    """Collect in the driver, which also copies code when it reads a result or passes it on."""
     if _since.copied > _COPIED_BYTES:
         collect()
 
 
 def after_attempt(seconds: float, memory: Callable[[], int]) -> None:
-    """Call it once nothing refers to the attempt's context. `memory` gives the process's bytes."""
+    """Call this once nothing refers to the attempt's context. `memory()` is the process's size."""
     _since.seconds += seconds
     now = memory() if seconds > _BRIEF_SECONDS or _since.memory is None else _since.memory
     _since.memory = min(now, _since.memory or now)
     if (
         _since.copied > _COPIED_BYTES
         or now > _since.memory + _GROWTH_BYTES
-        # Garbage that fits in memory which was freed before shows no growth.
+        # Also collect by time: garbage that reuses freed memory shows no growth.
         or _since.seconds > max(_LEAST_SECONDS, _WORK_RATIO * _since.cost)
     ):
         collect()

@@ -17,10 +17,10 @@ Imported = dict[str, tuple[Source, ModuleType]]
 
 
 class Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """A module is its copy in the job's pickle, if there is one. Its source supplies the rest."""
+    """Serves a module from its copy in the job's pickle, and anything else from its source."""
 
     def __init__(self, copy: Copy, sources: Mapping[str, Source], kept: Imported) -> None:
-        """The `kept` modules are used again, unless they have changed."""
+        """The `kept` modules are reused, unless their source has changed."""
         self.from_source: Imported = {}
         self._copy, self._sources, self._kept = copy, sources, kept
         self._packages = {name[:at] for name in sources for at, c in enumerate(name) if c == "."}
@@ -33,15 +33,15 @@ class Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         try:
             yield
         finally:
-            with suppress(ValueError):  # the job may have set a list of its own
+            with suppress(ValueError):  # the job may have replaced `sys.meta_path`
                 sys.meta_path.remove(self)
             for name in self._served:
                 sys.modules.pop(name, None)
 
     def loaded(self) -> None:
-        """The copy is complete, and stands for the modules that unpickling it has imported."""
+        """Call this after unpickling. The copy then replaces the modules imported meanwhile."""
         self._is_loaded = True
-        for cls in self._copy.classes:  # even one that the driver has redefined since
+        for cls in self._copy.classes:  # including a class that the driver has since redefined
             if cls.__name__ == cls.__qualname__ and cls.__module__ in self._copy.modules:
                 vars(self._copy.modules[cls.__module__]).setdefault(cls.__name__, cls)
         for name in self._copy.modules.keys() & self._served & sys.modules.keys():
@@ -77,7 +77,10 @@ class Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             self._serve_copy(module)
 
     def _serve_copy(self, imported: ModuleType) -> None:
-        """The source has run apart from the copy, which other threads may be using."""
+        """Merge a freshly imported module with its pickled copy, whose values win.
+
+        The source ran in a separate module because other threads may be using the copy.
+        """
         copy = sys.modules[imported.__name__] = self._copy.modules[imported.__name__]
         pickled = {name: value for name, value in vars(copy).copy().items() if name[:2] != "__"}
         vars(imported).update(pickled)
@@ -87,7 +90,10 @@ class Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 def _bind_submodules(package: ModuleType) -> None:
-    """Its compiled modules outlast an attempt, and Python binds them only on their first import."""
+    """Set a package's already imported submodules as its attributes.
+
+    Compiled modules outlast an attempt, and Python binds them only on their first import.
+    """
     for name, module in sys.modules.copy().items() if hasattr(package, "__path__") else ():
         parent, _, child = name.rpartition(".")
         if parent == package.__name__:

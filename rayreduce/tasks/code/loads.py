@@ -1,6 +1,6 @@
-"""What a broadcast's `load` did to its attempt's copy of the code, for the attempts that follow.
+"""Records the side effects of a broadcast's `load` on the user's code, and replays them.
 
-They are given its value and do not run it, so they are given this too.
+Later attempts reuse the loaded value without running the `load`, so they need its effects too.
 """
 
 import os
@@ -20,21 +20,21 @@ from rayreduce.tasks.code.pickling import Copy
 class _Effects:
     modules: Imported
     assigned: list[tuple[str | type, str, Any]]
-    """Globals and class attributes: the module's name or the class, the name, and the value."""
+    """The globals and class attributes that it set: (module name or class, name, value)."""
     variables: dict[str, str]
-    """Those of the environment that it set. No other job gets them."""
+    """The environment variables that it set. Only jobs that use the broadcast get them."""
 
 
 _effects: dict[str, _Effects] = {}
-"""By broadcast."""
+"""The effects of each `load`, by broadcast name."""
 
 
 @contextmanager
 def recorded(broadcast: str, copy: Copy, importer: Importer, *, is_alone: bool) -> Iterator[None]:
-    """Around a `load`. Unless it `is_alone`, other calls may assign names while it runs."""
+    """Record the effects of a `load`. Unless `is_alone`, other calls may be assigning names too."""
     before = {key: dict(vars(owner)) for key, owner in _owners(copy).items()}
     environment = dict(os.environ)
-    # A thread's settings cannot reach the calls of other threads, so they end with the load.
+    # Per-thread settings cannot be passed to other threads, so they are undone after the load.
     with settings.for_this_thread({}), nullcontext() if is_alone else _code_run(copy) as ran:
         yield
     assigned = [
@@ -50,7 +50,7 @@ def recorded(broadcast: str, copy: Copy, importer: Importer, *, is_alone: bool) 
 
 @contextmanager
 def _code_run(copy: Copy) -> Iterator[set[CodeType]]:
-    """The user's functions that this thread calls inside."""
+    """Collect the code of the user's functions that this thread calls inside the block."""
     ran, outer = set(), sys.gettrace()
 
     def on_call(frame: FrameType, event: Any, argument: Any) -> Any:
@@ -66,7 +66,7 @@ def _code_run(copy: Copy) -> Iterator[set[CodeType]]:
 
 
 def kept_modules(broadcasts: Collection[str]) -> Imported:
-    """For a job that refers to these."""
+    """The modules that the loads of these broadcasts imported."""
     return {name: kept for each in _of(broadcasts) for name, kept in each.modules.items()}
 
 

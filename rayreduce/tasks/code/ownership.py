@@ -18,7 +18,7 @@ def import_root(module: ModuleType) -> Path | None:
 
 
 def root_of_name(name: str) -> Path | None:
-    """The same for a module that may not have been imported, by its top-level package."""
+    """Like `import_root`, for a module that may not be imported yet. Its top package decides."""
     name = name.partition(".")[0]
     if not name or name in sys.stdlib_module_names:
         return None
@@ -40,7 +40,7 @@ def is_users(namespace: Mapping[str, Any]) -> bool:
 
 
 def runs_users_code(frame: FrameType | None) -> bool:
-    """Whether it is anywhere on the stack that ends in `frame`."""
+    """Whether the user's code is anywhere on the stack that ends in `frame`."""
     while frame and not is_users(frame.f_globals):
         frame = frame.f_back
     return frame is not None

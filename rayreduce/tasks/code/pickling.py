@@ -1,6 +1,6 @@
 """Pickles a job so that its copy behaves as the original does, in this process or another.
 
-cloudpickle does the work. This teaches it to take the user's modules by value, and mends the
+cloudpickle does the work. This module makes it pickle the user's modules by value, and fixes the
 places where its copy would differ: file names, module globals, `functools` and class state.
 """
 
@@ -41,28 +41,28 @@ _LOCKS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
     threading.Semaphore: lambda each: (threading.Semaphore, (each._value,)),
     threading.BoundedSemaphore: lambda each: (threading.BoundedSemaphore, (each._initial_value,)),
 }
-"""How to make a new one like it."""
+"""For each type of lock, how to pickle it as a new, unlocked one."""
 
 _HINTS = (TypeVar, ParamSpec, TypeVarTuple, NewType, getattr(typing, "TypeAliasType", None))
-"""These pickle by their names, which a module's copy does not have yet."""
+"""Type hints that normally pickle by name, which the module's copy does not define yet."""
 
-_lock = threading.RLock()  # cloudpickle's choice of modules is global, and so are classes
+_lock = threading.RLock()  # cloudpickle's by-value registry is global, and so are classes
 _native_classes: WeakSet[type] = WeakSet()
-"""Classes that this process has pickled by value. Unpickling finds these very ones again."""
+"""Classes that this process has pickled by value. Unpickling here returns the originals."""
 
 
 class Copy:
-    """The user's code, as one attempt has it."""
+    """One attempt's copy of the user's code."""
 
     def __init__(self) -> None:
         self.modules: dict[str, ModuleType] = {}
-        """Each has the globals that the job's functions use."""
+        """The copies of the modules, each with the globals that the job's functions use."""
         self.whole: set[str] = set()
         """The modules that have all their globals."""
         self.classes: list[type] = []
         self.code: list[CodeType] = []
         self.loans = ExitStack()
-        """Until it is closed, the classes have their pickled state."""
+        """Borrowed classes have their pickled state until this is closed, which restores them."""
         self.in_use: dict[type, dict[str, Any]] = {}
         """Classes that another copy is using. Their pickled attributes go here instead."""
 
@@ -82,12 +82,13 @@ def dumps(subject: object) -> tuple[bytes, "Pickler"]:
     with _lock:
         try:
             return _dumps(subject, by_value=True)
-        except RayReduceError:  # say, a module that holds a socket: each task can import its own
+        except RayReduceError:
+            # say, a module holds a socket: let each task import the module instead.
             return _dumps(subject, by_value=False)
 
 
 def dumps_by_name(subject: object) -> bytes:
-    """For a module that travels as source, and so has its own functions and classes."""
+    """Pickle by name, for a module that travels as source and so defines its own code."""
     with _lock:
         return _dumps(subject, by_value=False)[0]
 
@@ -102,7 +103,8 @@ def _dumps(subject: object, *, by_value: bool) -> tuple[bytes, "Pickler"]:
             "other processes, so make locks, connections and open files in a setup() method."
         ) from None
     finally:
-        pickler.clear_memo()  # it holds the pickler, in a cycle that the collector cannot see
+        # The memo refers to the pickler, in a cycle that the collector cannot see.
+        pickler.clear_memo()
     return file.getvalue(), pickler
 
 
@@ -116,18 +118,21 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         """The folders that the code comes from."""
         self.whole: set[str] = set()
         self.named: list[tuple[Any, str, Any]] = []
-        """Top-level functions and classes, each after its module and its name there."""
+        """Top-level functions and classes, as (module copy, name, definition)."""
         self.imports: set[str] = set()
         """What the functions import when they are called."""
         self.words: set[str] = set()
-        """Those in the code, and in the names of the user's modules that it comes from."""
+        """The words in the code, and in the names of the user's modules that it comes from."""
         self.unpickles = False
         """Whether the job looks as if it may read a pickle."""
         self.latest = ""
         self._scanned: set[int] = set()
         self._locks: set[int] = set()
-        """The ids of those at the top of the user's modules and classes. Any other lock may be
-        part of a queue or a client, whose copy would not work."""
+        """The ids of locks that are globals or class attributes in the user's code.
+
+        Only these are recreated. Any other may be part of a queue or a client, whose copy would not
+        work.
+        """
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, CodeType):  # cloudpickle would drop its file name from tracebacks
@@ -136,7 +141,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _code, (marshal.dumps(obj),)
         if references.is_object_ref(obj):
             return references.reduce_object_ref(obj)
-        if obj is random._inst:  # or `from random import random` would repeat itself in each task
+        # Otherwise `from random import random` would give each task the same numbers.
+        if obj is random._inst:
             return getattr, (random, "_inst")
         if isinstance(obj, cached_property):  # it holds a lock
             return cached_property, (obj.func,), {"attrname": vars(obj)["attrname"]}
@@ -196,7 +202,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if is_function and (home := sys.modules.get(obj.__globals__.get("__name__"))):
             self._takes_by_value(home)  # a decorator's wrapper has the globals of another module
         reduced = super().reducer_override(obj)
-        if not isinstance(reduced, tuple) or len(reduced) != 6:  # it goes by name
+        if not isinstance(reduced, tuple) or len(reduced) != 6:  # it is pickled by name
             return reduced
         if is_function:
             for name in bytecode.imports(obj.__code__):
@@ -209,7 +215,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _reduce_hint(hint: Any) -> tuple[Any, ...]:
-    """A bound or an alias may lead back to the hint itself, and has no effect as code runs."""
+    """Recreate a type hint without its bound, which may be circular and is unused at run time."""
     kind = type(hint)
     if kind in (TypeVar, ParamSpec, TypeVarTuple):
         return kind, (hint.__name__,)
@@ -241,8 +247,10 @@ class Call:
 
 
 class _Rest:
-    """Follows the subject in its pickle, with what pickling the subject has shown to be needed:
-    the modules that its functions import, and then the names of its functions and classes."""
+    """Pickled after the job, to add what pickling the job showed to be needed.
+
+    That is the modules that its functions import, and then the names of its functions and classes.
+    """
 
     def __init__(self, pickler: Pickler) -> None:
         self._pickler = pickler
@@ -323,8 +331,11 @@ _borrowers: Counter[type] = Counter()
 
 
 def _fill_class(fill: Callable[[type, Any], None], cls: type, state: Any) -> None:
-    """Inline, `cls` is the user's own class. An attempt borrows it, and gives it back as it was.
-    In a slot it may be an earlier attempt's, whose instances a broadcast has kept."""
+    """Give `cls` its pickled state for the length of an attempt.
+
+    Inline, `cls` is the user's own class, so the attempt borrows it and restores it afterwards. In
+    a slot it may be an earlier attempt's class, whose instances a broadcast has kept.
+    """
     copy = _loading.get()
     if cls in copy.in_use:
         copy.in_use[cls] = state[0]

@@ -1,7 +1,7 @@
 """Pins a broadcast's `load` to the code and globals that its first job had.
 
-Some slots load in that job and some in a later one, and all must get the same value. While the
-driver has changed nothing that the `load` uses, a job's own copy of it will do.
+Some slots run the `load` in that job and some in a later one, and all must get the same value. As
+long as the driver changes nothing that the `load` uses, each job's own copy of it is enough.
 """
 
 import importlib
@@ -16,7 +16,10 @@ from rayreduce.tasks.code.pickling import Copy, dumps
 
 
 def changed_loads(referents: dict[str, Any]) -> dict[str, bytes]:
-    """By broadcast, the first pickle of each `load` that differs now. Adds what those refer to."""
+    """The first pickle of each `load` that has changed since, by broadcast name.
+
+    Whatever the loads refer to is added to `referents`.
+    """
     changed = {}
     for name in (names := list(referents)):
         if not isinstance(each := referents[name], Broadcast) or each._load is None:
@@ -35,7 +38,7 @@ def changed_loads(referents: dict[str, Any]) -> dict[str, bytes]:
 
 @contextmanager
 def unpickled(pickled: bytes, attempts: Copy) -> Iterator[tuple[Any, Copy]]:
-    """The `load`, in a copy of its own. Only its threads see the classes as it had them."""
+    """Unpickle a pinned `load` into its own copy. Only its threads see the old class state."""
     copy = Copy()
     copy.loans, copy.in_use = attempts.loans, {cls: {} for cls in attempts.classes}
     load = copy.load(pickled)
@@ -55,7 +58,7 @@ def unpickled(pickled: bytes, attempts: Copy) -> Iterator[tuple[Any, Copy]]:
 
 
 class _Attribute:
-    """Of a class: the first job's for the `load`, and this job's for the calls beside it."""
+    """A class attribute with two values: the first job's for the `load`, this job's elsewhere."""
 
     def __init__(self, own: Any, first: Any, copy: Copy) -> None:
         self._own, self._first, self._copy = own, first, copy

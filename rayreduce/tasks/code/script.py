@@ -1,7 +1,7 @@
-"""The rest of the user's script, for a task that meets one of its names in a pickle.
+"""Ships the rest of the user's script, for a task that reads a pickle which refers to it.
 
 A module can be imported again, but a script cannot. So each of its functions and classes, and each
-small global that they use, travels as a pickle of its own, which is opened only if it is asked for.
+small global that they use, travels as a separate pickle, which is loaded only on demand.
 """
 
 import io
@@ -26,7 +26,7 @@ class Spare(NamedTuple):
 
 
 def spares(taken: Collection[str]) -> dict[str, Spare]:
-    """By name, but for those that the job has taken already, and those that cannot travel."""
+    """Pickle the script's definitions, except those `taken` by the job or unable to travel."""
     script = vars(sys.modules["__main__"])
     wanted = [name for name, value in list(script.items()) if _own_name(value) == name]
     found, seen = {}, set(taken)
@@ -40,7 +40,7 @@ def spares(taken: Collection[str]) -> dict[str, Spare]:
 
 
 def _own_name(value: Any) -> str | None:
-    """Of a function or class at the top of the script."""
+    """The name of `value` if it is a top-level function or class of the script, or else None."""
     is_own = issubclass(type(value), DEFINITION) and value.__module__ == "__main__"
     name = getattr(value, "__name__", "") if is_own else ""
     return name if name and vars(sys.modules["__main__"]).get(name) is value else None
@@ -101,7 +101,8 @@ class Finder:
             if name not in self._globals and name not in self._spares:
                 raise AttributeError(f"The script's {name!r} did not travel with the job.")
             self._load(name)
-            while self._needs and not self._depth:  # by now, what they refer back to is there
+            # Only at the top level, once the names that they refer back to exist.
+            while self._needs and not self._depth:
                 self._load(self._needs.pop())
             return self._globals[name]
 

@@ -23,7 +23,7 @@ class Setting(NamedTuple):
     read: Callable[[], Any]
     write: Callable[[Any], object]
     variables: tuple[str, ...] = ()
-    """If a `runtime_env` sets one of these, the setting is left to it."""
+    """If a `runtime_env` sets one of these variables, the driver's setting is not sent."""
 
 
 def sent(variables: Collection[str]) -> dict[str, Any]:
@@ -43,7 +43,7 @@ def sent(variables: Collection[str]) -> dict[str, Any]:
 
 
 def adopt(values: Mapping[str, Any]) -> None:
-    """Take on those that belong to a whole process."""
+    """Apply the settings that affect a whole process."""
     for name, setting in _OF_PROCESS.items():
         if name in values:
             setting.write(values[name])
@@ -71,7 +71,7 @@ def _set_locale(names: Mapping[str, str]) -> None:
         try:
             locale.setlocale(getattr(locale, category), name)
         except locale.Error:
-            if category != "LC_CTYPE":  # which Python sets by itself, for the text encoding
+            if category != "LC_CTYPE":  # Python sets LC_CTYPE by itself, for the text encoding
                 raise RayReduceError(
                     f"The driver's locale {name} is not installed on this node. Install it, or "
                     'leave the locale to the nodes with runtime_env={"env_vars": {"LC_ALL": '
@@ -93,7 +93,7 @@ def _set_dialects(dialects: Mapping[str, Any]) -> None:
 
 
 def loggers() -> dict[str, logging.Logger]:
-    """All but Ray's, which each process sets up for itself."""
+    """Every logger except Ray's, which each process sets up for itself."""
     named = logging.root.manager.loggerDict.copy().items()
     return {"root": logging.root} | {
         name: logger
@@ -131,7 +131,7 @@ def _set_logging(state: tuple[Any, ...]) -> None:
 
 
 class _ByName(type):
-    """A warning's class, as a filter needs it, without importing the library that defines it."""
+    """Matches a warning class by name, so that a filter need not import its library."""
 
     def __subclasscheck__(cls, subclass: type) -> bool:
         return cls.__name__ in map(_full_name, subclass.__mro__)
@@ -162,7 +162,7 @@ def _add_filters(filters: list[Any]) -> None:
 
 
 def set_filters(filters: list[Any]) -> None:
-    warnings.resetwarnings()  # which also makes Python forget what it has decided so far
+    warnings.resetwarnings()  # this also clears Python's cache of warnings already shown
     warnings.filters.extend(filters)  # type: ignore[attr-defined]
 
 
@@ -176,7 +176,7 @@ SHARED = {
         sys.get_int_max_str_digits, sys.set_int_max_str_digits, ("PYTHONINTMAXSTRDIGITS",)
     ),
 }
-"""Those that are sent and put back in the same form."""
+"""The settings that are read and written in the same form, to send or to restore them."""
 
 _OF_PROCESS = SHARED | {
     "time zone": Setting(timezone.current, timezone.adopt, ("TZ",)),

@@ -22,27 +22,29 @@ MAX_SOURCE_BYTES = 128 * MiB
 MAX_PLAIN_ITEMS = 1000
 _MAX_PLAIN_TEXT = 64 * KiB
 _SCALARS = {NoneType, bool, int, float, Decimal, date, datetime, time, timedelta, PosixPath}
-_STATELESS = {"__future__", "logging", "re", "typing"}  # the modules of such objects' classes
+# Objects of these modules' classes do not count as state.
+_STATELESS = {"__future__", "logging", "re", "typing"}
 
 
 class Source(NamedTuple):
     path: str
-    """On the driver."""
+    """The file's path on the driver."""
     text: bytes
     values: bytes = b""
-    """If the driver has imported it: its plain globals, pickled, and whether it has no others."""
+    """If the driver imported it, a pickle of (its plain globals, whether those are all)."""
     broadcasts: bytes = b""
-    """Its globals that are broadcasts, or small collections with some, pickled."""
+    """A pickle of its globals that are broadcasts, or small collections that contain some."""
 
     def run(self, module: ModuleType, copy: Copy) -> CodeType:
-        """Import it, and give it the driver's values."""
+        """Execute the source in `module`, and then give it the driver's values."""
         exec(code := _compiled(self.path, self.text), namespace := vars(module))
         values, are_all = pickle.loads(self.values) if self.values else ({}, True)
         for name, value in values.items():
             own = namespace.get(name, module)
             if type(own) is type(value) and _is_plain(own) and own == value:
                 continue
-            # What the module's own functions change may describe state that stayed behind.
+            # Skip globals that the module changes itself: they may describe state that was not
+            # sent.
             is_state = isinstance(value, list | dict | set)
             if are_all or not (is_state or name in bytecode.rebound_globals(code)):
                 namespace[name] = value
@@ -54,9 +56,12 @@ class Source(NamedTuple):
 def sources_in(
     roots: Sequence[Path], words: set[str] | None, whole: Collection[str]
 ) -> dict[str, Source]:
-    """By module name. A module's globals may hold a password, so it has the driver's only if code
-    with these `words` may import it. None stands for code that may import any. The
-    `whole` modules are in the job's pickle."""
+    """The source of every module under `roots`, by module name.
+
+    Globals may hold passwords, so a module carries the driver's values only if code with these
+    `words` may import it. None means that the code may import anything. The `whole` modules are
+    already in the job's pickle.
+    """
     sources, size = {}, 0
     for root in reversed(roots):
         for name, path in _modules(root):

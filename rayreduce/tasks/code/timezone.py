@@ -14,9 +14,9 @@ _MAX_BYTES = 1 << 16
 
 class Zone(NamedTuple):
     name: str
-    """As TZ would give it."""
+    """The zone's name, in the form of the TZ variable."""
     rules: bytes
-    """Its file, unless the name is a rule in itself."""
+    """The content of the zone's file. Empty if the name is itself a rule."""
 
 
 def current() -> Zone:

@@ -31,13 +31,16 @@ from rayreduce.tasks.code.pickling import Copy, dumps
 from rayreduce.tasks.code.sources import Source, sources_in
 
 report_code: Callable[[list[CodeType]], None] | None = None
-"""A slot sets this. Its attempts then have the process to themselves, and report what they ran."""
+"""Set in a slot, where an attempt has the process to itself and reports the code that it ran."""
 _in_attempt = False
 
 
 @dataclass
 class Code:
-    """Stored as its own pickle without `pickled`, and then `pickled`, which is read in place."""
+    """A job's captured code.
+
+    It is stored as its own pickle, followed by the raw `pickled` bytes.
+    """
 
     pickled: Any
     sources: dict[str, Source]
@@ -46,7 +49,7 @@ class Code:
     settings: dict[str, Any] | None = None
     references: tuple[str, ...] = ()
     snapshots: tuple[str, ...] = ()
-    """Those of the references that are broadcast values."""
+    """The `references` that are broadcast values."""
     pinned: dict[str, bytes] | None = None
     """By broadcast, a `load` to run in place of the one in `pickled`."""
     has_loads: bool = False
@@ -62,7 +65,10 @@ class Code:
 
 
 def capture(subject: object, references: dict[str, Any], variables: Collection[str]) -> Code:
-    """Pickling fills `references`. `variables` are those that the job's `runtime_env` sets."""
+    """Capture `subject` and the code that it needs.
+
+    Pickling fills `references`. `variables` are the names that the job's `runtime_env` sets.
+    """
     pickled, pickler = dumps(subject)
     spares = None
     if pickler.unpickles and (root := import_root(main := sys.modules["__main__"])):
@@ -92,13 +98,13 @@ def capture(subject: object, references: dict[str, Any], variables: Collection[s
 
 @contextmanager
 def restored(code: Code) -> Iterator[Any]:
-    """A fresh copy of what was captured. Names lead to it until the block ends."""
+    """Give a fresh copy of the captured subject. Imports resolve to that copy inside the block."""
     copy = Copy()
     importer = Importer(copy, code.sources, loads.kept_modules(code.references))
 
     own_thread = threading.current_thread()
 
-    copies = [copy]  # and those of pinned loads, which may read other broadcasts
+    copies = [copy]  # pinned loads add their copies, since they may read other broadcasts
 
     @contextmanager
     def around_load(name: str) -> Iterator[Any]:
@@ -163,8 +169,11 @@ def _as_main(code: Code, copy: Copy) -> Iterator[None]:
 
 
 def _spec_of_script(main: ModuleType) -> ModuleSpec | None:
-    """A process that multiprocessing spawns imports the module of this name, or else runs the
-    script's file. That is safe only if the file is here, and has its `__main__` guard."""
+    """The `__spec__` for the script's copy.
+
+    A process that multiprocessing spawns imports the module of that name, or else runs the script's
+    file. That is safe only if the file is on this node and has its `__main__` guard.
+    """
     file = vars(main).get("__file__", "")
     if not (os.path.isfile(file) and b"__main__" in Path(file).read_bytes()):
         return ModuleSpec("__main__", None)

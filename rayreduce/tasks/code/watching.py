@@ -72,7 +72,7 @@ def _start(thread: threading.Thread) -> None:
 
 imports: Hook[Callable[[str], Around | None]]
 imports = Hook(importlib._bootstrap, "_find_and_load", _import)
-"""A watcher may give a context for a module's import. It covers those that the module makes."""
+"""A watcher may return a context manager, which wraps the import and its nested imports."""
 
 threads: Hook[Callable[[threading.Thread, FrameType], None]]
 threads = Hook(threading.Thread, "start", _start)
@@ -80,5 +80,7 @@ threads = Hook(threading.Thread, "start", _start)
 
 loads: Hook[Callable[[str], AbstractContextManager[object]]]
 loads = Hook(broadcast, "around_load", _load)
-"""A watcher gives a context for each `load`, from the name of its broadcast. The context
-may give a function to run instead."""
+"""A watcher takes a broadcast's name and returns a context manager that wraps its `load`.
+
+The context may give a function to run instead.
+"""

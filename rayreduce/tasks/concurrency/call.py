@@ -8,7 +8,7 @@ from rayreduce.context import CallScope, context
 from rayreduce.guard import guarded
 
 Convert = Callable[[Any, tuple[Any, ...]], Iterable[Any]]
-"""From a call's result and arguments to its output, in a form that the function cannot change."""
+"""Converts a call's result and arguments to output that the function can no longer modify."""
 
 
 class Call(CallScope):
@@ -27,13 +27,16 @@ class Call(CallScope):
         self.records = records
         """How many of the task's input records it stands for."""
         self.values_read = 0
-        """While it is in the middle of a group."""
+        """How many values of its group a running reducer call has read."""
         self.about = about
         """What the role needs to name the input, if the call fails."""
         self.may_skip = may_skip
-        """Whether the task may outlive its failure, so that it must give all output or none."""
+        """Whether the task may go on if it fails.
+
+        If so, its output counts only when it succeeds.
+        """
         self.may_repeat = may_repeat
-        """Whether its input is tried again if it fails, so that its counts must be dropped."""
+        """Whether its input is retried if it fails. If so, a failed call's counts are dropped."""
         self.is_done = False
         self.error: BaseException | None = None
 
@@ -45,10 +48,10 @@ class Caller(Protocol):
         """Call `setup` or `cleanup`, if the role has it. With no `convert`, drop its result."""
 
     def each(self, calls: Iterator[Call | None]) -> Iterator[tuple[Call, Iterator[Any]]]:
-        """The calls in order, each with its output. None stands for one that is not ready."""
+        """Yield the calls in order, each with its output. None in `calls` means not ready yet."""
 
     def one(self, call: Call) -> Iterator[Any]:
-        """The output of a call that goes ahead of any others."""
+        """Make a call ahead of any that are waiting, and yield its output."""
 
     def close(self) -> None: ...
 

@@ -21,7 +21,7 @@ from rayreduce.tasks.concurrency.threads import Threads
 from rayreduce.tasks.concurrency.window import Entry, Window
 from rayreduce.tasks.failures import CallTimedOut
 
-_POLL = 0.05  # seconds between looks for a cancel or a timeout
+_POLL = 0.05  # seconds between checks for a cancel or a timeout
 _PATIENCE = 3.0  # seconds for the calls in flight to end, so that a retry does not overlap them
 _NO_PATIENCE = 0.1
 
@@ -34,14 +34,14 @@ class ConcurrentCaller:
         self._concurrency, self._timeout = job.concurrency_of(function), job.task_timeout
         self._is_async = is_async(function)
         self.limit = max(job.memory // 8, 256 * KiB)
-        """The bytes of input that may be held, and again of output."""
+        """The limit on buffered input, in bytes. Buffered output has the same limit."""
         self._window = Window(self._concurrency, self.limit, self._start)
         self._task.meter.gauge = self._window.records_done
         self._variables = copy_context()
         self._threads = Threads()
         self._loop: EventLoop | None = None
         if needs_loop(function):
-            # A job that a task runs may be holding up the shared loop, as it waits.
+            # A job inside a task needs its own loop: that task may be blocking the shared one.
             is_shared = self._task.has_loads and not self._task.outer
             self._loop = EventLoop(self._concurrency, is_shared=is_shared)
         self._task.at_exit.push(self._stop)
@@ -89,7 +89,7 @@ class ConcurrentCaller:
         return entry
 
     def _output(self, entry: Entry, read_ahead: Callable[[], object] = tuple) -> Iterator[Any]:
-        """Only this call's own signs of life put off its timeout, however busy the others are."""
+        """Yield a call's output. Only this call's own progress resets its timeout."""
         task, call = self._task, entry.call
         signs, since = None, 0.0
         while True:
@@ -149,7 +149,7 @@ class ConcurrentCaller:
     async def _run_async(self, entry: Entry) -> None:
         try:
             await self._call_async(entry)
-        except asyncio.CancelledError as cancelled:  # of something that the call awaited
+        except asyncio.CancelledError as cancelled:  # something that the call awaited was cancelled
             error = RuntimeError("The call was cancelled.")
             error.__cause__ = cancelled
             self._window.finish(entry, error)

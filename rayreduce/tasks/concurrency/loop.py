@@ -1,4 +1,4 @@
-"""Where an async role's calls and hooks run."""
+"""The event loops that run an async role's calls and hooks."""
 
 import asyncio
 import os
@@ -16,7 +16,7 @@ from rayreduce.tasks.code.ownership import is_users
 Work = Callable[[], Coroutine[Any, Any, None]]
 
 SHARED_LOOP = "shared-loop"
-"""How the names of its threads begin."""
+"""The prefix of the names of the shared loop's threads."""
 _SPARE_THREADS = 8
 _SHARED_THREADS = 10_000  # they start on demand
 _LAST_MOMENT = 1.0  # seconds for an earlier attempt's calls to end
@@ -25,8 +25,11 @@ _attempts_tasks: ContextVar[set[asyncio.Task[Any]] | None] = ContextVar("tasks",
 
 
 class _Loop(asyncio.SelectorEventLoop):
-    """On a thread of its own. So calls go on while the task reads or spills, and the task's
-    thread may be running another loop, as a notebook's is."""
+    """An event loop on its own thread.
+
+    Calls then continue while the task reads or spills, and the task's thread may run another loop,
+    as it does in a notebook.
+    """
 
     def __init__(self, name: str, threads: int, context: Context) -> None:
         super().__init__()
@@ -39,7 +42,7 @@ class _Loop(asyncio.SelectorEventLoop):
         self.thread.start()
 
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
-        """As with `to_thread`, the function belongs to the call that awaits it."""
+        """Run `func` in the context of the call that awaits it, as `to_thread` does."""
         if executor is None or isinstance(executor, ThreadPoolExecutor):
             func, args = copy_context().run, (func, *args)
         return super().run_in_executor(executor, func, *args)
@@ -53,17 +56,23 @@ class _Loop(asyncio.SelectorEventLoop):
 
 
 class _SharedLoop(_Loop):
-    """The process's own. A client that a `load` made works only on the loop that first used it."""
+    """The process-wide loop.
+
+    A client that a `load` made works only on the loop that first used it.
+    """
 
     def __init__(self) -> None:
         self.endings: set[Future[None]] = set()
-        """Of the attempts whose calls have been cancelled, and still run."""
+        """A future for each attempt whose calls were cancelled but are still running."""
         self._of_loads: dict[ExitStack, set[asyncio.Task[Any]]] = {}
         super().__init__(SHARED_LOOP, _SHARED_THREADS, Context())
 
     def create_task(self, coro: Any, **options: Any) -> Any:
-        """A load's task ends with its value, and one of the user's with its attempt. A library's
-        own stays, as it may serve a client."""
+        """Create a task and decide when to cancel it.
+
+        A `load`'s task ends when its value is dropped, and a task of the user's ends with its
+        attempt. A library's own task is left running, since it may serve a client.
+        """
         task = super().create_task(coro, **options)
         frame = getattr(coro, "cr_frame", None)
         if load := broadcast.running_load.get():
@@ -86,7 +95,7 @@ os.register_at_fork(after_in_child=_shared.clear)
 
 
 def _shared_loop() -> _SharedLoop:
-    """A call that will not end may block it. It is then left, with all that may be tied to it."""
+    """The shared loop. If a stuck call blocks it, drop it and all loaded values, and start anew."""
     with _lock:
         if _shared and wait(_shared[0].endings.copy(), _LAST_MOMENT).not_done:
             _shared.clear()
@@ -117,7 +126,7 @@ class EventLoop:
             self._loop.call_soon_threadsafe(self._create_task, work, context)
 
     def close(self, deadline: float) -> None:
-        """Cancel what still runs, and wait until `deadline` for that to end."""
+        """Cancel the running tasks, and wait until `deadline` for them to end."""
         loop, self._is_closed = self._loop, True
         if not isinstance(loop, _SharedLoop):
             loop.call_soon_threadsafe(loop.closing.set_result, None)

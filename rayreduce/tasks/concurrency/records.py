@@ -41,7 +41,7 @@ class _ConcurrentRecords(Transform):
     def _describe(self, call: Call) -> str: ...
 
     def _skip(self, call: Call, error: BaseException) -> bool:
-        """Skip the input of a call that failed, or say that it cannot be."""
+        """Skip the input of a call that failed, if that is allowed. Return whether it was."""
         return False
 
     def transform(self, batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -54,7 +54,7 @@ class _ConcurrentRecords(Transform):
             try:
                 yield from pairs
             except (Exception, SystemExit) as error:
-                if error is not call.error:  # the reader's, or a cancel
+                if error is not call.error:  # it came from the reader, or from a cancel
                     raise
                 with context().back_in(call.split):
                     if not self._skip(call, error):
@@ -93,7 +93,7 @@ class ConcurrentMapper(_ConcurrentRecords):
 
 class ConcurrentReducer(_ConcurrentRecords):
     def __init__(self, function: Any, job: JobSpec, inputs: int | None) -> None:
-        """A cogroup reducer has a number of `inputs`."""
+        """`inputs` is the number of inputs of a cogroup reducer, and None for any other."""
         super().__init__(function, "reducer", job)
         self._inputs = inputs
 
@@ -106,8 +106,9 @@ class ConcurrentReducer(_ConcurrentRecords):
                 yield from zip(keys, groups, strict=True)
 
     def _calls(self, batches: Any, limit: int) -> Iterator[Call | None]:
-        """A group that is too large to hold streams, and those after it wait for its call."""
-        # That call then reads the batches, whose counts are the task's and not its own.
+        """A call for each group. A group too large to hold is streamed, and later ones wait."""
+        # A streaming call reads the batches itself. Use the task's context for that, so that the
+        # counts go to the task and not to the call.
         batches = iter(partial(copy_context().run, next, batches, None), None)
         for key, *lists, values in self._arguments(batches):
             held, size = _first_values(values, limit // 2)
@@ -134,9 +135,9 @@ def _first_values(values: Iterator[Any], limit: int) -> tuple[list[Any], int]:
 
 
 def _watched(call: Call, values: Iterable[Any]) -> Iterator[Any]:
-    """Reading a value is a sign of life."""
+    """Yield `values`, and count each one as progress of the call."""
     for call.values_read, value in enumerate(values):
         call.steps += 1
         yield value
-    # The call may have put them in a list, and have all its work to do.
+    # The call may only have collected the values, so count them as done when it finishes.
     call.records, call.values_read = max(call.records, call.values_read + 1), 0

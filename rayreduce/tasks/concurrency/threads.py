@@ -1,4 +1,4 @@
-"""Where the calls of a plain function run."""
+"""The threads that run concurrent calls of a plain function."""
 
 import threading
 import time
@@ -7,8 +7,10 @@ from queue import SimpleQueue
 
 
 class Threads:
-    """A pool that grows on demand. Unlike a ThreadPoolExecutor, a hung call cannot keep the
-    process from exiting."""
+    """A pool that grows on demand.
+
+    Unlike in a ThreadPoolExecutor, a hung call cannot keep the process from exiting.
+    """
 
     def __init__(self) -> None:
         self._work: SimpleQueue[Callable[[], None] | None] = SimpleQueue()

@@ -1,4 +1,4 @@
-"""About how much memory a call's input or output takes."""
+"""Estimates the memory that a call's input or output takes."""
 
 from sys import getsizeof
 from typing import Any

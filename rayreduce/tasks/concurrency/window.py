@@ -1,5 +1,7 @@
-"""The calls that have been read and whose output is not yet passed on: which may start, and which
-must pause so that memory stays bounded. Any thread may use it."""
+"""Tracks the calls whose output has not been passed on yet. Any thread may use it.
+
+It decides which calls may start, and which must pause so that memory stays bounded.
+"""
 
 import threading
 from collections import deque
@@ -12,7 +14,7 @@ from typing import Any
 from rayreduce.tasks.concurrency.call import Call, Convert
 from rayreduce.tasks.concurrency.weighing import weigh
 
-_ENTRY_BYTES = 1000  # what a call takes here, besides its input and output
+_ENTRY_BYTES = 1000  # the overhead of a call here, besides its input and output
 _READ_AHEAD = 256  # calls, so that there are some to start while the task's thread is busy
 
 
@@ -22,17 +24,19 @@ class Entry:
     function: Any
     convert: Convert | None
     context: Context | None = None
-    """To run in. By default it gets a copy of the role's."""
+    """The context to run in. By default the call gets a copy of the role's."""
     output: list[Any] = field(default_factory=list)
     output_bytes: int = 0
 
 
 class Window:
-    """The *head* is the entry whose output the task is waiting for. The limit on output never
-    stops it for good, so the window always moves."""
+    """The calls in flight. The *head* is the one whose output the task is waiting for.
+
+    The output limit never blocks the head indefinitely, so the window always advances.
+    """
 
     def __init__(self, concurrency: int, limit: int, start: Callable[[Entry], None]) -> None:
-        """`limit` is the bytes for input, and again for output. `start` must not block."""
+        """`limit` bounds the input bytes, and separately the output. `start` must not block."""
         self._concurrency, self._limit, self._start = concurrency, limit, start
         self._changed = threading.Condition(threading.Lock())
         self._waiting: deque[Entry] = deque()
@@ -47,7 +51,7 @@ class Window:
         return len(self._running) + len(self._waiting)
 
     def records_done(self) -> int:
-        """In any order, so that one slow call does not hide the others."""
+        """The records finished in any order, so that one slow call does not hide progress."""
         with self._changed:
             return self._records + sum(call.values_read for call in self._running)
 
@@ -65,7 +69,7 @@ class Window:
             self._start_some()
 
     def put(self, entry: Entry, item: Any) -> Future[None] | None:
-        """Keep a piece of a call's output. If this gives a future, the call must wait for it."""
+        """Store an item of a call's output. If this returns a future, the call must wait for it."""
         size = weigh(item)
         with self._changed:
             entry.call.steps += 1
@@ -102,8 +106,10 @@ class Window:
             self._changed.notify()
 
     def take(self, head: Entry, seconds: float) -> tuple[list[Any], bool]:
-        """What `head` has given since last asked, and whether that is all. If there is nothing,
-        this first waits up to `seconds` for any call to move."""
+        """Return the new output of `head`, and whether the call has finished.
+
+        If there is none, first wait up to `seconds` for any call to make progress.
+        """
         with self._changed:
             self._head = head
             self._start_some()
@@ -134,7 +140,7 @@ class Window:
                 resumed.set_result(None)
 
     def _start_some(self) -> None:
-        """After a failure that will end the task, only the calls before it matter. They began."""
+        """Start waiting calls, unless one has failed fatally: all calls before it have started."""
         while self._waiting and len(self._running) < self._concurrency and not self._has_failed:
             if self._output_bytes >= self._limit and self._waiting[0] is not self._head:
                 return

@@ -1,5 +1,5 @@
-"""Keeping a run's finished work in its area, and going on from it.
+"""Keeps a run's finished work in its area, so that a later run can resume from it.
 
-`fingerprints` tell whether a stage is still the same. `kept` is what an area holds for a resume.
-`takeover` is how a run begins, and `leaving` how one ends that did not commit.
+`fingerprints` tells whether a stage has changed. `kept` defines what an area stores for a resume.
+`takeover` runs when a job begins, and `leaving` when a job ends without committing.
 """

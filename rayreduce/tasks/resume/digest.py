@@ -1,7 +1,7 @@
 """A digest of objects and code that is the same in every process, until they change.
 
-The user's functions count by what they do, not by where they stand in a file, and so do the
-globals and helpers that they use. Installed ones count by name. In doubt, two digests differ.
+The user's functions are hashed by their bytecode, not their position in a file, along with the
+globals and helpers that they use. Installed code is hashed by name. When in doubt, digests differ.
 """
 
 import argparse
@@ -41,17 +41,19 @@ class _Hash:
 
 class Digester(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, *, with_data: bool = True, with_code: bool = True) -> None:
-        """Without `with_data`, all inputs in memory are taken for the same. Without `with_code`,
-        only the values that functions use count, and not their instructions."""
+        """Without `with_data`, all in-memory inputs hash alike.
+
+        Without `with_code`, only the values that functions use are hashed, and not their bytecode.
+        """
         self._hash = _Hash()
         super().__init__(self._hash, protocol=5)
         self.words: set[str] = set()
-        """The names and the text in the user's code."""
+        """The words in the names and strings of the user's code."""
         self.imports: set[str] = set()
         self._with_data, self._with_code = with_data, with_code
         self._numbers: dict[int, int] = {}
         self._met: list[Any] = []
-        """The user's functions, classes and modules. Each stands for its place here."""
+        """The user's functions, classes and modules. Each is hashed as its index in this list."""
 
     def digest(self, subject: object) -> str:
         try:
@@ -62,7 +64,7 @@ class Digester(cloudpickle.Pickler):  # type: ignore[misc]
         return self._hash.state.hexdigest()
 
     def _describe_all(self) -> None:
-        """A module counts only by the attributes that the code names."""
+        """Hash each definition met. For a module, hash only the attributes that the code names."""
         described = 0
         done: set[tuple[int, str]] = set()
         while True:
@@ -84,7 +86,7 @@ class Digester(cloudpickle.Pickler):  # type: ignore[misc]
             self.dump(attributes)
 
     def persistent_id(self, obj: Any) -> Any:
-        """What counts in place of an object, or None if it counts as it pickles."""
+        """What to hash in place of an object, or None to hash its pickle."""
         if (kind := type(obj)) in _PLAIN:
             return None
         if kind is set or kind is frozenset:
@@ -95,7 +97,7 @@ class Digester(cloudpickle.Pickler):  # type: ignore[misc]
             return "cached", obj.func if kind is cached_property else obj.__wrapped__
         if issubclass(kind, FunctionType | type | ModuleType):
             return self._definition(obj)
-        if kind is argparse.Namespace:  # a script's own flag for it changes nothing else
+        if kind is argparse.Namespace:  # ignore a script's own --resume flag
             return "options", {name: value for name, value in vars(obj).items() if name != "resume"}
         if kind is Broadcast:
             return "broadcast", obj._load, obj._code, obj._snapshot and of_snapshot(obj._snapshot)
@@ -132,7 +134,7 @@ class Digester(cloudpickle.Pickler):  # type: ignore[misc]
             )
         if not isinstance(obj, FunctionType):
             return None
-        if {"registry", "dispatch"} <= vars(obj).keys():  # of `singledispatch`
+        if {"registry", "dispatch"} <= vars(obj).keys():  # a `singledispatch` function
             return list(vars(obj)["registry"].items())
         cells = [cell.cell_contents for cell in obj.__closure__ or () if _is_filled(cell)]
         used = {}
@@ -147,7 +149,10 @@ class Digester(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _Glance(Digester):
-    """Enough to put a set in order. It looks into no function or class, which may hold that set."""
+    """A digest for sorting a set.
+
+    It skips the insides of functions and classes, to avoid cycles.
+    """
 
     @staticmethod
     def of(item: object) -> str:
@@ -159,10 +164,11 @@ class _Glance(Digester):
 
 
 def _installed_name(obj: Any) -> tuple[str, str] | None:
-    """Its module and its name there, unless it is the user's or was made as the program ran."""
+    """An installed object's module and name. None if it is the user's, or made at run time."""
     if isinstance(obj, ModuleType):
         return None if import_root(obj) else (obj.__name__, "")
-    if isinstance(obj, FunctionType) and is_users(obj.__globals__):  # whatever name it has taken
+    # Even if it has taken a library function's name.
+    if isinstance(obj, FunctionType) and is_users(obj.__globals__):
         return None
     if not (module := sys.modules.get(obj.__module__)):
         return None
@@ -189,14 +195,14 @@ def _is_filled(cell: Any) -> bool:
 
 
 def _instructions(code: CodeType) -> tuple[Any, ...]:
-    """All that makes it run as it does. Its file and its line numbers do not."""
+    """Everything that determines how `code` behaves, which excludes its file and line numbers."""
     shape = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
     names = code.co_names, code.co_varnames, code.co_freevars
     return shape, names, code.co_code, code.co_consts, code.co_exceptiontable
 
 
 def of_snapshot(snapshot: Snapshot) -> str:
-    """A small one counts by its value, since the order of a set in its pickle is chance."""
+    """A snapshot's digest. A small one is hashed by value, since sets pickle in random order."""
     if snapshot not in _of_snapshots:
         if isinstance(snapshot.data, bytes):
             digest = Digester().digest(restore(snapshot.data, snapshot.code))

@@ -19,17 +19,17 @@ from rayreduce.tasks.resume.digest import Digester, of_snapshot
 
 
 class Fingerprint(NamedTuple):
-    """Of a stage."""
+    """The digests by which a resume tells whether a stage has changed."""
 
     name: str
     """The job's `name`, or else its pipeline's or its script's."""
     roles: str
-    """The names of its functions. One that keeps its name is taken to be mended, not replaced."""
+    """The names of its functions. A changed function with the same name counts as a bug fix."""
     settings: str
     code: str
-    """What a finished stage depends on besides those. The last stage never has finished."""
+    """A digest of its code, which must match to reuse the whole stage. The last stage never is."""
     values: str
-    """What its finished parts depend on besides those: the values that are not mere code."""
+    """A digest of the broadcasts and parameters, which must match to reuse finished parts."""
 
     def is_of_same_job(self, other: "Fingerprint") -> bool:
         return self.name == other.name if self.name and other.name else self.roles == other.roles
@@ -70,9 +70,10 @@ def fingerprint(
         limits = job.task_memory, job.max_bad_records, job.runtime_env
         code = _digest_of_code((roles, limits), sources)
     values = [sorted(of_snapshot(each) for each in references if type(each) is Snapshot)]
-    if not job.name and "<lambda>" in names:  # nothing tells a mended one from another
+    # Without names, a fixed lambda cannot be told from a different one.
+    if not job.name and "<lambda>" in names:
         values.append([Digester().digest(roles)])
-    elif is_for_partitions:  # any value may choose the day, whose parts are not another day's
+    elif is_for_partitions:  # any value might select the partition, such as the day to process
         values.append([Digester(with_code=False).digest(roles)])
     return Fingerprint(
         job.name or program.name or "",
@@ -84,7 +85,7 @@ def fingerprint(
 
 
 def rests_on_map_output(stage: Stage) -> bool:
-    """Whether only reduces' parts can be kept. The maps run again, and vouch for the input."""
+    """Whether only the reduces' parts are kept. The maps rerun, and their checksums check input."""
     return stage.is_last and stage.job.reducers != 0
 
 
@@ -93,12 +94,12 @@ def _arguments_of(role: Any) -> Any:
 
 
 def _name_of(role: Any) -> str:
-    role = getattr(role, "func", role)  # of a partial
+    role = getattr(role, "func", role)  # unwrap a partial
     return str(getattr(role, "__name__", type(role).__name__))
 
 
 def _digest_of_code(subject: object, sources: dict[str, Source]) -> str:
-    """A module that is imported only when a task runs counts by its text."""
+    """A digest of `subject`, and of the source of modules that it imports only when it runs."""
     digest = (digester := Digester()).digest(subject)
     words = set(bytecode.words_in(" ".join(digester.imports)))
     packages = {name.rpartition(".")[0] for name in sources}
@@ -110,7 +111,10 @@ def _digest_of_code(subject: object, sources: dict[str, Source]) -> str:
 
 
 def digest_of_sources(stage: Stage, first: Fingerprint) -> str:
-    """Which input it is, at whatever version. Only files are known by their names alone."""
+    """A digest that identifies the input, ignoring its version.
+
+    Files are identified by their names. Any other input also needs the first stage's settings.
+    """
     has_names = all(route.reads_files for route in stage.routes)
     return Digester().digest(([each.title for each in stage.sources], has_names or first.settings))
 

@@ -25,7 +25,7 @@ from rayreduce.tasks.writing import parts_and_side_files
 
 RUN = "run"
 REFUSED = "refused"
-"""Says that the last commit found fault with the parts, so that they must be written again."""
+"""A marker: the last commit rejected the parts, so a resume must write them again."""
 
 _T = TypeVar("_T")
 
@@ -35,7 +35,7 @@ class Receipt:
     plan: int
     """A checksum of what the stage's tasks were told."""
     parts: int
-    """How many the stage has."""
+    """How many parts the stage has."""
     part: KeptPart
 
 
@@ -45,13 +45,13 @@ class Run:
     sources: str
     """A digest of the names of its inputs."""
     input: str
-    """A digest of their versions."""
+    """A digest of the inputs' versions."""
     began: int
     resumed: tuple[str, ...] = ()
     """The areas of the earlier runs that it has taken over."""
     kept_stages: int = 0
     kept_parts: tuple[Receipt, ...] = ()
-    """Of the stage after those."""
+    """The finished parts of the stage after the kept stages."""
 
 
 class Work(NamedTuple):
@@ -59,10 +59,10 @@ class Work(NamedTuple):
 
     stages: list[Handover]
     receipts: list[Receipt]
-    """Of the stage after those."""
+    """The finished parts of the stage after those in `stages`."""
 
     def files(self, run: Run) -> Iterator[tuple[list[Staged], list[Staged]]]:
-        """For each stage, and then each receipt: what a next stage reads, and what is published."""
+        """For each stage and then each receipt: (files for the next stage, files to publish)."""
         for stage in self.stages:
             yield list(stage.parts), list(stage.side_files)
         number, stages = len(self.stages), len(run.stages)
@@ -78,7 +78,8 @@ class Work(NamedTuple):
 
 
 def encode(value: object) -> bytes:
-    return json.dumps(msgspec.to_builtins(value)).encode()  # which has room for any counter
+    # `json` can encode a counter of any size.
+    return json.dumps(msgspec.to_builtins(value)).encode()
 
 
 def decode(data: bytes | None, kind: type[_T]) -> _T | None:
@@ -93,7 +94,7 @@ def read_run(area: Area) -> Run | None:
 
 def write_receipt(area: Area, stage: int, receipt: Receipt) -> None:
     name = f"receipt-{stage}-{secrets.token_hex(8)}"
-    with suppress(FileNotFoundError):  # the area has gone, as the commit will find
+    with suppress(FileNotFoundError):  # the area has gone, which the commit will report
         area.store.write(join(area.folder, name), encode(receipt))
 
 
@@ -105,7 +106,7 @@ def read_work(area: Area, run: Run) -> Work:
 
     found = dict(area.store.listing(area.folder, False))
     stages = []
-    with suppress(ValueError):  # one that a power cut has left empty
+    with suppress(ValueError):  # a power cut may have left a handover empty
         for name in takewhile(found.__contains__, map(Handover.name, count())):
             stages.append(Handover.decode(read(found[name])))
     if REFUSED in found:

@@ -1,4 +1,4 @@
-"""How a run ends that did not commit: it keeps what a resume could use, and nothing else."""
+"""The end of a run that did not commit: keep what a resume could use, and delete the rest."""
 
 from collections import Counter
 
@@ -10,7 +10,7 @@ from rayreduce.tasks.resume.kept import Work, read_run, read_work
 
 
 def keep_work(area: Area, tick: Tick) -> str:
-    """Say what is kept. If nothing is, the area can go."""
+    """Keep the finished work and return a message about it. Empty means the area can be deleted."""
     if (run := read_run(area)) is None:
         return ""
     if heir := _resumed_by(area):

@@ -1,7 +1,7 @@
-"""How a run begins: it takes over an earlier run's work if it resumes, and removes the rest.
+"""The start of a run: take over an earlier run's work if resuming, and remove the rest.
 
-No file moves. The new run notes in its own area which files it has taken, and closes the old
-area, so that a run which was only taken for dead can no longer commit.
+No file moves. The new run records in its own area which files it has taken. It then closes the old
+area, so that a run which was wrongly presumed dead can no longer commit.
 """
 
 from collections.abc import Iterable, Sequence
@@ -23,7 +23,8 @@ from rayreduce.tasks.writing import as_reported, from_report
 def begin_run(program: Program, run: Run, others: Sequence[str], tick: Tick) -> Run:
     """`others` are the output's other areas. Return `run`, with what it has taken over."""
     area = area_of(program.output, program.id)
-    if program.resume and (mine := read_run(area)) and mine.resumed:  # by an earlier attempt
+    # An earlier attempt has already taken over.
+    if program.resume and (mine := read_run(area)) and mine.resumed:
         if mine.input != run.input:
             raise RayReduceError("The input changed as the job began. Resume it again.")
         _close(area, mine)
@@ -55,13 +56,13 @@ def begin_run(program: Program, run: Run, others: Sequence[str], tick: Tick) -> 
 
 
 def _close(area: Area, run: Run) -> None:
-    """Only once `run` is noted, or their aborts would not know to leave their files alone."""
+    """Close the resumed areas. Store the new state first, or their aborts would delete files."""
     for name in run.resumed:
         area_of(area.output, name).close()
 
 
 def _is_rerun(run: Run, earlier: Run, may_be_alive: bool) -> bool:
-    """Among runs that replace partitions, most have nothing to do with each other."""
+    """Whether this repeats `earlier`. Most runs that replace partitions are unrelated."""
     return run.sources == earlier.sources and (not may_be_alive or run.stages == earlier.stages)
 
 
@@ -96,7 +97,7 @@ def _take_over(area: Area, run: Run, old: Area, earlier: Run, tick: Tick) -> Run
 
 
 def _from_area(name: str, work: Work) -> Work:
-    """The same, with each file saying where it is."""
+    """The same work, with each file marked with the area that holds it."""
 
     def placed(files: Iterable[Staged]) -> list[Staged]:
         return [file._replace(area=file.area or name) for file in files]
@@ -111,7 +112,7 @@ def _from_area(name: str, work: Work) -> Work:
 
 
 def _intact(area: Area, work: Work, run: Run, tick: Tick) -> Work:
-    """As much as still has its files. Of the stages' own parts, only the last one's are needed."""
+    """The part of `work` whose files still exist. Only the last stage's parts are needed."""
     files = work.all_files(run)
     sizes = area.sizes(files, tick)
     is_sound = {
@@ -127,7 +128,7 @@ def _intact(area: Area, work: Work, run: Run, tick: Tick) -> Work:
 
 
 def within_limit(parts: Sequence[KeptPart], job: JobSpec) -> tuple[KeptPart, ...]:
-    """If they have too many bad records to stand, those that have any get another chance."""
+    """The parts to reuse. If they exceed the limit on bad records, redo those that have any."""
 
     def count(part: KeptPart, counter: str) -> float:
         return part.report.counters.get("task", {}).get(counter, 0)
