@@ -79,7 +79,7 @@ class Client:
             from rayreduce.runtime.driver.remote import RemoteJob
 
             return JobHandle(RemoteJob(tracker, job_id), detached=True)
-        return JobHandle(_Elsewhere(self, self._archive, self.status(job_id).id), detached=True)
+        return JobHandle(_ArchivedJob(self, self._archive, self.status(job_id).id), detached=True)
 
     def status(self, job_id: str) -> JobStatus:
         """The job's current status. Raises `UnknownJob` if there is no such job."""
@@ -205,7 +205,7 @@ class Client:
         return tracker if tracker.exists() else None
 
 
-class _Elsewhere:
+class _ArchivedJob:
     """A job known only from the history: it has ended, or it is local to another process."""
 
     def __init__(self, client: Client, archive: Archive, job: str) -> None:

@@ -92,12 +92,12 @@ class MovingJob:
             self._moved_at = now()
             name = f"move-{self.id}"
             threading.Thread(
-                target=self._go_on, args=[left.checkpoint], name=name, daemon=True
+                target=self._continue_on_ray, args=[left.checkpoint], name=name, daemon=True
             ).start()
         else:
             self.outcome.set_result(outcome.result())
 
-    def _go_on(self, checkpoint: Checkpoint) -> None:
+    def _continue_on_ray(self, checkpoint: Checkpoint) -> None:
         try:
             try:
                 status = self._run_on_ray(checkpoint)

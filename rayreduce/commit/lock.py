@@ -30,7 +30,7 @@ _Result = TypeVar("_Result")
 _chance = random.SystemRandom()  # does not disturb the user's seeded generator
 
 
-def unfit(output: str, why: object) -> RayReduceError:
+def cannot_write(output: str, why: object) -> RayReduceError:
     return RayReduceError(
         f"Cannot write the output {output}: {why}. A commit must be able to write, list and delete "
         "files there, and either to rename them or to upload them in parts."
@@ -89,7 +89,7 @@ class Lock:
                 return lock, temporary
             lock.discard()
             if (unseen := 0 if lock.name in temporary else unseen + 1) >= _TRIES:
-                raise unfit(self._output, "what is written there does not appear")
+                raise cannot_write(self._output, "what is written there does not appear")
             if self._is_latest:
                 self._revoke_ours(temporary)
                 self._is_latest = False

@@ -17,9 +17,9 @@ from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from rayreduce.commit.areas import CLAIM, Area, AreaGone, Staged, Tick, area_of
-from rayreduce.commit.lock import Lock, unfit
+from rayreduce.commit.lock import Lock, cannot_write
 from rayreduce.commit.manifest import Manifest, read_manifest
-from rayreduce.commit.partitions import SEEN, Table, beaten, seen_by
+from rayreduce.commit.partitions import SEEN, PartitionedTable, seen_by, superseded_areas
 from rayreduce.commit.record import (
     MANIFEST,
     OURS,
@@ -83,10 +83,10 @@ class Output:
 
     def _old(
         self, found: dict[str, Entry], overwrite: bool
-    ) -> tuple[dict[str, Entry], Table | None]:
+    ) -> tuple[dict[str, Entry], PartitionedTable | None]:
         old = replaceable(self._location, found, overwrite)
         if self._partition_by:
-            return old, Table(self._location, self._partition_by, old)
+            return old, PartitionedTable(self._location, self._partition_by, old)
         check_rights(self._location, old.values())
         return old, None
 
@@ -106,7 +106,7 @@ class Output:
             yield
         except (NotImplementedError, OSError) as error:
             if isinstance(error, _REFUSALS) or getattr(error, "errno", None) in _REFUSAL_CODES:
-                raise unfit(self._location, error) from None
+                raise cannot_write(self._location, error) from None
             raise
 
     def is_past_commit_point(self) -> bool:
@@ -131,7 +131,7 @@ class Output:
             if table:
                 parts = (file for file in files if file.name in record.parts)
                 whole = table.after(record, seen_by(self.area, parts))
-                areas = sorted({self._job, *resumed, *beaten(record, found)})
+                areas = sorted({self._job, *resumed, *superseded_areas(record, found)})
                 staying = whole.files.keys() - record.files.keys()
                 old = {name: entry for name, entry in old.items() if name not in staying}
                 check_rights(self._location, old.values())
@@ -272,7 +272,7 @@ class Output:
 
     def _exists(self) -> bool:
         if not self._store.can_list:
-            raise unfit(self._location, "it can only be read")
+            raise cannot_write(self._location, "it can only be read")
         if (entry := self._store.stat(self._location)) and not entry.is_folder:
             raise RayReduceError(f"The output {self._location} is a file. Name a new folder.")
         return entry is not None

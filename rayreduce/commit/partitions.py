@@ -42,7 +42,7 @@ def _partition_of(name: str) -> Partition:
     return tuple(map(unquote, name.split("/")[:-1]))
 
 
-class Table:
+class PartitionedTable:
     def __init__(self, output: str, columns: Sequence[str], files: Mapping[str, Entry]) -> None:
         """`files` is the output's current content, already checked to be written by jobs."""
         self._output, self._files = output, files
@@ -152,7 +152,7 @@ def seen_by(area: Area, parts: Iterable[Staged]) -> set[str]:
     return set.intersection(*seen)
 
 
-def beaten(record: Record, found: Collection[str]) -> Iterator[str]:
+def superseded_areas(record: Record, found: Collection[str]) -> Iterator[str]:
     """The areas, among the paths `found` in the output, of runs that this commit rules out."""
     partitions = set(map(_partition_of, record.parts))
     oldest = time.strftime("%Y%m%d", time.gmtime(time.time() - _ABANDONED))

@@ -10,7 +10,7 @@ from rayreduce.fs.stores import Entry, store_of
 from rayreduce.fs.uris import ancestors, join, name_of
 
 # Files that file browsers and NFS leave in any folder. A commit ignores them.
-_LITTER = re.compile(r"\.DS_Store|Thumbs\.db|desktop\.ini|\._.*(?<!\.crc)|\.nfs[0-9a-f]+")
+_IGNORED = re.compile(r"\.DS_Store|Thumbs\.db|desktop\.ini|\._.*(?<!\.crc)|\.nfs[0-9a-f]+")
 _PART = re.compile(r"part-(?:[mr]-)?\d{5,}(?:-[0-9a-f-]{36}[-.]c\d+)?((?:\.\w+)*)")
 
 
@@ -19,7 +19,7 @@ def replaceable(output: str, found: Mapping[str, Entry], overwrite: bool) -> dic
     files = {}
     for name, entry in sorted(found.items()):
         first, _, rest = name.partition("/")
-        if _LITTER.fullmatch(name_of(name)):
+        if _IGNORED.fullmatch(name_of(name)):
             continue
         if first == TEMPORARY and rest and not OURS.fullmatch(other := rest.partition("/")[0]):
             raise RayReduceError(
@@ -37,9 +37,9 @@ def replaceable(output: str, found: Mapping[str, Entry], overwrite: bool) -> dic
         )
     written = read_record(files[RECORD]).files if RECORD in files else _known_by_name(files)
     known = {*written, RECORD, SUCCESS}
-    strangers = [name for name, entry in files.items() if entry.is_link or name not in known]
-    if strangers or (files and not files.keys() & {RECORD, SUCCESS}):
-        why = f"holds {strangers[0]}" if strangers else f"has no {SUCCESS}"
+    foreign = [name for name, entry in files.items() if entry.is_link or name not in known]
+    if foreign or (files and not files.keys() & {RECORD, SUCCESS}):
+        why = f"holds {foreign[0]}" if foreign else f"has no {SUCCESS}"
         raise RayReduceError(
             f"The output {output} {why}, and overwrite replaces only an earlier job's output. "
             "Name a new folder, or remove this one yourself."

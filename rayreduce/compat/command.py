@@ -13,7 +13,7 @@ from itertools import chain, groupby
 import pyarrow as pa
 
 from rayreduce.compat.environment import inherited, task_variables
-from rayreduce.compat.feeding import Appetite
+from rayreduce.compat.feeding import Pacing
 from rayreduce.compat.framing import LineReader, LineWriter
 from rayreduce.compat.process import Chunk, CommandFailed, Process
 from rayreduce.compat.programs import check_scripts, launch_arguments
@@ -124,7 +124,7 @@ class Command(Transform):
                         reporter.read,
                         folder=space.folder,
                         env=env,
-                        appetite=self._appetite,
+                        pacing=self._pacing,
                     )
                 )
             except (OSError, ValueError) as error:
@@ -146,8 +146,8 @@ class Command(Transform):
         meter.finished += int(records.last[1])
 
     @cached_property
-    def _appetite(self) -> Appetite:
-        return Appetite()
+    def _pacing(self) -> Pacing:
+        return Pacing()
 
     def _lines(self, batches: Iterator[Batch], records: Scale) -> Iterator[Chunk]:
         """Yield each batch as lines, and mark in `records` how many records the bytes hold."""

@@ -17,13 +17,16 @@ from rayreduce.sizes import KiB
 
 _LEAST, _UNPACED = 16, 64 * KiB  # bytes in a portion
 _QUICK, _SLOW = 0.05, 0.5  # seconds that the child takes to read a portion
-_SHORTEST_NAP, _LONGEST_NAP = 0.00005, 0.01
-_TRICKLE, _NAP = 16 * KiB, 0.003  # after a write this short, sleep this long to let the pipe empty
-_WELL_STOCKED = 512 * KiB  # sleep only if the pipe holds this much, or the child might run out
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.00005, 0.01
+_SMALL_TRANSFER, _PAUSE = (
+    16 * KiB,
+    0.003,
+)  # after a write this short, sleep this long to let the pipe empty
+_ENOUGH_UNREAD = 512 * KiB  # sleep only if the pipe holds this much, or the child might run out
 
 
 @dataclass
-class Appetite:
+class Pacing:
     """The size of the portions that a program gets. It carries over to the task's next process."""
 
     portion: int = _LEAST
@@ -38,8 +41,8 @@ class Appetite:
 class Feeder:
     """Writes to a child's stdin. One thread writes, and any thread may call `taken`."""
 
-    def __init__(self, appetite: Appetite) -> None:
-        self._appetite = appetite
+    def __init__(self, pacing: Pacing) -> None:
+        self._pacing = pacing
         self.childs_end, end = os.pipe()
         """The read end. We keep it open too, to measure what is unread even after writing ends."""
         os.set_blocking(end, False)  # a blocking write would hide its progress
@@ -54,11 +57,11 @@ class Feeder:
 
     def write(self, data: memoryview) -> int:
         """Write some of `data`, and return how much. Raises BrokenPipeError once closed."""
-        if self._appetite.portion < _UNPACED:
+        if self._pacing.portion < _UNPACED:
             return self._write_portion(data)
         count = self._write(data)
-        if count < min(len(data), _TRICKLE) and self._unread() > _WELL_STOCKED:
-            time.sleep(_NAP)
+        if count < min(len(data), _SMALL_TRANSFER) and self._unread() > _ENOUGH_UNREAD:
+            time.sleep(_PAUSE)
         return count
 
     def taken(self) -> int:
@@ -80,11 +83,11 @@ class Feeder:
         began = time.monotonic()
         while self._unread():
             waited = time.monotonic() - began
-            time.sleep(min(max(waited / 16, _SHORTEST_NAP), _LONGEST_NAP))
+            time.sleep(min(max(waited / 16, _SHORTEST_PAUSE), _LONGEST_PAUSE))
         if self._written:
-            self._appetite.note(time.monotonic() - began)
+            self._pacing.note(time.monotonic() - began)
         with self._lock:  # the pipe is empty, so this does not wait
-            self._before_last, self._last = self._last, self._write(data[: self._appetite.portion])
+            self._before_last, self._last = self._last, self._write(data[: self._pacing.portion])
         return self._last
 
     def _write(self, data: memoryview) -> int:

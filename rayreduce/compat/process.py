@@ -18,7 +18,7 @@ from contextvars import copy_context
 from functools import partial
 from typing import IO, Any, Self
 
-from rayreduce.compat.feeding import Appetite, Feeder
+from rayreduce.compat.feeding import Feeder, Pacing
 from rayreduce.context import context
 from rayreduce.sizes import KiB, MiB
 
@@ -26,7 +26,10 @@ Chunk = bytes | memoryview
 
 _QUEUED = 8 * MiB  # each way: enough to keep the child busy while the task sorts or merges
 _PIPE_SIZE = MiB  # the most that Linux gives without privilege
-_TRICKLE, _NAP = 16 * KiB, 0.003  # after a read this short, sleep this long to let the pipe fill
+_SMALL_TRANSFER, _PAUSE = (
+    16 * KiB,
+    0.003,
+)  # after a read this short, sleep this long to let the pipe fill
 _POLL = 0.1  # seconds between checks for a cancel
 
 # Leads the child's process group, and kills the group once its own stdin closes, as it does even
@@ -49,13 +52,13 @@ class Process:
         *,
         folder: str,
         env: Mapping[str, str],
-        appetite: Appetite,
+        pacing: Pacing,
     ) -> None:
         self._start: Callable[..., subprocess.Popen[Any]] = partial(
             subprocess.Popen, arguments, cwd=folder, env=env, bufsize=0
         )
         self._source: Iterator[Chunk] | None = stdin
-        self._on_stderr, self._appetite = on_stderr, appetite
+        self._on_stderr, self._pacing = on_stderr, pacing
         self._task = context()
         self._changed = threading.Condition()
         self._to_child, self._from_child = _Queue(), _Queue()
@@ -72,7 +75,7 @@ class Process:
                 _GUARD, stdin=pipe, stdout=quiet, stderr=quiet, bufsize=0, process_group=0
             )
             stack.callback(self._kill)
-            self.feeder = feeder = Feeder(self._appetite)
+            self.feeder = feeder = Feeder(self._pacing)
             stack.callback(feeder.close)
             stack.callback(feeder.pipe.close)
             self._child = self._start(
@@ -223,8 +226,8 @@ class Process:
         while not self._stopping and (piece := pipe.read(_PIPE_SIZE)):
             self._moves += 1
             yield piece
-            if len(piece) < _TRICKLE:
-                time.sleep(_NAP)
+            if len(piece) < _SMALL_TRANSFER:
+                time.sleep(_PAUSE)
 
 
 class _Queue:

@@ -13,13 +13,13 @@ _TAIL_LINES, _TAIL_BYTES = 20, 4 * KiB
 _LONGEST_LINE = 64 * KiB  # an endless line is logged in pieces
 _COUNTER = re.compile(r"counter:([^,]*),([^,]*),([+-]?[0-9]{1,19})")
 # renamed, so as not to clash with the engine's groups.
-_KEPT_APART = {"job": "script.job", "task": "script.task"}
+_RENAMED_GROUPS = {"job": "script.job", "task": "script.task"}
 
 
 def reported(counters: Counters) -> Counters:
     """The counters that scripts reported, in the groups that they named."""
-    named = {kept: group for group, kept in _KEPT_APART.items()}
-    return {named.get(g, g): values for g, values in counters.items() if g not in _KEPT_APART}
+    named = {kept: group for group, kept in _RENAMED_GROUPS.items()}
+    return {named.get(g, g): values for g, values in counters.items() if g not in _RENAMED_GROUPS}
 
 
 class Reporter:
@@ -39,7 +39,7 @@ class Reporter:
         if data and len(text) - end < _LONGEST_LINE:
             text, self._unfinished = text[:end], text[end:]
         if self._prefix in text:
-            text = self._obey(text.splitlines())
+            text = self._apply_reports(text.splitlines())
         if text:
             # Keep extra, so that a secret at the cut can still be found.
             self._tail = (self._tail + text)[-4 * _TAIL_BYTES :]
@@ -49,7 +49,7 @@ class Reporter:
         """The last lines of the log."""
         return ending(self._tail.decode(errors="replace"), _TAIL_BYTES).splitlines()[-_TAIL_LINES:]
 
-    def _obey(self, lines: list[bytes]) -> bytes:
+    def _apply_reports(self, lines: list[bytes]) -> bytes:
         """Act on the lines that are reports, and return the others."""
         log = [line for line in lines if not line.startswith(self._prefix)]
         # Scripts count record by record, so most reports repeat. The latest status must come last.
@@ -68,7 +68,7 @@ class Reporter:
         elif counted := _COUNTER.fullmatch(f"{kind}:{text.strip()}"):
             if not -(2**63) <= (amount := int(counted[3])) < 2**63:
                 return False
-            group = _KEPT_APART.get(counted[1], counted[1])
+            group = _RENAMED_GROUPS.get(counted[1], counted[1])
             self._task.counter(group, counted[2]).add(amount * times)
         else:
             return False

@@ -25,7 +25,7 @@ _ALIASES = {"s3a": "s3", "s3n": "s3", "gcs": "gs"}
 _BUCKETS = ("s3", "gs")
 _WEB = ("http", "https")
 _KNOWN = (*_ALIASES, *_BUCKETS, *_WEB, "file", "rrfs", "hdfs", "webhdfs", "swebhdfs")
-_BURIED = re.compile(f"/({'|'.join(_KNOWN)}):(?=/)")
+_EMBEDDED_URI = re.compile(f"/({'|'.join(_KNOWN)}):(?=/)")
 _RAYS_CACHE = re.compile(r"/session_[^/]*/runtime_resources/")
 
 
@@ -87,7 +87,7 @@ def absolute_output(location: str | os.PathLike[str]) -> str:
 
 def _absolute_path(path: str) -> str:
     path = os.path.expanduser(path)
-    if (uri := _BURIED.search(path)) and not os.path.isdir(path[: uri.end()]):
+    if (uri := _EMBEDDED_URI.search(path)) and not os.path.isdir(path[: uri.end()]):
         raise RayReduceError(
             f"A local path holds the start of a URI, {uri[1]}:/. Pass the URI by itself, as a str."
         )

@@ -60,8 +60,8 @@ class Aggregator(ABC):
             members[group].append(value)
         return to_column([fold(values) for values in members])
 
-    def _refusal(self, value: object, mend: str) -> RayReduceError:
-        return RayReduceError(f"rr.{self!r} cannot take the value {brief(value)}. {mend}.")
+    def _refusal(self, value: object, advice: str) -> RayReduceError:
+        return RayReduceError(f"rr.{self!r} cannot take the value {brief(value)}. {advice}.")
 
 
 class _Adding(Aggregator):

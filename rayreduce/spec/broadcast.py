@@ -143,8 +143,8 @@ class Broadcast(Generic[T]):
                 frames = error.__traceback__
                 while frames and frames.tb_frame.f_globals is globals():
                     frames = frames.tb_next
-                told = "".join(traceback.format_exception(type(error), error, frames))
-                raise LoadFailed(f"A broadcast could not be loaded.\n{told.rstrip()}") from error
+                printed = "".join(traceback.format_exception(type(error), error, frames))
+                raise LoadFailed(f"A broadcast could not be loaded.\n{printed.rstrip()}") from error
         return _loaded[self._name][0]
 
 
@@ -176,7 +176,7 @@ def broadcast(value: Any = _UNSET, *, load: Callable[[], Any] | None = None) -> 
     else:
         made._for_tasks = Broadcast(made._name, load, [])
     _held.add(made._name)
-    weakref.finalize(made, _let_go, made._name)
+    weakref.finalize(made, _release, made._name)
     return made
 
 
@@ -201,6 +201,6 @@ def unload_all() -> None:
     _loaded.clear()
 
 
-def _let_go(name: str) -> None:
+def _release(name: str) -> None:
     _held.discard(name)
     _loaded.pop(name, None)

@@ -19,8 +19,8 @@ def check_keys(keys: Iterable[object]) -> None:
             from difflib import get_close_matches
 
             close = get_close_matches(str(key).lower(), KEYS, 1)
-            mend = f"Did you mean {close[0]!r}?" if close else f"Its keys are {', '.join(KEYS)}."
+            advice = f"Did you mean {close[0]!r}?" if close else f"Its keys are {', '.join(KEYS)}."
             raise RayReduceError(
-                f"runtime_env has no key {brief(key)}. {mend} "
+                f"runtime_env has no key {brief(key)}. {advice} "
                 f"For a plugin's key, set {_PLUGINS} here as it is on the cluster."
             )

@@ -43,16 +43,16 @@ class BadRecords:
         return self.allowed and blames_record(error)
 
     def skip(self, offset: int | None, reason: str, record: Any, key: Any = None) -> None:
-        told = f"{position(self._context.input_file, offset)}: {reason}"
+        message = f"{position(self._context.input_file, offset)}: {reason}"
         if not self.allowed:
             raise RayReduceError(
-                f"Bad record in {told}\nTo skip such records, set max_bad_records."
+                f"Bad record in {message}\nTo skip such records, set max_bad_records."
             )
         self.count += 1
         self._context.tick()
         self._keep(offset, reason, record, key)
         if len(self.samples) < _SAMPLES:
-            self.samples.append(beginning(told, 2000).encode(errors="backslashreplace").decode())
+            self.samples.append(beginning(message, 2000).encode(errors="backslashreplace").decode())
         if isinstance(self._limit, int) and self.count > self._limit:
             raise RayReduceError(
                 f"There are more bad records than max_bad_records={self._limit} allows. "

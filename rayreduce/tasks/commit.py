@@ -20,7 +20,7 @@ from rayreduce.fs.uris import is_local, join, name_of
 from rayreduce.spec.program import Program
 from rayreduce.tasks.package import bare_program, opened
 from rayreduce.tasks.resume.fingerprints import Fingerprint
-from rayreduce.tasks.resume.kept import REFUSED, read_run
+from rayreduce.tasks.resume.kept import REFUSED, read_state
 from rayreduce.tasks.resume.leaving import keep_work
 from rayreduce.tasks.writing import output_of, parts_and_side_files
 
@@ -150,8 +150,8 @@ def _publish(
         notes=_notes_of(format),
         outputs=notes,
     )
-    run = read_run(area) if program.resume else None
-    resumed = run.resumed if run else ()
+    state = read_state(area) if program.resume else None
+    resumed = state.resumed if state else ()
     output.commit(record, [*parts, *side_files], bool(program.overwrite), resumed)
 
 

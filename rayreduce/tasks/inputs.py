@@ -86,8 +86,8 @@ def _check_meant_to_be_empty(location: str) -> None:
     """Refuse an empty input unless a job wrote it: an empty folder may be an unmounted disk."""
     folders = (children(e.location, recursive=True) for e in glob(location) if e.is_folder)
     for found in folders:
-        buried = (name for name, entry in found.items() if "/" in name and entry.size)
-        if SUCCESS in found and (RECORD in found or all(n.startswith(TEMPORARY) for n in buried)):
+        nested = (name for name, entry in found.items() if "/" in name and entry.size)
+        if SUCCESS in found and (RECORD in found or all(n.startswith(TEMPORARY) for n in nested)):
             return
     raise RayReduceError(
         f"The input {location} matches nothing: it holds no files, apart from any whose names, or "

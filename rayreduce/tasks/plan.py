@@ -32,7 +32,7 @@ from rayreduce.tasks.commit import begin_stage
 from rayreduce.tasks.inputs import find_all, inherited_types, threads_for
 from rayreduce.tasks.package import bare_program, fingerprints_of, opened
 from rayreduce.tasks.resume.fingerprints import digest_of_input, digest_of_sources
-from rayreduce.tasks.resume.kept import Receipt, Run, read_run, write_receipt
+from rayreduce.tasks.resume.kept import Receipt, ResumeState, read_state, write_receipt
 from rayreduce.tasks.resume.takeover import begin_run, within_limit
 from rayreduce.tasks.sampling import sample_keys
 from rayreduce.tasks.writing import AttemptOutput
@@ -79,7 +79,7 @@ def run_plan(package: bytes, stage: int, context: TaskContext) -> StagePlan:
     with opened(package, stage, context) as program:
         stages, area = fingerprints_of(package), area_of(program.output, program.id)
         others = begin_stage(program, stage, stages, context)
-        run = read_run(area) if program.resume and stage else None
+        run = read_state(area) if program.resume and stage else None
         if run and stage < run.kept_stages:
             return _finished(program, stage)
         this = program.stage(stage)
@@ -89,7 +89,7 @@ def run_plan(package: bytes, stage: int, context: TaskContext) -> StagePlan:
         keeps_parts = bool(stages) and max(reducers, 0 if this.job.reducers else len(maps)) > 1
         if stages and stage == 0 and (keeps_parts or others or not this.is_last):
             sources = digest_of_sources(this, stages[0])
-            run = Run(stages, sources, digest_of_input(this, wholes), time.time_ns())
+            run = ResumeState(stages, sources, digest_of_input(this, wholes), time.time_ns())
             run = begin_run(program, run, others, context.tick)
             if run.kept_stages:
                 return _finished(program, stage)

@@ -30,7 +30,7 @@ class Pairs:
 
 class PairsInput(MemoryInput):
     kind = "pairs"
-    _taker = "rr.Pairs"
+    _api_name = "rr.Pairs"
     _first_count = 16  # pairs in the first piece. Each piece's bytes decide the next one's count
 
     def __init__(self, pairs: Iterable[Any]) -> None:
@@ -56,7 +56,7 @@ class PairsInput(MemoryInput):
 
     def _not_a_pair(self, what: object) -> RayReduceError:
         return RayReduceError(
-            f"{self._taker} takes (key, value) pairs, not {brief(what)}. "
+            f"{self._api_name} takes (key, value) pairs, not {brief(what)}. "
             "For lines of text, pass enumerate(lines), and for a dict, its items()."
         )
 
@@ -84,7 +84,7 @@ class PairsInput(MemoryInput):
 class RehearsedPairs(PairsInput):
     """The input of `job.apply`: three splits, of one batch each."""
 
-    _taker = "apply()"
+    _api_name = "apply()"
     _first_count = sys.maxsize
 
     def find(self, source: str) -> list[RowSplit]:

@@ -31,7 +31,7 @@ from rayreduce.tasks.plan import split_size_for
 _BATCH, _SMALL_BATCH = 2 * MiB, MiB
 _SMALLEST_PIECE, _LARGEST_PIECE = 4 * MiB, 64 * MiB
 _GROWTH = 64  # each piece is 1/64 of all those before it, so a large table has few pieces
-_READ_ANEW = [("polars", "DataFrame"), ("polars", "Series"), ("duckdb", "DuckDBPyRelation")]
+_REREADABLE = [("polars", "DataFrame"), ("polars", "Series"), ("duckdb", "DuckDBPyRelation")]
 """Types whose every new stream starts again at the first row."""
 
 
@@ -188,7 +188,7 @@ def table_input(data: Any, limit: int | None) -> TableInput:
             return _of_stream(frame_as_table(data.iloc[:limit]).to_reader())
         if isinstance(data, pa.RecordBatchReader | Iterator):
             return _kept.on(data).read(data, limit)
-        if any(_is_a(data, *each) for each in _READ_ANEW):
+        if any(_is_a(data, *each) for each in _REREADABLE):
             return _of_stream(pa.RecordBatchReader.from_stream(data), limit)
         return _exports.on(data).read(data, limit)
     except pa.ArrowException as error:

@@ -138,7 +138,9 @@ class Aggregate(Transform):
 
     def _records(self, batches: Iterator[Batch]) -> Iterator[tuple[bytes, bytes]]:
         current, state = b"", None
-        for key, aggregator, values in (run for batch in batches for run in _runs(batch)):
+        for key, aggregator, values in (
+            group for batch in batches for group in _parsed_groups(batch)
+        ):
             if key != current and state is not None:
                 yield from self._finish(current, state)
                 state = None
@@ -156,7 +158,7 @@ class Aggregate(Transform):
         return [(key, aggregator.report(state))]
 
 
-def _runs(batch: Batch) -> Iterator[tuple[bytes, _Aggregator, list[Any]]]:
+def _parsed_groups(batch: Batch) -> Iterator[tuple[bytes, _Aggregator, list[Any]]]:
     """Each key of a batch, with its parsed values. Values of one type are parsed together."""
     if not len(batch):
         return

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from rayreduce.errors import RayReduceError
 
-_HADOOPS = re.compile(r"(?:org\.apache\.hadoop\.(?:[a-z]+\.)+)?(\w+)")
+_HADOOP_CLASS = re.compile(r"(?:org\.apache\.hadoop\.(?:[a-z]+\.)+)?(\w+)")
 _QUALIFIED = re.compile(r"(?:[a-z_][a-z0-9_]*\.)+[A-Z][\w$]{2,}")
 
 
@@ -15,7 +15,7 @@ def is_class_name(text: str) -> bool:
 
 def class_named(setting: str, name: str, known: Collection[str]) -> str:
     """Match `name` to one of Hadoop's `known` classes. Its package is optional."""
-    if (match := _HADOOPS.fullmatch(name.strip())) and match[1] in known:
+    if (match := _HADOOP_CLASS.fullmatch(name.strip())) and match[1] in known:
         return match[1]
     raise RayReduceError(
         f"The class {name} is not supported, as no Java runs here. "

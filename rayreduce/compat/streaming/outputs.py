@@ -24,7 +24,7 @@ _CODECS = {
     "ZStandardCodec": "zstd",
 }
 _FORMATS = ("TextOutputFormat", "SequenceFileOutputFormat", "NullOutputFormat")
-_BEHIND = 12 * MiB
+_BACKLOG_BYTES = 12 * MiB
 
 
 class Text(FileOutputFormat):
@@ -38,15 +38,15 @@ class Text(FileOutputFormat):
         file.write(self._lines.write(batch))
 
     def open(self, location: str) -> RecordWriter:
-        return _Behind(super().open(location))
+        return _BackgroundWriter(super().open(location))
 
 
-class _Behind:
+class _BackgroundWriter:
     """Writes each batch in the background while the task makes the next, to use a spare core."""
 
     def __init__(self, writer: RecordWriter) -> None:
         self._writer = writer
-        self._backlog = Backlog(1, _BEHIND)
+        self._backlog = Backlog(1, _BACKLOG_BYTES)
 
     def write(self, batch: Batch) -> None:
         self._backlog.add(partial(self._writer.write, batch), batch.nbytes)

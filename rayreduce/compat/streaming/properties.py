@@ -88,7 +88,17 @@ _REFUSED = {
 }
 
 # Any other property is the user's own, and meant for the scripts.
-_HADOOPS = ("dfs.", "fs.", "hadoop.", "io.", "ipc.", "mapred.", "mapreduce.", "stream.", "yarn.")
+_HADOOP_PREFIXES = (
+    "dfs.",
+    "fs.",
+    "hadoop.",
+    "io.",
+    "ipc.",
+    "mapred.",
+    "mapreduce.",
+    "stream.",
+    "yarn.",
+)
 
 _REFERENCE = re.compile(r"\$\{([^}$ ]+)\}")
 _MAX_DEPTH = 20
@@ -174,7 +184,7 @@ class Properties:
 
     def unread(self) -> list[str]:
         """The settings meant for Hadoop itself that had no effect here."""
-        return [n for n in self._values if n.startswith(_HADOOPS) and n not in self._read]
+        return [n for n in self._values if n.startswith(_HADOOP_PREFIXES) and n not in self._read]
 
 
 def read_configuration(path: str) -> Iterator[tuple[str, str]]:

@@ -38,7 +38,7 @@ _CLASSES = {
     "reducer": ["IdentityReducer", "FieldSelectionMapReduce", "ValueAggregatorReducer"],
 }
 _REDUCES = "mapreduce.job.reduces"
-_IDLE_FLAGS = ("jt", "libjars", "tokenCacheFile", "mapdebug", "reducedebug")
+_IGNORED_FLAGS = ("jt", "libjars", "tokenCacheFile", "mapdebug", "reducedebug")
 _CHANNELS = [f"stream.{side}.{end}" for side in ("map", "reduce") for end in ("input", "output")]
 
 
@@ -120,16 +120,19 @@ class _Translator:
             **attempt_settings(properties, timeout_ms=600_000),
         )
         notes = list(dict.fromkeys(properties.notes))
-        if idle := [f"-{flag}" for flag in _IDLE_FLAGS if flag in arguments] + properties.unread():
+        if (
+            idle := [f"-{flag}" for flag in _IGNORED_FLAGS if flag in arguments]
+            + properties.unread()
+        ):
             notes.append(f"Accepted, but with no effect here: {', '.join(idle)}.")
         return Translation(job, self.inputs, self.output, properties.all(), notes)
 
-    def _locate(self, path: str, *, is_submitters: bool = False) -> str:
-        """Resolve a path. With no scheme it is on `fs.defaultFS`, or local if `is_submitters`."""
+    def _locate(self, path: str, *, local_by_default: bool = False) -> str:
+        """Resolve a path. With no scheme it is on `fs.defaultFS`, unless `local_by_default`."""
         default = self.properties.text("fs.defaultFS", "local")
         if path.startswith("file:"):
             return absolute(re.sub("^file:(//(localhost)?(?=/))?", "", path))
-        if is_submitters or not is_local(path) or re.match("local$|file:", default):
+        if local_by_default or not is_local(path) or re.match("local$|file:", default):
             return absolute(path)
         root = absolute(default if "://" in default else f"hdfs://{default}")
         home = [] if path.startswith("/") else ["user", getpass.getuser()]
@@ -147,17 +150,19 @@ class _Translator:
             self.properties[name] = self.properties.text(name) or value
 
     def _ship(self) -> None:
-        def add(lists: list[str], *, is_submitters: bool, unpack: bool = False) -> None:
+        def add(lists: list[str], *, local_by_default: bool, unpack: bool = False) -> None:
             for entry in (entry for each in lists for entry in split_paths(each)):
                 path, _, alias = entry.partition("#")
-                self.shipment.add(self._locate(path, is_submitters=is_submitters), alias, unpack)
+                self.shipment.add(
+                    self._locate(path, local_by_default=local_by_default), alias, unpack
+                )
 
         given, text = self.arguments.all, self.properties.text
-        add([*given("files", "file"), text("tmpfiles")], is_submitters=True)
-        add([*given("archives"), text("tmparchives")], is_submitters=True, unpack=True)
-        add([*given("cacheFile"), text("mapreduce.job.cache.files")], is_submitters=False)
+        add([*given("files", "file"), text("tmpfiles")], local_by_default=True)
+        add([*given("archives"), text("tmparchives")], local_by_default=True, unpack=True)
+        add([*given("cacheFile"), text("mapreduce.job.cache.files")], local_by_default=False)
         cached = [*given("cacheArchive"), text("mapreduce.job.cache.archives")]
-        add(cached, is_submitters=False, unpack=True)
+        add(cached, local_by_default=False, unpack=True)
 
     def _input_format(self) -> inputs.HadoopInput:
         if reader := self.arguments.first("inputreader"):

@@ -54,7 +54,7 @@ class AvroInput(PartitionedInputFormat):
     def _fields(self, header: Header, split: FileSplit) -> tuple[dict[str, Any], dict[str, Any]]:
         """The schema of each column that is wanted, and of each named type."""
         named: dict[str, Any] = {}
-        with _judging_schema(split.source):
+        with _schema_errors(split.source):
             schema = fastavro().parse_schema(rewritten(header.schema, _simplest), named)
         if not is_record(schema):
             check_columns(self.columns, [], split.source)
@@ -66,7 +66,7 @@ class AvroInput(PartitionedInputFormat):
     def _decoded(
         self, file: BinaryIO, header: Header, split: FileSplit, form: Any
     ) -> Iterator[Batch | BadRecord]:
-        with _judging_schema(split.source):
+        with _schema_errors(split.source):
             decoder = Decoder(header.schema, form, split.source)
         return decoder.batches(read_blocks(file, header, split, self.max_record_size))
 
@@ -105,7 +105,7 @@ def _simplest(leaf: dict[str, Any]) -> Any:
 
 
 @contextmanager
-def _judging_schema(source: str) -> Iterator[None]:
+def _schema_errors(source: str) -> Iterator[None]:
     avro = fastavro().schema
     try:
         yield

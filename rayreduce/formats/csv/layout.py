@@ -27,7 +27,7 @@ _ODD_VALUE = re.compile(
 _ENOUGH_FIGURES = 10  # with fewer numbers below it, a word may well be just another value
 _WIDEST_TITLE = 3  # in cells: below a wider first row, words are more likely to be units
 
-TITLE_MEND = "If there is a title above the header, pass skip_rows=."
+TITLE_ADVICE = "If there is a title above the header, pass skip_rows=."
 
 
 @dataclass(frozen=True)
@@ -136,13 +136,13 @@ class LayoutOptions:
             if any(any(row[len(names) - 1 :]) for row in others):
                 raise RayReduceError(
                     f"The header of {source}, {brief(names)}, has no name for column "
-                    f"{len(names)}. {TITLE_MEND} Or name every column with names=."
+                    f"{len(names)}. {TITLE_ADVICE} Or name every column with names=."
                 )
             names.pop()
         if (name := first_repeated(names)) is not None:
             raise RayReduceError(
                 f"The header of {source} has the repeated column name {brief(name)}. Name every "
-                f"column with names=, or pass header=False if it is no header. {TITLE_MEND}"
+                f"column with names=, or pass header=False if it is no header. {TITLE_ADVICE}"
             )
         return Layout(dialect, tuple(names), width - len(names), start, is_spaced, tuple(first))
 
@@ -178,7 +178,7 @@ def _choose(samples: dict[bytes, list[list[bytes]]], source: str, given: bytes |
             raise RayReduceError(
                 f"The cells of {source} could be separated by "
                 f"{' or by '.join(repr(each.decode()) for each in best)}. Pass delimiter=. "
-                + TITLE_MEND
+                + TITLE_ADVICE
             )
         return best[0]
     for each, (_, *below) in widths.items():
@@ -186,7 +186,7 @@ def _choose(samples: dict[bytes, list[list[bytes]]], source: str, given: bytes |
             if width > 1 and 2 * count >= len(below):
                 raise RayReduceError(
                     f"The first row of {source} is one cell, but those below it have {width}, "
-                    f"separated by {each.decode()!r}. {TITLE_MEND} If the file has one column, "
+                    f"separated by {each.decode()!r}. {TITLE_ADVICE} If the file has one column, "
                     "pass a delimiter= that it does not use."
                 )
     return DELIMITERS[0]

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from rayreduce.errors import RayReduceError, brief, in_full
 from rayreduce.formats.buffers import Offsets
 from rayreduce.formats.csv.dates import in_iso, is_ambiguous, is_dated
-from rayreduce.formats.csv.layout import TITLE_MEND, Layout
+from rayreduce.formats.csv.layout import TITLE_ADVICE, Layout
 from rayreduce.formats.csv.rows import Dialect
 from rayreduce.formats.decoding import UTF8, text_or_bytes, undecodable
 from rayreduce.formats.lines import LF, Lines, join_lines
@@ -190,17 +190,17 @@ class Parser:
             return (
                 f"The row {in_full(text)} has {len(cells)} fields, but the file has {len(names)} "
                 f"columns, {brief(list(names))}. Mend the row or pass the right delimiter=. "
-                f"{TITLE_MEND}"
+                f"{TITLE_ADVICE}"
             )
         field, cell = self._schema.field(int(column[1])), cells[int(column[1])].decode()
-        mend = _mend(cell, field.type)
+        advice = _advice(cell, field.type)
         return (
-            f"{brief(cell)} in the column {brief(field.name)} is not {field.type}. {mend} "
+            f"{brief(cell)} in the column {brief(field.name)} is not {field.type}. {advice} "
             f"The row is {in_full(text)}."
         )
 
 
-def _mend(cell: str, kind: pa.DataType) -> str:
+def _advice(cell: str, kind: pa.DataType) -> str:
     if is_dated(kind) and is_ambiguous(cell):
         return "It could begin with the day or the month. Pass day_first=True or False."
     if pa.types.is_timestamp(kind) and not kind.tz and _WITH_ZONE.fullmatch(cell):
@@ -224,7 +224,7 @@ def _as_named_in(schema: pa.Schema, header: tuple[str, ...], source: str) -> lis
         if len(alike) != 1:
             raise RayReduceError(
                 f"schema names the column {name!r}, but {source} has {brief(list(header))}. "
-                f"Correct the name. {TITLE_MEND}"
+                f"Correct the name. {TITLE_ADVICE}"
             )
         names[names.index(alike[0])] = name
     return names

@@ -146,7 +146,7 @@ class PartitionedInputFormat(FileInputFormat):
         items = super()._read_each(split, read)
         if not split.folder_columns:
             return items
-        add = _Completer(split, self.columns, self._fills_nulls)
+        add = _FolderColumnAdder(split, self.columns, self._fills_nulls)
         return (add(item) if isinstance(item, Batch) and len(item) else item for item in items)
 
 
@@ -165,7 +165,7 @@ def _with_columns(
     ]
 
 
-class _Completer:
+class _FolderColumnAdder:
     """Adds the folders' columns to the batches of one file."""
 
     def __init__(self, split: FileSplit, wanted: Names, fills_nulls: bool) -> None:

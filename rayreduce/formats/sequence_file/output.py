@@ -153,13 +153,13 @@ class _Writer:
         records = concatenate(
             [int32s(key_sizes + sizes_of(values)), int32s(key_sizes), keys, values]
         )
-        for start, stop in _runs(sizes_of(records), _SYNC_INTERVAL):
+        for start, stop in _row_ranges(sizes_of(records), _SYNC_INTERVAL):
             self._file.write(self._sync)
             self._file.write(content(records[start:stop]).data)
 
     def _write_blocks(self, keys: pa.Array, values: pa.Array) -> None:
         assert self._format.codec
-        for start, stop in _runs(sizes_of(keys) + sizes_of(values), 2 * BATCH_BYTES):
+        for start, stop in _row_ranges(sizes_of(keys) + sizes_of(values), 2 * BATCH_BYTES):
             self._file.write(self._sync + _vint(stop - start))
             for side in keys[start:stop], values[start:stop]:
                 for data in content(vints(sizes_of(side))), content(side):
@@ -172,7 +172,7 @@ class _Writer:
                 self._write_header()
 
 
-def _runs(sizes: np.ndarray, size: int) -> "pairwise[tuple[int, int]]":
+def _row_ranges(sizes: np.ndarray, size: int) -> "pairwise[tuple[int, int]]":
     """Ranges of rows that take about `size` bytes each."""
     ends = np.cumsum(sizes)
     firsts = ends.searchsorted(np.arange(size, ends[-1], size), "right")

@@ -32,7 +32,7 @@ ROW = pa.schema(
 _CODECS = {"gzip": "gzip", "x-gzip": "gzip", "deflate": "deflate", "zstd": "zstd", "br": "brotli"}
 _MAGICS = {"gzip": b"\x1f\x8b", "zstd": b"\x28\xb5\x2f\xfd"}
 _CHUNK = re.compile(rb"(?:\r?\n)?([0-9a-fA-F]+)[ \t]*(?:;[^\n]*)?\r?\n")
-_MEND = "Give WarcInput decode=False for the bytes as they were sent"
+_ADVICE = "Give WarcInput decode=False for the bytes as they were sent"
 _DIGESTS = ("md5", "sha1", "sha256", "sha512")
 
 
@@ -96,10 +96,10 @@ class Parser:
         try:
             content = decompressed_up_to(self._limit, body, codec)
         except ValueError as error:
-            raise Unreadable(f"The HTTP body is not whole {codec} ({error}). {_MEND}.") from None
+            raise Unreadable(f"The HTTP body is not whole {codec} ({error}). {_ADVICE}.") from None
         if len(content) > self._limit:
             raise Unreadable(
-                f"The HTTP body decodes to more than {format_size(self._limit)}. {_MEND}, or "
+                f"The HTTP body decodes to more than {format_size(self._limit)}. {_ADVICE}, or "
                 "raise its max_record_size=."
             )
         return content
@@ -115,7 +115,7 @@ def _unchunked(body: bytes, is_cut: bool) -> bytes:
         chunks.append(body[found.end() : at])
     else:
         if not is_cut:
-            raise Unreadable(f"The chunks of the HTTP body break off. {_MEND}.")
+            raise Unreadable(f"The chunks of the HTTP body break off. {_ADVICE}.")
     return b"".join(chunks)
 
 

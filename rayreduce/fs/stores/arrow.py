@@ -33,10 +33,10 @@ class ArrowStore(Store):
         try:
             self.filesystem, self._root = FileSystem.from_uri(uri)
         except (pa.ArrowException, OSError, ValueError) as error:
-            told = str(error).replace(uri, f"{address.scheme}://{address.host}")
+            message = str(error).replace(uri, f"{address.scheme}://{address.host}")
             advice = _ADVICE.get(address.scheme, "If it is a database, use rr.SqlInput.")
             raise RayReduceError(
-                f"Cannot open {address.scheme}:// locations: {told}. {advice}"
+                f"Cannot open {address.scheme}:// locations: {message}. {advice}"
             ) from None
 
     def path(self, location: str) -> str:

@@ -21,7 +21,7 @@ from rayreduce.fs.uris import Address, join, path_of
 
 _DELETED_AT_ONCE = 1000
 # Seconds before missing credentials are looked for again: their service may have been down.
-_LOOK_AGAIN = 60
+_RECONNECT_SECONDS = 60
 
 
 class PreconditionFailed(OSError):
@@ -91,7 +91,7 @@ class S3Store(Store):
             with self._translated(arguments.get("Key") or arguments.get("Prefix", "")):
                 return dict(getattr(self._client, method)(Bucket=self.bucket, **arguments))
         except PermissionError:
-            if not self._has_no_keys or time.monotonic() < self._connected + _LOOK_AGAIN:
+            if not self._has_no_keys or time.monotonic() < self._connected + _RECONNECT_SECONDS:
                 raise
         self._connect()
         return self.ask(method, **arguments)
@@ -109,8 +109,8 @@ class S3Store(Store):
                 ) from None
             kinds = {403: PermissionError, 404: FileNotFoundError, 412: PreconditionFailed}
             kind = FileNotFoundError if code == "NoSuchUpload" else kinds.get(status, OSError)
-            unknown = NotImplementedError if status == 501 else kind
-            raise unknown(f"{location}: {error}") from None
+            error_type = NotImplementedError if status == 501 else kind
+            raise error_type(f"{location}: {error}") from None
         except ParamValidationError as error:
             raise RayReduceError(f"{location} is no name for S3. {error}") from None
         except BotoCoreError as error:

@@ -160,6 +160,6 @@ class BatchCombiner(BatchReducer):
     def _checked(self, call: Call, output: Iterator[Batch]) -> Iterator[Batch]:
         for result in output:
             ordering = sort(keys := concat([call.about, result.keys]))
-            if (stranger := ordering.rows[ordering.firsts].max()) >= len(call.about):
-                raise changed_key(f"a key to {brief(key_at(keys, stranger))}")
+            if (foreign_row := ordering.rows[ordering.firsts].max()) >= len(call.about):
+                raise changed_key(f"a key to {brief(key_at(keys, foreign_row))}")
             yield result

@@ -11,15 +11,15 @@ from types import ModuleType
 
 from rayreduce.tasks.code.ownership import root_of_name
 from rayreduce.tasks.code.pickling import Copy
-from rayreduce.tasks.code.sources import Source
+from rayreduce.tasks.code.sources import ModuleSource
 
-Imported = dict[str, tuple[Source, ModuleType]]
+Imported = dict[str, tuple[ModuleSource, ModuleType]]
 
 
 class Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Serves a module from its copy in the job's pickle, and anything else from its source."""
 
-    def __init__(self, copy: Copy, sources: Mapping[str, Source], kept: Imported) -> None:
+    def __init__(self, copy: Copy, sources: Mapping[str, ModuleSource], kept: Imported) -> None:
         """The `kept` modules are reused, unless their source has changed."""
         self.from_source: Imported = {}
         self._copy, self._sources, self._kept = copy, sources, kept
@@ -66,7 +66,7 @@ class Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self._served.append(name := module.__name__)
         is_whole = self._is_loaded and name in self._copy.whole
         if name in self._sources and not is_whole:
-            source = Source(*self._sources[name])
+            source = ModuleSource(*self._sources[name])
             if name in self._kept and self._kept[name][0] == source:
                 module = sys.modules[name] = self._kept[name][1]
             else:

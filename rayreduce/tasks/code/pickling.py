@@ -96,7 +96,7 @@ def dumps_by_name(subject: object) -> bytes:
 def _dumps(subject: object, *, by_value: bool) -> tuple[bytes, "Pickler"]:
     pickler = Pickler(file := io.BytesIO(), by_value)
     try:
-        pickler.dump(Call(_first, subject, _Rest(pickler)))
+        pickler.dump(Call(_first, subject, _Trailer(pickler)))
     except Exception as error:
         raise RayReduceError(
             f"The job will not pickle: {error} (near {brief(pickler.latest)}). Its code travels to "
@@ -246,7 +246,7 @@ class Call:
         return self._reduced
 
 
-class _Rest:
+class _Trailer:
     """Pickled after the job, to add what pickling the job showed to be needed.
 
     That is the modules that its functions import, and then the names of its functions and classes.
@@ -264,7 +264,7 @@ class _Rest:
                 is_wanted = pickler.by_value and name not in {"__main__", *pickler.whole}
                 if is_wanted and module and import_root(module) and _pickles(module):
                     modules.append(module)
-        return (_first, (modules, _Rest(pickler))) if modules else (_name, (pickler.named[:],))
+        return (_first, (modules, _Trailer(pickler))) if modules else (_name, (pickler.named[:],))
 
 
 class _Sink:

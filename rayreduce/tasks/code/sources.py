@@ -26,7 +26,7 @@ _SCALARS = {NoneType, bool, int, float, Decimal, date, datetime, time, timedelta
 _STATELESS = {"__future__", "logging", "re", "typing"}
 
 
-class Source(NamedTuple):
+class ModuleSource(NamedTuple):
     path: str
     """The file's path on the driver."""
     text: bytes
@@ -55,7 +55,7 @@ class Source(NamedTuple):
 
 def sources_in(
     roots: Sequence[Path], words: set[str] | None, whole: Collection[str]
-) -> dict[str, Source]:
+) -> dict[str, ModuleSource]:
     """The source of every module under `roots`, by module name.
 
     Globals may hold passwords, so a module carries the driver's values only if code with these
@@ -65,7 +65,7 @@ def sources_in(
     sources, size = {}, 0
     for root in reversed(roots):
         for name, path in _modules(root):
-            sources[name] = Source(str(path), path.read_bytes())
+            sources[name] = ModuleSource(str(path), path.read_bytes())
             if (size := size + len(sources[name].text)) > MAX_SOURCE_BYTES:
                 raise RayReduceError(
                     f"The Python modules in {root} exceed {format_size(MAX_SOURCE_BYTES)}. "
@@ -80,7 +80,7 @@ def sources_in(
     return sources
 
 
-def modules_reached(sources: dict[str, Source], words: set[str]) -> set[str]:
+def modules_reached(sources: dict[str, ModuleSource], words: set[str]) -> set[str]:
     """The modules that the words name, those that these name in turn, and their packages."""
     reached: set[str] = set()
     while not bytecode.imports_by_name(words):

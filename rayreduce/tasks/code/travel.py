@@ -28,7 +28,7 @@ from rayreduce.tasks.code.freeing import note_copy
 from rayreduce.tasks.code.importer import Importer
 from rayreduce.tasks.code.ownership import import_root
 from rayreduce.tasks.code.pickling import Copy, dumps
-from rayreduce.tasks.code.sources import Source, sources_in
+from rayreduce.tasks.code.sources import ModuleSource, sources_in
 
 report_code: Callable[[list[CodeType]], None] | None = None
 """Set in a slot, where an attempt has the process to itself and reports the code that it ran."""
@@ -43,7 +43,7 @@ class Code:
     """
 
     pickled: Any
-    sources: dict[str, Source]
+    sources: dict[str, ModuleSource]
     size: int = 0
     spares: dict[str, script.Spare] | None = None
     settings: dict[str, Any] | None = None

@@ -18,12 +18,12 @@ from rayreduce.spec.roles import is_async, needs_loop
 from rayreduce.tasks.concurrency.call import Call, Convert
 from rayreduce.tasks.concurrency.loop import EventLoop
 from rayreduce.tasks.concurrency.threads import Threads
-from rayreduce.tasks.concurrency.window import Entry, Window
+from rayreduce.tasks.concurrency.window import PendingCall, Window
 from rayreduce.tasks.failures import CallTimedOut
 
 _POLL = 0.05  # seconds between checks for a cancel or a timeout
-_PATIENCE = 3.0  # seconds for the calls in flight to end, so that a retry does not overlap them
-_NO_PATIENCE = 0.1
+_STOP_SECONDS = 3.0  # seconds for the calls in flight to end, so that a retry does not overlap them
+_URGENT_STOP_SECONDS = 0.1
 
 
 class ConcurrentCaller:
@@ -49,15 +49,15 @@ class ConcurrentCaller:
     def hook(self, name: str, convert: Convert | None = None) -> Iterator[Any]:
         """The calls see the context variables that `setup` has set."""
         if hasattr(self._function, name):
-            entry = Entry(Call(()), getattr(self._function, name), convert, self._variables)
+            entry = PendingCall(Call(()), getattr(self._function, name), convert, self._variables)
             yield from self._output(self._add(entry))
 
     def each(self, calls: Iterator[Call | None]) -> Iterator[tuple[Call, Iterator[Any]]]:
-        entries: deque[Entry] = deque()
+        entries: deque[PendingCall] = deque()
 
         def read_ahead() -> None:
             while (not entries or self._window.has_room()) and (call := next(calls, None)):
-                entries.append(self._add(Entry(call, self._function, self._convert)))
+                entries.append(self._add(PendingCall(call, self._function, self._convert)))
 
         read_ahead()
         while entries:
@@ -66,7 +66,7 @@ class ConcurrentCaller:
             read_ahead()
 
     def one(self, call: Call) -> Iterator[Any]:
-        return self._output(self._add(Entry(call, self._function, self._convert), first=True))
+        return self._output(self._add(PendingCall(call, self._function, self._convert), first=True))
 
     def close(self) -> None:
         self._stop(None, None, None)
@@ -76,19 +76,21 @@ class ConcurrentCaller:
             return
         self._window.close()
         is_urgent = isinstance(error, KeyboardInterrupt | CallTimedOut)
-        patience = _NO_PATIENCE if is_urgent else min(_PATIENCE, self._timeout / 4)
-        deadline = time.monotonic() + patience
+        seconds = _URGENT_STOP_SECONDS if is_urgent else min(_STOP_SECONDS, self._timeout / 4)
+        deadline = time.monotonic() + seconds
         if self._loop:
             self._loop.close(deadline)
         self._threads.close(deadline)
 
-    def _add(self, entry: Entry, *, first: bool = False) -> Entry:
+    def _add(self, entry: PendingCall, *, first: bool = False) -> PendingCall:
         if not self._runs_on_loop(entry):
             self._threads.grow_to(min(self._window.unfinished + 1, self._concurrency))
         self._window.add(entry, first=first)
         return entry
 
-    def _output(self, entry: Entry, read_ahead: Callable[[], object] = tuple) -> Iterator[Any]:
+    def _output(
+        self, entry: PendingCall, read_ahead: Callable[[], object] = tuple
+    ) -> Iterator[Any]:
         """Yield a call's output. Only this call's own progress resets its timeout."""
         task, call = self._task, entry.call
         signs, since = None, 0.0
@@ -119,17 +121,17 @@ class ConcurrentCaller:
         if call.error:
             raise call.error
 
-    def _runs_on_loop(self, entry: Entry) -> bool:
+    def _runs_on_loop(self, entry: PendingCall) -> bool:
         return self._is_async if entry.function is self._function else self._loop is not None
 
-    def _start(self, entry: Entry) -> None:
+    def _start(self, entry: PendingCall) -> None:
         variables = self._variables.copy() if entry.context is None else entry.context
         if self._loop and self._runs_on_loop(entry):
             self._loop.start(partial(self._run_async, entry), variables)
         else:
             self._threads.start(partial(self._run, entry, variables.run))
 
-    def _run(self, entry: Entry, run_in_context: Callable[..., None]) -> None:
+    def _run(self, entry: PendingCall, run_in_context: Callable[..., None]) -> None:
         try:
             run_in_context(self._call, entry)
         except BaseException as error:
@@ -137,7 +139,7 @@ class ConcurrentCaller:
         else:
             self._window.finish(entry, None)
 
-    def _call(self, entry: Entry) -> None:
+    def _call(self, entry: PendingCall) -> None:
         entry.call.enter()
         result = guarded(entry.function)(*entry.call.arguments)
         for item in entry.convert(result, entry.call.arguments) if entry.convert else ():
@@ -146,7 +148,7 @@ class ConcurrentCaller:
             if self._window.is_closed:
                 return
 
-    async def _run_async(self, entry: Entry) -> None:
+    async def _run_async(self, entry: PendingCall) -> None:
         try:
             await self._call_async(entry)
         except asyncio.CancelledError as cancelled:  # something that the call awaited was cancelled
@@ -158,7 +160,7 @@ class ConcurrentCaller:
         else:
             self._window.finish(entry, None)
 
-    async def _call_async(self, entry: Entry) -> None:
+    async def _call_async(self, entry: PendingCall) -> None:
         entry.call.enter()
         result = entry.function(*entry.call.arguments)
         if inspect.isawaitable(result):
@@ -170,7 +172,7 @@ class ConcurrentCaller:
         else:
             await self._put(entry, result)
 
-    async def _put(self, entry: Entry, result: Any) -> None:
+    async def _put(self, entry: PendingCall, result: Any) -> None:
         for item in entry.convert(result, entry.call.arguments) if entry.convert else ():
             if resumed := self._window.put(entry, item):
                 await asyncio.wrap_future(resumed)

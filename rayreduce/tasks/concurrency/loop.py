@@ -19,7 +19,7 @@ SHARED_LOOP = "shared-loop"
 """The prefix of the names of the shared loop's threads."""
 _SPARE_THREADS = 8
 _SHARED_THREADS = 10_000  # they start on demand
-_LAST_MOMENT = 1.0  # seconds for an earlier attempt's calls to end
+_DRAIN_SECONDS = 1.0  # seconds for an earlier attempt's calls to end
 
 _attempts_tasks: ContextVar[set[asyncio.Task[Any]] | None] = ContextVar("tasks", default=None)
 
@@ -97,7 +97,7 @@ os.register_at_fork(after_in_child=_shared.clear)
 def _shared_loop() -> _SharedLoop:
     """The shared loop. If a stuck call blocks it, drop it and all loaded values, and start anew."""
     with _lock:
-        if _shared and wait(_shared[0].endings.copy(), _LAST_MOMENT).not_done:
+        if _shared and wait(_shared[0].endings.copy(), _DRAIN_SECONDS).not_done:
             _shared.clear()
             broadcast.unload_all()
         if not _shared:

@@ -19,7 +19,7 @@ _READ_AHEAD = 256  # calls, so that there are some to start while the task's thr
 
 
 @dataclass(eq=False, slots=True)
-class Entry:
+class PendingCall:
     call: Call
     function: Any
     convert: Convert | None
@@ -35,13 +35,13 @@ class Window:
     The output limit never blocks the head indefinitely, so the window always advances.
     """
 
-    def __init__(self, concurrency: int, limit: int, start: Callable[[Entry], None]) -> None:
+    def __init__(self, concurrency: int, limit: int, start: Callable[[PendingCall], None]) -> None:
         """`limit` bounds the input bytes, and separately the output. `start` must not block."""
         self._concurrency, self._limit, self._start = concurrency, limit, start
         self._changed = threading.Condition(threading.Lock())
-        self._waiting: deque[Entry] = deque()
-        self._paused: dict[Entry, Future[None]] = {}
-        self._head: Entry | None = None
+        self._waiting: deque[PendingCall] = deque()
+        self._paused: dict[PendingCall, Future[None]] = {}
+        self._head: PendingCall | None = None
         self._running: set[Call] = set()
         self._records = self._input_bytes = self._output_bytes = 0
         self._has_failed = self.is_closed = False
@@ -59,7 +59,7 @@ class Window:
         has_few = self.unfinished < 2 * self._concurrency + _READ_AHEAD
         return has_few and max(self._input_bytes, self._output_bytes) < self._limit
 
-    def add(self, entry: Entry, *, first: bool = False) -> None:
+    def add(self, entry: PendingCall, *, first: bool = False) -> None:
         with self._changed:
             self._input_bytes += entry.call.size
             if first:
@@ -68,7 +68,7 @@ class Window:
                 self._waiting.append(entry)
             self._start_some()
 
-    def put(self, entry: Entry, item: Any) -> Future[None] | None:
+    def put(self, entry: PendingCall, item: Any) -> Future[None] | None:
         """Store an item of a call's output. If this returns a future, the call must wait for it."""
         size = weigh(item)
         with self._changed:
@@ -86,7 +86,7 @@ class Window:
             resumed.set_running_or_notify_cancel()  # so that no waiter can cancel it
             return resumed
 
-    def finish(self, entry: Entry, error: BaseException | None) -> None:
+    def finish(self, entry: PendingCall, error: BaseException | None) -> None:
         call = entry.call
         with self._changed:
             self._running.remove(call)
@@ -105,7 +105,7 @@ class Window:
             self._start_some()
             self._changed.notify()
 
-    def take(self, head: Entry, seconds: float) -> tuple[list[Any], bool]:
+    def take(self, head: PendingCall, seconds: float) -> tuple[list[Any], bool]:
         """Return the new output of `head`, and whether the call has finished.
 
         If there is none, first wait up to `seconds` for any call to make progress.
@@ -131,10 +131,10 @@ class Window:
             self._resume(list(self._paused))
 
     @staticmethod
-    def _is_ready(entry: Entry) -> bool:
+    def _is_ready(entry: PendingCall) -> bool:
         return entry.call.is_done or (bool(entry.output) and not entry.call.may_skip)
 
-    def _resume(self, entries: list[Entry]) -> None:
+    def _resume(self, entries: list[PendingCall]) -> None:
         for entry in entries:
             if resumed := self._paused.pop(entry, None):
                 resumed.set_result(None)

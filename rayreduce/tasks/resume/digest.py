@@ -27,8 +27,14 @@ from rayreduce.tasks.collector import is_plain
 _PLAIN = frozenset({str, bytes, int, float, bool, type(None), tuple, list, dict})
 _SORTABLE = ({str}, {int}, {bytes})
 _REFLECTION = {"getattr", "vars", "__dict__", "globals", "eval", "attrgetter", "methodcaller"}
-_NOT_OF_A_CLASS = {"__dict__", "__weakref__", "__doc__", "__firstlineno__", "__slotnames__"}
-_NOT_OF_A_CLASS |= {"_abc_impl", "__dataclass_fields__", "__dataclass_params__"}
+_IGNORED_CLASS_ATTRIBUTES = {
+    "__dict__",
+    "__weakref__",
+    "__doc__",
+    "__firstlineno__",
+    "__slotnames__",
+}
+_IGNORED_CLASS_ATTRIBUTES |= {"_abc_impl", "__dataclass_fields__", "__dataclass_params__"}
 
 _of_snapshots: WeakKeyDictionary[Snapshot, str] = WeakKeyDictionary()
 
@@ -52,7 +58,7 @@ class Digester(cloudpickle.Pickler):  # type: ignore[misc]
         self.imports: set[str] = set()
         self._with_data, self._with_code = with_data, with_code
         self._numbers: dict[int, int] = {}
-        self._met: list[Any] = []
+        self._definitions: list[Any] = []
         """The user's functions, classes and modules. Each is hashed as its index in this list."""
 
     def digest(self, subject: object) -> str:
@@ -68,13 +74,13 @@ class Digester(cloudpickle.Pickler):  # type: ignore[misc]
         described = 0
         done: set[tuple[int, str]] = set()
         while True:
-            while described < len(self._met):
-                self.dump(self._description(self._met[described]))
+            while described < len(self._definitions):
+                self.dump(self._description(self._definitions[described]))
                 described += 1
             is_all_used = not _REFLECTION.isdisjoint(self.words)
             attributes = {
                 (number, name): value
-                for number, each in enumerate(self._met)
+                for number, each in enumerate(self._definitions)
                 if isinstance(each, ModuleType)
                 for name, value in sorted(vars(each).items())
                 if (number, name) not in done
@@ -112,19 +118,23 @@ class Digester(cloudpickle.Pickler):  # type: ignore[misc]
     def _in_order(self, items: Collection[Any]) -> list[Any]:
         if set(map(type, items)) in _SORTABLE:
             return sorted(items)
-        return sorted(items, key=repr if all(map(is_plain, items)) else _Glance.of)
+        return sorted(items, key=repr if all(map(is_plain, items)) else _ShallowDigester.of)
 
     def _definition(self, obj: Any) -> Any:
         if id(obj) not in self._numbers:
             if name := _installed_name(obj):
                 return ("installed", *name)
-            self._numbers[id(obj)] = len(self._met)
-            self._met.append(obj)
+            self._numbers[id(obj)] = len(self._definitions)
+            self._definitions.append(obj)
         return ("own", self._numbers[id(obj)])
 
     def _description(self, obj: Any) -> Any:
         if isinstance(obj, type):
-            own = {name: value for name, value in vars(obj).items() if name not in _NOT_OF_A_CLASS}
+            own = {
+                name: value
+                for name, value in vars(obj).items()
+                if name not in _IGNORED_CLASS_ATTRIBUTES
+            }
             return (
                 obj.__name__,
                 type(obj),
@@ -148,7 +158,7 @@ class Digester(cloudpickle.Pickler):  # type: ignore[misc]
         return obj.__code__, obj.__defaults__, obj.__kwdefaults__, cells, used, vars(obj)
 
 
-class _Glance(Digester):
+class _ShallowDigester(Digester):
     """A digest for sorting a set.
 
     It skips the insides of functions and classes, to avoid cycles.
@@ -156,8 +166,8 @@ class _Glance(Digester):
 
     @staticmethod
     def of(item: object) -> str:
-        (glance := _Glance()).dump(item)
-        return glance._hash.state.hexdigest()
+        (digester := _ShallowDigester()).dump(item)
+        return digester._hash.state.hexdigest()
 
     def _definition(self, obj: Any) -> Any:
         return getattr(obj, "__qualname__", obj.__name__)

@@ -14,7 +14,7 @@ from rayreduce.spec.job import is_own_role
 from rayreduce.spec.program import Program, Route, Stage
 from rayreduce.spec.snapshot import Snapshot
 from rayreduce.tasks.code import bytecode
-from rayreduce.tasks.code.sources import Source, modules_reached
+from rayreduce.tasks.code.sources import ModuleSource, modules_reached
 from rayreduce.tasks.resume.digest import Digester, of_snapshot
 
 
@@ -46,7 +46,7 @@ def fingerprint(
     program: Program,
     number: int,
     files: Mapping[str, Entry],
-    sources: dict[str, Source],
+    sources: dict[str, ModuleSource],
     references: Iterable[Any],
 ) -> Fingerprint:
     """`files` are the stage's own. `sources` and `references` are those of the whole program."""
@@ -98,7 +98,7 @@ def _name_of(role: Any) -> str:
     return str(getattr(role, "__name__", type(role).__name__))
 
 
-def _digest_of_code(subject: object, sources: dict[str, Source]) -> str:
+def _digest_of_code(subject: object, sources: dict[str, ModuleSource]) -> str:
     """A digest of `subject`, and of the source of modules that it imports only when it runs."""
     digest = (digester := Digester()).digest(subject)
     words = set(bytecode.words_in(" ".join(digester.imports)))

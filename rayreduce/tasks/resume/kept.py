@@ -1,6 +1,6 @@
 """What an area holds for a resume. Whatever cannot be read is simply not kept.
 
-run                    the `Run`, from its plan
+run                    the `ResumeState`, written by the first plan
 stage-N                the `Handover` of each stage that has finished
 receipt-N-TOKEN        a `Receipt`, from each attempt that has finished a part of stage N
 """
@@ -23,7 +23,7 @@ from rayreduce.spec.work import KeptPart
 from rayreduce.tasks.resume.fingerprints import Fingerprint
 from rayreduce.tasks.writing import parts_and_side_files
 
-RUN = "run"
+STATE = "run"
 REFUSED = "refused"
 """A marker: the last commit rejected the parts, so a resume must write them again."""
 
@@ -40,7 +40,7 @@ class Receipt:
 
 
 @dataclass(frozen=True)
-class Run:
+class ResumeState:
     stages: tuple[Fingerprint, ...]
     sources: str
     """A digest of the names of its inputs."""
@@ -61,20 +61,20 @@ class Work(NamedTuple):
     receipts: list[Receipt]
     """The finished parts of the stage after those in `stages`."""
 
-    def files(self, run: Run) -> Iterator[tuple[list[Staged], list[Staged]]]:
+    def files(self, state: ResumeState) -> Iterator[tuple[list[Staged], list[Staged]]]:
         """For each stage and then each receipt: (files for the next stage, files to publish)."""
         for stage in self.stages:
             yield list(stage.parts), list(stage.side_files)
-        number, stages = len(self.stages), len(run.stages)
+        number, stages = len(self.stages), len(state.stages)
         for receipt in self.receipts:
             parts, others = parts_and_side_files(receipt.part.report.files, number, stages)
             yield ([], parts + others) if number == stages - 1 else (parts, others)
 
-    def published(self, run: Run) -> list[Staged]:
-        return [file for _, files in self.files(run) for file in files]
+    def published(self, state: ResumeState) -> list[Staged]:
+        return [file for _, files in self.files(state) for file in files]
 
-    def all_files(self, run: Run) -> list[Staged]:
-        return [file for lists in self.files(run) for files in lists for file in files]
+    def all_files(self, state: ResumeState) -> list[Staged]:
+        return [file for lists in self.files(state) for files in lists for file in files]
 
 
 def encode(value: object) -> bytes:
@@ -88,8 +88,8 @@ def decode(data: bytes | None, kind: type[_T]) -> _T | None:
     return None
 
 
-def read_run(area: Area) -> Run | None:
-    return decode(area.read(RUN), Run)
+def read_state(area: Area) -> ResumeState | None:
+    return decode(area.read(STATE), ResumeState)
 
 
 def write_receipt(area: Area, stage: int, receipt: Receipt) -> None:
@@ -98,7 +98,7 @@ def write_receipt(area: Area, stage: int, receipt: Receipt) -> None:
         area.store.write(join(area.folder, name), encode(receipt))
 
 
-def read_work(area: Area, run: Run) -> Work:
+def read_work(area: Area, state: ResumeState) -> Work:
     def read(file: Entry) -> bytes:
         with suppress(FileNotFoundError, FileChanged):
             return area.store.read(file)
@@ -113,6 +113,6 @@ def read_work(area: Area, run: Run) -> Work:
         return Work(stages, [])
     files = [file for name, file in found.items() if name.startswith(f"receipt-{len(stages)}-")]
     own = (decode(data, Receipt) for data in area.store.each(read, files))
-    taken = run.kept_parts if run.kept_stages == len(stages) else ()
+    taken = state.kept_parts if state.kept_stages == len(stages) else ()
     distinct = {(r.plan, r.part.inputs, r.part.task): r for r in (*taken, *own) if r}
     return Work(stages, list(distinct.values()))

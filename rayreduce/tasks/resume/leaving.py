@@ -6,22 +6,22 @@ from rayreduce.commit.areas import Area, Tick, area_of
 from rayreduce.commit.record import TEMPORARY, areas_among
 from rayreduce.errors import shown
 from rayreduce.fs.uris import join
-from rayreduce.tasks.resume.kept import Work, read_run, read_work
+from rayreduce.tasks.resume.kept import Work, read_state, read_work
 
 
 def keep_work(area: Area, tick: Tick) -> str:
     """Keep the finished work and return a message about it. Empty means the area can be deleted."""
-    if (run := read_run(area)) is None:
+    if (state := read_state(area)) is None:
         return ""
-    if heir := _resumed_by(area):
-        return f"Job {heir} has resumed this one."
-    work = read_work(area, run)
+    if successor := _resumed_by(area):
+        return f"Job {successor} has resumed this one."
+    work = read_work(area, state)
     if not (work.stages or work.receipts):
-        for name in run.resumed:
+        for name in state.resumed:
             area_of(area.output, name).discard()
         return ""
-    area.keep_only(work.all_files(run))
-    area.hide(work.published(run), tick)
+    area.keep_only(work.all_files(state))
+    area.hide(work.published(state), tick)
     return (
         f"A resume would save {_amount(work)}: run the job again with resume=True (--resume). "
         f"That work is kept in {shown(join(area.output, TEMPORARY))} until the next run there."
@@ -31,7 +31,7 @@ def keep_work(area: Area, tick: Tick) -> str:
 def _resumed_by(area: Area) -> str | None:
     listing = area.store.listing(join(area.output, TEMPORARY), False)
     for name in areas_among(name for name, _ in listing if name != area.name):
-        if (run := read_run(area_of(area.output, name))) and area.name in run.resumed:
+        if (state := read_state(area_of(area.output, name))) and area.name in state.resumed:
             return name
     return None
 

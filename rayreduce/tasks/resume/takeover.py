@@ -16,83 +16,87 @@ from rayreduce.spec.job import JobSpec
 from rayreduce.spec.program import Program
 from rayreduce.spec.work import KeptPart
 from rayreduce.tasks.resume.fingerprints import Fingerprint
-from rayreduce.tasks.resume.kept import RUN, Run, Work, encode, read_run, read_work
+from rayreduce.tasks.resume.kept import STATE, ResumeState, Work, encode, read_state, read_work
 from rayreduce.tasks.writing import as_reported, from_report
 
 
-def begin_run(program: Program, run: Run, others: Sequence[str], tick: Tick) -> Run:
-    """`others` are the output's other areas. Return `run`, with what it has taken over."""
+def begin_run(
+    program: Program, state: ResumeState, others: Sequence[str], tick: Tick
+) -> ResumeState:
+    """`others` are the output's other areas. Return `state`, with what it has taken over."""
     area = area_of(program.output, program.id)
     # An earlier attempt has already taken over.
-    if program.resume and (mine := read_run(area)) and mine.resumed:
-        if mine.input != run.input:
+    if program.resume and (stored := read_state(area)) and stored.resumed:
+        if stored.input != state.input:
             raise RayReduceError("The input changed as the job began. Resume it again.")
-        _close(area, mine)
-        return mine
+        _close(area, stored)
+        return stored
     areas = [area_of(program.output, name) for name in others]
-    runs = {each.name: found for each in areas if (found := read_run(each))}
-    still_open = {each.name for each in areas if each.name in runs and each.is_open()}
-    taken = {name for each in runs.values() for name in each.resumed}
+    states = {each.name: found for each in areas if (found := read_state(each))}
+    still_open = {each.name for each in areas if each.name in states and each.is_open()}
+    taken = {name for each in states.values() for name in each.resumed}
     earlier = [
         name
-        for name in runs.keys() - taken
-        if program.overwrite != "partitions" or _is_rerun(run, runs[name], name in still_open)
+        for name in states.keys() - taken
+        if program.overwrite != "partitions" or _repeats(state, states[name], name in still_open)
     ]
     if program.resume and earlier:
-        latest = max(earlier, key=lambda name: runs[name].began)
-        run = _take_over(area, run, area_of(program.output, latest), runs[latest], tick)
-    area.note(RUN, encode(run))
-    _close(area, run)
+        latest = max(earlier, key=lambda name: states[name].began)
+        state = _take_over(area, state, area_of(program.output, latest), states[latest], tick)
+    area.note(STATE, encode(state))
+    _close(area, state)
     for name in earlier:
-        may_be_alive = name in still_open and name not in run.resumed
-        for other in (each for each in (*runs[name].resumed, name) if each not in run.resumed):
-            spent = area_of(program.output, other)
+        may_be_alive = name in still_open and name not in state.resumed
+        for other in (each for each in (*states[name].resumed, name) if each not in state.resumed):
+            obsolete = area_of(program.output, other)
             if may_be_alive:  # it keeps its files, but can no longer be resumed
-                area.store.delete(join(spent.folder, RUN))
+                area.store.delete(join(obsolete.folder, STATE))
             else:
-                spent.discard()
+                obsolete.discard()
             tick()
-    return run
+    return state
 
 
-def _close(area: Area, run: Run) -> None:
+def _close(area: Area, state: ResumeState) -> None:
     """Close the resumed areas. Store the new state first, or their aborts would delete files."""
-    for name in run.resumed:
+    for name in state.resumed:
         area_of(area.output, name).close()
 
 
-def _is_rerun(run: Run, earlier: Run, may_be_alive: bool) -> bool:
+def _repeats(state: ResumeState, earlier: ResumeState, may_be_alive: bool) -> bool:
     """Whether this repeats `earlier`. Most runs that replace partitions are unrelated."""
-    return run.sources == earlier.sources and (not may_be_alive or run.stages == earlier.stages)
+    return state.sources == earlier.sources and (not may_be_alive or state.stages == earlier.stages)
 
 
-def _take_over(area: Area, run: Run, old: Area, earlier: Run, tick: Tick) -> Run:
+def _take_over(
+    area: Area, state: ResumeState, old: Area, earlier: ResumeState, tick: Tick
+) -> ResumeState:
     work = read_work(old, earlier)
     if not (work.stages or work.receipts):
-        return run
-    pairs = list(zip(run.stages, earlier.stages, strict=False))
+        return state
+    pairs = list(zip(state.stages, earlier.stages, strict=False))
     if not any(new.is_of_same_job(was) or (new.code and new.is_same_as(was)) for new, was in pairs):
         names = " | ".join(stage.name or stage.roles for stage in earlier.stages)
         raise RayReduceError(
             f"{area.output} holds the unfinished work of another job, {names} ({old.name}). "
             "Resume that job, or run this one without resume, which removes that work."
         )
-    if run.input != earlier.input:
-        return run
-    are_same = (new.is_same_as(was) for new, was in pairs[: len(run.stages) - 1])
+    if state.input != earlier.input:
+        return state
+    are_same = (new.is_same_as(was) for new, was in pairs[: len(state.stages) - 1])
     same = sum(takewhile(bool, are_same))
     finished = len(work.stages)
     has_parts = same >= finished < len(pairs) and Fingerprint.shares_parts_with(*pairs[finished])
     work = _from_area(old.name, Work(work.stages[:same], work.receipts if has_parts else []))
-    old.reveal(work.published(run), tick)
-    work = _intact(area, work, run, tick)
+    old.reveal(work.published(state), tick)
+    work = _intact(area, work, state, tick)
     if not (work.stages or work.receipts):
-        return run
+        return state
     for number, stage in enumerate(work.stages):
         area.note(Handover.name(number), stage.encode())
-    resumed = tuple(sorted({old.name, *(file.area for file in work.all_files(run))}))
+    resumed = tuple(sorted({old.name, *(file.area for file in work.all_files(state))}))
     return replace(
-        run, resumed=resumed, kept_stages=len(work.stages), kept_parts=tuple(work.receipts)
+        state, resumed=resumed, kept_stages=len(work.stages), kept_parts=tuple(work.receipts)
     )
 
 
@@ -111,9 +115,9 @@ def _from_area(name: str, work: Work) -> Work:
     return Work(stages, receipts)
 
 
-def _intact(area: Area, work: Work, run: Run, tick: Tick) -> Work:
+def _intact(area: Area, work: Work, state: ResumeState, tick: Tick) -> Work:
     """The part of `work` whose files still exist. Only the last stage's parts are needed."""
-    files = work.all_files(run)
+    files = work.all_files(state)
     sizes = area.sizes(files, tick)
     is_sound = {
         file for file, size in zip(files, sizes, strict=True) if size == file.size
@@ -123,7 +127,7 @@ def _intact(area: Area, work: Work, run: Run, tick: Tick) -> Work:
         stages.pop()
     if len(stages) < len(work.stages):
         return Work(stages, [])
-    of_receipts = zip(work.receipts, list(work.files(run))[len(stages) :], strict=True)
+    of_receipts = zip(work.receipts, list(work.files(state))[len(stages) :], strict=True)
     return Work(stages, [each for each, (read, other) in of_receipts if is_sound(read + other)])
 
 
