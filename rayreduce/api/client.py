@@ -54,7 +54,8 @@ class Client:
         found = {each.status.id: each for some in self._ask("summaries") for each in some}
         for status in self._ask_tracker("jobs") or ():
             known = found.get(status.id)
-            if known.abandoned if known else status.state == "running":
+            is_unrecorded = known.abandoned if known else status.state == "running"
+            if is_unrecorded:
                 found[status.id] = _unrecorded(status)
         return sorted(found.values(), key=lambda summary: summary.status.start_time)
 
@@ -127,7 +128,8 @@ class Client:
                 yield from printed
             elif not running:
                 yield from self.logs(job_id).items()
-            time.sleep(_POLL_SECONDS * running)
+            if running:
+                time.sleep(_POLL_SECONDS)
 
     def cancel(self, job_id: str) -> JobStatus:
         """Stop the job, wait for its clean-up, and return its final status."""

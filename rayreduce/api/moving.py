@@ -61,7 +61,8 @@ class MovingJob:
         return (self._remote or self._inline).status()
 
     def attempts(self) -> list[AttemptRecord]:
-        attempts, later = self._inline.attempts(), self._remote.attempts() if self._remote else []
+        attempts = self._inline.attempts()
+        later = self._remote.attempts() if self._remote else []
         if self._inline.outcome.done():
             attempts = [each if each.ending else self._moved(each) for each in attempts]
         # The remote history repeats the inline attempts.

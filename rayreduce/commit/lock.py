@@ -88,7 +88,8 @@ class Lock:
             if _locks(temporary) == [lock.name]:
                 return lock, temporary
             lock.discard()
-            if (unseen := 0 if lock.name in temporary else unseen + 1) >= _TRIES:
+            unseen = 0 if lock.name in temporary else unseen + 1
+            if unseen >= _TRIES:
                 raise cannot_write(self._output, "what is written there does not appear")
             if self._is_latest:
                 self._revoke_ours(temporary)

@@ -137,8 +137,8 @@ class Output:
                 check_rights(self._location, old.values())
             # Deleting a key may hide an upload to it that began earlier, so on S3 none is deleted.
             kept = set() if self._store.has_folders else old.keys() & {RECORD, *record.files}
-            # The old record still describes the files that stay.
-            kept |= old.keys() & {RECORD} if table else set()
+            if table:  # the old record still describes the files that stay
+                kept |= old.keys() & {RECORD}
             manifest = Manifest(
                 whole,
                 files,

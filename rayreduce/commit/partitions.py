@@ -42,6 +42,12 @@ def _partition_of(name: str) -> Partition:
     return tuple(map(unquote, name.split("/")[:-1]))
 
 
+def _partition_within_output(name: str) -> Partition:
+    """Like `_partition_of`, but without the two folders that hold a named output."""
+    partition = _partition_of(name)
+    return partition[2:] if name.startswith(f"{NAMED}/") else partition
+
+
 class PartitionedTable:
     def __init__(self, output: str, columns: Sequence[str], files: Mapping[str, Entry]) -> None:
         """`files` is the output's current content, already checked to be written by jobs."""
@@ -94,7 +100,7 @@ class PartitionedTable:
                 for name, size in files.items()
                 if (name in self._files or _partition_of(name) in folders)
                 and name not in names
-                and _partition_of(name)[2 * name.startswith(f"{NAMED}/") :] not in partitions
+                and _partition_within_output(name) not in partitions
             }
 
         earlier = []

@@ -69,10 +69,11 @@ def _known_by_name(names: Collection[str]) -> set[str]:
 
 def check_names(names: Collection[str], found: Mapping[str, Entry]) -> None:
     """Refuse new files whose names clash with each other, with a folder or with our own files."""
-    for name in (name for name, count in Counter(names).items() if count > 1):
-        raise RayReduceError(
-            f"Two tasks wrote files of one name, {name}. Put the partition in the name."
-        )
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise RayReduceError(
+                f"Two tasks wrote files of one name, {name}. Put the partition in the name."
+            )
     folders = {folder for name in names for folder in ancestors(name)}
     folders |= {name for name, entry in found.items() if entry.is_folder}
     own = (SUCCESS, TEMPORARY, RECORD.partition("/")[0])

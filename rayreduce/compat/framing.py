@@ -133,7 +133,11 @@ class LineWriter:
         """Each record's line, ended by LF."""
         if isinstance(batch, LineBatch) and self._changes_nothing(batch):
             return batch.as_rows()
-        sides = [batch.keys] * self.keys + [batch.values] * self.values
+        sides = []
+        if self.keys:
+            sides.append(batch.keys)
+        if self.values:
+            sides.append(batch.values)
         if self.null is None:
             sides = [side for side in sides if side.null_count < len(side)] or sides[:1]
         fields = [print_column(side, self.separator) for side in sides]

@@ -14,9 +14,12 @@ def launch_arguments(arguments: Sequence[str], folder: str, env: Mapping[str, st
     """`arguments` with the program found: among the job's files first, then on the PATH."""
     name, *rest = arguments
     search, own = _search_path(folder, env), os.path.join(folder, name)
-    if not (
-        path := own if os.path.isfile(own) else "/" not in name and shutil.which(name, path=search)
-    ):
+    path: str | None = None
+    if os.path.isfile(own):
+        path = own
+    elif "/" not in name:
+        path = shutil.which(name, path=search)
+    if not path:
         raise RayReduceError(
             f"The program {name} is neither among the job's files nor on the PATH. Ship it with "
             "the job (-files, or files=) and call it by its base name, or install it on every node."

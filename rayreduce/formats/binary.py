@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from rayreduce.errors import RayReduceError, brief, shown
-from rayreduce.formats.buffers import adjacent, concatenate, content
+from rayreduce.formats.buffers import concatenate, content, empty_bytes, fixed_width
 from rayreduce.formats.compression import codec_of
 from rayreduce.formats.directories import Directory
 from rayreduce.formats.files import (
@@ -93,9 +93,9 @@ class FixedLengthInput(FileInputFormat):
 def _column(data: bytes, count: int, size: int, start: int, width: int) -> pa.Array:
     """The same `width` bytes of each record."""
     if not width:
-        return adjacent(b"", np.zeros(count + 1, np.int64))
+        return empty_bytes(count)
     fields = np.ndarray(count, f"V{width}", data, start, (size,)).ravel()
-    return adjacent(fields.view(np.uint8), np.arange(0, count * width + 1, width, dtype=np.int64))
+    return fixed_width(fields)
 
 
 class FixedLengthOutput(FileOutputFormat):

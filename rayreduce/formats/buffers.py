@@ -23,6 +23,17 @@ def adjacent(data: Any, bounds: Offsets) -> pa.Array:
     return pa.Array.from_buffers(BYTES, len(bounds) - 1, buffers)
 
 
+def fixed_width(values: NDArray[Any]) -> pa.Array:
+    """The bytes of each item of a contiguous NumPy array, as large_binary, uncopied."""
+    bounds = np.arange(len(values) + 1, dtype=np.int64) * values.itemsize
+    return adjacent(values.view(np.uint8), bounds)
+
+
+def empty_bytes(count: int) -> pa.Array:
+    """A large_binary column of `count` empty values."""
+    return adjacent(b"", np.zeros(count + 1, np.int64))
+
+
 def gather(data: Any, starts: Offsets, ends: Offsets) -> pa.Array:
     """Ranges of `data`, which ascend and do not overlap, as large_binary."""
     bounds = np.zeros(2 * len(starts) + 1, np.int64)

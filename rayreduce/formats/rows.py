@@ -286,7 +286,7 @@ def _row(key: Any, value: Any, names: Names) -> Row:
     if value is None and len(fields) <= len(names) + 1:
         return row | dict(zip(names, fields, strict=False))
     if len(fields) != len(names):
-        count = len(fields) - (key is None) - (value is None)
+        count = len(fields) - sum(side is None for side in (key, value))
         raise RayReduceError(
             f"The record {in_full((key, value))} has {count} fields, but "
             f"columns={list(names)} names {len(names)}. Name the key's and then the value's."

@@ -11,7 +11,7 @@ import numpy as np
 
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats.protocols import InputFormat, OutputFormat
-from rayreduce.fs.uris import absolute
+from rayreduce.fs.uris import absolute, name_of
 from rayreduce.sizes import MiB, format_size, parse_size
 from rayreduce.spec.aggregators import Aggregator, Count, Mean
 from rayreduce.spec.partitioners import Partitioner, RangePartitioner
@@ -149,7 +149,7 @@ class JobSpec:
     def check_inputs(self, count: int) -> None:
         """Refuse a cogroup reducer that does not take that many inputs."""
         if is_cogroup(self.reducer):
-            setting = f"With {count} input{'s' * (count > 1)}, the reducer"
+            setting = f"With {count} {'inputs' if count > 1 else 'input'}, the reducer"
             names = (f"input{number + 1}" for number in range(count))
             _check_parameters(setting, self.reducer, ", ".join(["key", *names]))
 
@@ -197,7 +197,9 @@ class JobSpec:
         names = (*_ROLES, "partitioner", "sort_values", "input_format", "output_format", "reducers")
         given = {name: getattr(self, name) for name in names}
         shown = {
-            name: _name_of(it) for name, it in given.items() if it is not None and it is not False
+            name: _shown_setting(it)
+            for name, it in given.items()
+            if it is not None and it is not False
         }
         if self.split_size:
             shown["split_size"] = format_size(int(self.split_size))
@@ -212,7 +214,7 @@ class JobSpec:
         return shown
 
 
-def _name_of(setting: object) -> str:
+def _shown_setting(setting: object) -> str:
     if isinstance(setting, int):
         return str(setting)
     return str(getattr(setting, "__name__", type(setting).__name__))
@@ -305,7 +307,7 @@ def _named_files(files: Any) -> dict[str, str]:
         pairs = [(name, absolute(path)) for name, path in files.items()]
     else:
         paths = [files] if isinstance(files, str | os.PathLike) else files or ()
-        pairs = [(path.rstrip("/").rpartition("/")[2], path) for path in map(absolute, paths)]
+        pairs = [(name_of(path.rstrip("/")), path) for path in map(absolute, paths)]
     named: dict[str, str] = {}
     for name, path in pairs:
         plain = isinstance(name, str) and name not in ("", ".", "..") and not {"/", "\0"} & {*name}

@@ -14,7 +14,9 @@ _PLUGINS = "RAY_RUNTIME_ENV_PLUGINS"
 
 
 def check_keys(keys: Iterable[object]) -> None:
-    for key in () if os.environ.get(_PLUGINS) else keys:
+    if os.environ.get(_PLUGINS):
+        return
+    for key in keys:
         if key not in KEYS and not str(key).startswith("_"):  # Ray adds some for its own use
             from difflib import get_close_matches
 

@@ -7,13 +7,12 @@ from itertools import takewhile
 from typing import BinaryIO
 
 import numpy as np
-import pyarrow as pa
 
 from rayreduce.compat.framing import InputLines, LineReader, following, occurrences
 from rayreduce.compat.streaming.classes import class_named
 from rayreduce.compat.streaming.properties import Properties
 from rayreduce.errors import RayReduceError
-from rayreduce.formats.buffers import Offsets, adjacent, concatenate, gather
+from rayreduce.formats.buffers import Offsets, concatenate, empty_bytes, gather
 from rayreduce.formats.files import FileInputFormat, FileSplit, Pieces, Records, whole_splits
 from rayreduce.formats.finding import list_files
 from rayreduce.formats.lines import Lines
@@ -83,11 +82,7 @@ class Marked(Text):
                     "correct end= in -inputreader."
                 )
             keys = concatenate([gather(data, starts[kept], lines.ends[kept]), self._end])
-            yield Batch(keys, _empty(len(keys)))
-
-
-def _empty(rows: int) -> pa.Array:
-    return adjacent(b"", np.zeros(rows + 1, np.int64))
+            yield Batch(keys, empty_bytes(len(keys)))
 
 
 class Writables(SequenceFileInput):

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from rayreduce.compat.framing import following
 from rayreduce.compat.streaming.keyfields import KeyFields, Parts
-from rayreduce.formats.buffers import Offsets, adjacent, concatenate, gather
+from rayreduce.formats.buffers import Offsets, adjacent, concatenate, fixed_width, gather
 from rayreduce.formats.printing import or_empty, print_column
 from rayreduce.records.batch import Batch
 from rayreduce.records.columns import byte_ranges, is_tuple, tuple_column
@@ -68,7 +68,7 @@ def _text(parts: Parts) -> pa.Array:
     text = gather(parts.data, parts.starts, parts.ends)
     if not parts.data.all():
         text = pc.replace_substring(text, b"\0", b"\0\1")
-    return concatenate([_fixed(parts.is_present.view(np.uint8)), text, b"\0\0"])
+    return concatenate([fixed_width(parts.is_present.view(np.uint8)), text, b"\0\0"])
 
 
 def _number(parts: Parts) -> pa.Array:
@@ -103,15 +103,10 @@ def _number(parts: Parts) -> pa.Array:
     is_negative = has_minus & ~is_zero
     ending = np.where((point == ends) | has_point | (has_minus & is_zero), _ZERO, data[point])
     ending = np.where(starts == ends, 0, ending).astype(np.uint8) ^ 0x80  # Java's bytes are signed
-    size = _fixed((point - whole).astype(">u4"))
-    magnitude = concatenate([size, *pieces, b"\0", _fixed(ending)])
+    size = fixed_width((point - whole).astype(">u4"))
+    magnitude = concatenate([size, *pieces, b"\0", fixed_width(ending)])
     sign = np.where(is_negative, _NEGATIVE, np.where(parts.is_present, _PRESENT, _MISSING))
-    return concatenate([_fixed(sign.astype(np.uint8)), _inverted(magnitude, is_negative)])
-
-
-def _fixed(numbers: NDArray[np.generic]) -> pa.Array:
-    bounds = np.arange(len(numbers) + 1, dtype=np.int64) * numbers.itemsize
-    return adjacent(numbers.view(np.uint8), bounds)
+    return concatenate([fixed_width(sign.astype(np.uint8)), _inverted(magnitude, is_negative)])
 
 
 def _inverted(column: pa.Array, rows: NDArray[np.bool_] | None = None) -> pa.Array:

@@ -173,7 +173,8 @@ class _Translator:
 
     def _output_classes(self, reducers: int) -> tuple[str, str]:
         """The Writable classes of the keys and values that the last active role makes."""
-        for role, side in (("reducer", "reduce"), ("mapper", "map"))[not reducers :]:
+        roles = [("reducer", "reduce"), ("mapper", "map")] if reducers else [("mapper", "map")]
+        for role, side in roles:
             if self._is_active(role):
                 has_values = not is_key_only(f"stream.{side}.output", self.properties)
                 return "Text", "Text" if has_values else "NullWritable"

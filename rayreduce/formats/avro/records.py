@@ -95,7 +95,9 @@ class Decoder:
                 some, bad = self._decode(opened, min(left, _MAX_ROWS), block.offset)
                 rows += some
                 offsets += [block.offset] * len(some)
-                left -= len(some) + (bad is not None)
+                left -= len(some)
+                if bad is not None:
+                    left -= 1
                 size += opened.bytes_.tell() - start
                 if rows and (bad or size >= _PIECE or len(rows) >= _MAX_ROWS):
                     yield Batch.of([None] * len(rows), rows, offsets)

@@ -171,7 +171,7 @@ class CsvInput(PartitionedInputFormat):
         if split.start > layout.start:
             position, quoted = dialect.seek_before(file, split.start, layout.start, limit)
             # The row before the split is dropped, so a made-up quote can put the scan in quotes.
-            position, before = position - quoted, dialect.quote * quoted
+            position, before = (position - 1, dialect.quote) if quoted else (position, b"")
         start, end = max(split.start, layout.start), None if split.is_whole else split.end
         read = _prefixed(before, file)
         return dialect.blocks(

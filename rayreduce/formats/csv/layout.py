@@ -92,7 +92,8 @@ class LayoutOptions:
     def _layout(
         self, head: bytes, final: bool, source: str, decode: Callable[[bytes], str]
     ) -> Layout | None:
-        top, delimiter = len(BOM_UTF8) * head.startswith(BOM_UTF8), self.delimiter
+        top = len(BOM_UTF8) if head.startswith(BOM_UTF8) else 0
+        delimiter = self.delimiter
         if b"\0" in head[:2]:
             raise RayReduceError(
                 f"{source} starts with a zero byte, as UTF-16 without a byte-order mark does. "
@@ -117,7 +118,8 @@ class LayoutOptions:
         decode(b"".join(next(iter(samples.values()))[0][0]) if self.header else b"")
         chosen = _choose({each: rows for each, (rows, _) in samples.items()}, source, delimiter)
         (first, *others), after = samples[chosen]
-        dialect, start = Dialect(chosen, self.quote), top + after * self.header
+        dialect = Dialect(chosen, self.quote)
+        start = top + after if self.header else top
         if self.names:
             return Layout(dialect, self.names, 0, start, header=tuple(first) if self.header else ())
         if not self.header:

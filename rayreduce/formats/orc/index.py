@@ -31,7 +31,8 @@ def group_sizes(file: BinaryIO, orc: Any, stripe: Stripe, columns: Sequence[int]
 def _indexes(file: BinaryIO, orc: Any, stripe: Stripe, columns: set[int]) -> Iterator[list[int]]:
     start = stripe.place.start
     for stream in _message(file, orc, range(stripe.footer, stripe.place.stop)).each(_STREAMS):
-        place = range(start, start := min(start + stream.numbers[_LENGTH], stripe.footer))
+        place = range(start, min(start + stream.numbers[_LENGTH], stripe.footer))
+        start = place.stop
         if stream.numbers[_KIND] == _ROW_INDEX and stream.numbers[_COLUMN] in columns:
             entries = _message(file, orc, place).each(_ENTRIES)
             yield [column_size(entry.one(_STATISTICS)) for entry in entries]

@@ -101,9 +101,10 @@ class ParquetInput(PartitionedInputFormat):
         size = split.file.size if split.file else split.end
         if split.is_whole and size <= (MiB if self.columns else piece_size()):
             return [range(size)]
-        footer = range(max(size - _USUAL_FOOTER, BUFFER * split.is_whole), size)
+        head = BUFFER if split.is_whole else 0
+        footer = range(max(size - _USUAL_FOOTER, head), size)
         # Where every column is wanted, the split's first bytes need not wait for the footer.
-        ahead = BUFFER * split.is_whole if self.columns else fetch_budget() // 8
+        ahead = head if self.columns else fetch_budget() // 8
         return [
             footer,
             *pieces(

@@ -10,10 +10,11 @@ import pyarrow.compute as pc
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats.buffers import (
     Offsets,
-    adjacent,
     bytes_column,
     concatenate,
     constant,
+    empty_bytes,
+    fixed_width,
     gather,
 )
 from rayreduce.formats.printing import print_column, print_each
@@ -78,7 +79,7 @@ def vints(values: Offsets) -> pa.Array:
     """Each number as a variable-length integer, in large_binary."""
     short = (values >= -112) & (values <= 127)
     if short.all():
-        return _rows(values.astype(np.int8))
+        return fixed_width(values.astype(np.int8))
     size = np.where(values < 0, ~values, values)
     widths = np.where(short, 0, (1 << np.arange(0, 64, 8)).searchsorted(size, "right"))
     table = np.empty((len(values), 9), np.uint8)
@@ -90,12 +91,7 @@ def vints(values: Offsets) -> pa.Array:
 
 
 def int32s(values: Offsets) -> pa.Array:
-    return _rows(values.astype(">i4"))
-
-
-def _rows(values: Any) -> pa.Array:
-    bounds = np.arange(len(values) + 1, dtype=np.int64) * values.itemsize
-    return adjacent(values.view(np.uint8), bounds)
+    return fixed_width(values.astype(">i4"))
 
 
 def sizes_of(column: pa.Array) -> Offsets:
@@ -157,7 +153,7 @@ def encode(name: str, column: pa.Array) -> pa.Array:
     if column.null_count != (len(column) if name == "NullWritable" else 0):
         raise ValueError("NullWritable holds None alone, and no other class holds it")
     if name == "NullWritable":
-        return adjacent(b"", np.zeros(len(column) + 1, np.int64))
+        return empty_bytes(len(column))
     if name in ("Text", "BytesWritable"):
         data = print_column(column)
         return concatenate([(vints if name == "Text" else int32s)(sizes_of(data)), data])
@@ -170,7 +166,7 @@ def encode(name: str, column: pa.Array) -> pa.Array:
     if name in _VARIABLE:
         return vints(to_numpy(column.cast(_VARIABLE[name]).cast(pa.int64()), np.int64))
     native = kind.newbyteorder("=")
-    return _rows(to_numpy(column.cast(pa.from_numpy_dtype(native)), native).astype(kind))
+    return fixed_width(to_numpy(column.cast(pa.from_numpy_dtype(native)), native).astype(kind))
 
 
 def as_java_text(name: str, column: pa.Array) -> pa.Array:

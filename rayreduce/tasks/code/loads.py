@@ -41,7 +41,8 @@ def recorded(broadcast: str, copy: Copy, importer: Importer, *, is_alone: bool) 
         (key, name, value)
         for key, owner in _owners(copy).items()
         for name, value in dict(vars(owner)).items()
-        if key in before and before[key].get(name, before) is not value and name[:2] != "__"
+        if key in before and not name.startswith("__")
+        if name not in before[key] or before[key][name] is not value
         if ran is None or any(bytecode.assigns(code, name) for code in ran)
     ]
     variables = dict(os.environ.items() - environment.items())

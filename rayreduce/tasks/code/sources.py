@@ -40,9 +40,10 @@ class ModuleSource(NamedTuple):
         exec(code := _compiled(self.path, self.text), namespace := vars(module))
         values, are_all = pickle.loads(self.values) if self.values else ({}, True)
         for name, value in values.items():
-            own = namespace.get(name, module)
-            if type(own) is type(value) and _is_plain(own) and own == value:
-                continue
+            if name in namespace:
+                own = namespace[name]
+                if type(own) is type(value) and _is_plain(own) and own == value:
+                    continue
             # Skip globals that the module changes itself: they may describe state that was not
             # sent.
             is_state = isinstance(value, list | dict | set)

@@ -136,7 +136,8 @@ def _first_values(values: Iterator[Any], limit: int) -> tuple[list[Any], int]:
 
 def _watched(call: Call, values: Iterable[Any]) -> Iterator[Any]:
     """Yield `values`, and count each one as progress of the call."""
-    for call.values_read, value in enumerate(values):
+    for count, value in enumerate(values):
+        call.values_read = count
         call.steps += 1
         yield value
     # The call may only have collected the values, so count them as done when it finishes.

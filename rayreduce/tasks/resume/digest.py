@@ -33,8 +33,10 @@ _IGNORED_CLASS_ATTRIBUTES = {
     "__doc__",
     "__firstlineno__",
     "__slotnames__",
+    "_abc_impl",
+    "__dataclass_fields__",
+    "__dataclass_params__",
 }
-_IGNORED_CLASS_ATTRIBUTES |= {"_abc_impl", "__dataclass_fields__", "__dataclass_params__"}
 
 _of_snapshots: WeakKeyDictionary[Snapshot, str] = WeakKeyDictionary()
 

@@ -39,7 +39,7 @@ def _resumed_by(area: Area) -> str | None:
 def _amount(work: Work) -> str:
     amounts = []
     if stages := len(work.stages):
-        amounts.append(f"{stages:,} finished stage{'s' * (stages > 1)}")
+        amounts.append(f"{stages:,} finished {'stages' if stages > 1 else 'stage'}")
     alike = Counter((each.parts, each.plan, each.part.inputs) for each in work.receipts)
     for (parts, *_), done in alike.most_common(1):
         amounts.append(f"{done:,} of {'the next one' if stages else 'the job'}'s {parts:,} parts")

@@ -119,16 +119,16 @@ def _intact(area: Area, work: Work, state: ResumeState, tick: Tick) -> Work:
     """The part of `work` whose files still exist. Only the last stage's parts are needed."""
     files = work.all_files(state)
     sizes = area.sizes(files, tick)
-    is_sound = {
-        file for file, size in zip(files, sizes, strict=True) if size == file.size
-    }.issuperset
-    stages = list(takewhile(lambda stage: is_sound(stage.side_files), work.stages))
-    while stages and not is_sound(stages[-1].parts):
+    intact = {file for file, size in zip(files, sizes, strict=True) if size == file.size}
+    stages = list(takewhile(lambda stage: intact.issuperset(stage.side_files), work.stages))
+    while stages and not intact.issuperset(stages[-1].parts):
         stages.pop()
     if len(stages) < len(work.stages):
         return Work(stages, [])
     of_receipts = zip(work.receipts, list(work.files(state))[len(stages) :], strict=True)
-    return Work(stages, [each for each, (read, other) in of_receipts if is_sound(read + other)])
+    return Work(
+        stages, [each for each, (read, other) in of_receipts if intact.issuperset(read + other)]
+    )
 
 
 def within_limit(parts: Sequence[KeptPart], job: JobSpec) -> tuple[KeptPart, ...]:
