@@ -9,17 +9,17 @@ from rayreduce.errors import RayReduceError
 from rayreduce.fs.stores import Entry, store_of
 from rayreduce.fs.uris import ancestors, join, name_of
 
-# What file browsers and NFS leave in any folder. They are neither in the way nor deleted.
-_LITTER = re.compile(r"\.DS_Store|Thumbs\.db|desktop\.ini|\._.*(?<!\.crc)|\.nfs[0-9a-f]+")
+# Files that file browsers and NFS leave in any folder. A commit ignores them.
+_IGNORED = re.compile(r"\.DS_Store|Thumbs\.db|desktop\.ini|\._.*(?<!\.crc)|\.nfs[0-9a-f]+")
 _PART = re.compile(r"part-(?:[mr]-)?\d{5,}(?:-[0-9a-f-]{36}[-.]c\d+)?((?:\.\w+)*)")
 
 
 def replaceable(output: str, found: Mapping[str, Entry], overwrite: bool) -> dict[str, Entry]:
-    """The files that a commit would replace, of all that is `found` in the output, if it may."""
+    """The files among `found` that a commit would replace. Raises an error if it may not."""
     files = {}
     for name, entry in sorted(found.items()):
         first, _, rest = name.partition("/")
-        if _LITTER.fullmatch(name_of(name)):
+        if _IGNORED.fullmatch(name_of(name)):
             continue
         if first == TEMPORARY and rest and not OURS.fullmatch(other := rest.partition("/")[0]):
             raise RayReduceError(
@@ -28,7 +28,7 @@ def replaceable(output: str, found: Mapping[str, Entry], overwrite: bool) -> dic
             )
         if not (first == TEMPORARY and rest) and (entry.is_link or not entry.is_folder):
             files[name] = entry
-    if files.keys() == {RECORD}:  # as `rm OUTPUT/*` leaves it
+    if files.keys() == {RECORD}:  # all that `rm OUTPUT/*` leaves behind
         return files
     if files and not overwrite:
         raise RayReduceError(
@@ -37,9 +37,9 @@ def replaceable(output: str, found: Mapping[str, Entry], overwrite: bool) -> dic
         )
     written = read_record(files[RECORD]).files if RECORD in files else _known_by_name(files)
     known = {*written, RECORD, SUCCESS}
-    strangers = [name for name, entry in files.items() if entry.is_link or name not in known]
-    if strangers or (files and not files.keys() & {RECORD, SUCCESS}):
-        why = f"holds {strangers[0]}" if strangers else f"has no {SUCCESS}"
+    foreign = [name for name, entry in files.items() if entry.is_link or name not in known]
+    if foreign or (files and not files.keys() & {RECORD, SUCCESS}):
+        why = f"holds {foreign[0]}" if foreign else f"has no {SUCCESS}"
         raise RayReduceError(
             f"The output {output} {why}, and overwrite replaces only an earlier job's output. "
             "Name a new folder, or remove this one yourself."
@@ -56,7 +56,10 @@ def check_rights(output: str, files: Iterable[Entry]) -> None:
 
 
 def _known_by_name(names: Collection[str]) -> set[str]:
-    """With no record: parts of one extension, named as Hadoop or Spark would, and checksums."""
+    """Recognise a job's files by name, for an output with no record.
+
+    They are parts with one extension, named as Hadoop or Spark would, and their checksum files.
+    """
     extensions = {name: part[1] for name in names if (part := _PART.fullmatch(name_of(name)))}
     shortest = min(extensions.values(), key=len, default="")
     parts = {name for name, extension in extensions.items() if extension == shortest}
@@ -65,11 +68,12 @@ def _known_by_name(names: Collection[str]) -> set[str]:
 
 
 def check_names(names: Collection[str], found: Mapping[str, Entry]) -> None:
-    """Refuse new files that could not all take their names."""
-    for name in (name for name, count in Counter(names).items() if count > 1):
-        raise RayReduceError(
-            f"Two tasks wrote files of one name, {name}. Put the partition in the name."
-        )
+    """Refuse new files whose names clash with each other, with a folder or with our own files."""
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise RayReduceError(
+                f"Two tasks wrote files of one name, {name}. Put the partition in the name."
+            )
     folders = {folder for name in names for folder in ancestors(name)}
     folders |= {name for name, entry in found.items() if entry.is_folder}
     own = (SUCCESS, TEMPORARY, RECORD.partition("/")[0])

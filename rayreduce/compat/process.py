@@ -18,7 +18,7 @@ from contextvars import copy_context
 from functools import partial
 from typing import IO, Any, Self
 
-from rayreduce.compat.feeding import Appetite, Feeder
+from rayreduce.compat.feeding import Feeder, Pacing
 from rayreduce.context import context
 from rayreduce.sizes import KiB, MiB
 
@@ -26,8 +26,11 @@ Chunk = bytes | memoryview
 
 _QUEUED = 8 * MiB  # each way: enough to keep the child busy while the task sorts or merges
 _PIPE_SIZE = MiB  # the most that Linux gives without privilege
-_TRICKLE, _NAP = 16 * KiB, 0.003  # after so short a read, let the pipe fill for so many seconds
-_POLL = 0.1  # seconds between looks at whether the attempt was cancelled
+_SMALL_TRANSFER, _PAUSE = (
+    16 * KiB,
+    0.003,
+)  # after a read this short, sleep this long to let the pipe fill
+_POLL = 0.1  # seconds between checks for a cancel
 
 # Leads the child's process group, and kills the group once its own stdin closes, as it does even
 # when this process gets SIGKILL. The subshell waits because Ray kills an actor's direct children.
@@ -35,7 +38,7 @@ _GUARD = ["/bin/sh", "-c", "(read _ || kill -9 0); kill -9 0"]
 
 
 class CommandFailed(Exception):
-    """A command ended badly. Another attempt might not."""
+    """A command failed. Another attempt might succeed."""
 
 
 class Process:
@@ -49,13 +52,13 @@ class Process:
         *,
         folder: str,
         env: Mapping[str, str],
-        appetite: Appetite,
+        pacing: Pacing,
     ) -> None:
         self._start: Callable[..., subprocess.Popen[Any]] = partial(
             subprocess.Popen, arguments, cwd=folder, env=env, bufsize=0
         )
         self._source: Iterator[Chunk] | None = stdin
-        self._on_stderr, self._appetite = on_stderr, appetite
+        self._on_stderr, self._pacing = on_stderr, pacing
         self._task = context()
         self._changed = threading.Condition()
         self._to_child, self._from_child = _Queue(), _Queue()
@@ -72,7 +75,7 @@ class Process:
                 _GUARD, stdin=pipe, stdout=quiet, stderr=quiet, bufsize=0, process_group=0
             )
             stack.callback(self._kill)
-            self.feeder = feeder = Feeder(self._appetite)
+            self.feeder = feeder = Feeder(self._pacing)
             stack.callback(feeder.close)
             stack.callback(feeder.pipe.close)
             self._child = self._start(
@@ -109,9 +112,9 @@ class Process:
         return b"".join(pieces)
 
     def wait(self) -> int:
-        """The exit status, once stdout has ended. A negative one is a signal."""
+        """Wait for the exit status, once stdout has ended. A negative one is a signal."""
         self._feed_until(lambda: self._status is not None)
-        # What a successful child left unread still counts as read, however soon it left.
+        # Consume any input that a successful child left unread, so that the counters include it.
         if self._status == 0 and self._source is not None:
             deque(self._source, maxlen=0)
         self._kill()
@@ -167,7 +170,7 @@ class Process:
 
     def _serve(self, work: Callable[[IO[bytes]], None], pipe: IO[bytes] | None) -> threading.Thread:
         assert pipe is not None
-        with suppress(AttributeError, OSError):  # not Linux, or past the user's allowance
+        with suppress(AttributeError, OSError):  # not Linux, or over the user's limit on pipe sizes
             fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
 
         def run() -> None:
@@ -223,12 +226,12 @@ class Process:
         while not self._stopping and (piece := pipe.read(_PIPE_SIZE)):
             self._moves += 1
             yield piece
-            if len(piece) < _TRICKLE:
-                time.sleep(_NAP)
+            if len(piece) < _SMALL_TRANSFER:
+                time.sleep(_PAUSE)
 
 
 class _Queue:
-    """Bytes on their way between two threads, which hold a lock to touch it."""
+    """A queue of bytes between two threads. The caller must hold the lock."""
 
     def __init__(self) -> None:
         self._chunks: deque[memoryview] = deque()

@@ -14,9 +14,12 @@ def launch_arguments(arguments: Sequence[str], folder: str, env: Mapping[str, st
     """`arguments` with the program found: among the job's files first, then on the PATH."""
     name, *rest = arguments
     search, own = _search_path(folder, env), os.path.join(folder, name)
-    if not (
-        path := own if os.path.isfile(own) else "/" not in name and shutil.which(name, path=search)
-    ):
+    path: str | None = None
+    if os.path.isfile(own):
+        path = own
+    elif "/" not in name:
+        path = shutil.which(name, path=search)
+    if not path:
         raise RayReduceError(
             f"The program {name} is neither among the job's files nor on the PATH. Ship it with "
             "the job (-files, or files=) and call it by its base name, or install it on every node."
@@ -29,7 +32,7 @@ def launch_arguments(arguments: Sequence[str], folder: str, env: Mapping[str, st
 
 
 def check_scripts(arguments: Sequence[str], folder: str, env: Mapping[str, str]) -> None:
-    """Name the fault, if there is one, of a script that a shell could not start."""
+    """Raise an error that explains why a shell could not start a script, if the cause is known."""
     for name in re.findall(r"[\w./+-]+", " ".join(arguments)):
         if os.path.isfile(path := os.path.join(folder, name)):
             _interpreter(name, path, folder, _search_path(folder, env))
@@ -40,7 +43,10 @@ def _search_path(folder: str, env: Mapping[str, str]) -> str:
 
 
 def _interpreter(name: str, path: str, folder: str, search: str) -> list[str]:
-    """What must precede a program. Its faults are named here, as the kernel only says ENOENT."""
+    """The arguments to put before a program.
+
+    Explains a bad #! line, which would give only ENOENT.
+    """
     if not os.access(path, os.R_OK):
         return []
     with open(path, "rb") as file:

@@ -1,4 +1,4 @@
-"""The keys of a `runtime_env`. Ray takes any other for a plugin's, and ignores it in silence."""
+"""Checks the keys of a `runtime_env`. Ray silently ignores unknown keys, as if for a plugin."""
 
 import os
 from collections.abc import Iterable
@@ -14,13 +14,15 @@ _PLUGINS = "RAY_RUNTIME_ENV_PLUGINS"
 
 
 def check_keys(keys: Iterable[object]) -> None:
-    for key in () if os.environ.get(_PLUGINS) else keys:
+    if os.environ.get(_PLUGINS):
+        return
+    for key in keys:
         if key not in KEYS and not str(key).startswith("_"):  # Ray adds some for its own use
             from difflib import get_close_matches
 
             close = get_close_matches(str(key).lower(), KEYS, 1)
-            mend = f"Did you mean {close[0]!r}?" if close else f"Its keys are {', '.join(KEYS)}."
+            advice = f"Did you mean {close[0]!r}?" if close else f"Its keys are {', '.join(KEYS)}."
             raise RayReduceError(
-                f"runtime_env has no key {brief(key)}. {mend} "
+                f"runtime_env has no key {brief(key)}. {advice} "
                 f"For a plugin's key, set {_PLUGINS} here as it is on the cluster."
             )

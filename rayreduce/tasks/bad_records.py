@@ -15,7 +15,7 @@ _CONTAINERS = frozenset({dict, list})
 
 
 def as_read(record: Any) -> Any:
-    """A copy, since a mapper may well change a row before it fails on one of its fields."""
+    """Copy a record as it was read, since a mapper may change a row before it fails on it."""
     if type(record) is dict:
         if _CONTAINERS.isdisjoint(map(type, record.values())):
             return record.copy()
@@ -27,9 +27,9 @@ def as_read(record: Any) -> Any:
 
 
 class BadRecords:
-    """Counts the records that a map skips, as far as `max_bad_records` allows.
+    """Counts the records that a map skips, and fails once there are more than `max_bad_records`.
 
-    A fraction, and the count over all maps, are for the scheduler to judge.
+    The scheduler checks the total over all maps, and any limit that is a fraction.
     """
 
     def __init__(self, limit: int | float, context: TaskContext) -> None:
@@ -43,16 +43,16 @@ class BadRecords:
         return self.allowed and blames_record(error)
 
     def skip(self, offset: int | None, reason: str, record: Any, key: Any = None) -> None:
-        told = f"{position(self._context.input_file, offset)}: {reason}"
+        message = f"{position(self._context.input_file, offset)}: {reason}"
         if not self.allowed:
             raise RayReduceError(
-                f"Bad record in {told}\nTo skip such records, set max_bad_records."
+                f"Bad record in {message}\nTo skip such records, set max_bad_records."
             )
         self.count += 1
         self._context.tick()
         self._keep(offset, reason, record, key)
         if len(self.samples) < _SAMPLES:
-            self.samples.append(beginning(told, 2000).encode(errors="backslashreplace").decode())
+            self.samples.append(beginning(message, 2000).encode(errors="backslashreplace").decode())
         if isinstance(self._limit, int) and self.count > self._limit:
             raise RayReduceError(
                 f"There are more bad records than max_bad_records={self._limit} allows. "
@@ -69,6 +69,6 @@ class BadRecords:
         }
         try:
             kept = snapshot(reject)
-        except RayReduceError:  # a format of the user's own may give what will not pickle
+        except RayReduceError:  # a user's format may give records that will not pickle
             kept = snapshot({**reject, "key": brief(key), "record": brief(record)})
         self._context.outputs.add(BAD_RECORDS, (None, kept))

@@ -23,7 +23,7 @@ _LONG = re.compile(rb"[+-]?0*[0-9]{1,19}")
 _DOUBLE = re.compile(
     rb"\s*([+-]?(?:NaN|Infinity|(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?))[dDfF]?\s*"
 )
-_ROWS = 16_384  # in a batch that is given out
+_ROWS = 16_384  # records in each output batch
 
 
 def _long(text: bytes) -> int:
@@ -87,7 +87,7 @@ class _Aggregator(NamedTuple):
     """Adds values to a state, which starts as None."""
     report: Callable[[Any], bytes]
     partial: Callable[[Any], list[bytes]] | None = None
-    """The values that a combiner passes on, if not the report."""
+    """The values that a combiner passes on. By default it passes on the report."""
 
 
 def _best(choose: Callable[..., Any], **options: Any) -> Callable[[Any, list[Any]], Any]:
@@ -138,7 +138,9 @@ class Aggregate(Transform):
 
     def _records(self, batches: Iterator[Batch]) -> Iterator[tuple[bytes, bytes]]:
         current, state = b"", None
-        for key, aggregator, values in (run for batch in batches for run in _runs(batch)):
+        for key, aggregator, values in (
+            group for batch in batches for group in _parsed_groups(batch)
+        ):
             if key != current and state is not None:
                 yield from self._finish(current, state)
                 state = None
@@ -156,7 +158,7 @@ class Aggregate(Transform):
         return [(key, aggregator.report(state))]
 
 
-def _runs(batch: Batch) -> Iterator[tuple[bytes, _Aggregator, list[Any]]]:
+def _parsed_groups(batch: Batch) -> Iterator[tuple[bytes, _Aggregator, list[Any]]]:
     """Each key of a batch, with its parsed values. Values of one type are parsed together."""
     if not len(batch):
         return

@@ -7,13 +7,12 @@ from itertools import takewhile
 from typing import BinaryIO
 
 import numpy as np
-import pyarrow as pa
 
 from rayreduce.compat.framing import InputLines, LineReader, following, occurrences
 from rayreduce.compat.streaming.classes import class_named
 from rayreduce.compat.streaming.properties import Properties
 from rayreduce.errors import RayReduceError
-from rayreduce.formats.buffers import Offsets, adjacent, concatenate, gather
+from rayreduce.formats.buffers import Offsets, concatenate, empty_bytes, gather
 from rayreduce.formats.files import FileInputFormat, FileSplit, Pieces, Records, whole_splits
 from rayreduce.formats.finding import list_files
 from rayreduce.formats.lines import Lines
@@ -83,11 +82,7 @@ class Marked(Text):
                     "correct end= in -inputreader."
                 )
             keys = concatenate([gather(data, starts[kept], lines.ends[kept]), self._end])
-            yield Batch(keys, _empty(len(keys)))
-
-
-def _empty(rows: int) -> pa.Array:
-    return adjacent(b"", np.zeros(rows + 1, np.int64))
+            yield Batch(keys, empty_bytes(len(keys)))
 
 
 class Writables(SequenceFileInput):
@@ -120,7 +115,7 @@ class HadoopInput(InputFormat):
     packs: bool = False
     skips_folders: bool = False
     sizes: tuple[int, int, int] | None = None
-    """The least size of a split, the size aimed for, and a block's. None leaves it to the job."""
+    """(minimum split size, target split size, block size). None leaves splitting to the job."""
 
     def find(self, source: str) -> Sequence[FileSplit]:
         files = whole_splits(list_files(source, side_files=True))  # as Hadoop would read them
@@ -157,7 +152,7 @@ class HadoopInput(InputFormat):
 def input_format(
     name: str, properties: Properties, sources: Sequence[str], sorts_keys: bool = False
 ) -> HadoopInput:
-    """With `sorts_keys`, no mapper stands between the format's keys and the shuffle."""
+    """The format for a class name. `sorts_keys` means that its keys go straight to the shuffle."""
     kind = class_named("-inputformat", name, [*_TEXT_FORMATS, *_SEQUENCE_FORMATS])
     format: FileInputFormat
     if kind in _TEXT_FORMATS:
@@ -175,7 +170,10 @@ def hadoop_input(
     packs: bool = False,
     as_hadoop: bool = True,
 ) -> HadoopInput:
-    """A script may count on seeing a whole file. Unless `as_hadoop`, it has no right to."""
+    """Wrap a format in Hadoop's rules for splitting.
+
+    With `as_hadoop`, a file smaller than a block is not split, since a script may rely on that.
+    """
     folders = "mapreduce.input.fileinputformat.input.dir"
     recursive = properties.flag(f"{folders}.recursive", False)
     skips = properties.flag(f"{folders}.nonrecursive.ignore.subdirs", False) and not recursive

@@ -88,7 +88,17 @@ _REFUSED = {
 }
 
 # Any other property is the user's own, and meant for the scripts.
-_HADOOPS = ("dfs.", "fs.", "hadoop.", "io.", "ipc.", "mapred.", "mapreduce.", "stream.", "yarn.")
+_HADOOP_PREFIXES = (
+    "dfs.",
+    "fs.",
+    "hadoop.",
+    "io.",
+    "ipc.",
+    "mapred.",
+    "mapreduce.",
+    "stream.",
+    "yarn.",
+)
 
 _REFERENCE = re.compile(r"\$\{([^}$ ]+)\}")
 _MAX_DEPTH = 20
@@ -96,12 +106,15 @@ MAX_VALUE = 120 * KiB  # Linux takes no environment variable over 128 KiB
 
 
 def current_names_last(settings: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
-    """On Hadoop's command line a property's current name beats its old one, wherever they stand."""
+    """Sort current names after deprecated ones, since on Hadoop's command line they always win."""
     return sorted(settings, key=lambda setting: setting[0] not in _CURRENT_NAMES)
 
 
 class Properties:
-    """Settings by current name. It remembers which were read, so that the rest can be noted."""
+    """Properties by current name.
+
+    It tracks which were read, so that unused ones can be reported.
+    """
 
     def __init__(self, settings: Iterable[tuple[str, str]] = ()) -> None:
         self._values: dict[str, str] = {}
@@ -145,7 +158,7 @@ class Properties:
         return int(text)
 
     def expand(self, text: str) -> str:
-        """`text` with each `${property}` and `${env.VARIABLE}` that is set replaced."""
+        """Replace each `${property}` and `${env.VARIABLE}` in `text` that has a value."""
         expanded = text
         for _ in range(_MAX_DEPTH):
             before, expanded = expanded, _REFERENCE.sub(self._look_up, expanded)
@@ -171,7 +184,7 @@ class Properties:
 
     def unread(self) -> list[str]:
         """The settings meant for Hadoop itself that had no effect here."""
-        return [n for n in self._values if n.startswith(_HADOOPS) and n not in self._read]
+        return [n for n in self._values if n.startswith(_HADOOP_PREFIXES) and n not in self._read]
 
 
 def read_configuration(path: str) -> Iterator[tuple[str, str]]:

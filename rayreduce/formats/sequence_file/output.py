@@ -1,4 +1,4 @@
-"""Writing Hadoop's SequenceFiles. `sequence_file` describes their layout."""
+"""Writing Hadoop's SequenceFiles. `sequence_file.input` describes their layout."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -45,9 +45,11 @@ def _checked_class(name: str | None, option: str) -> str | None:
 
 
 class SequenceFileOutput(FileOutputFormat):
-    """Keys and values as Writables: of the classes given, or else of the first record's types.
+    """Writes Hadoop SequenceFiles.
 
-    `compression` is inside the file: of whole blocks, or of each value if `block` is false.
+    Keys and values become Writables of `key_class` and `value_class`, or else of classes that suit
+    the first record. `compression` applies inside the file: to whole blocks, or to each value if
+    `block` is false.
     """
 
     def __init__(
@@ -141,7 +143,8 @@ class _Writer:
             self._file.write(
                 _sized((hadoop_codecs.PACKAGE + hadoop_codecs.CLASSES[codec]).encode())
             )
-        self._file.write(bytes(4) + marker.digest())  # after a count of no metadata
+        # A metadata count of zero, and then the marker.
+        self._file.write(bytes(4) + marker.digest())
 
     def _write_records(self, keys: pa.Array, values: pa.Array) -> None:
         if codec := self._format.codec:
@@ -150,13 +153,13 @@ class _Writer:
         records = concatenate(
             [int32s(key_sizes + sizes_of(values)), int32s(key_sizes), keys, values]
         )
-        for start, stop in _runs(sizes_of(records), _SYNC_INTERVAL):
+        for start, stop in _row_ranges(sizes_of(records), _SYNC_INTERVAL):
             self._file.write(self._sync)
             self._file.write(content(records[start:stop]).data)
 
     def _write_blocks(self, keys: pa.Array, values: pa.Array) -> None:
         assert self._format.codec
-        for start, stop in _runs(sizes_of(keys) + sizes_of(values), 2 * BATCH_BYTES):
+        for start, stop in _row_ranges(sizes_of(keys) + sizes_of(values), 2 * BATCH_BYTES):
             self._file.write(self._sync + _vint(stop - start))
             for side in keys[start:stop], values[start:stop]:
                 for data in content(vints(sizes_of(side))), content(side):
@@ -169,7 +172,7 @@ class _Writer:
                 self._write_header()
 
 
-def _runs(sizes: np.ndarray, size: int) -> "pairwise[tuple[int, int]]":
+def _row_ranges(sizes: np.ndarray, size: int) -> "pairwise[tuple[int, int]]":
     """Ranges of rows that take about `size` bytes each."""
     ends = np.cumsum(sizes)
     firsts = ends.searchsorted(np.arange(size, ends[-1], size), "right")

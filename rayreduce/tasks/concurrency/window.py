@@ -1,5 +1,7 @@
-"""The calls that have been read and whose output is not yet passed on: which may start, and which
-must pause so that memory stays bounded. Any thread may use it."""
+"""Tracks the calls whose output has not been passed on yet. Any thread may use it.
+
+It decides which calls may start, and which must pause so that memory stays bounded.
+"""
 
 import threading
 from collections import deque
@@ -12,32 +14,34 @@ from typing import Any
 from rayreduce.tasks.concurrency.call import Call, Convert
 from rayreduce.tasks.concurrency.weighing import weigh
 
-_ENTRY_BYTES = 1000  # what a call takes here, besides its input and output
+_ENTRY_BYTES = 1000  # the overhead of a call here, besides its input and output
 _READ_AHEAD = 256  # calls, so that there are some to start while the task's thread is busy
 
 
 @dataclass(eq=False, slots=True)
-class Entry:
+class PendingCall:
     call: Call
     function: Any
     convert: Convert | None
     context: Context | None = None
-    """To run in. By default it gets a copy of the role's."""
+    """The context to run in. By default the call gets a copy of the role's."""
     output: list[Any] = field(default_factory=list)
     output_bytes: int = 0
 
 
 class Window:
-    """The *head* is the entry whose output the task is waiting for. The limit on output never
-    stops it for good, so the window always moves."""
+    """The calls in flight. The *head* is the one whose output the task is waiting for.
 
-    def __init__(self, concurrency: int, limit: int, start: Callable[[Entry], None]) -> None:
-        """`limit` is the bytes for input, and again for output. `start` must not block."""
+    The output limit never blocks the head indefinitely, so the window always advances.
+    """
+
+    def __init__(self, concurrency: int, limit: int, start: Callable[[PendingCall], None]) -> None:
+        """`limit` bounds the input bytes, and separately the output. `start` must not block."""
         self._concurrency, self._limit, self._start = concurrency, limit, start
         self._changed = threading.Condition(threading.Lock())
-        self._waiting: deque[Entry] = deque()
-        self._paused: dict[Entry, Future[None]] = {}
-        self._head: Entry | None = None
+        self._waiting: deque[PendingCall] = deque()
+        self._paused: dict[PendingCall, Future[None]] = {}
+        self._head: PendingCall | None = None
         self._running: set[Call] = set()
         self._records = self._input_bytes = self._output_bytes = 0
         self._has_failed = self.is_closed = False
@@ -47,7 +51,7 @@ class Window:
         return len(self._running) + len(self._waiting)
 
     def records_done(self) -> int:
-        """In any order, so that one slow call does not hide the others."""
+        """The records finished in any order, so that one slow call does not hide progress."""
         with self._changed:
             return self._records + sum(call.values_read for call in self._running)
 
@@ -55,7 +59,7 @@ class Window:
         has_few = self.unfinished < 2 * self._concurrency + _READ_AHEAD
         return has_few and max(self._input_bytes, self._output_bytes) < self._limit
 
-    def add(self, entry: Entry, *, first: bool = False) -> None:
+    def add(self, entry: PendingCall, *, first: bool = False) -> None:
         with self._changed:
             self._input_bytes += entry.call.size
             if first:
@@ -64,8 +68,8 @@ class Window:
                 self._waiting.append(entry)
             self._start_some()
 
-    def put(self, entry: Entry, item: Any) -> Future[None] | None:
-        """Keep a piece of a call's output. If this gives a future, the call must wait for it."""
+    def put(self, entry: PendingCall, item: Any) -> Future[None] | None:
+        """Store an item of a call's output. If this returns a future, the call must wait for it."""
         size = weigh(item)
         with self._changed:
             entry.call.steps += 1
@@ -82,7 +86,7 @@ class Window:
             resumed.set_running_or_notify_cancel()  # so that no waiter can cancel it
             return resumed
 
-    def finish(self, entry: Entry, error: BaseException | None) -> None:
+    def finish(self, entry: PendingCall, error: BaseException | None) -> None:
         call = entry.call
         with self._changed:
             self._running.remove(call)
@@ -101,9 +105,11 @@ class Window:
             self._start_some()
             self._changed.notify()
 
-    def take(self, head: Entry, seconds: float) -> tuple[list[Any], bool]:
-        """What `head` has given since last asked, and whether that is all. If there is nothing,
-        this first waits up to `seconds` for any call to move."""
+    def take(self, head: PendingCall, seconds: float) -> tuple[list[Any], bool]:
+        """Return the new output of `head`, and whether the call has finished.
+
+        If there is none, first wait up to `seconds` for any call to make progress.
+        """
         with self._changed:
             self._head = head
             self._start_some()
@@ -125,16 +131,16 @@ class Window:
             self._resume(list(self._paused))
 
     @staticmethod
-    def _is_ready(entry: Entry) -> bool:
+    def _is_ready(entry: PendingCall) -> bool:
         return entry.call.is_done or (bool(entry.output) and not entry.call.may_skip)
 
-    def _resume(self, entries: list[Entry]) -> None:
+    def _resume(self, entries: list[PendingCall]) -> None:
         for entry in entries:
             if resumed := self._paused.pop(entry, None):
                 resumed.set_result(None)
 
     def _start_some(self) -> None:
-        """After a failure that will end the task, only the calls before it matter. They began."""
+        """Start waiting calls, unless one has failed fatally: all calls before it have started."""
         while self._waiting and len(self._running) < self._concurrency and not self._has_failed:
             if self._output_bytes >= self._limit and self._waiting[0] is not self._head:
                 return
