@@ -20,7 +20,9 @@ from rayreduce.web.guard import Guard
 from rayreduce.web.link import Link
 from rayreduce.web.pages import render, report
 from rayreduce.web.paging import Paged
-from rayreduce.web.reader import ClusterLost
+from rayreduce.web.reader import ClusterLost, NoAnswer
+
+_CHECK_SECONDS = 3600  # `fsck` reads every replica in the store
 
 
 class Site:
@@ -125,7 +127,7 @@ class Site:
         listing, mistake = None, None
         try:
             listing = self._link.ask(store.listing, path, _page_number())
-        except ClusterLost:
+        except NoAnswer:
             raise
         except RayReduceError as error:
             mistake = str(error)
@@ -134,7 +136,7 @@ class Site:
 
     def check_store(self) -> Response:
         self._link.need_cluster()
-        self._check = self._link.ask(store.check)
+        self._check = self._link.ask(store.check, timeout=_CHECK_SECONDS)
         return redirect("/store", 303)
 
     def script(self) -> Response:
@@ -144,7 +146,7 @@ class Site:
     def error(self, error: Exception) -> tuple[str, int]:
         if isinstance(error, HTTPException):
             message, code = error.description, error.code or 500
-        elif isinstance(error, ClusterLost):
+        elif isinstance(error, NoAnswer):
             message, code = str(error), 503
         elif isinstance(error, UnknownJob) and (trouble := self._link.trouble):
             message, code = f"{trouble} This machine's own history has no such job.", 503

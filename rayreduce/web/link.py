@@ -13,13 +13,14 @@ from rayreduce.blockstore.claims import serving_cluster
 from rayreduce.errors import RayReduceError
 from rayreduce.history import wording
 from rayreduce.home import home
-from rayreduce.web.reader import ClusterLost, Reader
+from rayreduce.web.reader import ClusterLost, NoAnswer, Reader
 
 Args = TypeVarTuple("Args")
 T = TypeVar("T")
 
 _LOOK_SECONDS = 1
 _SILENT_SECONDS = 20  # after which a cluster counts as lost
+_ANSWER_SECONDS = 90  # longer than the Client's own waits of 60 s, whose errors say more
 _JOIN_SECONDS = 120
 _LONGEST_PAUSE = 16  # between tries to join, each of which imports Ray
 
@@ -46,12 +47,23 @@ class Link:
             self._join(address)
         threading.Thread(target=self._watch, name="link", daemon=True).start()
 
-    def ask(self, function: Callable[[Client, *Args], T], *args: *Args) -> T:
-        """`function(client, *args)`, on the cluster if one answers."""
+    def ask(
+        self, function: Callable[[Client, *Args], T], *args: *Args, timeout: float | None = None
+    ) -> T:
+        """Call `function(client, *args)`, on the cluster if one is connected.
+
+        A call to the cluster raises NoAnswer after `timeout` seconds, but is not stopped.
+        """
         if reader := self._reader:
+            timeout = timeout or _ANSWER_SECONDS
             try:
-                answer: T = reader.submit(function, *args).result()
+                answer: T = reader.submit(function, *args).result(timeout)
                 return answer
+            except TimeoutError:
+                raise NoAnswer(
+                    f"The cluster at {self._address} took over {wording.duration(timeout)} to "
+                    "answer. Try again, or use `rayreduce job` or `rayreduce fs` in a terminal."
+                ) from None
             except ClusterLost:
                 self._drop(reader)
                 raise

@@ -4,6 +4,7 @@ Ray ends a driver whose cluster has gone, so the server must never be one itself
 """
 
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -26,8 +27,12 @@ serve(int(sys.argv[1]))
 """
 
 
-class ClusterLost(RayReduceError):
-    """The cluster does not answer, or the reader ended before it had."""
+class NoAnswer(RayReduceError):
+    """A call to the cluster got no answer. A later one may."""
+
+
+class ClusterLost(NoAnswer):
+    """The cluster has stopped answering, or the reader process has ended."""
 
 
 class Reader:
@@ -71,7 +76,7 @@ class Reader:
         try:
             with suppress(EOFError, OSError):
                 while True:
-                    number, value, error = self._pipe.recv()
+                    number, value, error = pickle.loads(self._pipe.recv_bytes())
                     answer = self._waiting.pop(number)
                     if error:
                         answer.set_exception(error)
@@ -90,17 +95,23 @@ def serve(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
 
     def answer(number: int, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        value, failure = None, None
-        try:
-            value = function(Client(), *args)
-        except RayReduceError as error:
-            failure = error
-        except Exception as error:  # Ray's own may not load without Ray
-            failure = RayReduceError(f"The cluster gave no answer: {error!r}")
+        reply = _reply(number, function, args)
         with lock, suppress(OSError):
-            pipe.send((number, value, failure))
+            pipe.send_bytes(reply)
 
     with suppress(EOFError, OSError):
         while True:
             threading.Thread(target=answer, args=pipe.recv(), daemon=True).start()
     os._exit(0)  # Ray's exit hooks would wait for a cluster that has gone
+
+
+def _reply(number: int, function: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
+    """Make the call, and pickle its number, value and error. Any failure becomes the error."""
+    try:
+        try:
+            return pickle.dumps((number, function(Client(), *args), None))
+        except RayReduceError as error:
+            return pickle.dumps((number, None, error))
+    except Exception as error:  # sent as text: the server may be unable to unpickle Ray's errors
+        failure = RayReduceError(f"The cluster gave no answer: {error!r}")
+        return pickle.dumps((number, None, failure))
