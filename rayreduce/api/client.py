@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -92,14 +91,8 @@ class Client:
         history: History | None = self._first("history", job_id)
         if (history is None or history.summary.abandoned) and self._tracked(job_id):
             job, redact = self.job(job_id), Redactor(environment_secrets())
-            history = History(
-                _unrecorded(job.status()),
-                [
-                    replace(a, label=redact(a.label), message=redact(a.message))
-                    for a in job.attempts()
-                ],
-                {attempt: redact(text) for attempt, text in job.logs().items()},
-            )
+            unmasked = History(_unrecorded(job.status()), job.attempts(), job.logs())
+            history = redact.attempts_and_logs(unmasked)
         if history is None:
             raise _unknown(job_id)
         return history

@@ -2,9 +2,9 @@
 
 A job is two files in `RAYREDUCE_HOME/history`, on the machine where its scheduler ran:
 
-    ID.json     its status, replaced whole as the job goes on
+    ID.json     its status, rewritten as the job runs
     ID.events   its attempts and what they printed: msgpack entries, only ever appended
 
 The writer holds a lock on the second. So any process can tell a running job from one whose driver
-was killed, and can stop it by leaving a file `ID.kill`. Nothing here needs Ray.
+was killed, and can stop it by creating a file `ID.kill`. Nothing here needs Ray.
 """

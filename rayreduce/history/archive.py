@@ -47,7 +47,7 @@ class Archive:
         return f"{self.folder}/{job}.{suffix}"
 
     def summaries(self) -> list[Summary]:
-        """Of the jobs that can be read. Asking for any other by its id says what is wrong."""
+        """Every readable job's summary. `summary` raises the error of an unreadable one."""
         found = []
         with suppress(OSError):
             for name in os.listdir(self.folder):
@@ -63,7 +63,7 @@ class Archive:
         return summary
 
     def _current(self, job: str) -> Summary | None:
-        """With what only a reader can tell of a job that was stored as running."""
+        """The stored summary, updated if a running job is abandoned, silent or being killed."""
         summary = self._load(job)
         if summary is None or summary.status.state != "running":
             return summary
@@ -77,7 +77,7 @@ class Archive:
         if (summary := self.summary(job)) is None:
             return None
         attempts: list[AttemptRecord] = []
-        latest: dict[AttemptId, AttemptRecord] = {}  # a new tracker numbers attempts afresh
+        latest: dict[AttemptId, AttemptRecord] = {}  # since the JobTracker last restarted
         printed = defaultdict(list)
         with self._events(job, 0) as events:
             for event, _ in events:
@@ -89,16 +89,16 @@ class Archive:
                     case [entries.PRINTED, name, text]:
                         printed[entries.attempt_id(job, name)].append(text)
                     case [entries.RESUMED, when]:
-                        attempts += (_cut_short(attempt, when) for attempt in latest.values())
+                        attempts += (_interrupted(attempt, when) for attempt in latest.values())
                         latest = {}
         end = summary.status.end_time
-        attempts += (_cut_short(attempt, end) for attempt in latest.values())
+        attempts += (_interrupted(attempt, end) for attempt in latest.values())
         logs = {name: "".join(text) for name, text in printed.items()}
-        history = History(summary, _each_once(attempts), logs)
-        return first_release.updated_history(history) if first_release.wrote(summary) else history
+        history = History(summary, _deduplicated(attempts), logs)
+        return Redactor().attempts_and_logs(history) if first_release.wrote(summary) else history
 
     def printed(self, job: str, cursor: int) -> tuple[list[tuple[AttemptId, str]], int] | None:
-        """What has been printed past a cursor, and the next cursor. The first is 0."""
+        """What has been printed since `cursor`, and the next cursor. Begin with 0."""
         if (summary := self._load(job)) is None:
             return None
         found = []
@@ -113,7 +113,7 @@ class Archive:
         return found, cursor
 
     def ask_to_stop(self, job: str) -> bool:
-        """Say whether the job is running here, and so will hear of it."""
+        """Create the job's kill file. Return False if it is not running on this machine."""
         summary = self.summary(job)
         if running := summary is not None and summary.status.state == "running":
             try:
@@ -123,7 +123,7 @@ class Archive:
         return running
 
     def prune(self) -> int:
-        """Delete the oldest finished jobs, as far as the limits ask. Return the bytes left."""
+        """Delete the oldest finished jobs, until within the limits. Return the bytes in use."""
         files: dict[str, list[tuple[float, int, str]]] = defaultdict(list)
         with os.scandir(self.folder) as found:
             for file in found:
@@ -153,7 +153,7 @@ class Archive:
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:
-            raise RayReduceError(f"The history of job {job} cannot be read: {error}") from None
+            raise _unreadable(job, error) from None
         return entries.load_summary(data, path)
 
     @contextmanager
@@ -164,7 +164,7 @@ class Archive:
                 file.seek(offset)
                 yield entries.unpack(file)
         except OSError as error:
-            raise RayReduceError(f"The history of job {job} cannot be read: {error}") from None
+            raise _unreadable(job, error) from None
         except (ValueError, TypeError, LookupError) as error:
             raise entries.damaged(path, error) from None
 
@@ -177,6 +177,10 @@ class Archive:
         except FileNotFoundError:
             pass
         return False
+
+
+def _unreadable(job: str, error: OSError) -> RayReduceError:
+    return RayReduceError(f"The history of job {job} cannot be read: {error}")
 
 
 def _abandoned(summary: Summary) -> Summary:
@@ -192,16 +196,17 @@ def _abandoned(summary: Summary) -> Summary:
     return replace(summary, status=status, abandoned=True)
 
 
-def _each_once(attempts: list[AttemptRecord]) -> list[AttemptRecord]:
-    """A new tracker records the maps whose output it has kept, but knows no slot or time for them.
-    Where the earlier tracker got as far as a record, that stands."""
+def _deduplicated(attempts: list[AttemptRecord]) -> list[AttemptRecord]:
+    """Merge the two records of each map whose output outlived a restart of the JobTracker.
+
+    The new JobTracker records such a map again, without its slot or times. Those come from the
+    earlier record, if there is one.
+    """
     once: list[AttemptRecord] = []
     places: dict[tuple[AttemptId, str], int] = {}
     for attempt in attempts:
-        key, is_kept = (
-            (attempt.id, attempt.node),
-            attempt.ending is Ending.SUCCEEDED and not attempt.slot,
-        )
+        key = attempt.id, attempt.node
+        is_kept = attempt.ending is Ending.SUCCEEDED and not attempt.slot
         if is_kept and key in places:
             first = once[places[key]]
             once[places[key]] = replace(
@@ -217,8 +222,8 @@ def _each_once(attempts: list[AttemptRecord]) -> list[AttemptRecord]:
     return once
 
 
-def _cut_short(attempt: AttemptRecord, when: float | None) -> AttemptRecord:
-    """Its scheduler stopped at `when`, if that is not None."""
+def _interrupted(attempt: AttemptRecord, when: float | None) -> AttemptRecord:
+    """Mark a running attempt as interrupted, if its scheduler stopped at the time `when`."""
     if attempt.ending or when is None:
         return attempt
     return replace(attempt, ending=Ending.INTERRUPTED, end_time=max(when, attempt.launch_time))

@@ -13,7 +13,7 @@ from rayreduce.history.diagnosis import time_account
 from rayreduce.scheduler.status import JobStatus
 from rayreduce.sizes import format_size
 
-# No two runs take the same time, so a time has changed only if it is off by both of these.
+# No two runs take the same time, so a time has changed only if it differs by both of these.
 _NOISE_SHARE, _NOISE_SECONDS = 0.1, 0.1
 _SIZES = ("map_input_records", "map_output_records", "shuffle_bytes", "reduce_output_records")
 _IN_BYTES = re.compile(r"(task: |stage \d+: )?\w+_bytes")  # of the built-in counters
@@ -22,7 +22,7 @@ _IN_BYTES = re.compile(r"(task: |stage \d+: )?\w+_bytes")  # of the built-in cou
 class Row(NamedTuple):
     name: str
     values: tuple[Any, Any]
-    """None for a run that has no such thing."""
+    """None for a run that lacks this setting or figure."""
     texts: tuple[str, str]
     changed: bool
     change: str
@@ -42,19 +42,21 @@ def compare(first: JobStatus, second: JobStatus) -> dict[str, list[Row]]:
 
 
 def caveats(*jobs: JobStatus) -> list[str]:
-    """Why the figures of one may not be those of a whole run."""
+    """Warnings about jobs whose figures do not cover a whole run."""
     notes = []
     for job in jobs:
         if job.state != "succeeded":
-            why = "is still running" if job.state == "running" else "did not finish"
-            notes.append(f"Job {job.id} {why}, so its figures are partial.")
+            notes.append(f"Job {job.id} {wording.why_partial(job)}, so its figures are partial.")
         if any(stage.is_kept or stage.kept_parts for stage in job.stages):
             notes.append(f"Job {job.id} was resumed, so its times leave out the work that it kept.")
     return notes
 
 
 def previous_run(job: JobStatus, jobs: Iterable[JobStatus]) -> JobStatus:
-    """The latest before it with its name. A script's jobs share that, but differ in stages."""
+    """The latest earlier job of the same name.
+
+    One with the same stages is preferred, since all the jobs of a script share its name.
+    """
 
     def stages(run: JobStatus) -> list[str]:
         return [stage.name for stage in run.stages]
@@ -68,11 +70,9 @@ def previous_run(job: JobStatus, jobs: Iterable[JobStatus]) -> JobStatus:
 
 
 def _settings(job: JobStatus) -> dict[str, str]:
-    """The first stage's have no prefix, so that a job lines up with a pipeline made from it."""
     found = {"input": "\n".join(job.inputs), "output": job.output}
     for number, stage in enumerate(job.settings, 1):
-        prefix = f"stage {number}: " if number > 1 else ""
-        found |= {prefix + name: value for name, value in wording.settings(stage).items()}
+        found |= _of_stage(number, wording.settings(stage))
     return found
 
 
@@ -84,9 +84,14 @@ def _sizes(job: JobStatus) -> dict[str, int]:
         sizes |= {name: counted[name] for name in _SIZES if name in counted}
         if any(stage.partition_records):
             sizes["largest_partition_records"] = max(stage.partition_records)
-        prefix = f"stage {number}: " if number > 1 else ""
-        found |= {prefix + name: size for name, size in sizes.items()}
+        found |= _of_stage(number, sizes)
     return found
+
+
+def _of_stage(number: int, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Prefix the names with their stage, except the first, so a job lines up with a pipeline."""
+    prefix = f"stage {number}: " if number > 1 else ""
+    return {prefix + name: value for name, value in values.items()}
 
 
 def _seconds(job: JobStatus) -> dict[str, float]:
@@ -124,7 +129,7 @@ def _time_row(name: str, first: float | None, second: float | None) -> Row:
 def _rows(
     first: Mapping[str, Any], second: Mapping[str, Any], row: Callable[[str, Any, Any], Row] = _row
 ) -> list[Row]:
-    """Without those that are zero in both runs."""
+    """A row for each name, unless it is zero or missing in both runs."""
     pairs = {name: (first.get(name), second.get(name)) for name in (*first, *second)}
     return [row(name, *pair) for name, pair in pairs.items() if any(pair)]
 

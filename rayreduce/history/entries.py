@@ -1,4 +1,4 @@
-"""The stored format, and what it reads back as."""
+"""The history's stored format, and the classes that it is read into."""
 
 import json
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ _SILENT_SECONDS = 15  # a very large job is saved every 5
 # An event is a list that begins with one of these.
 ATTEMPTS = "attempts"  # rows, each of which replaces any earlier row of its attempt
 PRINTED = "printed"  # an attempt's id, and text
-RESUMED = "resumed"  # when a new JobTracker took the job up
+RESUMED = "resumed"  # the time at which a restarted JobTracker continued the job
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,9 @@ class Summary:
     """When it was written."""
     nodes: tuple[NodeStatus, ...] = ()
     addresses: dict[str, str] = field(default_factory=dict)
-    """By node id, on a cluster."""
+    """Each node's address by its id, on a cluster."""
     abandoned: bool = False
-    """Whether its writer died first. Only a reader can tell."""
+    """Whether the job's process died before the job ended. Filled in by a reader."""
     kill_pending: bool = False
     """Whether another process has asked for the running job to stop. Filled in by a reader."""
     silence: float = 0
@@ -95,7 +95,7 @@ def damaged(name: str, error: Exception) -> RayReduceError:
 
 
 def to_row(attempt: AttemptRecord, label: str, message: str) -> list[Any]:
-    """With a `label` and a `message` that are fit to store."""
+    """The attempt as it is stored. `label` and `message` are its own, with secrets masked."""
     a = attempt
     return [
         *(a.id[1:], label, a.node, a.slot, a.locality, a.speculative),

@@ -5,28 +5,22 @@ That release knew fewer shapes of secret, and stored an unfinished reduce's part
 
 from dataclasses import replace
 
-from rayreduce.history.entries import History, Summary
+from rayreduce.history.entries import Summary
 from rayreduce.history.secrets import Redactor
 from rayreduce.scheduler.status import StageStatus
 
 
 def wrote(summary: Summary) -> bool:
-    """It stored no wall times. Nor has a job that has only just begun, which this does not harm."""
+    """Whether the first release, which stored no wall times, wrote this summary.
+
+    It is also true of a job that has only just begun, which the update does not harm.
+    """
     return not summary.status.times
 
 
 def updated_summary(summary: Summary) -> Summary:
     job = Redactor().status(summary.status)
     return replace(summary, status=replace(job, stages=tuple(map(_stage, job.stages))))
-
-
-def updated_history(history: History) -> History:
-    redact = Redactor()
-    return History(
-        history.summary,
-        [replace(a, label=redact(a.label), message=redact(a.message)) for a in history.attempts],
-        {attempt: redact(text) for attempt, text in history.logs.items()},
-    )
 
 
 def _stage(stage: StageStatus) -> StageStatus:

@@ -1,4 +1,4 @@
-"""Finds jobs, for `job list` and for the list of the pages."""
+"""Finds jobs, for `job list` and for the Jobs page."""
 
 import re
 import time
@@ -21,18 +21,18 @@ _DAYS_AGO = {"today": 0, "yesterday": 1}
 
 @dataclass(frozen=True)
 class Search:
-    """As the user typed it. A job must meet all that is given. Text matches a part, in any case."""
+    """Filters as typed. A job must match them all. Text matches as a substring, ignoring case."""
 
     words: str = ""
-    """Each is somewhere in the id, the names, the state, the locations or the time of the start."""
+    """Each word must be in the id, a name, the state, a location or the start time."""
     name: str = ""
-    """Of the job or of a stage."""
+    """The name of the job or of a stage."""
     state: str = ""
     input: str = ""
     output: str = ""
     since: str = ""
     until: str = ""
-    """Of the start. A day counts whole."""
+    """`since` and `until` bound the start time. A date includes the whole day."""
 
     def among(self, jobs: Iterable[JobStatus]) -> list[JobStatus]:
         if self.state and self.state not in STATES:
@@ -59,7 +59,7 @@ def _is_in(part: str, texts: Iterable[str]) -> bool:
 
 
 def _period(text: str) -> tuple[float, float]:
-    """The start and the end of a day, in local time, or else one moment twice."""
+    """The start and end of the period that `text` names, in local time. Only a day has length."""
     text = text.strip()
     if age := _AGE.fullmatch(text):
         moment = time.time() - int(age[1]) * _SECONDS[age[2]]

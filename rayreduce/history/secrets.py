@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from rayreduce.context import Counters
+from rayreduce.history.entries import History
 from rayreduce.history.wording import BUILT_IN_GROUPS
 from rayreduce.masking.shortening import masked
 from rayreduce.masking.values import KnownSecrets, environment_secrets, url_secrets
@@ -15,7 +16,7 @@ __all__ = ["Redactor", "environment_secrets", "url_secrets"]
 
 
 class Redactor:
-    """Makes text fit to store: without secrets, and valid Unicode."""
+    """Prepares text for storage: masks its secrets, and escapes invalid Unicode."""
 
     def __init__(self, secrets: Iterable[str] = ()) -> None:
         self._known = KnownSecrets(secrets)
@@ -42,6 +43,14 @@ class Redactor:
             ),
             profile=tuple(line._replace(source=self(line.source)) for line in job.profile),
             times=tuple(map(self._time, job.times)),
+        )
+
+    def attempts_and_logs(self, history: History) -> History:
+        """Mask those, and leave the summary as it is."""
+        return History(
+            history.summary,
+            [replace(a, label=self(a.label), message=self(a.message)) for a in history.attempts],
+            {attempt: self(text) for attempt, text in history.logs.items()},
         )
 
     def _stage(self, stage: StageStatus) -> StageStatus:

@@ -1,4 +1,4 @@
-"""How the terminal and the pages put a job's figures."""
+"""Formats a job's figures for the terminal and the pages."""
 
 import re
 import time
@@ -17,12 +17,12 @@ _GIST = 300  # characters
 
 
 def time_left(job: JobStatus) -> str:
-    """To follow how far it has come. Empty if there is no estimate."""
+    """Text to append to the job's progress, such as ", about 38 s left". Empty if unknown."""
     if job.state != "running" or job.seconds_left is None:
         return ""
     seconds = max(round(job.seconds_left), 1)
     left = f", about {f'{seconds} s' if seconds < 60 else duration(seconds)} left"
-    # Nothing tells the pace of reduces until they run, so the estimate leaves them out.
+    # The speed of reduces is unknown until they run, so the estimate leaves them out.
     reduces_wait = any(stage.phase == "map" and stage.reduces.total for stage in job.stages)
     return f"{left}, plus the reduces" if reduces_wait else left
 
@@ -32,7 +32,7 @@ def elapsed(job: JobStatus) -> float:
 
 
 def run_time(attempt: AttemptRecord) -> float:
-    """Without the wait for a slot, unless it never got one."""
+    """The attempt's seconds, not counting the wait for a slot unless it never got one."""
     return max((attempt.end_time or time.time()) - (attempt.start_time or attempt.launch_time), 0)
 
 
@@ -44,7 +44,7 @@ def task_seconds(job: JobStatus) -> float:
 
 
 def fraction(job: JobStatus) -> float:
-    """Stages count alike, and so do a stage's maps and its reduces."""
+    """The job's progress. Stages weigh the same, and so do a stage's maps and its reduces."""
     done = 0.0
     for stage in job.stages:
         halves = [tasks.fraction for tasks in (stage.maps, stage.reduces) if tasks.total]
@@ -65,8 +65,17 @@ def clock(when: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(when))
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def why_partial(job: JobStatus) -> str:
+    """The rest of a sentence about a job that has not succeeded."""
+    return "is still running" if job.state == "running" else "did not finish"
+
+
 def counters(job: JobStatus) -> dict[str, dict[str, str]]:
-    """By group, as text, without the built-in counters that are zero."""
+    """The counters as text, by group, without the built-in counters that are zero."""
     groups = {}
     for group, named in job.counters.items():
         built_in = group in BUILT_IN_GROUPS
@@ -94,8 +103,11 @@ def is_combined(stage: StageStatus) -> bool:
 
 
 def heavy_keys(stage: StageStatus) -> list[KeyLoad]:
-    """Those worth listing. A combiner leaves any common key about one record from each spill,
-    so after one a key is heavy only if it has far more than that."""
+    """The heavy keys worth listing.
+
+    After a combiner, every common key has about one record from each spill, so a key is heavy
+    only if it has far more than that.
+    """
     if not is_combined(stage):
         return list(stage.heavy_keys)
     lightest = min((load.records for load in stage.heavy_keys), default=0)
@@ -103,7 +115,7 @@ def heavy_keys(stage: StageStatus) -> list[KeyLoad]:
 
 
 def caveat(stage: StageStatus) -> str:
-    """What a reader must know of the stage's partition sizes and heavy keys."""
+    """Warnings to show beside the stage's partition sizes and heavy keys."""
     notes = []
     if is_combined(stage):
         notes.append("Counted after the combiner, which hides how often the maps yielded a key.")
@@ -113,12 +125,12 @@ def caveat(stage: StageStatus) -> str:
             "Keys of the others may be missing."
         )
     if unknown := len(stage.unknown_partitions):
-        notes.append(f"The size of {unknown:,} partition{'s' * (unknown > 1)} is not known.")
+        notes.append(f"The size of {counted(unknown, 'partition')} is not known.")
     return " ".join(notes)
 
 
 def node_name(node: str, addresses: Mapping[str, str]) -> str:
-    """Ray's ids are long, and several nodes may share an address."""
+    """A node's address and the start of its id, since several nodes may share an address."""
     if node in addresses:
         return f"{addresses[node]} ({node[:6]})"
     if addresses:
@@ -131,6 +143,6 @@ def gist(message: str) -> str:
     lines = message.strip().splitlines() or [""]
     if re.search(r"(^|: )[\w.<>]++(: |$)", lines[0]):
         return beginning(lines[0], _GIST)
-    # As a command printed it, or an earlier release stored it, a traceback ends with that line.
+    # A traceback printed by a command, or stored by an earlier release, has that line last.
     after_frames = (line for above, line in pairwise(lines) if above[:2] == "  " != line[:2])
     return beginning([lines[0], *filter(None, after_frames)][-1], _GIST)

@@ -17,10 +17,10 @@ from rayreduce.history.secrets import Redactor
 from rayreduce.scheduler.status import AttemptId, AttemptRecord
 from rayreduce.sizes import KiB, MiB
 
-# In characters. A job's output is kept whole up to the first limit. After it, each attempt keeps
-# its last words up to the second, and a failed one up to the third.
-WHOLE_LOG, LAST_WORDS_LOG, FAILURES_LOG = 8 * MiB, 12 * MiB, 16 * MiB
-LAST_WORDS = 4 * KiB
+# Limits on a job's logs, in characters. Up to the first, they are kept whole. Up to the second,
+# each attempt keeps only the tail of its log. Up to the third, only failed attempts do.
+WHOLE_LOG, TAILS_LOG, FAILURES_LOG = 8 * MiB, 12 * MiB, 16 * MiB
+LOG_TAIL = 4 * KiB
 GAP = "[some output is left out]\n"
 
 _MAX_WAITING = 1 * MiB  # of output in memory
@@ -28,7 +28,7 @@ _MAX_LINE = 64 * KiB
 _PRUNE_SECONDS = 60
 
 # Listing the folder would cost a small job more than all the rest of its recording. So a process
-# does it now and then beside a job, and when its own jobs have filled the room that it last found.
+# prunes now and then in the background, and when its jobs have used the free space it last saw.
 _next_pruning: dict[Archive, float] = {}
 _free: dict[Archive, int] = {}
 
@@ -77,12 +77,13 @@ class Writer:
             data = entries.dump_summary(replace(summary, status=redact.status(summary.status)))
             is_saved = self._replace_summary(data)
             if summary.status.state != "running":
-                if not is_saved:  # the old one would say that the job was killed, and takes room
+                if not is_saved:  # free the old one's space; it would show the job as killed
                     self._remove("json")
                     self._replace_summary(data)
                 self._close(len(data))
 
     def let_go(self) -> None:
+        """Close the events file, which releases its lock."""
         with self._lock:
             if self._events:
                 self._events.close()
@@ -97,13 +98,13 @@ class Writer:
         if not file.tell():
             fcntl.flock(file, fcntl.LOCK_EX)
             return file
-        for _ in range(100):  # a reader holds it for a moment, but a frozen tracker for good
+        for _ in range(100):  # a reader soon frees the lock, but a frozen JobTracker never does
             with suppress(BlockingIOError):
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
             time.sleep(0.001)
         file.seek(0)
-        file.truncate(max((end for _, end in entries.unpack(file)), default=0))  # a torn event
+        file.truncate(max((end for _, end in entries.unpack(file)), default=0))  # drop a torn event
         file.write(entries.pack(entries.RESUMED, time.time()))
         return file
 
@@ -123,9 +124,7 @@ class Writer:
             os.remove(self._archive.path(self._job, suffix))
 
     def _close(self, summary_size: int) -> None:
-        assert self._events is not None
-        self._events.close()
-        self._events = None
+        self.let_go()
         self._remove("kill")
         archive = self._archive
         _free[archive] = _free.get(archive, archive.size) - self._written - summary_size
@@ -133,7 +132,7 @@ class Writer:
             self._prune()
 
     def _append(self, events: bytes) -> None:
-        """Nothing may follow a torn event."""
+        """After a partial write nothing more is appended, since it could not be read."""
         if events and self._events and self._intact:
             self._intact = False
             with suppress(OSError):
@@ -141,7 +140,7 @@ class Writer:
             self._written += len(events)
 
     def _take_lines(self) -> bytes:
-        """Only whole lines, since a secret may have been printed in pieces."""
+        """Pack the waiting output. Only whole lines, since a secret may be printed in pieces."""
         events = []
         for attempt, pieces in list(self._waiting.items()):
             text = "".join(pieces)
@@ -149,17 +148,17 @@ class Writer:
                 self._cut.add(attempt)
                 text = text[start:]
             end = text.rfind("\n") + 1
-            if len(text) - end > _MAX_LINE:  # its end waits, masked, for what may belong to it
+            if len(text) - end > _MAX_LINE:  # hold back the tail: a secret may continue there
                 text = self._redact(text)
-                lines, rest = text[:-LAST_WORDS], text[-LAST_WORDS:]
+                lines, rest = text[:-LOG_TAIL], text[-LOG_TAIL:]
             else:
                 lines, rest = self._redact(text[:end]), text[end:]
             if (room := WHOLE_LOG - self._logged) > 0 and lines:
                 events.append(self._log(attempt, lines[:room]))
                 lines = lines[room:]
-            if len(lines) > LAST_WORDS:
+            if len(lines) > LOG_TAIL:
                 self._cut.add(attempt)
-                lines = lines[-LAST_WORDS:]
+                lines = lines[-LOG_TAIL:]
             if lines or rest:
                 pieces[:] = lines, rest
             else:
@@ -169,7 +168,7 @@ class Writer:
 
     def _take_rest(self, attempt: AttemptId, failed: bool) -> bytes:
         text = self._redact("".join(self._waiting.pop(attempt)))
-        if self._logged >= (FAILURES_LOG if failed else LAST_WORDS_LOG):
+        if self._logged >= (FAILURES_LOG if failed else TAILS_LOG):
             return self._log(attempt, GAP)
         return self._log(attempt, f"\n{GAP}{text}" if attempt in self._cut else text)
 
@@ -183,8 +182,8 @@ class Writer:
 
 
 def _last_lines(text: str) -> int:
-    """Where the lines begin that may hold its last words. The rest is not worth masking."""
-    return text.rfind("\n", 0, max(len(text) - 4 * LAST_WORDS, 0)) + 1
+    """Where the lines that may hold the log's tail begin. Earlier ones are dropped unmasked."""
+    return text.rfind("\n", 0, max(len(text) - 4 * LOG_TAIL, 0)) + 1
 
 
 def _private(path: str, flags: int) -> int:

@@ -23,8 +23,8 @@ _AFTER_CLUE = (
 _OPENING = re.compile(rf"[bru]?({_QUOTE})")
 _SCHEME = r"(?i:(?:basic|bearer|token|digest|negotiate|apikey|oauth|aws4-hmac-sha256) )?"
 
-# A value is judged by its beginning, so that one that is left alone costs little.
-_JUDGED = 100
+# Only this many characters decide whether a value is a secret, so a long harmless one is cheap.
+_CHECKED_LENGTH = 100
 _NO_VALUE = r"(?i:none|null|true|false|str|\**)|[(\[{].*|<\w+"
 _CODE = r"[a-z_][a-z_.]*[(\[]"
 _WORD = r"[^\W\d]{1,20}|[\d.]{1,8}|.{1,5}"
@@ -34,7 +34,7 @@ _VARIABLE = r"[A-Z][A-Z\d]*_[A-Z\d_]+"
 
 
 def named_secrets(text: str) -> Iterator[Span]:
-    lower = text.replace("İ", "I").lower()  # the one letter that would become two
+    lower = text.replace("İ", "I").lower()  # lower() would make İ two characters, and shift spans
     for clue in CLUES:
         if (position := lower.find(clue)) < 0:
             continue
@@ -67,7 +67,7 @@ def _secret_after(text: str, name_end: int, start: int) -> Span | None:
     if is_header and (scheme := re.compile(_SCHEME).match(text, first)):
         first = scheme.end()
     value = re.compile(_value_pattern(quote, separator, in_query, is_header))
-    if not (beginning := value.match(text, first, first + _JUDGED)):
+    if not (beginning := value.match(text, first, first + _CHECKED_LENGTH)):
         return None
     if harmless.fullmatch(beginning[0]):
         return None
@@ -75,7 +75,7 @@ def _secret_after(text: str, name_end: int, start: int) -> Span | None:
         return None
 
     if not quote and separator[0] in "'\"" and re.fullmatch(r"\d{1,3}", beginning[0]):
-        return None  # the count of a word
+        return None  # a word count, as in {'password': 12}
 
     end = (value.match(text, first) or beginning).end()
     if "," in separator and not is_option and not text.startswith(f"{quote})", end):
@@ -97,7 +97,7 @@ def _value_pattern(quote: str, separator: str, in_query: bool, is_header: bool) 
         return r"""[^\s&;"'<>]++"""
     if is_header:
         return r"""[^\r\n"']++"""
-    # A password may hold any mark, but one that ends it belongs to the text around.
+    # A password may contain punctuation, but punctuation at its end is not part of it.
     return r"""(?:[^\s"',;)}&]|[,;)}&](?![\s"',;)}]|$|[\w.-]{1,40}=))++"""
 
 
@@ -112,7 +112,7 @@ def _is_code(value: str, name: str, following: str) -> bool:
 
 @lru_cache(1024)
 def _harmless_values(name: str, in_query: bool) -> re.Pattern[str] | None:
-    """Those that are no secret under this name. None if no value is one."""
+    """A pattern for the values that are not secret under this name. None if all are harmless."""
     if name in ("PWD", "OLDPWD"):
         return re.compile("/.*")
     kind, is_given = kind_of(name), in_query or name.startswith("-")

@@ -8,7 +8,7 @@ CLUES = (
     *("pass", "pw", "secret", "token", "key", "credential", "auth", "cookie", "sig"),
     *("dsn", "webhook"),
 )
-"""Each name that `kind_of` or `is_secret_variable` takes for a secret's holds one of these."""
+"""Every name that `kind_of` or `is_secret_variable` treats as secret contains one of these."""
 
 _SECRET_PARTS = ("PASSWORD", "PASSWD", "PASSPHRASE", "SECRET", "CREDENTIAL", "APIKEY", "AUTHTOKEN")
 _SECRET_WORDS = {"TOKEN", "KEY", "PASS", "PWD", "PW", "AUTH", "COOKIE", "DSN", "WEBHOOK"}
@@ -21,13 +21,13 @@ _NOT_SECRET = (  # as in AWS_WEB_IDENTITY_TOKEN_FILE and SORT_KEY
 class Kind(Enum):
     ORDINARY = auto()
     SECRET = auto()
-    """As `password`: whatever the value is."""
+    """Such as `password`: any value is a secret."""
     TOKEN = auto()
-    """As `token`, which in a program that works on text is as often a word."""
+    """Such as `token`: a secret unless the value is a plain word, as in text processing."""
     SIGNATURE = auto()
-    """As `sig`: a secret in a URL."""
+    """Such as `sig`: a secret only in a URL's query."""
     KEY = auto()
-    """As `key`, which is mostly a record's."""
+    """Such as `key`: usually a record's key, and a secret only if it looks random."""
 
 
 _PATTERNS = {
@@ -45,7 +45,7 @@ _PATTERNS = {
 
 @lru_cache(1024)
 def is_secret_variable(name: str) -> bool:
-    """An environment holds settings and no data, so a weaker hint than `kind_of` needs will do."""
+    """Matches more names than `kind_of`, since an environment holds settings and not records."""
     name = name.upper().replace("-", "_")
     if re.search(_NOT_SECRET, name):
         return False
@@ -54,7 +54,7 @@ def is_secret_variable(name: str) -> bool:
 
 @lru_cache(1024)
 def kind_of(name: str) -> Kind:
-    """By its last words, in any spelling: `fs.s3a.secret.key`, `X-Api-Key`, `accessToken`."""
+    """Judged by its last words, in any style: `fs.s3a.secret.key`, `X-Api-Key`, `accessToken`."""
     words = "_".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)).lower()
     found = (kind for kind, pattern in _PATTERNS.items() if re.search(pattern, words))
     return next(found, Kind.ORDINARY)

@@ -1,12 +1,13 @@
-"""Secrets that look like one: the login of a URL, and the tokens of well-known services."""
+"""Secrets with a recognisable shape: the login of a URL, and tokens of well-known services."""
 
 import re
 from collections.abc import Iterator
 
 from rayreduce.masking.named import Span, named_secrets
 
-# By the text that each begins with, which is far quicker to look for than a pattern. The group,
-# or else all of it, is the secret. No pattern may read far and then fail from many beginnings.
+# Each key is a literal prefix, which is much faster to find than a pattern. Its value matches the
+# rest. The secret is the pattern's group if it has one, or else the whole match. To stay linear,
+# no pattern may scan far ahead and then fail at many starting points.
 _TOKENS = {
     "AKIA": r"[A-Z0-9]{16}\b",  # AWS
     "ASIA": r"[A-Z0-9]{16}\b",
@@ -33,7 +34,7 @@ _TOKENS = {
     "--user ": r"""["']?[\w.@-]{1,100}:([^\s"']+)""",
 }
 
-# A password may hold "/" and "@", as people paste them. It ends at the last "@" of its field.
+# A pasted password may hold an unescaped "/" or "@". It ends at the last "@" of its field.
 _FIELD_ENDS = r",;|'\\?#"
 _IN_URL = r'(?!://)[^\s"<>@'
 _LOGIN = (
@@ -43,7 +44,7 @@ _LOGIN = (
 
 
 def shaped_secrets(text: str) -> Iterator[Span]:
-    """In no order, and they may overlap."""
+    """The spans of the secrets in `text`. They are unordered, and may overlap."""
     yield from named_secrets(text)
     for login in logins(text):
         yield login.start() + len("://"), login.end() - len("@")
@@ -54,13 +55,13 @@ def shaped_secrets(text: str) -> Iterator[Span]:
 
 
 def logins(text: str) -> Iterator[re.Match[str]]:
-    """Of URLs. The groups are the user and the password, or None for a token alone."""
+    """The logins of URLs. The groups are the user and the password, or None for a bare token."""
     if "://" in text and "@" in text:
         yield from (found for found in re.finditer(_LOGIN, text) if not _is_host_and_port(found))
 
 
 def _is_host_and_port(login: re.Match[str]) -> bool:
-    """As in http://host:80/ann@example.com, where the "@" is a later e-mail address's."""
+    """Whether it only looks like a login, as in http://host:80/ann@example.com."""
     if not (port := re.match(rf"\d{{1,5}}(?=[/{_FIELD_ENDS}])", login[2] or "")):
         return False
     rest = login[2][port.end() :]

@@ -1,4 +1,4 @@
-"""Masks text, whole or as it is cut."""
+"""Masks secrets in text, and shortens text without leaving part of a secret."""
 
 import os
 from functools import lru_cache
@@ -8,11 +8,11 @@ from rayreduce.masking.values import KnownSecrets, environment_secrets
 
 MASK = "***"
 
-_MARGIN = 8192  # characters past a cut in which a secret that it crosses can be recognised
+_MARGIN = 8192  # characters searched past a cut, to recognise a secret that crosses it
 
 
 def masked(text: str, known: KnownSecrets, start: int = 0, stop: int | None = None) -> str:
-    """`text[start:stop]`, without any part of a secret that the whole text shows."""
+    """`text[start:stop]`, masked. Secrets are looked for in all of `text`."""
     stop = len(text) if stop is None else stop
     pieces: list[str] = []
     position = start
@@ -25,35 +25,35 @@ def masked(text: str, known: KnownSecrets, start: int = 0, stop: int | None = No
 
 
 def beginning(text: str, limit: int) -> str:
-    """At most `limit` characters. If that is not all, they hold no secret."""
+    """At most the first `limit` characters. They are masked only if the text is cut."""
     if len(text) <= limit:
         return text
-    return masked(text[: limit + _MARGIN], _known_here(), 0, limit)[:limit]
+    return masked(text[: limit + _MARGIN], _known_secrets(), 0, limit)[:limit]
 
 
 def ending(text: str, limit: int) -> str:
-    """As `beginning`, from the other end."""
+    """At most the last `limit` characters. They are masked only if the text is cut."""
     if len(text) <= limit:
         return text
     window = text[-limit - _MARGIN :]
-    return masked(window, _known_here(), len(window) - limit)[-limit:]
+    return masked(window, _known_secrets(), len(window) - limit)[-limit:]
 
 
 def shortened(text: str, limit: int, gap: str = "...") -> str:
-    """At most `limit` characters, with `gap` for the middle."""
+    """At most `limit` characters, with `gap` in place of the middle."""
     if len(text) <= limit:
         return text
     half = (limit - len(gap)) // 2
-    if len(text) <= limit + 2 * _MARGIN:  # one search is quicker, and may be all that it takes
-        text = masked(text, _known_here())
+    if len(text) <= limit + 2 * _MARGIN:  # one search is quicker, and masking may make it fit
+        text = masked(text, _known_secrets())
         return text if len(text) <= limit else text[:half] + gap + text[-half:]
     return beginning(text, half) + gap + ending(text, half)
 
 
-def _known_here() -> KnownSecrets:
-    return _known_in(tuple(os.environ.items()))
+def _known_secrets() -> KnownSecrets:
+    return _secrets_of(tuple(os.environ.items()))
 
 
 @lru_cache(1)
-def _known_in(environ: tuple[tuple[str, str], ...]) -> KnownSecrets:
+def _secrets_of(environ: tuple[tuple[str, str], ...]) -> KnownSecrets:
     return KnownSecrets(environment_secrets(dict(environ)))

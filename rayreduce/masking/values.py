@@ -12,7 +12,7 @@ from rayreduce.masking.shapes import logins, shaped_secrets
 _SHORTEST = 6  # a shorter value would be found inside ordinary words and numbers
 _SHORTEST_PIECE = 12
 _WORD = r"[a-z]{1,12}"
-_TOKEN = r"(?!/)[\w+/=.~-]{16,}"  # unlike a URL or a path, it begins and ends as nothing else does
+_TOKEN = r"(?!/)[\w+/=.~-]{16,}"  # unlike a URL or a path, its two ends are distinctive
 
 
 def environment_secrets(environ: Mapping[str, str | None] | None = None) -> set[str]:
@@ -32,7 +32,7 @@ def url_secrets(text: str) -> set[str]:
 
 
 def secrets_in(text: str) -> set[str]:
-    """Those that a command line or a setting shows by their shape, to be known without it."""
+    """The secrets in a command line or a setting, so that they can be masked elsewhere by value."""
     return {text[start:end].strip("'\"") for start, end in shaped_secrets(text)} | url_secrets(text)
 
 
@@ -43,7 +43,7 @@ class KnownSecrets:
         self.learn(secrets)
 
     def learn(self, secrets: Iterable[str]) -> None:
-        """Also as `repr` and a URL spell them."""
+        """Add secrets, and their escaped forms in a `repr` or a URL."""
         for secret in map(str.strip, secrets):
             if len(secret) >= _SHORTEST and secret not in self._whole:
                 self._whole |= {secret, repr(secret)[1:-1], quote(secret, "", errors="replace")}
@@ -53,10 +53,10 @@ class KnownSecrets:
     def spans(self, text: str) -> Iterator[Span]:
         for secret in self._whole:
             if secret in text:
-                # A password that is a word, such as "postgres", is not how "postgresql" begins.
+                # If the password is a word, such as "postgres", leave "postgresql" alone.
                 ending = "(?![a-z])" if re.fullmatch(_WORD, secret) else ""
                 yield from (found.span() for found in re.finditer(re.escape(secret) + ending, text))
-        for token in self._tokens:  # which the user's code, or a library, may have cut
+        for token in self._tokens:  # the user's code or a library may have printed only a part
             if token[:_SHORTEST_PIECE] in text:
                 yield from _beginnings(token, text)
             if token[-_SHORTEST_PIECE:] in text:
@@ -65,7 +65,7 @@ class KnownSecrets:
 
 
 def _beginnings(token: str, text: str) -> Iterator[Span]:
-    """Where the text has the token's first characters, with as many more as follow."""
+    """The spans where `text` has a prefix of `token` of at least `_SHORTEST_PIECE` characters."""
     end = 0
     while (start := text.find(token[:_SHORTEST_PIECE], end)) >= 0:
         end = start + _SHORTEST_PIECE

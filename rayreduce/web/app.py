@@ -1,4 +1,4 @@
-"""The live pages' addresses."""
+"""The routes of the live pages."""
 
 import time
 from dataclasses import asdict, fields
@@ -30,14 +30,14 @@ class Site:
         self._link, self._guard = link, guard
         self._check: store.Check | None = None
         self._killed: dict[str, float] = {}
-        """When each job's button was pressed. A JobTracker that has stalled cannot tell."""
+        """When each job's kill button was pressed, since a stalled JobTracker cannot report it."""
 
     def jobs(self) -> tuple[str, int]:
         search = Search(**{each.name: request.args.get(each.name, "") for each in fields(Search)})
         try:
             everything = self._link.ask(Client.summaries)
         except ClusterLost:
-            everything = self._link.ask(Client.summaries)  # now of this machine alone
+            everything = self._link.ask(Client.summaries)  # now only this machine's jobs
         jobs, mistake = [], None
         try:
             jobs = search.among(summary.status for summary in everything)
@@ -57,7 +57,7 @@ class Site:
         return page, 400 if mistake else 200
 
     def compare(self) -> str:
-        """One job alone is compared with its previous run."""
+        """A single job is compared with its previous run."""
         names = request.args.getlist("job")
         if len(names) not in (1, 2):
             abort(400, "Tick two jobs in the list to compare them.")
@@ -152,8 +152,8 @@ class Site:
             message, code = f"{trouble} This machine's own history has no such job.", 503
         else:
             message, code = str(error), 404 if isinstance(error, UnknownJob) else 400
-        may_pass = isinstance(error, RayReduceError) and request.method == "GET"
-        values = {"message": message, "code": code, "live": may_pass}
+        is_temporary = isinstance(error, RayReduceError) and request.method == "GET"
+        values = {"message": message, "code": code, "live": is_temporary}
         return render("error.html", served=True, **values), code
 
     def _page(self, template: str, **values: Any) -> str:

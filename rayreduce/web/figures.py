@@ -1,4 +1,4 @@
-"""What a job's page shows, chosen from what may be a great deal."""
+"""Selects and summarises the data for a job's page, which must stay small for a large job."""
 
 import statistics
 from collections import Counter
@@ -22,10 +22,10 @@ from rayreduce.scheduler.status import (
 _PHASES = ("read", "mapper", "combiner", "sort", "spill", "shuffle", "reducer", "write", "other")
 
 _COLUMNS = 128
-_EACH_SORT = 8  # of attempts that are running, that failed, and so on
+_PER_GROUP = 8  # attempts listed from each group: failed, running and retried
 _SLOWEST = 5
 _LOGS = 20
-_RANKS = ("largest", "map", "reduce", "read", "sort", "write", "other")
+_STYLES_BY_RANK = ("largest", "map", "reduce", "read", "sort", "write", "other")  # CSS classes
 _PLACES = {
     Locality.NODE: "on the block's node",
     Locality.RACK: "in its rack",
@@ -72,27 +72,27 @@ def _records(column: Column) -> int:
 
 
 def phases(seconds: Mapping[str, float]) -> list[Slice]:
-    """In the order of a record's way through them, without the slivers."""
+    """The phases in the order that a record passes through them, without the tiniest."""
     total = sum(seconds.values())
     return [Slice(p, p, seconds[p] / total) for p in _PHASES if seconds.get(p, 0) > total / 200]
 
 
 def causes(job: JobStatus) -> list[Slice]:
-    """Of its wall time. The largest come first, each in a colour of its own."""
+    """The causes of the job's wall time, largest first, each in its own colour."""
     main = main_causes(job)
-    total, ranked = sum(main.values()), zip(_RANKS, main.items(), strict=False)
+    total, ranked = sum(main.values()), zip(_STYLES_BY_RANK, main.items(), strict=False)
     return [Slice(style, cause, seconds / total) for style, (cause, seconds) in ranked]
 
 
 def tasks(waves: Sequence[Progress]) -> Progress:
-    """The maps of all stages, or their reduces."""
+    """The combined progress of every stage's maps, or of every stage's reduces."""
     total, done = sum(wave.total for wave in waves), sum(wave.done for wave in waves)
     fraction = sum(wave.fraction * wave.total for wave in waves) / max(total, 1)
     return Progress(total, done, sum(wave.running for wave in waves), fraction)
 
 
-def records_in_hand(job: JobStatus) -> str:
-    """What the tasks whose turn it is have read, unless that is the job's own input."""
+def records_read(job: JobStatus) -> str:
+    """How many records the running phase has read. Empty for the first stage's maps."""
     for number, stage in enumerate(job.stages):
         if stage.phase == "reduce" or (number and stage.phase == "map"):
             records = stage.counters.get("task", {}).get(f"{stage.phase}_input_records", 0)
@@ -102,35 +102,39 @@ def records_in_hand(job: JobStatus) -> str:
 
 
 def locality(attempts: Sequence[AttemptRecord], stage: int) -> list[Slice]:
-    """Where the maps that succeeded ran, seen from their input."""
+    """How near to their input the successful maps ran."""
     maps = (a for a in attempts if a.id.kind is Kind.MAP and a.id.stage == stage)
     counts = Counter(a.locality for a in maps if a.ending is Ending.SUCCEEDED)
     return [Slice(p, _PLACES[p], counts[p] / counts.total()) for p in Locality if counts[p]]
 
 
 def notable(attempts: Sequence[AttemptRecord]) -> list[AttemptRecord]:
-    """Those that failed, run, were second tries, or took longest."""
+    """The attempts worth listing: failed, running, retried or slowest."""
     tasks = [a for a in attempts if a.id.kind in (Kind.MAP, Kind.REDUCE)]
     chosen = [
-        *[a for a in attempts if a.ending and a.ending.is_failure][-_EACH_SORT:],
-        *[a for a in attempts if a.ending is None][:_EACH_SORT],
-        *[a for a in tasks if a.id.number][-_EACH_SORT:],
+        *_failed(attempts)[-_PER_GROUP:],
+        *[a for a in attempts if a.ending is None][:_PER_GROUP],
+        *[a for a in tasks if a.id.number][-_PER_GROUP:],
         *nlargest(_SLOWEST, tasks, key=wording.run_time),
     ]
     return list({id(attempt): attempt for attempt in chosen}.values())
 
 
 def culprit(history: History) -> AttemptRecord | None:
-    """The attempt whose failure ended the job or, if it goes on, the latest to fail."""
-    failed = [a for a in history.attempts if a.ending and a.ending.is_failure]
-    if error := history.status.error:  # the job may have ended for a reason of its own
+    """The attempt whose failure ended the job or, in a running job, the latest to fail."""
+    failed = _failed(history.attempts)
+    if error := history.status.error:  # the job's error may not come from any attempt
         failed = [a for a in failed if a.message in error]
     tasks = [a for a in failed if a.id.kind is not Kind.ABORT]
     return max(tasks or failed, key=lambda attempt: attempt.end_time or 0, default=None)
 
 
 def some_logs(history: History) -> dict[AttemptId, str]:
-    """Those of failed attempts first."""
-    failed = {a.id for a in history.attempts if a.ending and a.ending.is_failure}
+    """The few logs that a page shows, those of failed attempts first."""
+    failed = {a.id for a in _failed(history.attempts)}
     names = sorted(history.logs, key=lambda name: name not in failed)[:_LOGS]
     return {name: history.logs[name] for name in names}
+
+
+def _failed(attempts: Sequence[AttemptRecord]) -> list[AttemptRecord]:
+    return [a for a in attempts if a.ending and a.ending.is_failure]

@@ -26,8 +26,10 @@ def is_loopback(host: str) -> bool:
 
 
 class Guard:
-    """With no token, only requests that name this machine's loopback get in. That shuts out a
-    site whose own name has been pointed at 127.0.0.1. The port may differ, as through a tunnel.
+    """Checks each request's token or, with no token, that its Host header is a loopback name.
+
+    The latter stops DNS rebinding, in which another site points its name at 127.0.0.1. The port
+    is not checked, since a tunnel may change it.
     """
 
     def __init__(self, token: str | None) -> None:
@@ -36,7 +38,7 @@ class Guard:
         self._ticket = _derived(token, "ticket")
         self._cookie = f"rayreduce-{_derived(token, 'name')[:8]}"  # a host's ports share cookies
         self.form_key = secrets.token_urlsafe()
-        """Each form carries it. Another site cannot read our pages, so its forms cannot."""
+        """The CSRF key in each form. Another site cannot read our pages, so it cannot send it."""
 
     def admit(self) -> Response | None:
         if self._token is None:
@@ -67,7 +69,7 @@ def _derived(token: str | None, purpose: str) -> str:
 
 
 def _address_without_token() -> str:
-    """It begins with one slash, since two would name another site."""
+    """The path begins with exactly one slash, since two would redirect to another site."""
     query = urlencode([pair for pair in request.args.items(multi=True) if pair[0] != "token"])
     return "/" + quote(request.path.lstrip("/")) + (f"?{query}" if query else "")
 

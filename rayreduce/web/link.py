@@ -18,7 +18,7 @@ from rayreduce.web.reader import ClusterLost, NoAnswer, Reader
 Args = TypeVarTuple("Args")
 T = TypeVar("T")
 
-_LOOK_SECONDS = 1
+_POLL_SECONDS = 1
 _SILENT_SECONDS = 20  # after which a cluster counts as lost
 _ANSWER_SECONDS = 90  # longer than the Client's own waits of 60 s, whose errors say more
 _JOIN_SECONDS = 120
@@ -26,7 +26,7 @@ _LONGEST_PAUSE = 16  # between tries to join, each of which imports Ray
 
 
 class Link:
-    """Calls go to this machine's `client` while no cluster answers. So do all, until `follow`."""
+    """Sends calls to the cluster. Until one is connected, they go to this machine's `client`."""
 
     def __init__(self, client: Client) -> None:
         self._client = client
@@ -35,12 +35,12 @@ class Link:
         self._address: str | None = None
         self._closed = threading.Event()
         self.trouble: str | None = None
-        """Why the cluster is left out of the pages, while it is."""
+        """Why the pages cannot show the cluster, or None if nothing is wrong."""
 
     def follow(self, address: str | None) -> None:
-        """Follow the cluster at `address`, or else whichever this machine is a node of.
+        """Stay connected to the cluster at `address`, or else to the one this machine belongs to.
 
-        It raises if there is one and it cannot be joined now, as after a typing mistake.
+        Raises if that cluster cannot be joined now, so that a mistyped address is reported.
         """
         self._named = address
         if address := address or self._find():
@@ -70,7 +70,7 @@ class Link:
         return function(self._client, *args)
 
     def need_cluster(self) -> None:
-        """Raise if a cluster was named and is away. This machine's store is no stand-in for it."""
+        """Raise if the named cluster is down, so that the local store is not shown in its place."""
         if self._named and (trouble := self.trouble):
             raise ClusterLost(trouble)
 
@@ -98,7 +98,7 @@ class Link:
         reader.close()
 
     def _watch(self) -> None:
-        pause = _LOOK_SECONDS
+        pause = _POLL_SECONDS
         while not self._closed.wait(pause):
             if reader := self._reader:
                 if not self._answers(reader):
@@ -106,12 +106,12 @@ class Link:
             elif address := self._find():
                 try:
                     self._join(address)
-                    pause = _LOOK_SECONDS
+                    pause = _POLL_SECONDS
                 except RayReduceError as error:
                     self.trouble = str(error)
                     pause = min(2 * pause, _LONGEST_PAUSE)
             else:
-                pause = _LOOK_SECONDS
+                pause = _POLL_SECONDS
         self.close()
 
     def _find(self) -> str | None:
@@ -122,11 +122,11 @@ class Link:
         return next(filter(session.head_answers, addresses), None)
 
     def _answers(self, reader: Reader) -> bool:
-        """Ray waits long for a head that has gone, so the head's port is tried meanwhile."""
+        """Ray is slow to give up on a dead head, so this also polls the head's port."""
         answer: Future[str] = reader.submit(_address_in_use)
-        for _ in range(_SILENT_SECONDS // _LOOK_SECONDS):
+        for _ in range(_SILENT_SECONDS // _POLL_SECONDS):
             try:
-                return bool(answer.result(_LOOK_SECONDS))
+                return bool(answer.result(_POLL_SECONDS))
             except RayReduceError:
                 break
             except TimeoutError:
@@ -144,7 +144,7 @@ def _cluster_here() -> str | None:
 
 
 def _address_in_use(_: Client) -> str:
-    """Called in the reader. A driver is of no use once its node has left the cluster."""
+    """Runs in the reader. Raises if its node has left the cluster, which makes it useless."""
     import ray
 
     context = ray.get_runtime_context()

@@ -16,7 +16,7 @@ class NodeAtWork(NamedTuple):
 
 
 def at_work(client: Client) -> list[NodeAtWork]:
-    """A local job's Ray is private to its driver, so its node is known from the history."""
+    """Each node with its running attempts. A local job's node is known only from the history."""
     work = defaultdict(list)
     nodes, addresses = {node.id: node for node in client.nodes()}, client.addresses()
     for summary in client.summaries():

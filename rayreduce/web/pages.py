@@ -28,7 +28,7 @@ def report(history: History) -> str:
 
 
 def notebook_summary(job: JobStatus) -> str:
-    """Notebooks are passed around, so it hides what the history would."""
+    """A job's summary as HTML. Notebooks get shared, so secrets are masked as in the history."""
     return render("notebook.html", job=Redactor(environment_secrets()).status(job))
 
 
@@ -37,7 +37,7 @@ def _as_text(value: object) -> object:
     return printable(str(value).replace("\r\n", "\n")) if is_plain else value
 
 
-def _ends(text: str, limit: int) -> str:
+def _without_middle(text: str, limit: int) -> str:
     half = limit // 2
     if len(text) <= limit:
         return text
@@ -66,6 +66,6 @@ def _environment() -> jinja2.Environment:
         duration=wording.duration,
         clock=wording.clock,
         gist=wording.gist,
-        ends=_ends,
+        ends=_without_middle,
     )
     return environment

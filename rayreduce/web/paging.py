@@ -9,7 +9,7 @@ _PAGE = 100
 
 
 class Paged(Generic[Item]):
-    """One page of a list. Pages count from 1, and one past either end is the nearest."""
+    """One page of a list. Pages count from 1, and a number out of range gives the nearest."""
 
     def __init__(self, everything: Sequence[Item], page: int) -> None:
         self.total, self.pages = len(everything), max(-(-len(everything) // _PAGE), 1)

@@ -1,6 +1,6 @@
 """The process that joins a cluster for the server, and makes the server's calls there.
 
-Ray ends a driver whose cluster has gone, so the server must never be one itself.
+Ray kills a driver whose cluster has gone, so the server itself must never connect to Ray.
 """
 
 import os
@@ -36,7 +36,7 @@ class ClusterLost(NoAnswer):
 
 
 class Reader:
-    """The server's end. Any number of threads may call it at once."""
+    """The server's handle on a reader process. Any number of threads may call it at once."""
 
     def __init__(self, address: str) -> None:
         self._pipe, theirs = Pipe()
@@ -47,7 +47,7 @@ class Reader:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                process_group=0,  # Ctrl-C is for the server, whose end closes the pipe
+                process_group=0,  # only the server gets Ctrl-C, and its exit closes the pipe
             )
         self._ended = f"The connection to the cluster at {address} was lost."
         self._lock = threading.Lock()
@@ -56,7 +56,7 @@ class Reader:
         threading.Thread(target=self._listen, name="reader", daemon=True).start()
 
     def submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
-        """Call `function(client, *args)`. It must be one that can be imported."""
+        """Call `function(client, *args)` in the reader, which must be able to import it."""
         answer: Future[Any] = Future()
         with self._lock:
             if self._pipe.closed:
@@ -64,7 +64,7 @@ class Reader:
                 return answer
             number = next(self._numbers)
             self._waiting[number] = answer
-            with suppress(OSError):  # it has ended, which `_listen` is about to find
+            with suppress(OSError):  # the reader has exited, and `_listen` will fail the call
                 self._pipe.send((number, function, args))
         return answer
 
@@ -90,7 +90,7 @@ class Reader:
 
 
 def serve(descriptor: int) -> None:
-    """The reader's end. Each call has a thread, so that a slow one holds up no other."""
+    """The reader's main loop. Each call has a thread, so that a slow one delays no other."""
     pipe, lock = Connection(descriptor), threading.Lock()
     os.set_inheritable(descriptor, False)
 

@@ -13,12 +13,12 @@ from rayreduce.web.guard import is_loopback
 from rayreduce.web.link import Link
 
 _SHORTEST_TOKEN = 16
-_MAX_REQUEST = 64 * 1024  # a form of ours has one field
-_THREADS = 16  # a kill or a check holds one for as long as it takes
+_MAX_REQUEST = 64 * 1024  # our forms have only one field
+_THREADS = 16  # a kill or an fsck occupies one until it ends
 
 
 class Server:
-    """It listens once it is made. Anywhere but on loopback it has a token, given or made up."""
+    """Listens from construction. Except on loopback it needs a token, and can generate one."""
 
     def __init__(self, link: Link, host: str, port: int, token: str | None = None) -> None:
         if token is not None and len(token) < _SHORTEST_TOKEN:
@@ -40,7 +40,7 @@ class Server:
         name = socket.gethostname() if address in ("0.0.0.0", "::") else address
         query = f"?{urlencode({'token': token})}" if token else ""
         self.url = f"http://{f'[{name}]' if ':' in name else name}:{port}/{query}"
-        logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # it warns of any wait
+        logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # it warns of any queue
         self._server = create_server(
             make_app(link, token),
             sockets=[listener],
@@ -49,7 +49,7 @@ class Server:
         )
 
     def run(self) -> None:
-        """Until Ctrl-C."""
+        """Serve until Ctrl-C."""
         self._server.run()
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ from rayreduce.blockstore.service import Health
 from rayreduce.errors import RayReduceError
 from rayreduce.web.paging import Paged
 
-_BLOCKS = 1000  # of a file, whose replicas are looked up
+_BLOCKS = 1000  # replicas are looked up for this many of a file's blocks
 
 
 class Stored(NamedTuple):
@@ -23,7 +23,7 @@ class Stored(NamedTuple):
     block_size: int = 0
     blocks: int = 0
     replication: int = 0
-    """As asked for. A store with fewer nodes keeps one replica on each."""
+    """The number requested. A store with fewer nodes keeps one replica on each."""
     holders: tuple[tuple[str, ...], ...] = ()
     """For each of the first blocks, the nodes that have a replica."""
 
@@ -33,14 +33,14 @@ class Stored(NamedTuple):
 
     @property
     def replicas(self) -> int | None:
-        """Of the block that has fewest. An empty file has no block."""
+        """The fewest replicas that any block has. None for an empty file."""
         return min(map(len, self.holders), default=None)
 
 
 class Listing(NamedTuple):
     entries: Paged[commands.Listed]
     stored: list[Stored]
-    """The entries of that page."""
+    """Details of the entries on that page."""
     addresses: dict[str, str]
 
 
@@ -55,11 +55,11 @@ class Check(NamedTuple):
     """For the path of each damaged file, the state of each damaged block."""
 
     def blocks_of(self, file: Stored) -> dict[int, str]:
-        """The damaged ones, unless the file has been written again since."""
+        """The file's damaged blocks, unless it has been rewritten since the check."""
         return self.damaged.get(file.path, {}) if file.modified <= self.began else {}
 
     def files_under(self, path: str) -> list[str]:
-        """The damaged ones."""
+        """The damaged files at or below `path`."""
         folder = path.rstrip("/") + "/"
         return [file for file in self.damaged if file.startswith(folder) or file == path]
 
@@ -83,7 +83,7 @@ def check(_: Client) -> Check:
 
 
 def _describe(entry: commands.Listed) -> Stored:
-    """From the catalog alone. Only `fsck` reads the replicas."""
+    """An entry's details, from the catalog alone. Only `fsck` reads the replicas."""
     stored = Stored(entry.location.removeprefix("rrfs://"), entry.size, entry.is_folder)
     if not entry.is_folder:
         with suppress(FileNotFoundError):  # deleted since it was listed

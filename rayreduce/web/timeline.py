@@ -10,17 +10,17 @@ from rayreduce.history import wording
 from rayreduce.history.entries import History
 from rayreduce.scheduler.status import AttemptRecord, Ending, Kind
 
-# A browser draws this many at once. Past it, neighbours that are alike become one bar.
+# A browser draws this many bars quickly. With more attempts, similar neighbours share a bar.
 MAX_BARS = 2000
 
 
 @dataclass(slots=True)
 class Bar:
     attempt: AttemptRecord
-    """The first of those that it stands for."""
+    """The first of the attempts that the bar represents."""
     left: float
     right: float
-    """In percent of the job's time."""
+    """`left` and `right` are percentages of the job's elapsed time."""
     style: str
     count: int = 1
 
@@ -34,7 +34,7 @@ class Timeline(NamedTuple):
     nodes: dict[str, list[Lane]]
     ticks: list[tuple[float, str]]
     styles: set[str]
-    """All that occur, for the legend."""
+    """Every style in use, for the legend."""
 
 
 def lay_out(history: History) -> Timeline:

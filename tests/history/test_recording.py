@@ -129,7 +129,7 @@ def test_a_flood_keeps_its_first_words_and_each_attempts_last(run, monkeypatch):
     logs = list(rr.Client().logs(run(tally(flood)).id).values())
     assert logs[0].startswith("first\nline 0\n")
     assert all(writer.GAP in log and log.endswith(f"last of {n}\n") for n, log in enumerate(logs))
-    assert sum(map(len, logs)) < 20_000 + MAPS * (writer.LAST_WORDS + 100)
+    assert sum(map(len, logs)) < 20_000 + MAPS * (writer.LOG_TAIL + 100)
 
 
 def test_the_oldest_finished_jobs_go_when_the_limit_is_reached(home, tmp_path, run, monkeypatch):

@@ -1,6 +1,6 @@
 """Why a job took its time, in words.
 
-The job's elapsed time is shared out among causes. A cause becomes a finding when a mend could save
+The job's elapsed time is shared out among causes. A cause becomes a finding when a fix could save
 a good part of that time, and the findings that could save most come first.
 """
 
@@ -10,7 +10,7 @@ from dataclasses import replace
 from rayreduce.history.diagnosis import counts
 from rayreduce.history.diagnosis.findings import NOTICEABLE, Cause, Finding, Share
 from rayreduce.history.diagnosis.shares import shares_of, waves_of
-from rayreduce.history.wording import duration, elapsed
+from rayreduce.history.wording import duration, elapsed, why_partial
 from rayreduce.scheduler.status import JobStatus
 
 __all__ = ["Finding", "diagnose", "main_causes", "time_account"]
@@ -33,7 +33,7 @@ def time_account(job: JobStatus) -> dict[str, float]:
 
 
 def main_causes(job: JobStatus) -> dict[str, float]:
-    """The account as it is shown: the largest causes, and then the rest if that is over 1%."""
+    """The account for display: the largest causes, and then the rest if that is over 1%."""
     account = time_account(job)
     whole = sum(account.values())
     main = {cause: s for cause, s in list(account.items())[:_MAIN_CAUSES] if s > whole / 100}
@@ -46,7 +46,7 @@ def diagnose(job: JobStatus) -> list[Finding]:
     findings: list[Finding] = []
     for index, (stage, settings) in enumerate(zip(job.stages, job.settings, strict=False)):
         own = [share for share in shares if share.stage == index]
-        # A pipeline's stage is judged by its own time, or else no cause in a long one would show.
+        # A stage is judged by its own time. In a long pipeline, no cause is much of the total.
         stage_seconds = sum(share.seconds for share in own) if len(job.stages) > 1 else whole
         found = [
             *counts.skew(stage, own),
@@ -55,8 +55,8 @@ def diagnose(job: JobStatus) -> list[Finding]:
             *(share.finding for share in own if share.finding and share.matters(stage_seconds)),
         ]
         prefix = f"Stage {index + 1}: " if len(job.stages) > 1 else ""
-        findings += (_completed(finding, prefix, job) for finding in found)
-    findings += (_completed(finding, "", job) for finding in counts.retries(job, shares))
+        findings += (_with_context(finding, prefix, job) for finding in found)
+    findings += (_with_context(finding, "", job) for finding in counts.retries(job, shares))
     return sorted(findings, key=lambda each: -each.seconds if each.seconds >= NOTICEABLE else 0)
 
 
@@ -66,13 +66,12 @@ def _shares(job: JobStatus) -> Iterator[Share]:
             yield replace(share, stage=wave.time.stage)
 
 
-def _completed(finding: Finding, prefix: str, job: JobStatus) -> Finding:
+def _with_context(finding: Finding, prefix: str, job: JobStatus) -> Finding:
     advice, seconds = finding.advice, min(finding.seconds, elapsed(job))
     if seconds >= NOTICEABLE:
         advice += f" Up to {duration(seconds)} of {duration(elapsed(job))} could be saved."
     if not job.times and finding.cause in (Cause.CODE, Cause.READING, Cause.WRITING):
         advice += " This job's history has only totals, so one long task would not show here."
     if job.state != "succeeded":
-        why = "is still running" if job.state == "running" else "did not finish"
-        advice += f" These figures are partial, since the job {why}."
+        advice += f" These figures are partial, since the job {why_partial(job)}."
     return Finding(prefix + finding.fact, advice, seconds, finding.cause)

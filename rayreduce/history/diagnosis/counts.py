@@ -1,11 +1,11 @@
-"""Findings that a job's counts show, however quick it was. On more input they will cost more."""
+"""Findings based on counts. They show even in a quick job, and will cost more on more input."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from rayreduce.history.diagnosis.findings import NOTICEABLE, Cause, Finding, Share, counted
+from rayreduce.history.diagnosis.findings import NOTICEABLE, Cause, Finding, Share
 from rayreduce.history.diagnosis.wave import on_node
-from rayreduce.history.wording import duration, is_combined
+from rayreduce.history.wording import counted, duration, is_combined
 from rayreduce.scheduler.status import JobStatus, KeyLoad, StageStatus
 from rayreduce.scheduler.totals import shuffled_records
 from rayreduce.sizes import MiB, format_size
@@ -21,13 +21,13 @@ class HeavyPartition(NamedTuple):
     partition: int
     records: int
     total: int
-    """Of all partitions."""
+    """The records of all partitions."""
     key: KeyLoad | None
-    """The one that explains it, if any."""
+    """The key that makes the partition heavy, if there is one."""
 
 
 def heaviest(stage: StageStatus) -> HeavyPartition | None:
-    """The partition that stands out or, if it is the only one, has a key that does."""
+    """The partition that is much larger than the rest, or a sole partition that has a hot key."""
     sizes = stage.partition_records
     if not (largest := max(sizes, default=0)):
         return None
@@ -74,7 +74,7 @@ def skew(stage: StageStatus, shares: Sequence[Share]) -> Iterator[Finding]:
 def combiner(
     stage: StageStatus, settings: StageSettings, shares: Sequence[Share]
 ) -> Iterator[Finding]:
-    """At worst every spill of every map holds every key, so the estimate is a lower bound."""
+    """Suggest a combiner. The estimate is a lower bound: it assumes every spill has every key."""
     if settings.combines or "reducer" not in settings.shown or "sort_values" in settings.shown:
         return
     task = stage.counters.get("task", {})
@@ -98,7 +98,7 @@ def combiner(
 
 
 def _buffered(records: float, size: float) -> float:
-    """More than a map's buffer charges for these records, with the room to sort them."""
+    """An upper bound on these records' bytes in a map's buffer, with the room to sort them."""
     return 4 * size + 100 * records
 
 
@@ -120,7 +120,7 @@ def spills(
 
 
 def retries(job: JobStatus, shares: Sequence[Share]) -> Iterator[Finding]:
-    """Of a job that failed, the error says more."""
+    """Report retries, unless the job failed, in which case its error says more."""
     failed = int(job.counters.get("job", {}).get("failed_attempts", 0))
     seconds = _seconds(shares, Cause.RETRIES)
     if job.state == "failed" or not (failed or seconds >= NOTICEABLE):
@@ -144,9 +144,9 @@ def retries(job: JobStatus, shares: Sequence[Share]) -> Iterator[Finding]:
 
 
 def _has_reduced(stage: StageStatus) -> bool:
-    """Until then, groups are missing from its counters."""
+    """Whether every reduce is done. Until then, the stage's counters miss some groups."""
     return stage.phase in ("commit", "done")
 
 
 def _seconds(shares: Sequence[Share], *causes: Cause) -> float:
-    return sum(share.mendable for share in shares if share.cause in causes)
+    return sum(share.savable for share in shares if share.cause in causes)

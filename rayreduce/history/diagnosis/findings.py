@@ -1,4 +1,4 @@
-"""Causes, the shares of a job's time that they took, and what is said about them."""
+"""Causes, the shares of a job's time that they took, and the findings about them."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -36,9 +36,9 @@ class Finding(_Words):
     """It unpacks as `fact, advice`, and has two more attributes."""
 
     seconds: float
-    """The most that the mend would save."""
+    """The most that following the advice would save."""
     cause: str
-    """As `time_account` names it."""
+    """The cause's name in `time_account`."""
 
     def __new__(cls, fact: str, advice: str, seconds: float = 0, cause: str = Cause.OTHER) -> Self:
         finding = super().__new__(cls, fact, advice)
@@ -54,29 +54,25 @@ class Finding(_Words):
 
 @dataclass(frozen=True)
 class Share:
-    """The wall time that one cause took in one wave."""
+    """The wall time that one cause took in one wave, which is a stage's tasks of one kind."""
 
     cause: Cause
     seconds: float
     words: tuple[str, str] | None = None
-    """A fact and advice, unless the time is as it should be."""
+    """A fact and advice, or None if this time is normal."""
     saving: float | None = None
-    """If a mend could not save all of it."""
+    """The seconds that a fix could save, or None for all of them."""
     least_seconds: float = NOTICEABLE
     least_share: float = 0.2
     stage: int = 0
 
     @property
-    def mendable(self) -> float:
+    def savable(self) -> float:
         return self.seconds if self.saving is None else self.saving
 
     @property
     def finding(self) -> Finding | None:
-        return Finding(*self.words, self.mendable, self.cause) if self.words else None
+        return Finding(*self.words, self.savable, self.cause) if self.words else None
 
     def matters(self, whole: float) -> bool:
-        return self.mendable >= max(self.least_seconds, self.least_share * whole)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+        return self.savable >= max(self.least_seconds, self.least_share * whole)

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from rayreduce.history.diagnosis.counts import heaviest
-from rayreduce.history.diagnosis.findings import Cause, Share, counted
+from rayreduce.history.diagnosis.findings import Cause, Share
 from rayreduce.history.diagnosis.wave import TimedWave, on_node
-from rayreduce.history.wording import duration
+from rayreduce.history.wording import counted, duration
 from rayreduce.scheduler.times import LongTask
 
 _MUCH = 2  # times as long, or as large, as the others
@@ -19,7 +19,7 @@ class Imbalance(NamedTuple):
     work: float
 
 
-class _Usual(NamedTuple):
+class _Mean(NamedTuple):
     """The mean of some tasks."""
 
     seconds: float
@@ -43,7 +43,7 @@ def _skew(wave: TimedWave, idle: float, work: float) -> Imbalance | None:
     else:
         excess = task.seconds * heavy.key.records / heavy.records if heavy.key else 0
     waited = min(idle, excess * wave.others)
-    # A hot key's work can be combined away. That of a partition can only be spread.
+    # A combiner can remove a hot key's work. A large partition's can only be spread out.
     extra = excess * weight if heavy.key else _work_while_idle(wave, waited, excess, excess)
     saving = waited + extra if heavy.key else waited
     return Imbalance(Share(Cause.SKEW, waited + extra, saving=saving), waited, extra)
@@ -57,7 +57,7 @@ def _slow_node(wave: TimedWave, idle: float) -> Imbalance | None:
     if time.size > node.size:
         usual *= max(node.size / node.tasks / ((time.size - node.size) / elsewhere), 1)
     if (node.seconds - node.longest) / (node.tasks - 1) < _MUCH * usual:
-        return None  # without its longest, which may be slow for reasons of its own
+        return None  # it is not slow without its longest task, which may have another cause
     each = node.seconds / node.tasks
     waited = min(idle, (each - usual) * wave.others)
     extra = (each - usual) * node.tasks * wave.weight
@@ -72,18 +72,18 @@ def _slow_node(wave: TimedWave, idle: float) -> Imbalance | None:
 def _long_tasks(wave: TimedWave, idle: float) -> Imbalance | None:
     for count in range(min(len(wave.time.longest), wave.time.tasks // 2), 0, -1):
         tasks = wave.time.longest[:count]
-        if (usual := _usual_but_for(wave, tasks)) and tasks[-1].seconds > _MUCH * usual.seconds:
+        if (usual := _mean_without(wave, tasks)) and tasks[-1].seconds > _MUCH * usual.seconds:
             return _held_up_by(wave, tasks, usual, idle)
     return None
 
 
-def _usual_but_for(wave: TimedWave, tasks: tuple[LongTask, ...]) -> _Usual | None:
+def _mean_without(wave: TimedWave, tasks: tuple[LongTask, ...]) -> _Mean | None:
     time = wave.time
     finished = [task for task in tasks if task.state != "unfinished"]
     if (others := time.finished - len(finished)) < 1:
         return None
     records = wave.count(f"{time.kind}_input_records")
-    return _Usual(
+    return _Mean(
         max(time.working - sum(task.seconds for task in finished), 0) / others,
         (time.size - sum(task.size for task in finished)) / others,
         (records - sum(task.records for task in finished)) / (others + wave.kept),
@@ -91,7 +91,7 @@ def _usual_but_for(wave: TimedWave, tasks: tuple[LongTask, ...]) -> _Usual | Non
 
 
 def _held_up_by(
-    wave: TimedWave, tasks: tuple[LongTask, ...], usual: _Usual, idle: float
+    wave: TimedWave, tasks: tuple[LongTask, ...], usual: _Mean, idle: float
 ) -> Imbalance:
     task = tasks[0]
     longest = task.seconds - usual.seconds
@@ -124,7 +124,7 @@ def _held_up_by(
 
 
 def _work_while_idle(wave: TimedWave, waited: float, longest: float, excess: float) -> float:
-    """Large tasks are a fault only for as long as other slots had nothing to do."""
+    """The large tasks' extra work, counted only while other slots had nothing to do."""
     most = longest - excess / wave.time.slots
     return excess * wave.weight * waited / most if most > 0 else 0
 

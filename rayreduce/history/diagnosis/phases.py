@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from rayreduce.history.diagnosis.findings import Cause, Share, counted
+from rayreduce.history.diagnosis.findings import Cause, Share
 from rayreduce.history.diagnosis.wave import TimedWave
-from rayreduce.history.wording import duration
+from rayreduce.history.wording import counted, duration
 from rayreduce.sizes import MiB
 
 # Every job spends its time on something. A phase is a finding only if it is slower than these.
@@ -45,7 +45,7 @@ def phase_shares(wave: TimedWave, work: float) -> Iterator[Share]:
     yield Share(Cause.UNFINISHED, unfinished)
     overhead = work = work - unfinished
     for phase, seconds in phases.items():
-        if phase in _PHASES or _is_users(wave, phase):
+        if phase in _PHASES or _is_user_code(wave, phase):
             cause = _PHASES[phase][0] if phase in _PHASES else Cause.CODE
             words = _words(wave, phase, seconds / total) if _is_slow(wave, phase, seconds) else None
             share = Share(cause, work * seconds / total, words, least_seconds=_LONG)
@@ -58,7 +58,7 @@ def phase_shares(wave: TimedWave, work: float) -> Iterator[Share]:
     yield _overhead(wave, max(overhead, 0))
 
 
-def _is_users(wave: TimedWave, phase: str) -> bool:
+def _is_user_code(wave: TimedWave, phase: str) -> bool:
     """A piped command counts as the user's, and a built-in reducer does not."""
     settings = wave.settings
     is_built_in = phase != "mapper" and settings.combines and "combiner" not in settings.shown
@@ -71,7 +71,7 @@ def _is_slow(wave: TimedWave, phase: str, seconds: float) -> bool:
     if phase in _ROLES or phase == "write":
         return seconds > records * _SECONDS_A_RECORD
     size = wave.time.size if phase == "read" else wave.timed_count("shuffle_bytes")
-    if phase == "shuffle":  # which moves bytes, however many records they are
+    if phase == "shuffle":  # its cost depends on bytes, not on records
         return seconds > size / _BYTES_A_SECOND
     return seconds > max(records * _SECONDS_A_RECORD, size / _BYTES_A_SECOND)
 

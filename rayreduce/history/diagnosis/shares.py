@@ -3,20 +3,20 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rayreduce.history.diagnosis.findings import Cause, Share, counted
+from rayreduce.history.diagnosis.findings import Cause, Share
 from rayreduce.history.diagnosis.imbalance import imbalance
 from rayreduce.history.diagnosis.phases import phase_shares
 from rayreduce.history.diagnosis.wave import TimedWave
-from rayreduce.history.wording import duration, elapsed
+from rayreduce.history.wording import counted, duration, elapsed
 from rayreduce.scheduler.status import JobStatus, Kind
 from rayreduce.scheduler.times import WaveTime
 from rayreduce.spec.work import StageSettings
 
 _SLOW_START = 10  # seconds: a healthy slot takes a few to start Python and import Arrow
-_SLOW_CHORE = 2
+_SLOW_SINGLE_TASK = 2
 _MUCH_IDLE = 1 / 3  # the last round of tasks seldom fills every slot
 
-_CHORES = {
+_SINGLE_TASKS = {
     Kind.PLAN: (
         Cause.PLANNING,
         "Planning",
@@ -68,17 +68,17 @@ def shares_of(wave: TimedWave) -> Iterator[Share]:
     """Slots that idle at a wave's end are charged to whatever held up its last task."""
     time, weight = wave.time, wave.weight
     yield _waiting(wave)
-    idle = time.idle + time.copying * weight  # a copy runs only where no task wants to
+    idle = time.idle + time.copying * weight  # speculative copies use only idle slots
     for_retry = min(idle, time.last_lost * wave.others)
     for_start = min(idle - for_retry, time.last_starting * wave.others)
     idle -= for_retry + for_start
     yield Share(Cause.RETRIES, time.lost * weight + for_retry)
     yield _starting(wave, time.starting * weight + for_start)
     work = (time.working + time.unfinished) * weight
-    if chore := _CHORES.get(Kind(time.kind)):
-        cause, name, advice = chore
+    if single := _SINGLE_TASKS.get(Kind(time.kind)):
+        cause, name, advice = single
         words = f"{name} took {duration(work)}.", advice
-        yield Share(cause, work + idle, words, least_seconds=_SLOW_CHORE)
+        yield Share(cause, work + idle, words, least_seconds=_SLOW_SINGLE_TASK)
         return
     if found := imbalance(wave, idle, work):
         yield found.share
@@ -119,7 +119,7 @@ def _starting(wave: TimedWave, seconds: float) -> Share:
 
 def _idle(wave: TimedWave, seconds: float) -> Share:
     time = wave.time
-    if wave.kept:  # few tasks were left, which is no fault of the job's
+    if wave.kept:  # a resume left few tasks to run, so there is nothing to fix
         return Share(Cause.IDLE, seconds)
     fact = f"Cores were idle, with {counted(time.tasks, time.kind)} for {time.slots:,} slots."
     if time.tasks == 1 and time.longest and wave.label_of(time.longest[0]):

@@ -1,4 +1,4 @@
-"""A wave's times, with what else the job's status says of it."""
+"""The times of one wave (a stage's tasks of one kind), with the stage's status and settings."""
 
 import re
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class TimedWave:
     settings: StageSettings
     is_profiled: bool
     kept: int = 0
-    """Its tasks whose parts a resume kept. They are in the stage's counters, but not in `time`."""
+    """How many tasks' output a resume kept. They are in the stage's counters, but not in `time`."""
 
     @property
     def is_maps(self) -> bool:
@@ -40,11 +40,11 @@ class TimedWave:
         return self.stage.counters.get("task", {}).get(name, 0)
 
     def timed_count(self, name: str) -> float:
-        """Without the share of the kept tasks, which took none of this run's time."""
+        """A counter, less the share of the kept tasks, which took none of this run's time."""
         return self.count(name) * (1 - self.kept / max(self.time.finished + self.kept, 1))
 
     def label_of(self, task: LongTask) -> str:
-        """A later stage reads temporary files, whose names tell a user nothing."""
+        """The task's input files. Empty after the first stage, as they are then temporary."""
         return "" if self.time.stage else task.label
 
     def name_of(self, task: LongTask) -> str:
@@ -64,5 +64,5 @@ class TimedWave:
 
 
 def on_node(node: str) -> str:
-    """As much of Ray's long id as the pages show. The inline runner has no node to speak of."""
+    """Names a node by the start of its id, as the pages do. Empty for the inline runner."""
     return "" if node == "inline" else f" on node {node[:6] if len(node) > 32 else node}"
