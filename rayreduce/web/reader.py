@@ -1,9 +1,10 @@
 """The process that joins a cluster for the server, and makes the server's calls there.
 
-Ray ends a driver whose cluster has gone, so the server must never be one itself.
+Ray kills a driver whose cluster has gone, so the server itself must never connect to Ray.
 """
 
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -26,12 +27,16 @@ serve(int(sys.argv[1]))
 """
 
 
-class ClusterLost(RayReduceError):
-    """The cluster does not answer, or the reader ended before it had."""
+class NoAnswer(RayReduceError):
+    """A call to the cluster got no answer. A later one may."""
+
+
+class ClusterLost(NoAnswer):
+    """The cluster has stopped answering, or the reader process has ended."""
 
 
 class Reader:
-    """The server's end. Any number of threads may call it at once."""
+    """The server's handle on a reader process. Any number of threads may call it at once."""
 
     def __init__(self, address: str) -> None:
         self._pipe, theirs = Pipe()
@@ -42,7 +47,7 @@ class Reader:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                process_group=0,  # Ctrl-C is for the server, whose end closes the pipe
+                process_group=0,  # only the server gets Ctrl-C, and its exit closes the pipe
             )
         self._ended = f"The connection to the cluster at {address} was lost."
         self._lock = threading.Lock()
@@ -51,7 +56,7 @@ class Reader:
         threading.Thread(target=self._listen, name="reader", daemon=True).start()
 
     def submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
-        """Call `function(client, *args)`. It must be one that can be imported."""
+        """Call `function(client, *args)` in the reader, which must be able to import it."""
         answer: Future[Any] = Future()
         with self._lock:
             if self._pipe.closed:
@@ -59,7 +64,7 @@ class Reader:
                 return answer
             number = next(self._numbers)
             self._waiting[number] = answer
-            with suppress(OSError):  # it has ended, which `_listen` is about to find
+            with suppress(OSError):  # the reader has exited, and `_listen` will fail the call
                 self._pipe.send((number, function, args))
         return answer
 
@@ -71,7 +76,7 @@ class Reader:
         try:
             with suppress(EOFError, OSError):
                 while True:
-                    number, value, error = self._pipe.recv()
+                    number, value, error = pickle.loads(self._pipe.recv_bytes())
                     answer = self._waiting.pop(number)
                     if error:
                         answer.set_exception(error)
@@ -85,22 +90,28 @@ class Reader:
 
 
 def serve(descriptor: int) -> None:
-    """The reader's end. Each call has a thread, so that a slow one holds up no other."""
+    """The reader's main loop. Each call has a thread, so that a slow one delays no other."""
     pipe, lock = Connection(descriptor), threading.Lock()
     os.set_inheritable(descriptor, False)
 
     def answer(number: int, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        value, failure = None, None
-        try:
-            value = function(Client(), *args)
-        except RayReduceError as error:
-            failure = error
-        except Exception as error:  # Ray's own may not load without Ray
-            failure = RayReduceError(f"The cluster gave no answer: {error!r}")
+        reply = _reply(number, function, args)
         with lock, suppress(OSError):
-            pipe.send((number, value, failure))
+            pipe.send_bytes(reply)
 
     with suppress(EOFError, OSError):
         while True:
             threading.Thread(target=answer, args=pipe.recv(), daemon=True).start()
     os._exit(0)  # Ray's exit hooks would wait for a cluster that has gone
+
+
+def _reply(number: int, function: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
+    """Make the call, and pickle its number, value and error. Any failure becomes the error."""
+    try:
+        try:
+            return pickle.dumps((number, function(Client(), *args), None))
+        except RayReduceError as error:
+            return pickle.dumps((number, None, error))
+    except Exception as error:  # sent as text: the server may be unable to unpickle Ray's errors
+        failure = RayReduceError(f"The cluster gave no answer: {error!r}")
+        return pickle.dumps((number, None, failure))
