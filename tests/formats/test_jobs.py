@@ -1,12 +1,9 @@
 """The formats inside whole jobs, and the manual's samples."""
 
 import re
-import sqlite3
-from contextlib import closing
 from datetime import date
 from pathlib import Path
 
-import msgpack
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
@@ -58,19 +55,8 @@ def test_a_bad_row_is_named_or_skipped(file, tmp_path):
 
 def test_the_manuals_samples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    orders = [("FR", 1.5), ("NO", 2.0), ("FR", 3.0)]
-    write(
-        rr.CsvOutput(["country", "price"], compression="gzip"),
-        tmp_path / "orders",
-        orders,
-        name="a.csv",
-    )
-    with closing(sqlite3.connect("shop.db")) as database, database:
-        database.execute("CREATE TABLE orders (id INTEGER PRIMARY KEY, country, price, day)")
-        database.executemany("INSERT INTO orders VALUES (NULL, ?, ?, 5)", orders)
-
     page = (Path(__file__).parents[2] / "docs/formats.md").read_text()
-    names = {"msgpack": msgpack, "day": 1}
+    names = {}
     for sample in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(sample, names)
 
