@@ -476,7 +476,6 @@ def test_a_job_with_no_rows_writes_no_part(tmp_path, file, output):
 
 def test_the_manuals_sample_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    write(rr.JsonLinesOutput(), tmp_path / "events", table(day=["2024-03-01"] * 2, page=["/"] * 2))
     page = (Path(__file__).parents[2] / "docs/tables.md").read_text()
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
     found = values(rr.ParquetInput(), tmp_path / "visits/day=2024-03-*")
