@@ -2,7 +2,7 @@
 
 rayreduce run examples/daily_logs.py examples/data/logs/access-1.log.gz days --overwrite-partitions
 
-Run it on each day's log, and again on any that was mended. Lines that cannot be read are kept in
+Run it on each day's log, and again on any that was fixed. Lines that cannot be read are kept in
 days/_outputs/bad_records, and requests that failed in days/_outputs/errors. A rerun replaces both.
 """
 

@@ -52,7 +52,7 @@ def undecodable(encoding: str, error: UnicodeError) -> str:
     return (
         f"The text is not {encoding} ({f'it holds the bytes {found!r}' if found else error}). "
         'Give the input format the file\'s encoding=, such as "cp1252" or "utf-16", '
-        'or errors="replace". A compressed file needs its extension, such as .gz.'
+        'or errors="replace".'
     )
 
 

@@ -49,7 +49,7 @@ def children(folder: str, *, recursive: bool = False, strict: bool = False) -> d
 def refuse_dead_links(entries: Iterable[Entry]) -> None:
     for entry in entries:
         if entry.is_dead_link:
-            raise RayReduceError(f"The link {entry.location} leads nowhere. Mend it or delete it.")
+            raise RayReduceError(f"The link {entry.location} leads nowhere. Fix it or delete it.")
 
 
 def glob(pattern: str, hidden: tuple[str, ...] = _HIDDEN, *, strict: bool = False) -> list[Entry]:

@@ -59,7 +59,7 @@ def after_map(maps: Totals, settings: StageSettings, *, all_done: bool) -> str |
         (
             f"{bad:,} of the {read:,} records read{'' if all_done else ' so far'} were bad "
             f"({bad / read:.2%}), more than max_bad_records={limit} allows. "
-            "Mend the input or the mapper, or raise max_bad_records. Among them:",
+            "Fix the input or the mapper, or raise max_bad_records. Among them:",
             *(f"  {record}" for record in maps.bad_records()),
         )
     )

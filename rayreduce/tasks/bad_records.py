@@ -56,7 +56,7 @@ class BadRecords:
         if isinstance(self._limit, int) and self.count > self._limit:
             raise RayReduceError(
                 f"There are more bad records than max_bad_records={self._limit} allows. "
-                "Mend them, or raise the limit. The first:\n  " + "\n  ".join(self.samples)
+                "Fix them, or raise the limit. The first:\n  " + "\n  ".join(self.samples)
             )
 
     def _keep(self, offset: int | None, reason: str, record: Any, key: Any) -> None:

@@ -127,7 +127,7 @@ class Parser:
             yield self._bad(
                 lines[row:start],
                 "A cell opens with a quote that its line does not close, and swallows the lines "
-                "after it. Mend the row, or pass quote=None if quotes are ordinary text here.",
+                "after it. Fix the row, or pass quote=None if quotes are ordinary text here.",
             )
         yield from self._isolate(lines[start:])
 
@@ -189,7 +189,7 @@ class Parser:
         if len(cells) != len(self._schema) or not column or int(column[1]) >= len(names):
             return (
                 f"The row {in_full(text)} has {len(cells)} fields, but the file has {len(names)} "
-                f"columns, {brief(list(names))}. Mend the row or pass the right delimiter=. "
+                f"columns, {brief(list(names))}. Fix the row or pass the right delimiter=. "
                 f"{TITLE_ADVICE}"
             )
         field, cell = self._schema.field(int(column[1])), cells[int(column[1])].decode()
