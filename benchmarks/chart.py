@@ -2,18 +2,20 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
-from benchmarks.harness.report import medians
+from benchmarks.harness.report import conditions, first_runs, repeated_runs
 from benchmarks.harness.rows import Row, select
 
 # Mid-tones, on no background, so that the chart reads on a light page and on a dark one.
-INK, OURS, PEER = "#7a828c", "#1f7ae0", "#7a828c80"
+INK, OURS = "#7a828c", "#1f7ae0"
+BAR = 0.42  # the thickness of each of a contender's two bars
 
 NAMES = {
     "rayreduce": "rayreduce",
+    "daft": "Daft on Ray",
     "hadoop": "Hadoop (Java)",
     "spark:rdd": "PySpark RDD",
     "spark:sql": "Spark SQL",
@@ -26,6 +28,12 @@ NAMES = {
 }
 
 
+class Panel(NamedTuple):
+    title: str
+    first: dict[str, float]
+    repeated: dict[str, float]
+
+
 @click.command()
 @click.argument("results", type=click.File())
 @click.argument("chart", type=click.Path(path_type=Path))
@@ -33,40 +41,54 @@ NAMES = {
 def main(results: Any, chart: Path, names: tuple[str, ...]) -> None:
     """Draw a panel for each row that RESULTS has, by default of `engine` and the join."""
     record = json.load(results)
-    panels = {
-        row.title: {NAMES[name]: taken for name, taken in seconds.items() if name in NAMES}
-        for _, row in select(names or ["engine", "join"])
-        if isinstance(row, Row) and (seconds := medians(row, record["results"].get(row.name, {})))
-    }
+    panels = []
+    for _, row in select(names or ["engine", "join"]):
+        if isinstance(row, Row):
+            times = record["results"].get(row.name, {})
+            if first := _labelled(first_runs(row, times)):
+                panels.append(Panel(row.title, first, _labelled(repeated_runs(row, times))))
     if not panels:
         raise click.ClickException(f"{results.name} has no times for those rows.")
-    scale = "" if record["scale"] == 1 else f", at {record['scale']:g} of the usual size"
-    draw(panels, f"Seconds, shorter is better. {record['machine']}{scale}.", chart)
+    key = "Seconds, shorter is better. Solid bars are first runs, and pale bars repeated runs."
+    draw(panels, f"{key}\n{conditions(record)}.", chart)
 
 
-def draw(panels: dict[str, dict[str, float]], caption: str, chart: Path) -> None:
+def _labelled(seconds: dict[str, float]) -> dict[str, float]:
+    return {NAMES[name]: taken for name, taken in seconds.items() if name in NAMES}
+
+
+def draw(panels: list[Panel], caption: str, chart: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
     matplotlib.rcParams.update({"svg.hashsalt": "", "font.size": 10, "text.color": INK})
-    lines = -(-len(panels) // 2)
-    most = max(map(len, panels.values()))
-    figure = Figure(figsize=(9.6, lines * (0.55 + 0.27 * most) + 0.3), layout="constrained")
-    for index, (title, seconds) in enumerate(panels.items(), 1):
-        axes = figure.add_subplot(lines, 2, index)
-        names = sorted(seconds, key=seconds.__getitem__)
-        colours = [OURS if name == "rayreduce" else PEER for name in names]
-        bars = axes.barh(names, [seconds[name] for name in names], 0.72, color=colours)
-        figures = axes.bar_label(bars, fmt="{:.1f}", padding=4)
-        axes.set_title(title, loc="left", fontsize=11, fontweight="bold")
-        axes.set(xticks=[], xlim=(0, 1.14 * max(seconds.values())), ylim=(most - 0.4, -0.6))
-        axes.spines[:].set_visible(False)
-        axes.tick_params(length=0, labelcolor=INK)
-        for name, *texts in zip(names, axes.get_yticklabels(), figures, strict=True):
-            for text in texts if name == "rayreduce" else ():
-                text.set(color=OURS, fontweight="bold")
+    pairs = [panels[index : index + 2] for index in range(0, len(panels), 2)]
+    heights = [max(len(panel.first) for panel in pair) for pair in pairs]
+    inches = 0.45 * len(pairs) + 0.36 * sum(heights) + 0.5
+    figure = Figure(figsize=(9.6, inches), layout="constrained")
+    grid = figure.add_gridspec(len(pairs), 2, height_ratios=heights)
+    for index, panel in enumerate(panels):
+        _draw_panel(figure.add_subplot(grid[index]), panel, heights[index // 2])
     figure.supxlabel(caption, fontsize=9)
     figure.savefig(chart, transparent=True, metadata={"Date": None})
+
+
+def _draw_panel(axes: Any, panel: Panel, height: int) -> None:
+    """The contenders in order of their first runs, in room for `height` of them."""
+    names = sorted(panel.first, key=panel.first.__getitem__)
+    axes.set_yticks(range(len(names)), names)
+    axes.tick_params(length=0)
+    for place, (name, label) in enumerate(zip(names, axes.get_yticklabels(), strict=True)):
+        colour, weight = (OURS, "bold") if name == "rayreduce" else (INK, "normal")
+        label.set(color=colour, fontweight=weight)
+        for seconds, shift, alpha in [(panel.first, -BAR / 2, 1), (panel.repeated, BAR / 2, 0.4)]:
+            if name in seconds:
+                bar = axes.barh(place + shift, seconds[name], BAR, color=colour, alpha=alpha)
+                axes.bar_label(bar, fmt="{:.1f}", padding=4, fontsize=8.5, color=colour)
+    longest = max([*panel.first.values(), *panel.repeated.values()])
+    axes.set_title(panel.title, loc="left", fontsize=11, fontweight="bold")
+    axes.set(xticks=[], xlim=(0, 1.14 * longest), ylim=(height - 0.4, -0.6))
+    axes.spines[:].set_visible(False)
 
 
 if __name__ == "__main__":

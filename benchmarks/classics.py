@@ -9,12 +9,12 @@ ROWS = [
         title,
         data,
         {"rayreduce": job(f"ours.{name}"), "spark:rdd": job(f"spark_rdd.{name}")},
-        [Goal(2, "spark:rdd")],
+        [Goal(times, "spark:rdd")],
         answer,
     )
-    for name, title, data, answer in [
-        ("join", "Reduce-side join", datasets.shop, lines_in_any_order),
-        ("index", "Inverted index", datasets.documents, lines_in_any_order),
-        ("pagerank", "Ten rounds of PageRank", datasets.links, numbers_by_key),
+    for name, title, data, answer, times in [
+        ("join", "Reduce-side join", datasets.shop, lines_in_any_order, 2),
+        ("index", "Inverted index", datasets.documents, lines_in_any_order, 2),
+        ("pagerank", "Ten rounds of PageRank", datasets.links, numbers_by_key, 3),
     ]
 ]

@@ -11,6 +11,7 @@ from benchmarks.harness import (
     Data,
     Figure,
     Goal,
+    Growth,
     Probe,
     Row,
     Traffic,
@@ -18,6 +19,7 @@ from benchmarks.harness import (
     datasets,
     lines_grouped,
     lines_in_order,
+    numbers_by_key,
 )
 from benchmarks.harness.web_logs import web_logs
 from benchmarks.jobs import job
@@ -78,6 +80,15 @@ ROWS = [
         [Goal(3, "spark:sql"), Goal(1, "duckdb")],
         lines_in_order,
         size=10,
+    ),
+    Row(
+        "mean-10x",
+        "Grouped mean, ten times the data",
+        datasets.readings,
+        {"rayreduce": job("ours.mean"), "duckdb": job("duck.mean")},
+        answer=numbers_by_key,
+        size=10,
+        growth=Growth(over="mean", at_most=12),
     ),
     Probe("many-tasks", "A sort of 240 MB in many tasks", many_tasks, "rayreduce"),
 ]

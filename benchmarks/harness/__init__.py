@@ -9,13 +9,14 @@ from benchmarks.harness.answers import (
 from benchmarks.harness.cache import Data, dataset
 from benchmarks.harness.engines import CORES
 from benchmarks.harness.memory import PeakMemory
-from benchmarks.harness.rows import Figure, Goal, Probe, Row, Traffic
+from benchmarks.harness.rows import Figure, Goal, Growth, Probe, Row, Traffic
 
 __all__ = [
     "CORES",
     "Data",
     "Figure",
     "Goal",
+    "Growth",
     "PeakMemory",
     "Probe",
     "Row",

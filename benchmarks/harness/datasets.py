@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -37,6 +38,28 @@ def events(data: Data, rng: Generator) -> None:
             1_700_000_000 + rng.integers(86_400, size=len(rows)),
             labels("/page/", zipf(rng, 10_000, len(rows))),
         )
+
+
+@dataset
+def purchases(data: Data, rng: Generator) -> None:
+    """About 430 MB of JSON lines: 2.5M purchases by 250,000 users, unordered."""
+    users, encoder = data.scaled(250_000), msgspec.json.Encoder()
+    for path, rows in parts(data.folder, data.scaled(2_500_000), ".jsonl"):
+        count = len(rows)
+        device = {
+            "system": rng.choice(["android", "ios", "linux", "windows"], count),
+            "version": rng.integers(8, 18, count),
+        }
+        columns = {
+            "user": labels("user", rng.integers(users, size=count)),
+            "time": 1_700_000_000 + rng.integers(86_400, size=count),
+            "product": labels("product-", zipf(rng, 50_000, count)),
+            "quantity": 1 + zipf(rng, 5, count),
+            "cents": 99 + zipf(rng, 100_000, count),
+            "device": pa.record_batch(device).to_struct_array(),
+            "search": sentences(rng, count, 4),
+        }
+        path.write_bytes(encoder.encode_lines(pa.table(columns).to_pylist()))
 
 
 @dataset

@@ -4,10 +4,12 @@ Those whose names end in `-hosts` are started by `cluster.py`. Any other name is
 in which nothing is started.
 """
 
-import importlib.util
 import logging
+import math
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -18,6 +20,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.harness import cluster, hadoop
+from benchmarks.harness.datasets import FILES
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -92,6 +95,31 @@ def _ray_data() -> Iterator[None]:
     yield
 
 
+@contextmanager
+def _daft() -> Iterator[None]:
+    """Daft reports each import and each query to its makers, unless every process is told not to.
+    So the variables are set before Daft is imported, and before Ray's workers start."""
+    from rayreduce import session
+
+    os.environ |= {"DO_NOT_TRACK": "1", "DAFT_ANALYTICS_ENABLED": "0", "DAFT_PROGRESS_BAR": "0"}
+    session.connect(None)
+    import daft
+
+    daft.set_runner_ray()
+    with tempfile.TemporaryDirectory() as folder:
+        daft.set_execution_config(
+            shuffle_algorithm="flight_shuffle",
+            flight_shuffle_compression="none",
+            flight_shuffle_dirs=[folder],
+            # One partition a core, whatever its size, in place of one a file.
+            enable_scan_task_split_and_merge=True,
+            max_sources_per_scan_task=math.ceil(FILES / CORES),
+            scan_tasks_min_size_bytes=1 << 40,
+            scan_tasks_max_size_bytes=1 << 40,
+        )
+        yield
+
+
 _STARTS: dict[str, Callable[[], AbstractContextManager[object]]] = {
     "rayreduce": _rayreduce,
     "one-core": _rayreduce_on_one_core,
@@ -102,6 +130,7 @@ _STARTS: dict[str, Callable[[], AbstractContextManager[object]]] = {
     "spark": _spark,
     "dask": _dask,
     "ray-data": _ray_data,
+    "daft": _daft,
 }
 
 _MODULES = {
@@ -111,6 +140,7 @@ _MODULES = {
     "spark-hosts": "pyspark",
     "dask": "dask",
     "ray-data": "pandas",
+    "daft": "daft",
     "datatrove": "datatrove",
     "duckdb": "duckdb",
     "polars": "polars",
@@ -121,10 +151,10 @@ def started(engine: str) -> AbstractContextManager[object]:
     return _STARTS.get(engine, nullcontext)()
 
 
-def missing(engine: str) -> str | None:
-    """What `engine` needs and this machine lacks."""
+def missing(engine: str, python: str = sys.executable) -> str | None:
+    """What `engine` needs, and this machine or that interpreter lacks."""
     module = _MODULES.get(engine)
-    if module and not importlib.util.find_spec(module):
+    if module and not _has_module(python, module):
         return f"the Python package {module}"
     if module == "pyspark" and not shutil.which("javac"):
         return "a JDK, 17 or later"
@@ -133,3 +163,8 @@ def missing(engine: str) -> str | None:
     if engine.endswith("-hosts"):
         return cluster.missing()
     return None
+
+
+def _has_module(python: str, module: str) -> bool:
+    check = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec({module!r}))"
+    return subprocess.run([python, "-c", check], check=False).returncode == 0

@@ -35,6 +35,14 @@ class Traffic:
 
 
 @dataclass(frozen=True)
+class Growth:
+    """The goal to take `at_most` that many times as long as we do in the smaller row `over`."""
+
+    over: str
+    at_most: float
+
+
+@dataclass(frozen=True)
 class Row:
     """One job, timed side by side."""
 
@@ -56,6 +64,11 @@ class Row:
     warm_up: bool = True
     """Whether each contender first runs, untimed, on a hundredth of the usual data."""
     traffic: Traffic | None = None
+    growth: Growth | None = None
+
+    @property
+    def ours(self) -> str:
+        return next(iter(self.runs))
 
     def source(self, data: Data) -> Path:
         return self.data(replace(data, scale=data.scale * self.size))

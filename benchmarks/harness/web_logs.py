@@ -1,6 +1,8 @@
 """A web server's access log, in Apache's combined format."""
 
+import gzip
 import itertools
+import shutil
 
 import numpy as np
 import pyarrow as pa
@@ -64,6 +66,16 @@ def web_logs(data: Data, rng: Generator) -> None:
             _quoted(agents.take(client)),
         ]
         write_lines(path, _joined(" ", *fields))
+
+
+@dataset
+def gzipped_logs(data: Data, rng: Generator) -> None:
+    """The same lines in one file, as the `gzip` command would write it: one member, at level 6."""
+    plain = web_logs(data)
+    with gzip.GzipFile(data.folder / "access.log.gz", "wb", compresslevel=6, mtime=0) as packed:
+        for path in sorted(plain.iterdir()):
+            packed.write(path.read_bytes())
+    shutil.rmtree(plain)
 
 
 def _joined(separator: str, *fields: pa.Array | str) -> pa.Array:

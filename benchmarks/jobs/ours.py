@@ -6,7 +6,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import rayreduce as rr
-from benchmarks.jobs.logic import DAMPING, ROUNDS, count_sessions, postings
+from benchmarks.jobs.logic import (
+    DAMPING,
+    PAGE,
+    REQUEST,
+    ROUNDS,
+    count_sessions,
+    postings,
+    purchase,
+    spending,
+)
 from rayreduce.jobs import text
 
 
@@ -33,6 +42,25 @@ def sessions(source: Path, output: Path) -> None:
         yield user, count_sessions(times)
 
     rr.Job(mapper=visits, reducer=count).run(source, output, runner="ray")
+
+
+def json_lines(source: Path, output: Path) -> None:
+    def by_user(_, event):
+        yield purchase(event)
+
+    def summarise(user, purchases):
+        yield user, spending(purchases)
+
+    job = rr.Job(input_format=rr.JsonLinesInput(), mapper=by_user, reducer=summarise)
+    job.run(source, output, runner="ray")
+
+
+def gzip_logs(source: Path, output: Path) -> None:
+    def pages(offset, line):
+        if request := REQUEST.match(line):
+            yield request[PAGE], 1
+
+    rr.Job(mapper=pages, combiner=total, reducer=total).run(source, output, runner="ray")
 
 
 def wordcount_batch(source: Path, output: Path) -> None:

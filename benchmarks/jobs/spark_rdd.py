@@ -1,11 +1,25 @@
 """PySpark's RDDs, with about two partitions a core after each shuffle."""
 
+from collections import Counter
 from operator import add
 from pathlib import Path
 
+import msgspec
 from pyspark import RDD, SparkContext
 
-from benchmarks.jobs.logic import DAMPING, ROUNDS, as_line, count_sessions, postings, visit, words
+from benchmarks.jobs.logic import (
+    DAMPING,
+    PAGE,
+    REQUEST,
+    ROUNDS,
+    as_line,
+    count_sessions,
+    postings,
+    purchase,
+    spending,
+    visit,
+    words,
+)
 
 
 def lines(source: Path) -> RDD:
@@ -26,6 +40,24 @@ def wordcount(source: Path, output: Path) -> None:
 
 def sessions(source: Path, output: Path) -> None:
     save(lines(source).map(visit).groupByKey(partitions()).mapValues(count_sessions), output)
+
+
+def json_lines(source: Path, output: Path) -> None:
+    """With the parser that rayreduce uses, which takes bytes."""
+    raw = SparkContext.getOrCreate().textFile(str(source), use_unicode=False)
+    purchases = raw.map(msgspec.json.decode).map(purchase)
+    save(purchases.groupByKey(partitions()).mapValues(spending), output)
+
+
+def gzip_logs(source: Path, output: Path) -> None:
+    """The file is one partition. The JVM inflates it on one core while Python matches on another,
+    which is faster than to `repartition` the lines first."""
+
+    def count_pages(texts):
+        requests = map(REQUEST.match, texts)
+        return Counter(request[PAGE] for request in requests if request).items()
+
+    save(lines(source).mapPartitions(count_pages).reduceByKey(add, partitions()), output)
 
 
 def join(source: Path, output: Path) -> None:

@@ -1,6 +1,8 @@
 import json
+import os
 import subprocess
 import sys
+import venv
 from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
@@ -12,6 +14,7 @@ from benchmarks.harness import (
     Data,
     Figure,
     Goal,
+    Growth,
     Probe,
     Row,
     Traffic,
@@ -28,6 +31,7 @@ from benchmarks.harness.answers import agree
 from benchmarks.harness.report import Report
 from benchmarks.harness.rows import rows_of, suite_names
 from examples import near_duplicates
+from rayreduce import session
 
 ROW = Row(
     "job", "A job", datasets.words, dict.fromkeys(["us", "slow", "fast"]), [Goal(2, "slow", "fast")]
@@ -38,8 +42,10 @@ def timed(*seconds, answer=(1, 7)):
     return {"seconds": seconds, "memory": 5e8, "answer": answer}
 
 
-def benchmark(folder, *arguments):
+def benchmark(folder, *arguments, share_engines=True):
     options = ["--repeat", "1", "--data", folder, "--json", folder / "results.json"]
+    if share_engines:
+        options.append("--share-engines")
     return subprocess.run(
         [sys.executable, "-m", "benchmarks", *arguments, *options],
         cwd=Path(__file__).parents[2],
@@ -76,23 +82,39 @@ def test_answers_tell_outputs_apart(tmp_path, answer, other, same):
     assert agree(answer(parts), answer(tmp_path / "other")) == same
 
 
-def test_a_goal_is_judged_on_medians_against_the_fastest_peer():
-    results = {"us": timed(1, 2, 90), "slow": timed(10), "fast": timed(3)}
+def test_first_and_repeated_runs_are_each_judged_against_their_fastest_peer():
+    results = {"us": timed(4, 1, 2, 90), "slow": timed(10, 10), "fast": timed(12, 3)}
     report = Report([ROW], {"job": results}, 1)
     assert report.markdown().splitlines()[2:] == [
-        "| A job | us | 2 | 500 |  |  |",
-        "|  | slow | 10 | 500 | 5.00x |  |",
-        "|  | fast | 3 | 500 | 1.50x | 2x: MISSED |",
+        "| A job | us | 4 |  |  | 2 |  |  | 500 |",
+        "|  | slow | 10 | 2.50x | 2x: met | 10 | 5.00x |  | 500 |",
+        "|  | fast | 12 | 3.00x |  | 3 | 1.50x | 2x: MISSED | 500 |",
     ]
     assert not list(report.problems())
+
+
+def test_a_single_run_is_not_shown_as_repeated():
+    results = {"us": timed(4, 2), "slow": timed(10)}
+    table = Report([ROW], {"job": results}, 1).markdown()
+    assert table.splitlines()[3] == "|  | slow | 10 | 2.50x | 2x: met |  | 500 |"
+
+
+def test_growth_is_judged_against_our_time_in_the_smaller_row():
+    row = replace(ROW, growth=Growth(over="small", at_most=12))
+    results = {"small": {"us": timed(2, 1)}, "job": {"us": timed(20, 15)}}
+    assert Report([row], results, 1).markdown().splitlines()[-2:] == [
+        "| A job | Our time over that in `small`, first run | 10 x | at most 12: met |",
+        "|  | Our time over that in `small`, repeated | 15 x | at most 12: MISSED |",
+    ]
+    assert "Our time" not in Report([row], {"job": results["job"]}, 1).markdown()
 
 
 def test_bytes_on_the_wire_are_judged_against_the_peer():
     row = replace(ROW, goals=(), traffic=Traffic(int, 0.75, "slow"))
     results = {"us": timed(1) | {"traffic": [8e7]}, "slow": timed(2) | {"traffic": [1e8]}}
     assert Report([row], {"job": results}, 1).markdown().splitlines()[2:] == [
-        "| A job | us | 1 | 500 |  | 80 |  |  |",
-        "|  | slow | 2 | 500 | 2.00x | 100 | 0.80x | at most 0.75x: MISSED |",
+        "| A job | us | 1 |  | 500 | 80 |  |  |",
+        "|  | slow | 2 | 2.00x | 500 | 100 | 0.80x | at most 0.75x: MISSED |",
     ]
 
 
@@ -111,6 +133,22 @@ def test_the_hosts_need_root_and_tc(monkeypatch, tmp_path):
     monkeypatch.setattr("os.geteuid", lambda: 0)
     monkeypatch.setattr(cluster, "PATH", str(tmp_path))
     assert "tc" in engines.missing("rayreduce-hosts")
+
+
+def test_a_peer_is_looked_for_in_its_own_interpreter(tmp_path):
+    venv.create(tmp_path, symlinks=True)
+    assert engines.missing("duckdb") is None
+    assert engines.missing("duckdb", f"{tmp_path}/bin/python") == "the Python package duckdb"
+
+
+def test_daft_is_told_not_to_report_before_ray_starts(monkeypatch):
+    def connect(address):
+        raise InterruptedError(os.environ.get("DO_NOT_TRACK"))
+
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(session, "connect", connect)
+    with pytest.raises(InterruptedError, match="1"), engines.started("daft"):
+        pass
 
 
 def test_a_probe_is_judged_by_its_bounds():
@@ -171,6 +209,17 @@ def test_rayreduce_agrees_with_duckdb_and_polars_and_the_chart_is_drawn(tmp_path
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(("share_engines", "starts"), [(False, 2), (True, 1)])
+def test_an_engine_starts_for_each_job_under_its_own_interpreter(tmp_path, share_engines, starts):
+    python, log = tmp_path / "python", tmp_path / "log"
+    python.write_text(f'#!/bin/sh\necho "$2" >>{log}\nexec {sys.executable} "$@"\n')
+    python.chmod(0o755)
+    options = ["--scale", "0.001", "--only", "duckdb,polars", "--python", f"duckdb={python}"]
+    assert benchmark(tmp_path, "mean", "sort", *options, share_engines=share_engines) == 0
+    assert log.read_text().count("benchmarks.harness.worker") == starts
+
+
+@pytest.mark.long
 def test_the_sorts_of_the_shuffle_suite_are_right(tmp_path):
     options = ["--scale", "0.002", "--only", "rayreduce,duckdb"]
     assert benchmark(tmp_path, "sort-10gb", "many-tasks", *options) == 0
@@ -203,4 +252,6 @@ def test_both_engines_shuffle_between_the_hosts(tmp_path):
 def test_every_peer_agrees_with_rayreduce(tmp_path):
     assert benchmark(tmp_path, "engine", "classics", "--scale", "0.001") == 0
     ran = {name: set(results) for name, results in saved(tmp_path).items()}
-    assert ran == {row.name: set(row.runs) for row in [*rows_of("engine"), *rows_of("classics")]}
+    absent = {"daft"} if engines.missing("daft") else set()  # the `bench` extra cannot hold it
+    rows = [*rows_of("engine"), *rows_of("classics")]
+    assert ran == {row.name: set(row.runs) - absent for row in rows}
