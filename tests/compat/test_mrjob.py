@@ -110,8 +110,8 @@ def test_what_needs_another_engine_is_refused(mrjob, name, arguments, cause):
     assert cause in mrjob(EXAMPLES / f"{name}.py", *arguments, POEM, status=1).stderr
 
 
-@pytest.mark.parametrize("odd", ["'w1', 7", "'w1', 7.0", "'w1', True", "'w1', 8"])
-def test_a_tally_that_turns_out_to_be_none_is_combined_once(mrjob, local_runner, odd):
+@pytest.mark.parametrize("odd", ["'w1', 7.0", "'w1', True"])
+def test_numbers_reach_the_combiner_with_their_own_types(mrjob, local_runner, odd):
     script = job(f"""
         def mapper(self, _, line):
             for number in range(10_000):

@@ -16,11 +16,11 @@ import shutil
 import sys
 import time
 import types
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder
-from itertools import chain, groupby, islice, repeat
+from itertools import chain, groupby, islice
 from operator import itemgetter
 from typing import Any, NoReturn
 
@@ -233,7 +233,7 @@ class _Combiner:
     def run(self, pairs: Iterator[tuple[Any, Any]], write: Callable[[Any, Any], bytes]) -> None:
         protocol = _stock_protocol(write)
         if protocol and protocol == _stock_protocol(self._read) and not self._sorts_values:
-            pairs = self._combine_numbers(self._combine_tally(pairs))
+            pairs = self._combine_numbers(pairs)
         lines, size = [], 0
         for key, value in pairs:
             lines.append(line := write(key, value) + b"\n")
@@ -242,33 +242,6 @@ class _Combiner:
                 lines, size = [], 0
         if lines or not self._has_run:
             self._combine_lines(lines)
-
-    def _combine_tally(self, pairs: Iterator[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
-        """`_combine_numbers`, for as long as all values are one int, and keys need only a count."""
-        tally: Counter[str] = Counter()
-        size, constant = 0, 1
-
-        def combine() -> None:
-            if tally:
-                self._combine_groups(tally, map(repeat, repeat(constant), tally.values()))
-                tally.clear()
-
-        for first_key, first_value in pairs:
-            known = len(tally)
-            keys: list[str] = []
-            if not known and type(first_value) is int:
-                constant = first_value
-            for key, value in chain([(first_key, first_value)], islice(pairs, _CHUNK)):
-                if value is not constant or type(key) is not str:
-                    counted = zip(chain(tally.elements(), keys), repeat(constant))
-                    return chain(counted, [(key, value)], pairs)
-                keys.append(key)
-            tally.update(keys)
-            if (size := size + _size_of_keys(tally, known)) > _SPILL_BYTES:
-                combine()
-                size = 0
-        combine()
-        return pairs
 
     def _combine_numbers(self, pairs: Iterator[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
         """Combine for as long as keys are text and values are numbers, and return what is left.
@@ -280,7 +253,7 @@ class _Combiner:
 
         def combine() -> None:
             if groups:
-                self._combine_groups(groups, map(iter, groups.values()))
+                self._combine_groups(groups)
                 groups.clear()
 
         for first in pairs:
@@ -297,10 +270,11 @@ class _Combiner:
         combine()
         return pairs
 
-    def _combine_groups(self, keys: Iterable[str], groups: Iterable[Iterator[Any]]) -> None:
+    def _combine_groups(self, groups: dict[str, list[Any]]) -> None:
         job = self._fresh_job()
         step = job.steps()[self._step_num]
-        _emit(job, _output(step, "combiner", zip(keys, groups, strict=True)), self._write)
+        inputs = zip(groups, map(iter, groups.values()), strict=True)
+        _emit(job, _output(step, "combiner", inputs), self._write)
 
     def _combine_lines(self, lines: list[bytes]) -> None:
         lines.sort(key=None if self._sorts_values else lambda line: line.partition(b"\t")[0])
