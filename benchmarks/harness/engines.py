@@ -5,7 +5,6 @@ in which nothing is started.
 """
 
 import logging
-import math
 import os
 import shutil
 import subprocess
@@ -20,7 +19,6 @@ from pathlib import Path
 import psutil
 
 from benchmarks.harness import cluster, hadoop
-from benchmarks.harness.datasets import FILES
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -111,11 +109,6 @@ def _daft() -> Iterator[None]:
             shuffle_algorithm="flight_shuffle",
             flight_shuffle_compression="none",
             flight_shuffle_dirs=[folder],
-            # One partition a core, whatever its size, in place of one a file.
-            enable_scan_task_split_and_merge=True,
-            max_sources_per_scan_task=math.ceil(FILES / CORES),
-            scan_tasks_min_size_bytes=1 << 40,
-            scan_tasks_max_size_bytes=1 << 40,
         )
         yield
 

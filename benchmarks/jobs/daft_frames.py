@@ -16,8 +16,8 @@ from benchmarks.jobs.logic import PAGE, REQUEST, count_sessions, spending
 
 TEXT, INTEGER = DataType.string(), DataType.int64()
 
-# An eighth of Daft's default. It speeds up the jobs that cut lines apart, and slows the others.
-SMALL_BATCH = 16_384
+# Daft's default is 131,072 rows. Fewer suit the jobs that cut lines apart, and more suit the mean.
+SMALL_BATCH, LARGE_BATCH = 1 << 14, 1 << 20
 
 
 def lines(source: Path) -> daft.DataFrame:
@@ -81,6 +81,7 @@ def gzip_logs(source: Path, output: Path) -> None:
     save(count(pages, "page").drop_null("page"), output)
 
 
+@daft.execution_config_ctx(default_morsel_size=LARGE_BATCH)
 def mean(source: Path, output: Path) -> None:
     save(daft.read_parquet(f"{source}/*").groupby("sensor").agg(col("reading").mean()), output)
 
