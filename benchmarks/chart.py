@@ -15,6 +15,7 @@ BAR = 0.42  # the thickness of each of a contender's two bars
 
 NAMES = {
     "rayreduce": "rayreduce",
+    "rayreduce:batch": "rayreduce, batch mapper",
     "daft": "Daft on Ray",
     "hadoop": "Hadoop (Java)",
     "spark:rdd": "PySpark RDD",
@@ -79,7 +80,7 @@ def _draw_panel(axes: Any, panel: Panel, height: int) -> None:
     axes.set_yticks(range(len(names)), names)
     axes.tick_params(length=0)
     for place, (name, label) in enumerate(zip(names, axes.get_yticklabels(), strict=True)):
-        colour, weight = (OURS, "bold") if name == "rayreduce" else (INK, "normal")
+        colour, weight = (OURS, "bold") if name.startswith("rayreduce") else (INK, "normal")
         label.set(color=colour, fontweight=weight)
         for seconds, shift, alpha in [(panel.first, -BAR / 2, 1), (panel.repeated, BAR / 2, 0.4)]:
             if name in seconds:

@@ -33,6 +33,7 @@ ROWS = [
         datasets.events,
         {
             "rayreduce": job("ours.sessions"),
+            "rayreduce:batch": job("ours.sessions_batch"),
             "daft": job("daft_frames.sessions"),
             "hadoop": partial(hadoop.run, "sessions"),
             "spark:sql+udf": job("spark_sql.sessions"),
@@ -49,6 +50,7 @@ ROWS = [
         datasets.purchases,
         {
             "rayreduce": job("ours.json_lines"),
+            "rayreduce:batch": job("ours.json_lines_batch"),
             "daft": job("daft_frames.json_lines"),
             "spark:rdd": job("spark_rdd.json_lines"),
         },
@@ -60,6 +62,7 @@ ROWS = [
         gzipped_logs,
         {
             "rayreduce": job("ours.gzip_logs"),
+            "rayreduce:batch": job("ours.gzip_logs_batch"),
             "daft": job("daft_frames.gzip_logs"),
             "spark:rdd": job("spark_rdd.gzip_logs"),
         },

@@ -17,7 +17,7 @@ PREVIEWED_BYTES = 10**10
 
 
 @dataset
-def purchases(data: Data, rng: Generator) -> None:
+def orders(data: Data, rng: Generator) -> None:
     """10M rows: a user, a shop and an amount."""
     for path, rows in datasets.parts(data.folder, data.scaled(10_000_000)):
         columns = {
@@ -62,7 +62,7 @@ ROWS = [
         Row(
             f"table-{kind}",
             f"Sum 10M rows of an Arrow table, by {kind}",
-            purchases,
+            orders,
             {
                 "rayreduce": partial(takings, mapper, in_memory=True),
                 "rayreduce:parquet": partial(takings, mapper, in_memory=False),

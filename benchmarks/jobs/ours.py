@@ -37,22 +37,43 @@ def visits(offset, line):
     yield user, int(time)
 
 
-def sessions(source: Path, output: Path) -> None:
-    def count(user, times):
-        yield user, count_sessions(times)
+def user_sessions(user, times):
+    yield user, count_sessions(times)
 
-    rr.Job(mapper=visits, reducer=count).run(source, output, runner="ray")
+
+def sessions(source: Path, output: Path) -> None:
+    rr.Job(mapper=visits, reducer=user_sessions).run(source, output, runner="ray")
+
+
+def sessions_batch(source: Path, output: Path) -> None:
+    @rr.batch
+    def by_user(events):
+        return pa.record_batch({"key": events["user"], "value": events["time"]})
+
+    columns = rr.CsvInput({"user": str, "time": int, "page": str}, "\t", header=False)
+    rr.Job(by_user, user_sessions, input_format=columns).run(source, output, runner="ray")
+
+
+def user_spending(user, purchases):
+    yield user, spending(purchases)
 
 
 def json_lines(source: Path, output: Path) -> None:
     def by_user(_, event):
         yield purchase(event)
 
-    def summarise(user, purchases):
-        yield user, spending(purchases)
-
-    job = rr.Job(input_format=rr.JsonLinesInput(), mapper=by_user, reducer=summarise)
+    job = rr.Job(by_user, user_spending, input_format=rr.JsonLinesInput())
     job.run(source, output, runner="ray")
+
+
+def json_lines_batch(source: Path, output: Path) -> None:
+    @rr.batch
+    def by_user(events):
+        bought = events.select(["product", "quantity", "cents"]).to_struct_array()
+        return pa.record_batch({"key": events["user"], "value": bought})
+
+    columns = rr.JsonLinesInput({"user": str, "product": str, "quantity": int, "cents": int})
+    rr.Job(by_user, user_spending, input_format=columns).run(source, output, runner="ray")
 
 
 def gzip_logs(source: Path, output: Path) -> None:
@@ -61,6 +82,16 @@ def gzip_logs(source: Path, output: Path) -> None:
             yield request[PAGE], 1
 
     rr.Job(mapper=pages, combiner=total, reducer=total).run(source, output, runner="ray")
+
+
+def gzip_logs_batch(source: Path, output: Path) -> None:
+    @rr.batch
+    def pages(lines):
+        requests = map(REQUEST.match, lines["value"].to_pylist())
+        found = pa.array([request[PAGE] for request in requests if request], pa.string())
+        return pa.record_batch({"key": found, "value": pa.nulls(len(found))})
+
+    rr.Job(mapper=pages, reducer=rr.Count()).run(source, output, runner="ray")
 
 
 def wordcount_batch(source: Path, output: Path) -> None:
