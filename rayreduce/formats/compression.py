@@ -2,11 +2,14 @@
 
 import io
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, BinaryIO, cast
 
 from rayreduce.errors import RayReduceError
 from rayreduce.formats import hadoop_codecs
+from rayreduce.formats.gzip_member import MAGIC, GzipMember
 from rayreduce.formats.unpacked import Chunks, unpacked
 from rayreduce.sizes import KiB, MiB
 
@@ -25,8 +28,8 @@ _READ = _WRITTEN | {"snappy": "snappy"}
 
 LZ4_FRAME = bytes.fromhex("04224d18")
 _LONGEST_WINDOW = 31  # bits: what `zstd --long=31` asks of a reader
-_PACKED_READ = 128 * KiB
-_LEAST_READ, _CONTENT_OF_A_READ = 256, 256 * KiB
+_SMALLEST_READ, _LARGEST_READ = 256, 128 * KiB
+_CONTENT_OF_A_READ = 256 * KiB
 
 
 def codec_named(name: str | None) -> str | None:
@@ -76,10 +79,18 @@ def _content(file: BinaryIO, codec: str, location: str) -> Chunks:
     file.seek(0)
     is_hadoops = codec == "snappy" or (codec == "lz4" and file.read(4) != LZ4_FRAME)
     file.seek(0)
+    with damage_reported(location, codec):
+        if is_hadoops:
+            yield from hadoop_codecs.blocks(codec, file)
+        else:
+            yield from _members(file, codec, first_read=2 * KiB)
+
+
+@contextmanager
+def damage_reported(location: str, codec: str) -> Iterator[None]:
+    """Turn a decompressor's ValueError into an error that names the file."""
     try:
-        yield from (
-            hadoop_codecs.blocks(codec, file) if is_hadoops else _members(file, codec, 2 * KiB)
-        )
+        yield
     except ValueError as error:
         raise RayReduceError(
             f"{location} is cut short, damaged or not {codec} data ({str(error).strip()}). "
@@ -87,43 +98,63 @@ def _content(file: BinaryIO, codec: str, location: str) -> Chunks:
         ) from None
 
 
-def _members(file: BinaryIO, codec: str, first_read: int = _PACKED_READ) -> Chunks:
-    """Raises ValueError on damage. The libraries' own files pass over a damaged later member.
+def _members(file: BinaryIO, codec: str, first_read: int = _LARGEST_READ) -> Chunks:
+    """The content of all the members. Raises ValueError on damage.
 
     It reads little more than the next content needs, so the file's position shows the progress.
     """
-    taken = given = 0
+    members, size = Members(codec), first_read
+    stored = content = 0
+    while data := file.read(min(max(size, _SMALLEST_READ), _LARGEST_READ)):
+        stored += len(data)
+        for chunk in members.feed(data):
+            content += len(chunk)
+            yield chunk
+        size = min(stored * _CONTENT_OF_A_READ // content, 4 * stored) if content else stored
+    members.finish()
 
-    def read() -> bytes:
-        nonlocal taken
-        size = min(taken * _CONTENT_OF_A_READ // given, 4 * taken) if given else taken or first_read
-        data = file.read(min(max(size, _LEAST_READ), _PACKED_READ))
-        taken += len(data)
-        return data
 
-    data, is_first = b"", True
-    while data := data or read():
-        if not is_first and not (data := data.lstrip(b"\0")):  # as tapes and devices are padded
-            continue
-        member, is_first = _decompressor(codec), False
-        while not member.eof:
-            is_hungry = not data and member.needs_input
-            if is_hungry:
-                data = read()
+class Members:
+    """Decompresses one member after another, as their bytes come. Raises ValueError on damage.
+
+    The libraries' own file classes will not do: they pass over a damaged later member.
+    """
+
+    def __init__(self, codec: str, current: Any = None) -> None:
+        self.current = current
+        """The decompressor of the member that has begun and not ended, if there is one."""
+        self._codec, self._follows_member = codec, False
+
+    def feed(self, data: bytes) -> Chunks:
+        """All the content that these bytes complete, in chunks of up to 1 MiB."""
+        while True:
+            if self.current is None:
+                if self._follows_member:  # tapes and devices are padded with zeros
+                    data = data.lstrip(b"\0")
+                if not data:
+                    return
+                self.current = _decompressor(self._codec, data)
             try:
-                content = member.decompress(data, MiB)
+                chunk = self.current.decompress(data, MiB)
             except MemoryError:
                 raise
             except Exception as error:  # each library has its own
                 raise ValueError(error) from None
-            if is_hungry and not (data or content or member.eof):
-                raise ValueError("the stream ends early")
-            data, given = b"", given + len(content)
-            yield content
-        data = member.unused_data or b""
+            data = b""
+            if chunk:
+                yield chunk
+            if self.current.eof:
+                data = self.current.unused_data or b""
+                self.current, self._follows_member = None, True
+            elif self.current.needs_input and not chunk:
+                return
+
+    def finish(self) -> None:
+        if self.current is not None:
+            raise ValueError("the stream ends early")
 
 
-def _decompressor(codec: str) -> Any:
+def _decompressor(codec: str, first_bytes: bytes) -> Any:
     import bz2
     import lzma
 
@@ -136,14 +167,19 @@ def _decompressor(codec: str) -> Any:
         import lz4.frame
 
         return lz4.frame.LZ4FrameDecompressor()
-    return {"bzip2": bz2.BZ2Decompressor, "xz": lzma.LZMADecompressor}.get(codec, _Inflater)()
+    if codec == "bzip2":
+        return bz2.BZ2Decompressor()
+    if codec == "xz":
+        return lzma.LZMADecompressor()
+    # gzip and zlib streams are often given each other's names.
+    return GzipMember() if first_bytes[0] == MAGIC[0] else _ZlibMember()
 
 
-class _Inflater:
-    """zlib or gzip, behind the interface that the other codecs share."""
+class _ZlibMember:
+    """A zlib stream, behind the interface that the other codecs share."""
 
     def __init__(self) -> None:
-        self._stream = zlib.decompressobj(47)
+        self._stream = zlib.decompressobj()
         self.needs_input, self.eof, self.unused_data = True, False, b""
 
     def decompress(self, data: bytes, most: int) -> bytes:

@@ -159,11 +159,21 @@ def contents(
                     placed = member._replace(stored=range(0)) if layers else member
                     yield from contents(placed, wanted, None, "", layers + 1)
         else:
-            inner_name = name.rpartition(".")[0] if codec_of(name) else name
+            inner_name = _without_codec(name)
             with decompressing(file, packing, source) as inner:
                 yield from contents(
                     Content(inner, source, outer.size), wanted, None, inner_name, layers + 1
                 )
+
+
+def is_only_layer(codec: str, file: BinaryIO, source: str, wanted: Wanted) -> bool:
+    """Whether a compressed file's content is for the reader as it is. This closes `file`."""
+    with decompressing(file, codec, source) as inner:
+        return packing_of(inner, source, wanted, _without_codec(source)) is None
+
+
+def _without_codec(name: str) -> str:
+    return name.rpartition(".")[0] if codec_of(name) else name
 
 
 @contextmanager

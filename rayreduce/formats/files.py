@@ -19,6 +19,7 @@ from rayreduce.formats.containers import (
     Content,
     Wanted,
     contents,
+    is_only_layer,
     packing_of,
     zip_cut_points,
 )
@@ -33,6 +34,8 @@ from rayreduce.formats.protocols import (
     RecordWriter,
 )
 from rayreduce.formats.rulers import FileRuler
+from rayreduce.formats.seeking.points import Section
+from rayreduce.formats.seeking.sections import LEAST_SHARE, cut_sections, open_section
 from rayreduce.formats.streams import (
     BUFFER,
     buffered_whole,
@@ -79,6 +82,8 @@ class FileSplit:
     """The file, if its first bytes are on their way already."""
     folder_columns: tuple[FolderColumn, ...] = ()
     """What the file's folders add to each of its rows, if it is part of a partitioned table."""
+    section: Section | None = field(default=None, repr=False, kw_only=True)
+    """Where to enter a compressed file. `start` and `length` then count its content."""
 
     @property
     def end(self) -> int:
@@ -105,15 +110,13 @@ class Pieces(Sequence[FileSplit]):
             return [self[each] for each in chosen]
         start = self._starts[chosen]
         end = self._starts[chosen + 1] if chosen + 1 < len(self) else self._whole.end
-        hosts = _hosts(self._blocks, start, end)
-        return replace(
-            self._whole,
-            start=start,
-            length=end - start,
-            hosts=hosts,
-            block_size=None,
-            is_whole=False,
-        )
+        return _piece(self._whole, range(start, end), _hosts(self._blocks, start, end))
+
+
+def _piece(whole: FileSplit, span: range, hosts: tuple[str, ...]) -> FileSplit:
+    return replace(
+        whole, start=span.start, length=len(span), hosts=hosts, block_size=None, is_whole=False
+    )
 
 
 def _hosts(blocks: Sequence[BlockLocation], start: int, end: int) -> tuple[str, ...]:
@@ -153,6 +156,8 @@ class FileInputFormat(InputFormat):
     _seeks = False
     _ending = b""
     """What ends a record, if anything does."""
+    _lead_in: int | None = None
+    """How far before its split `read` usually looks. With None, no compressed file is cut."""
 
     def __init__(self, *, max_record_size: int | str = MAX_RECORD_SIZE) -> None:
         self.max_record_size = parse_size(max_record_size, "max_record_size")
@@ -195,6 +200,32 @@ class FileInputFormat(InputFormat):
             return [whole]
         return Pieces(whole, self._cut_points(whole, size))
 
+    def cut_compressed(self, whole: FileSplit, size: int, share: float) -> list[FileSplit]:
+        """A gzip or bzip2 file that is `share` of the input, in pieces of `size` stored bytes.
+
+        It decompresses the whole file. There are no pieces if that would not pay, or cannot be
+        done, or if a subclass has its own `cut`.
+        """
+        if share < min(LEAST_SHARE.values()) or whole.length <= size or not whole.file:
+            return []
+        if self._lead_in is None or type(self).cut is not FileInputFormat.cut:
+            return []
+        codec = self._packing(whole) if self.splittable and self._has_ranges(whole) else None
+        if codec not in LEAST_SHARE or share < LEAST_SHARE[codec]:
+            return []
+        if not is_only_layer(codec, open_raw(whole.file), whole.source, self._wanted):
+            return []
+        with BufferedReader(open_stored(whole.file, self._fetched(whole)), BUFFER) as file:
+            sections = list(cut_sections(file, codec, whole.length, size, self._lead_in))
+        blocks = block_locations([whole.source])[0] if whole.hosts else ()
+        return [
+            replace(
+                _piece(whole, span, _hosts(blocks, section.stored.start, section.stored.stop)),
+                section=section,
+            )
+            for span, section in sections
+        ]
+
     def _cut_points(self, whole: FileSplit, size: int) -> Sequence[int]:
         """Where to cut a plain file, for pieces of about `size` bytes."""
         # As in Hadoop, the last piece takes up to a tenth more rather than leave a sliver.
@@ -203,7 +234,8 @@ class FileInputFormat(InputFormat):
     def _fetched(self, split: FileSplit) -> Iterable[range]:
         """The pieces of its file that a split's reader will want, as far as is known."""
         margin = 0 if split.is_whole else BUFFER  # for the records at its two ends
-        start, stop = max(split.start - margin, 0), split.end + margin
+        stored = split.section.stored if split.section else range(split.start, split.end)
+        start, stop = max(stored.start - margin, 0), stored.stop + margin
         yield from pieces(start, stop, max(piece_size(), 4 * margin))
 
     def read_ahead(self, splits: Iterable[FileSplit]) -> Iterator[FileSplit]:
@@ -227,6 +259,12 @@ class FileInputFormat(InputFormat):
     def _opened(self, split: FileSplit) -> Iterator[tuple[BinaryIO, FileSplit]]:
         """What `read` is to be called with: once, or once for each member of an archive."""
         stream = split.opened or open_stored(split.file or split.source, self._fetched(split))
+        if split.section and split.file:
+            stored = BufferedReader(stream, BUFFER)
+            with open_section(stored, split.file, split.section, split.start) as content:
+                FileRuler(content, split)
+                yield content, split
+            return
         if isinstance(stream, LocalFile):
             stream.ending = lambda: b"" if self._packing(split) else self._ending
         is_small = self._content == TEXT and split.length <= BUFFER and self._has_ranges(split)

@@ -19,6 +19,7 @@ from xxhash import xxh3_64_intdigest as _checksum
 from rayreduce.commit.areas import area_of
 from rayreduce.context import TaskContext
 from rayreduce.errors import RayReduceError, shown
+from rayreduce.formats.files import FileInputFormat, FileSplit
 from rayreduce.formats.handover import Handover
 from rayreduce.formats.protocols import InputSplit, OutputFormat
 from rayreduce.fs.threads import concurrently
@@ -134,6 +135,10 @@ def lay_out(stage: Stage, wholes: list[tuple[int, InputSplit]], context: TaskCon
     def cut(found: tuple[int, InputSplit]) -> tuple[int, Iterable[InputSplit]]:
         format, whole = formats[found[0]], found[1]
         size = int(stage.job.split_size or getattr(whole, "block_size", None) or usual)
+        if isinstance(format, FileInputFormat) and isinstance(whole, FileSplit):
+            share = whole.length / max(weight, 1)
+            if pieces := format.cut_compressed(whole, size, share):
+                return size, pieces
         return size, format.cut(whole, size) if hasattr(format, "cut") else [whole]
 
     maps: list[Map] = []

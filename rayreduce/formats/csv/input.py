@@ -96,6 +96,7 @@ class CsvInput(PartitionedInputFormat):
         self.encoding, self.errors = checked_encoding(encoding, errors), errors
         self.splittable = can_scan(self.encoding, ',"')
         self._ending = b"\n" if self.splittable else b""
+        self._lead_in = self.max_record_size + 2 * MiB  # as far as `seek_before` looks for a quote
         self._cells = Cells(
             self.schema,
             [nulls] if isinstance(nulls, str) else list(map(str, nulls)),

@@ -42,6 +42,7 @@ class JsonLinesInput(PartitionedInputFormat):
     """
 
     _content = TEXT
+    _lead_in = _BLOCK + _SAMPLE
     _guesses = JSON_GUESSES
     _fills_nulls = True
 

@@ -21,6 +21,7 @@ from rayreduce.formats.lines import (
 )
 from rayreduce.formats.printing import or_empty, print_column
 from rayreduce.formats.protocols import BadRecord
+from rayreduce.formats.streams import BUFFER
 from rayreduce.records.batch import Batch
 from rayreduce.records.columns import PICKLED
 
@@ -42,6 +43,7 @@ class TextInput(FileInputFormat):
     """
 
     _content = TEXT
+    _lead_in = BUFFER
 
     def __init__(
         self,
