@@ -59,7 +59,7 @@ def decompressed_up_to(limit: int, data: bytes, codec: str) -> bytes:
     if codec == "brotli":
         return hadoop_codecs.decompress(codec, data, limit)
     if codec != "raw deflate":
-        return hadoop_codecs.up_to(limit, _members(io.BytesIO(data), codec))
+        return hadoop_codecs.up_to(limit, members_of(io.BytesIO(data), codec))
     inflater = zlib.decompressobj(-zlib.MAX_WBITS)
     try:
         content = inflater.decompress(data, limit + 1)
@@ -83,7 +83,7 @@ def _content(file: BinaryIO, codec: str, location: str) -> Chunks:
         if is_hadoops:
             yield from hadoop_codecs.blocks(codec, file)
         else:
-            yield from _members(file, codec, first_read=2 * KiB)
+            yield from members_of(file, codec, first_read=2 * KiB)
 
 
 @contextmanager
@@ -98,8 +98,8 @@ def damage_reported(location: str, codec: str) -> Iterator[None]:
         ) from None
 
 
-def _members(file: BinaryIO, codec: str, first_read: int = _LARGEST_READ) -> Chunks:
-    """The content of all the members. Raises ValueError on damage.
+def members_of(file: BinaryIO, codec: str, first_read: int = _LARGEST_READ) -> Chunks:
+    """The content of the members from the file's position on. Raises ValueError on damage.
 
     It reads little more than the next content needs, so the file's position shows the progress.
     """

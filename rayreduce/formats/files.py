@@ -11,6 +11,7 @@ from typing import Any, BinaryIO, overload
 
 import pyarrow as pa
 
+from rayreduce.commit.areas import Area
 from rayreduce.errors import RayReduceError
 from rayreduce.formats.compression import EXTENSIONS, codec_named, codec_of
 from rayreduce.formats.containers import (
@@ -35,7 +36,7 @@ from rayreduce.formats.protocols import (
 )
 from rayreduce.formats.rulers import FileRuler
 from rayreduce.formats.seeking.points import Section
-from rayreduce.formats.seeking.sections import LEAST_SHARE, cut_sections, open_section
+from rayreduce.formats.seeking.sections import CODECS, LEAST_SHARE, cut_sections, open_section
 from rayreduce.formats.streams import (
     BUFFER,
     buffered_whole,
@@ -119,6 +120,15 @@ def _piece(whole: FileSplit, span: range, hosts: tuple[str, ...]) -> FileSplit:
     )
 
 
+def _in_sections(whole: FileSplit, sections: list[tuple[range, Section]]) -> list[FileSplit]:
+    [blocks] = block_locations([sections[0][1].file.location])
+    splits = []
+    for span, section in sections:
+        hosts = _hosts(blocks, section.stored.start, section.stored.stop)
+        splits.append(replace(_piece(whole, span, hosts), section=section))
+    return splits
+
+
 def _hosts(blocks: Sequence[BlockLocation], start: int, end: int) -> tuple[str, ...]:
     """The nodes that hold most of a range."""
     held: Counter[str] = Counter()
@@ -200,31 +210,26 @@ class FileInputFormat(InputFormat):
             return [whole]
         return Pieces(whole, self._cut_points(whole, size))
 
-    def cut_compressed(self, whole: FileSplit, size: int, share: float) -> list[FileSplit]:
+    def cut_compressed(
+        self, whole: FileSplit, size: int, share: float, area: Area
+    ) -> list[FileSplit]:
         """A gzip or bzip2 file that is `share` of the input, in pieces of `size` stored bytes.
 
-        It decompresses the whole file. There are no pieces if that would not pay, or cannot be
-        done, or if a subclass has its own `cut`.
+        It decompresses the whole file, and may write in the job's `area`. There are no pieces if
+        that would not pay or cannot be done, or if a subclass has its own `cut`.
         """
-        if share < min(LEAST_SHARE.values()) or whole.length <= size or not whole.file:
+        if share < LEAST_SHARE or whole.length <= size or not whole.file:
             return []
         if self._lead_in is None or type(self).cut is not FileInputFormat.cut:
             return []
         codec = self._packing(whole) if self.splittable and self._has_ranges(whole) else None
-        if codec not in LEAST_SHARE or share < LEAST_SHARE[codec]:
+        if codec is None or codec not in CODECS:
             return []
         if not is_only_layer(codec, open_raw(whole.file), whole.source, self._wanted):
             return []
-        with BufferedReader(open_stored(whole.file, self._fetched(whole)), BUFFER) as file:
-            sections = list(cut_sections(file, codec, whole.length, size, self._lead_in))
-        blocks = block_locations([whole.source])[0] if whole.hosts else ()
-        return [
-            replace(
-                _piece(whole, span, _hosts(blocks, section.stored.start, section.stored.stop)),
-                section=section,
-            )
-            for span, section in sections
-        ]
+        with BufferedReader(open_stored(whole.file, self._fetched(whole)), BUFFER) as stored:
+            sections = list(cut_sections(stored, whole.file, codec, size, self._lead_in, area))
+        return _in_sections(whole, sections) if sections else []
 
     def _cut_points(self, whole: FileSplit, size: int) -> Sequence[int]:
         """Where to cut a plain file, for pieces of about `size` bytes."""
@@ -244,7 +249,7 @@ class FileInputFormat(InputFormat):
         held = 0
         for split in splits:
             store, asked = store_of(split.source), 0
-            if store.threads > 1 and split.file and store.can_cut(split.file):
+            if store.threads > 1 and split.file and store.can_cut(split.file) and not split.section:
                 stream = open_stored(split.file, self._fetched(split))
                 assert isinstance(stream, RangeFile)
                 split, asked = replace(split, opened=stream), stream.fetch_ahead(0, piece_size())
@@ -258,13 +263,13 @@ class FileInputFormat(InputFormat):
 
     def _opened(self, split: FileSplit) -> Iterator[tuple[BinaryIO, FileSplit]]:
         """What `read` is to be called with: once, or once for each member of an archive."""
-        stream = split.opened or open_stored(split.file or split.source, self._fetched(split))
-        if split.section and split.file:
-            stored = BufferedReader(stream, BUFFER)
-            with open_section(stored, split.file, split.section, split.start) as content:
+        if section := split.section:
+            stored = BufferedReader(open_stored(section.file, self._fetched(split)), BUFFER)
+            with open_section(stored, section, split.start) as content:
                 FileRuler(content, split)
                 yield content, split
             return
+        stream = split.opened or open_stored(split.file or split.source, self._fetched(split))
         if isinstance(stream, LocalFile):
             stream.ending = lambda: b"" if self._packing(split) else self._ending
         is_small = self._content == TEXT and split.length <= BUFFER and self._has_ranges(split)

@@ -16,7 +16,7 @@ import cloudpickle
 import pyarrow as pa
 from xxhash import xxh3_64_intdigest as _checksum
 
-from rayreduce.commit.areas import area_of
+from rayreduce.commit.areas import Area, area_of
 from rayreduce.context import TaskContext
 from rayreduce.errors import RayReduceError, shown
 from rayreduce.formats.files import FileInputFormat, FileSplit
@@ -85,7 +85,7 @@ def run_plan(package: bytes, stage: int, context: TaskContext) -> StagePlan:
             return _finished(program, stage)
         this = program.stage(stage)
         wholes = find_all(this, context)
-        maps, reducers = lay_out(this, wholes, context)
+        maps, reducers = lay_out(this, wholes, area, context)
         types = inherited_types(program, stage, wholes)
         keeps_parts = bool(stages) and max(reducers, 0 if this.job.reducers else len(maps)) > 1
         if stages and stage == 0 and (keeps_parts or others or not this.is_last):
@@ -122,7 +122,9 @@ def keep_part(package: bytes, stage: int, shared: bytes, reducers: int, part: Ke
         write_receipt(area_of(program.output, program.id), stage, receipt)
 
 
-def lay_out(stage: Stage, wholes: list[tuple[int, InputSplit]], context: TaskContext) -> Layout:
+def lay_out(
+    stage: Stage, wholes: list[tuple[int, InputSplit]], area: Area, context: TaskContext
+) -> Layout:
     if stage.first_records:
         return _uncut(stage, wholes)
     formats = [route.format for route in stage.routes]
@@ -137,7 +139,7 @@ def lay_out(stage: Stage, wholes: list[tuple[int, InputSplit]], context: TaskCon
         size = int(stage.job.split_size or getattr(whole, "block_size", None) or usual)
         if isinstance(format, FileInputFormat) and isinstance(whole, FileSplit):
             share = whole.length / max(weight, 1)
-            if pieces := format.cut_compressed(whole, size, share):
+            if pieces := format.cut_compressed(whole, size, share, area):
                 return size, pieces
         return size, format.cut(whole, size) if hasattr(format, "cut") else [whole]
 

@@ -4,15 +4,18 @@ import bz2
 import gzip
 import io
 import json
+import os
 import random
 import struct
 import tarfile
 import zlib
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 import rayreduce as rr
+from rayreduce.commit.areas import area_of
 from rayreduce.context import TaskContext
 from rayreduce.formats.compression import Members
 from rayreduce.formats.seeking import bzip2, deflate
@@ -68,7 +71,9 @@ def flushed(data):
 
 
 def pieces_of(format, path, size=SIZE, share=1.0):
-    return format.cut_compressed(*format.find(str(path)), size, share)
+    area = area_of(str(path.parent / "out"), "job")
+    os.makedirs(area.folder, exist_ok=True)
+    return format.cut_compressed(*format.find(str(path)), size, share, area)
 
 
 def records_in(format, splits, batches=False):
@@ -121,6 +126,7 @@ def test_lines_may_span_a_cut(file, format, data):
     check_same(format, file, data, gzipped)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("note", ["x" * 400, '"' + "x,\n" * 130 + '"'], ids=["bare", "quoted"])
 def test_csv_has_its_header_and_its_quotes_in_every_piece(file, note):
     rows = "".join(f"{n * 7919},{note}\n" for n in range(24_000))
@@ -195,12 +201,14 @@ def test_a_damaged_file_is_left_to_one_reader_which_fails(file, pack, damage):
 
 @pytest.mark.parametrize("pack", [gzipped, bzipped])
 def test_each_map_checks_the_bytes_that_it_gets(file, pack):
-    format, packed = rr.TextInput(None), pack(TEXT)
-    for split in pieces_of(format, file(packed)):
+    format = rr.TextInput(None)
+    splits = pieces_of(format, file(pack(TEXT)))
+    packed = Path(splits[0].section.file.location).read_bytes()
+    for split in splits:
         middle = (split.section.first.bit + split.section.last.bit) // 16
         [copy] = format.find(str(file(flipped(packed, middle), "copy")))
         with pytest.raises(rr.RayReduceError, match="copy is cut short, damaged"):
-            list(format.reader(replace(split, file=copy.file)))
+            list(format.reader(replace(split, section=split.section._replace(file=copy.file))))
 
 
 def test_a_file_may_grow_after_planning_but_not_change(file):
@@ -230,14 +238,14 @@ class Uncut(rr.TextInput):
     ("format", "packed", "share"),
     [
         (rr.TextInput(), gzipped(TEXT), 0.25),
-        (rr.TextInput(), bzipped(TEXT), 0.5),
+        (rr.TextInput(), bzipped(TEXT), 0.25),
         (rr.TextInput(), gzipped(tarred(TEXT)), 1),
         (rr.TextInput(), gzipped(TEXT, 0), 1),
         (rr.TextInput("utf-16"), gzipped(TEXT.decode().encode("utf-16")), 1),
         (rr.NLineInput(100), gzipped(TEXT), 1),
         (Uncut(), gzipped(TEXT), 1),
     ],
-    ids=["one of four", "one of two", "tar", "stored", "UTF-16", "NLineInput", "own cut"],
+    ids=["one of four", "one of four in bzip2", "tar", "stored", "UTF-16", "NLineInput", "own cut"],
 )
 def test_what_stays_whole(file, format, packed, share):
     assert pieces_of(format, file(packed), share=share) == []
@@ -254,17 +262,51 @@ def test_planning_can_be_cancelled(file, pack):
 def test_the_cuts_do_not_follow_the_number_of_threads(file, monkeypatch):
     path = file(bzipped(TEXT))
     monkeypatch.setattr("os.cpu_count", lambda: 1)
-    alone = pieces_of(rr.TextInput(), path)
+    alone = [split.start for split in pieces_of(rr.TextInput(), path)]
     monkeypatch.setattr("os.cpu_count", lambda: 7)
-    assert pieces_of(rr.TextInput(), path) == alone != []
+    assert [split.start for split in pieces_of(rr.TextInput(), path)] == alone != []
 
 
-def test_a_job_gives_one_file_to_many_maps(file, tmp_path):
-    job, path = rr.Job(split_size=SIZE, reducers=0), file(gzipped(TEXT), "log.gz")
-    result = job.run(path, runner="inline")
+@pytest.mark.parametrize("pack", [gzipped, bzipped])
+def test_a_job_gives_one_file_to_many_maps(file, tmp_path, pack):
+    job, path = rr.Job(split_size=SIZE, reducers=0), file(pack(TEXT))
+    result = job.run(path, tmp_path / "out", runner="inline")
     assert result.counters["job"]["maps"] > 2
-    assert list(result.records()) == read(rr.TextInput(), path)
-    assert job.preview(path, records=3) == read(rr.TextInput(), path)[:3]
+    expected = read(rr.TextInput(), path)
+    assert list(result.records()) == [(str(offset), line) for offset, line in expected]
+    assert not (tmp_path / "out" / "_temporary").exists()
+    assert job.preview(path, records=3) == expected[:3]
+
+
+@pytest.mark.parametrize("pack", [gzipped, bzipped])
+def test_a_resume_keeps_the_pieces_that_were_done(file, tmp_path, pack):
+    broken, path = file("", "broken"), file(pack(TEXT))
+
+    def mapper(offset, line):
+        if line.startswith("24999\t") and os.path.exists(marker):
+            raise ValueError("not yet")
+        yield None, line
+
+    marker, job = str(broken), rr.Job(mapper, split_size=SIZE, reducers=0, max_attempts=1)
+    with pytest.raises(rr.JobFailed):
+        job.run(path, tmp_path / "out", runner="inline")
+    [first] = (tmp_path / "out").rglob("part-00000*")
+    kept = first.stat().st_ino
+    assert not list((tmp_path / "out").rglob("*.zst"))
+    broken.unlink()
+    job.run(path, tmp_path / "out", runner="inline", resume=True)
+    parts = sorted((tmp_path / "out").glob("part-*"))
+    assert parts[0].stat().st_ino == kept
+    assert b"".join(map(Path.read_bytes, parts)) == TEXT
+
+
+@pytest.mark.long
+def test_the_copy_of_a_bzip2_file_can_wait_on_s3(s3):
+    s3.put("in.bz2", bzipped(TEXT))
+    job = rr.Job(lambda _, line: [(None, line)], split_size=SIZE, reducers=0)
+    result = job.run(f"{s3.root}/in.bz2", f"{s3.root}/out", runner="inline")
+    assert result.counters["job"]["maps"] > 2
+    assert ["\t".join(pair) for pair in result.records()] == TEXT.decode().splitlines()
 
 
 @pytest.mark.long

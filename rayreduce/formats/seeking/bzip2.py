@@ -1,24 +1,22 @@
-"""Seek points in a bzip2 file, of one stream or many. Damage raises ValueError.
+"""Copying a bzip2 file, of one stream or many, into zstd frames. Damage raises ValueError.
 
     stream = "BZh" level block* end padding
     block  = mark:48 crc:32 data          numbers are bits, and a block starts at any bit
     end    = mark:48 crc:32               combined from those of the blocks
 
-Blocks are independent, so each is decompressed as a stream of its own. Only that tells the size of
-its content, so the planner does it on several threads. If a block's data holds a mark by chance,
-the block seems to be damaged, and the file is left whole.
+Blocks are independent, so each is decompressed as a stream of its own, on one of several threads.
+If a block's data holds a mark by chance, the block seems to be damaged, and the file is left whole.
 """
 
-import bz2
 import os
 import re
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
 from rayreduce.formats.compression import Members
-from rayreduce.formats.seeking.points import Section, SeekPoint
+from rayreduce.formats.hadoop_codecs import zstd_compressor
+from rayreduce.formats.seeking.points import SeekPoint
 from rayreduce.formats.streams import task_memory, tick
-from rayreduce.formats.unpacked import Chunks
 from rayreduce.fs.threads import concurrently
 from rayreduce.sizes import KiB, MiB
 
@@ -52,39 +50,41 @@ class _Marked(NamedTuple):
         return self.field(_MARK_BITS, _CRC_BITS)
 
 
-def seek_points(file: BinaryIO, size: int, places: range) -> Iterator[SeekPoint]:
-    """The first block, the first block after each of some stored bytes, and the end."""
+class _Frame(NamedTuple):
+    """A block's content, compressed with zstd."""
+
+    place: int
+    """The byte of the bzip2 file in which the block starts."""
+    content_size: int
+    data: bytes
+
+
+def copy_as_zstd(file: BinaryIO, copy: BinaryIO, places: range) -> Iterator[SeekPoint]:
+    """Yields points of the copy: its start, the first block after each place, and its end."""
     if not _HEADER.fullmatch(file.read(_HEADER_BITS // 8)):
         raise ValueError("the header is wrong")
     threads = min(os.cpu_count() or 1, task_memory() // _THREAD_MEMORY)
     blocks = _checked_blocks(_marked(file, _HEADER_BITS))
-    offset = place = 0
-    for bit, length in concurrently(_measure, blocks, threads):
-        if place <= bit // 8 and place < places.stop:
-            yield SeekPoint(bit, offset)
-            place = (bit // 8 // places.step + 1) * places.step
-        offset += length
+    copied = offset = next_place = 0
+    for frame in concurrently(_as_frame, blocks, threads):
+        if next_place <= frame.place and next_place < places.stop:
+            yield SeekPoint(8 * copied, offset)
+            next_place = (frame.place // places.step + 1) * places.step
+        copy.write(frame.data)
+        copied += len(frame.data)
+        offset += frame.content_size
         tick()
-    yield SeekPoint(8 * size, offset)
+    yield SeekPoint(8 * copied, offset)
 
 
-def content(file: BinaryIO, section: Section) -> Chunks:
-    """From a section's first point to the end of the file. Each block is checked before use."""
-    for marked in _marked(file, section.first.bit):
-        if marked.is_block:
-            try:
-                chunk = bz2.decompress(_as_stream(marked))
-            except OSError as error:
-                raise ValueError(error) from None
-            yield chunk
-
-
-def _measure(block: _Marked) -> tuple[int, int]:
-    """Where a block starts, and the size of its content."""
-    members = Members("bzip2")
-    length = sum(map(len, members.feed(_as_stream(block))))
+def _as_frame(block: _Marked) -> _Frame:
+    members, compressor = Members("bzip2"), zstd_compressor()
+    size, pieces = 0, []
+    for chunk in members.feed(_as_stream(block)):
+        size += len(chunk)
+        pieces.append(compressor.compress(chunk))
     members.finish()
-    return block.start, length
+    return _Frame(block.start // 8, size, b"".join([*pieces, compressor.flush()]))
 
 
 def _as_stream(block: _Marked) -> bytes:

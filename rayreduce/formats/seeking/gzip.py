@@ -1,7 +1,6 @@
 """Seek points in a gzip file, of one member or many. Damage raises ValueError."""
 
 from collections.abc import Iterator
-from itertools import chain, pairwise
 from typing import BinaryIO
 
 from rayreduce.formats.compression import Members
@@ -45,17 +44,7 @@ def seek_points(file: BinaryIO, size: int, places: range) -> Iterator[SeekPoint]
 
 
 def content(file: BinaryIO, section: Section) -> Chunks:
-    """From a section's first point to the end of the file.
-
-    A reader may stop at the last byte. So each chunk waits for the next, and the last one for
-    the checksum.
-    """
-    chunks = filter(None, _checked_content(file, section))
-    for chunk, _ in pairwise(chain(chunks, [b""])):
-        yield chunk
-
-
-def _checked_content(file: BinaryIO, section: Section) -> Chunks:
+    """From a section's first point to the end of the file. It is checked at the last point."""
     first, last = section.first, section.last
     member = None
     if first.bit:

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from rayreduce.fs.stores import Entry
+
 
 class SeekPoint(NamedTuple):
     """The start of a compressed block, or either end of the file."""
@@ -20,6 +22,8 @@ class SeekPoint(NamedTuple):
 class Section(NamedTuple):
     """A compressed file from one seek point to the next."""
 
+    file: Entry
+    """A gzip file of the input, or the copy of a bzip2 file."""
     codec: str
     first: SeekPoint
     last: SeekPoint
