@@ -1,4 +1,4 @@
-"""Knows a file by its first bytes, and gives a reader what is inside it."""
+"""Recognises a file's type by its first bytes, and unpacks compressed files and archives."""
 
 import re
 import shutil
@@ -19,7 +19,7 @@ from rayreduce.fs.listing import is_hidden
 from rayreduce.sizes import MiB
 
 MAX_LAYERS = 8
-"""Of compression and archives, one inside another."""
+"""How deeply compressed files and archives may be nested."""
 
 TEXT, ANY_BYTES = "text", "any bytes"
 
@@ -31,7 +31,7 @@ _SIGNATURES = {
     "xz": rb"\xfd7zXZ\0|\]\0\0..(?:\xff{8}|.{5}\0{3})\0",  # or the older .lzma
     "zip": rb"PK(?:\x03\x04|\x05\x06)",
     "Parquet": rb"PAR1\x15",
-    "ORC": rb"ORC.{0,64}\0",  # a word, so it takes a byte that no text has as well
+    "ORC": rb"ORC.{0,64}\0",  # text may start with ORC too, so a zero byte must follow
     "Avro": rb"Obj\x01.{1,300}avro\.",
     "WARC": rb"WARC/[01]\.\d+\r?\n[\w-]+:",
     "record": rb"RRRECORD.\0",
@@ -76,20 +76,20 @@ class Wanted(NamedTuple):
     content: str
     """TEXT, ANY_BYTES, or a kind of file that has a signature."""
     unpacks: bool = True
-    """Whether an archive stands for its members."""
+    """Whether it reads the members of an archive, and not the archive itself."""
     seeks: bool = False
-    """Whether it jumps about in a file, which should then be on a disk and not a stream."""
+    """Whether it needs random access. Packed content is then copied to a disk first."""
     takes_warc: bool = False
-    """Whether it takes a WARC file for text, as a program that parses one by itself does."""
+    """Whether it may read a WARC file as text, for a mapper that parses WARC by itself."""
 
 
 class Content(NamedTuple):
     file: BinaryIO
     name: str
-    """A member's is its archive's, a slash, and its own."""
+    """The file's location, or ARCHIVE/MEMBER."""
     size: int
     stored: range = range(0)
-    """Where a member of the outermost zip file lies in that."""
+    """For a member of the outermost zip file, its bytes in that file."""
 
 
 def _kind_of(head: bytes) -> str | None:
@@ -107,8 +107,8 @@ def _kind_of(head: bytes) -> str | None:
 def packing_of(file: BinaryIO, source: str, wanted: Wanted, name: str | None = None) -> str | None:
     """The codec or the kind of archive that must be undone first. Refuses what cannot be read.
 
-    Any bytes may start like gzip by chance, and a .docx is a zip. So for a reader of those, the
-    file's `name` must agree.
+    Binary data may start like gzip by chance, and a .docx is a zip. So for a reader of ANY_BYTES,
+    the extension of `name` must agree with the signature.
     """
     name = source if name is None else name
     head, is_any = file.peek(HEAD)[:HEAD], wanted.content == ANY_BYTES  # type: ignore[attr-defined]
@@ -135,7 +135,7 @@ def _refusal(source: str, kind: str) -> RayReduceError:
 def contents(
     outer: Content, wanted: Wanted, span: range | None = None, name: str = "", layers: int = 0
 ) -> Iterator[Content]:
-    """The files that a file holds, in their stored order, or else itself.
+    """The files inside a file, in their stored order. A plain file gives itself.
 
     Of a zip file, only the members that start in `span`. `name` is the file's own, less the
     extensions of the codecs that have been undone.
@@ -204,7 +204,7 @@ def _visible(members: Iterator[Content | None], source: str, is_whole: bool) -> 
     for member in members:
         has_hidden = has_hidden or not member
         if member:
-            _note(member.name, seen, source)
+            _check_unique(member.name, seen, source)
             yield member
     if is_whole and has_hidden and not seen:
         raise RayReduceError(
@@ -213,7 +213,7 @@ def _visible(members: Iterator[Content | None], source: str, is_whole: bool) -> 
         )
 
 
-def _note(member: str, seen: set[str], source: str) -> None:
+def _check_unique(member: str, seen: set[str], source: str) -> None:
     if member in seen:
         raise RayReduceError(
             f"The archive {source} holds {member.removeprefix(f'{source}/')} more than once, as "
@@ -229,7 +229,7 @@ def _plain_name(name: str) -> str:
 def _member(
     archive: str, name: str, size: int, is_link: bool, open: Callable[[], IO[bytes] | None]
 ) -> Content | None:
-    """None if its name is hidden, as it would be in a folder."""
+    """A member of an archive. None if its name is hidden, by the same rule as in a folder."""
 
     def pieces() -> Chunks:
         with _explained(archive), cast(IO[bytes], open()) as stream:
@@ -268,7 +268,7 @@ def zip_cut_points(file: BinaryIO, source: str, size: int) -> list[int]:
     seen: set[str] = set()
     for info in sorted(members, key=lambda each: each.header_offset):
         if not info.is_dir() and not is_hidden(name := _plain_name(info.filename)):
-            _note(f"{source}/{name}", seen, source)
+            _check_unique(f"{source}/{name}", seen, source)
             if info.header_offset - points[-1] >= size:
                 points.append(info.header_offset)
     return points

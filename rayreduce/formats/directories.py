@@ -26,7 +26,7 @@ _UNSAFE = re.compile(r"^[_.]|^p(?=art-)|[\x00-\x1f\x7f-\x9f\\\ud800-\udfff]")
 
 
 def subfolder(name: str) -> str:
-    """The relative path that stands for a name. It is visible, and inside the output."""
+    """The relative path for a name that `directory=` gave: not hidden, and inside the output."""
     steps = [step for step in name.split("/") if step not in ("", ".")]
     if name.startswith("/") or ".." in steps:
         raise RayReduceError(
@@ -56,7 +56,7 @@ def _as_text(name: Any) -> str:
 
 
 class DirectoryWriter:
-    """Writes one folder's part at a time, however many there are and in whatever order."""
+    """Spools the records, then writes each folder's part in turn, so only one file is open."""
 
     def __init__(
         self, choose: Directory, open: Callable[[str], RecordWriter], folder: str, name: str

@@ -71,16 +71,16 @@ class FileSplit:
     length: int
     hosts: tuple[str, ...] = ()
     block_size: int | None = None
-    """Of a whole file that spans several blocks: the natural size of its pieces."""
+    """The store's block size, if this is a whole file of several blocks."""
     is_whole: bool = False
     file: Entry | None = field(default=None, repr=False)
-    """As it was found. A reader gets that version or fails."""
+    """The version that the planner found. A reader gets that version or fails."""
     notes: tuple[str, ...] = ()
-    """What the format that wrote the file, or the one that found it, has to tell its reader."""
+    """Hints for the reader, from the format that wrote the file or the one that found it."""
     is_archive: bool = False
     """Whether it is a piece of a zip file, and so owns the members that start in it."""
     opened: RangeFile | None = field(default=None, repr=False, compare=False)
-    """The file, if its first bytes are on their way already."""
+    """The open file, if `read_ahead` has begun to fetch it."""
     folder_columns: tuple[FolderColumn, ...] = ()
     """What the file's folders add to each of its rows, if it is part of a partitioned table."""
     section: Section | None = field(default=None, repr=False, kw_only=True)
@@ -158,14 +158,14 @@ class FileInputFormat(InputFormat):
     splittable = False
     """Whether `read` can take a part of a file: the records that start in the split's range."""
     unpack = True
-    """Whether a tar or zip file stands for its members."""
+    """Whether `read` gets each member of a tar or zip file, and not the archive."""
     max_record_size = MAX_RECORD_SIZE
 
     _content = ANY_BYTES
     _takes_warc = False
     _seeks = False
     _ending = b""
-    """What ends a record, if anything does."""
+    """The bytes that end a record, if any do. A file that has grown is read up to the next."""
     _lead_in: int | None = None
     """How far before its split `read` usually looks. With None, no compressed file is cut."""
 

@@ -23,7 +23,7 @@ from rayreduce.fs.stores.base import FileChanged
 from rayreduce.fs.uris import ancestors, is_local, name_of
 
 _TABLE_FILES = (".parquet", ".orc", ".avro")
-_LOOKS = 3  # at a folder that changes as it is listed
+_MAX_LISTINGS = 3  # of a folder that changes while it is listed
 
 
 class InputFile(NamedTuple):
@@ -36,24 +36,24 @@ def list_files(source: str, *, side_files: bool = False) -> list[InputFile]:
     """In sorted order. Folders are read recursively, and without a job's side files unless asked.
 
     A job's output is listed twice. If it is the same both times, it was so between them.
-    One file needs no second look: it is read at the version that was found, or not at all.
+    A single file is listed once: it is read at the version that was found, or not at all.
     """
-    survey, store = _Survey(source), store_of(source)
-    survey.refuse_linked_tables()
-    for _ in range(_LOOKS):
+    listing, store = _Listing(source), store_of(source)
+    listing.refuse_linked_tables()
+    for _ in range(_MAX_LISTINGS):
         with suppress(FileChanged, FileNotFoundError):
-            records = survey.records()
-            files = store.for_reading(sorted(survey.files.values()))
-            later = _Survey(source) if survey.outputs and not survey.is_one_file else survey
-            if later is survey or later.state(records) == survey.state(records):
-                survey.check_whole(records)
-                return survey.chosen(files, records, side_files)
-        survey = _Survey(source)
+            records = listing.records()
+            files = store.for_reading(sorted(listing.files.values()))
+            later = _Listing(source) if listing.outputs and not listing.is_one_file else listing
+            if later is listing or later.state(records) == listing.state(records):
+                listing.check_whole(records)
+                return listing.chosen(files, records, side_files)
+        listing = _Listing(source)
     raise RayReduceError(f"The input {source} keeps changing: a job is writing it. Wait for that.")
 
 
-class _Survey:
-    """One look at an input, and at the marks that jobs and tables leave in and above it."""
+class _Listing:
+    """One listing of an input, with the marker files of jobs and tables in it and above it."""
 
     def __init__(self, source: str) -> None:
         self._source, self._store, self._glob = source, store_of(source), Glob(strict=True)
@@ -63,7 +63,7 @@ class _Survey:
         self._named = set(self.files)
         self._folders = {entry.location.removesuffix("/") for entry in matches if entry.is_folder}
         self._seen: dict[str, Entry] = {}
-        """By location, hidden names too."""
+        """Every entry that was listed, hidden ones too, by location."""
         for found in self._store.each(self._inside, self._folders):
             for name, entry in found.items():
                 self._seen[entry.location] = entry
@@ -74,14 +74,14 @@ class _Survey:
             self._look_above(matches, for_tables=not self.is_one_file)
         marked = (location for location in self._seen if location.endswith((RECORD, TEMPORARY)))
         marks = (_folder_of(location, mark) for location in marked for mark in (RECORD, TEMPORARY))
-        self.outputs = {folder for folder in marks if folder is not None and self._meets(folder)}
+        self.outputs = {folder for folder in marks if folder is not None and self._reads(folder)}
 
     @staticmethod
     def _inside(folder: str) -> dict[str, Entry]:
         return children(f"{folder}/", recursive=True, strict=True)
 
-    def _meets(self, folder: str) -> bool:
-        """Whether a folder is not hidden from this input."""
+    def _reads(self, folder: str) -> bool:
+        """Whether this input reads a folder: it is named, or no hidden name leads to it."""
         below = (folder[len(each) + 1 :] for each in ancestors(folder) if each in self._folders)
         return folder in self._folders or not is_hidden(next(below, ""), is_folder=True)
 
@@ -130,7 +130,7 @@ class _Survey:
         links += [folder for folder in self._folders if is_local(folder) and os.path.islink(folder)]
         if links and any(location.endswith(_TABLE_FILES) for location in self.files):
             for link in links:
-                _Survey(os.path.realpath(link))
+                _Listing(os.path.realpath(link))
 
     def records(self) -> dict[str, Record]:
         files = ((folder, self._seen.get(f"{folder}/{RECORD}")) for folder in self.outputs)
@@ -138,7 +138,7 @@ class _Survey:
         return dict(zip(found, self._store.each(read_record, found.values()), strict=True))
 
     def state(self, records: Mapping[str, Record]) -> object:
-        """All that a commit would change."""
+        """What a commit would change, for comparing two listings."""
         names = [(folder, [RECORD, SUCCESS]) for folder in sorted(self.outputs)]
         names += [(folder, list(record.files)) for folder, record in records.items()]
         locations = (f"{folder}/{name}" for folder, some in names for name in some)
@@ -157,14 +157,14 @@ class _Survey:
                 if folder not in committing and not any(
                     f"{folder}/{n}" in self.files for n in names
                 ):
-                    continue  # the record has outlived its files
+                    continue  # the files were deleted, and only the record is left
                 why = "a job's commit to it is under way, or was cut short"
                 raise _not_whole(folder, f"it has no {SUCCESS}, so {why}")
             if folder in records:
                 self._check_files(folder, records[folder])
 
     def _recorded(self, folder: str, record: Record) -> Collection[str]:
-        """The names in a record that can bear on this input."""
+        """The names in a job's record that this input may read."""
         if self.is_one_file:
             return record.files.keys() & {self._source.removeprefix(f"{folder}/")}
         return record.files
@@ -180,7 +180,7 @@ class _Survey:
                 raise _not_whole(folder, f"{name} is missing")
 
     def _hides(self, location: str) -> bool:
-        return f"/{NAMED}/" in location and not self._meets(location.rpartition("/")[0])
+        return f"/{NAMED}/" in location and not self._reads(location.rpartition("/")[0])
 
     def _lacks(self, location: str) -> bool:
         if location in self._seen:

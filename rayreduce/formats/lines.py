@@ -160,7 +160,7 @@ def read_lines(
         del data, lines
         too_long = len(rest) > limit + slack
         if end is not None and position < start and (too_long or position + len(rest) > end):
-            return  # the line is an earlier split's, and fills this one or fails there
+            return  # an earlier split owns this line, and no other starts in this split
         if too_long and (end is None or position < end):
             raise too_large(source, position, limit)
 
@@ -179,7 +179,7 @@ def _extend(rest: bytes, read: Callable[[int], bytes], size: int) -> tuple[bytes
 def _to_line_end(
     rest: bytes, read: Callable[[int], bytes], delimiter: bytes | None, most: int
 ) -> tuple[bytes, bool]:
-    """As `_extend`, for a long line: up to a piece in which it may end, or past `most` bytes."""
+    """`_extend` for a long line. It reads until the line may have ended, or exceeds `most` bytes."""
     marks, data = [delimiter] if delimiter else [b"\n", b"\r"], io.BytesIO()
     # A splitter may pass over line breaks, as in quoted text. Doubling then keeps the cost linear.
     least = 2 * len(rest) if any(mark in rest for mark in marks) else 0
@@ -235,10 +235,10 @@ def _joined(runs: list[Lines]) -> Lines:
 
 
 def _seek_before(file: BinaryIO, start: int, delimiter: bytes | None) -> int:
-    """Go to where a scan finds the same terminators up to `start` as a scan of the whole file.
+    """Seek to a place before `start` from which a scan finds the same lines as one from the top.
 
-    That is anywhere before it but inside a delimiter: those of "\\n\\n" can overlap, and then
-    which ones count depends on where their run began.
+    Any place outside a delimiter will do. Matches of a delimiter such as "\\n\\n" can overlap,
+    and then which ones count depends on where the first began.
     """
     if delimiter is None or len(delimiter) == 1:
         return file.seek(start - 1)

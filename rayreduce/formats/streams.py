@@ -22,12 +22,12 @@ _LARGE_ROW = 64 * KiB
 
 
 def task_memory() -> int:
-    """What a reader or a writer sizes its buffers by. Outside a task, it is the default."""
+    """The memory from which readers and writers size their buffers. Outside a task, the default."""
     return max(task.memory, LEAST_MEMORY) if (task := running_task()) else 512 * MiB
 
 
 def tick() -> None:
-    """Tell the running task, if there is one, that work with no records to show goes on."""
+    """Report progress to the running task, if there is one, during work that yields no records."""
     if task := running_task():
         task.tick()
 
@@ -44,6 +44,7 @@ def fetch_budget() -> int:
 
 
 def piece_size() -> int:
+    """How many bytes of a remote file to ask for in one request."""
     return fetch_budget() // 16
 
 
@@ -71,7 +72,7 @@ def open_stored(file: Entry | str, plan: Iterable[range] = ()) -> io.RawIOBase:
 
 
 def open_raw(file: Entry | str) -> BinaryIO:
-    """`open_stored`, for a reader that looks here and there."""
+    """`open_stored` with a buffer, and with nothing fetched ahead."""
     return io.BufferedReader(open_stored(file), BUFFER)
 
 
@@ -83,7 +84,7 @@ class _Peekable(io.BytesIO):
 
 
 def buffered_whole(stream: io.RawIOBase, is_small: bool) -> BinaryIO:
-    """For a reader of all of a file. A small one costs less read at once than through buffers."""
+    """Buffer a file that will be read to its end. A small one is read at once, which is faster."""
     try:
         if is_small:
             with stream:

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 Chunks = Generator[bytes, None, None]
 
 HEAD = 512
-"""So many bytes can always be peeked at from the start, which is enough to know a format by."""
+"""How many of its first bytes `peek` always gives: enough to recognise a format."""
 
 
 def unpacked(pieces: Callable[[], Chunks], source: BinaryIO | None = None) -> BinaryIO:
@@ -17,7 +17,7 @@ def unpacked(pieces: Callable[[], Chunks], source: BinaryIO | None = None) -> Bi
 
 
 class _Unpacked(io.RawIOBase):
-    """It seeks by reading, and to go back it starts again."""
+    """It seeks forward by reading, and backward by starting again."""
 
     def __init__(self, start: Callable[[], Chunks], source: BinaryIO | None) -> None:
         self._start, self._source = start, source

@@ -110,5 +110,5 @@ def test_so_is_a_lock_that_does_not_stop_its_last_holder(store, monkeypatch):
 
 @pytest.mark.long
 def test_so_is_a_reader_that_does_not_heed_the_record(monkeypatch):
-    monkeypatch.setattr(finding._Survey, "check_whole", lambda *_: None)
+    monkeypatch.setattr(finding._Listing, "check_whole", lambda *_: None)
     assert any("the reader got" in fault for fault in faults(Disk))

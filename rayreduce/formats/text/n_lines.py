@@ -17,12 +17,12 @@ from rayreduce.formats.text.plain import TextInput
 from rayreduce.sizes import GiB, format_size
 
 MAX_HELD = GiB
-"""Of one file's lines, compressed, that the plan carries to the maps."""
+"""How many bytes of one file's lines, compressed, the plan may carry to the maps."""
 
 
 @dataclass(frozen=True)
 class _HeldLines(FileSplit):
-    """Lines of a file that cannot be entered in the middle, so that no map has to."""
+    """A split that carries its lines, since their file can only be read from its start."""
 
     held: tuple[bytes, ...] = field(default=(), repr=False)
 
