@@ -179,7 +179,7 @@ def _extend(rest: bytes, read: Callable[[int], bytes], size: int) -> tuple[bytes
 def _to_line_end(
     rest: bytes, read: Callable[[int], bytes], delimiter: bytes | None, most: int
 ) -> tuple[bytes, bool]:
-    """`_extend` for a long line. It reads until the line may have ended, or exceeds `most` bytes."""
+    """`_extend` for a long line. It reads until the line may have ended, or passes `most`."""
     marks, data = [delimiter] if delimiter else [b"\n", b"\r"], io.BytesIO()
     # A splitter may pass over line breaks, as in quoted text. Doubling then keeps the cost linear.
     least = 2 * len(rest) if any(mark in rest for mark in marks) else 0

@@ -202,7 +202,7 @@ def test_a_damaged_file_is_left_to_one_reader_which_fails(file, pack, damage):
 @pytest.mark.parametrize("pack", [gzipped, bzipped])
 def test_each_map_checks_the_bytes_that_it_gets(file, pack):
     format = rr.TextInput(None)
-    splits = pieces_of(format, file(pack(TEXT)))
+    splits = pieces_of(format, file(pack(lines(100_000))), 100_000)
     packed = Path(splits[0].section.file.location).read_bytes()
     for split in splits:
         middle = (split.section.first.bit + split.section.last.bit) // 16
