@@ -11,6 +11,7 @@ from typing import Any, BinaryIO, overload
 
 import pyarrow as pa
 
+from rayreduce.commit.areas import Area
 from rayreduce.errors import RayReduceError
 from rayreduce.formats.compression import EXTENSIONS, codec_named, codec_of
 from rayreduce.formats.containers import (
@@ -19,6 +20,7 @@ from rayreduce.formats.containers import (
     Content,
     Wanted,
     contents,
+    is_only_layer,
     packing_of,
     zip_cut_points,
 )
@@ -33,6 +35,8 @@ from rayreduce.formats.protocols import (
     RecordWriter,
 )
 from rayreduce.formats.rulers import FileRuler
+from rayreduce.formats.seeking.points import Section
+from rayreduce.formats.seeking.sections import CODECS, LEAST_SHARE, cut_sections, open_section
 from rayreduce.formats.streams import (
     BUFFER,
     buffered_whole,
@@ -67,18 +71,20 @@ class FileSplit:
     length: int
     hosts: tuple[str, ...] = ()
     block_size: int | None = None
-    """Of a whole file that spans several blocks: the natural size of its pieces."""
+    """The store's block size, if this is a whole file of several blocks."""
     is_whole: bool = False
     file: Entry | None = field(default=None, repr=False)
-    """As it was found. A reader gets that version or fails."""
+    """The version that the planner found. A reader gets that version or fails."""
     notes: tuple[str, ...] = ()
-    """What the format that wrote the file, or the one that found it, has to tell its reader."""
+    """Hints for the reader, from the format that wrote the file or the one that found it."""
     is_archive: bool = False
     """Whether it is a piece of a zip file, and so owns the members that start in it."""
     opened: RangeFile | None = field(default=None, repr=False, compare=False)
-    """The file, if its first bytes are on their way already."""
+    """The open file, if `read_ahead` has begun to fetch it."""
     folder_columns: tuple[FolderColumn, ...] = ()
     """What the file's folders add to each of its rows, if it is part of a partitioned table."""
+    section: Section | None = field(default=None, repr=False, kw_only=True)
+    """Where to enter a compressed file. `start` and `length` then count its content."""
 
     @property
     def end(self) -> int:
@@ -105,15 +111,22 @@ class Pieces(Sequence[FileSplit]):
             return [self[each] for each in chosen]
         start = self._starts[chosen]
         end = self._starts[chosen + 1] if chosen + 1 < len(self) else self._whole.end
-        hosts = _hosts(self._blocks, start, end)
-        return replace(
-            self._whole,
-            start=start,
-            length=end - start,
-            hosts=hosts,
-            block_size=None,
-            is_whole=False,
-        )
+        return _piece(self._whole, range(start, end), _hosts(self._blocks, start, end))
+
+
+def _piece(whole: FileSplit, span: range, hosts: tuple[str, ...]) -> FileSplit:
+    return replace(
+        whole, start=span.start, length=len(span), hosts=hosts, block_size=None, is_whole=False
+    )
+
+
+def _in_sections(whole: FileSplit, sections: list[tuple[range, Section]]) -> list[FileSplit]:
+    [blocks] = block_locations([sections[0][1].file.location])
+    splits = []
+    for span, section in sections:
+        hosts = _hosts(blocks, section.stored.start, section.stored.stop)
+        splits.append(replace(_piece(whole, span, hosts), section=section))
+    return splits
 
 
 def _hosts(blocks: Sequence[BlockLocation], start: int, end: int) -> tuple[str, ...]:
@@ -145,14 +158,16 @@ class FileInputFormat(InputFormat):
     splittable = False
     """Whether `read` can take a part of a file: the records that start in the split's range."""
     unpack = True
-    """Whether a tar or zip file stands for its members."""
+    """Whether `read` gets each member of a tar or zip file, and not the archive."""
     max_record_size = MAX_RECORD_SIZE
 
     _content = ANY_BYTES
     _takes_warc = False
     _seeks = False
     _ending = b""
-    """What ends a record, if anything does."""
+    """The bytes that end a record, if any do. A file that has grown is read up to the next."""
+    _lead_in: int | None = None
+    """How far before its split `read` usually looks. With None, no compressed file is cut."""
 
     def __init__(self, *, max_record_size: int | str = MAX_RECORD_SIZE) -> None:
         self.max_record_size = parse_size(max_record_size, "max_record_size")
@@ -195,6 +210,27 @@ class FileInputFormat(InputFormat):
             return [whole]
         return Pieces(whole, self._cut_points(whole, size))
 
+    def cut_compressed(
+        self, whole: FileSplit, size: int, share: float, area: Area
+    ) -> list[FileSplit]:
+        """A gzip or bzip2 file that is `share` of the input, in pieces of `size` stored bytes.
+
+        It decompresses the whole file, and may write in the job's `area`. There are no pieces if
+        that would not pay or cannot be done, or if a subclass has its own `cut`.
+        """
+        if share < LEAST_SHARE or whole.length <= size or not whole.file:
+            return []
+        if self._lead_in is None or type(self).cut is not FileInputFormat.cut:
+            return []
+        codec = self._packing(whole) if self.splittable and self._has_ranges(whole) else None
+        if codec is None or codec not in CODECS:
+            return []
+        if not is_only_layer(codec, open_raw(whole.file), whole.source, self._wanted):
+            return []
+        with BufferedReader(open_stored(whole.file, self._fetched(whole)), BUFFER) as stored:
+            sections = list(cut_sections(stored, whole.file, codec, size, self._lead_in, area))
+        return _in_sections(whole, sections) if sections else []
+
     def _cut_points(self, whole: FileSplit, size: int) -> Sequence[int]:
         """Where to cut a plain file, for pieces of about `size` bytes."""
         # As in Hadoop, the last piece takes up to a tenth more rather than leave a sliver.
@@ -203,7 +239,8 @@ class FileInputFormat(InputFormat):
     def _fetched(self, split: FileSplit) -> Iterable[range]:
         """The pieces of its file that a split's reader will want, as far as is known."""
         margin = 0 if split.is_whole else BUFFER  # for the records at its two ends
-        start, stop = max(split.start - margin, 0), split.end + margin
+        stored = split.section.stored if split.section else range(split.start, split.end)
+        start, stop = max(stored.start - margin, 0), stored.stop + margin
         yield from pieces(start, stop, max(piece_size(), 4 * margin))
 
     def read_ahead(self, splits: Iterable[FileSplit]) -> Iterator[FileSplit]:
@@ -212,7 +249,7 @@ class FileInputFormat(InputFormat):
         held = 0
         for split in splits:
             store, asked = store_of(split.source), 0
-            if store.threads > 1 and split.file and store.can_cut(split.file):
+            if store.threads > 1 and split.file and store.can_cut(split.file) and not split.section:
                 stream = open_stored(split.file, self._fetched(split))
                 assert isinstance(stream, RangeFile)
                 split, asked = replace(split, opened=stream), stream.fetch_ahead(0, piece_size())
@@ -226,6 +263,12 @@ class FileInputFormat(InputFormat):
 
     def _opened(self, split: FileSplit) -> Iterator[tuple[BinaryIO, FileSplit]]:
         """What `read` is to be called with: once, or once for each member of an archive."""
+        if section := split.section:
+            stored = BufferedReader(open_stored(section.file, self._fetched(split)), BUFFER)
+            with open_section(stored, section, split.start) as content:
+                FileRuler(content, split)
+                yield content, split
+            return
         stream = split.opened or open_stored(split.file or split.source, self._fetched(split))
         if isinstance(stream, LocalFile):
             stream.ending = lambda: b"" if self._packing(split) else self._ending
