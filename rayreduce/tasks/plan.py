@@ -195,7 +195,7 @@ def _plan_of(task: Map) -> MapPlan:
     label = shown(first.source)
     if rest:
         label += f" and {len(rest):,} more"
-    elif start := getattr(first, "start", 0):
+    elif (start := getattr(first, "start", 0)) or getattr(first, "section", None):
         label += f" from {start:,}"
     size = int(sum(split.length for split in task.splits))
     return MapPlan(cloudpickle.dumps(tuple(task)), size, tuple(_best_hosts(task.splits)), label)
