@@ -48,17 +48,6 @@ def concatenate(pieces: Sequence[pa.Array | bytes], separator: bytes = b"") -> p
     return pc.binary_join_element_wise(*arguments, constant(separator))
 
 
-def bytes_column(values: Sequence[bytes | None]) -> pa.Array:
-    present = [value or b"" for value in values] if None in values else values
-    bounds = np.zeros(len(values) + 1, np.int64)
-    np.cumsum(np.fromiter(map(len, present), np.int64, len(values)), out=bounds[1:])  # type: ignore[arg-type]
-    column = adjacent(b"".join(present), bounds)  # type: ignore[arg-type]
-    if present is values:
-        return column
-    valid = from_numpy(np.array([value is not None for value in values]))
-    return pa.Array.from_buffers(BYTES, len(values), [valid.buffers()[1], *column.buffers()[1:]])
-
-
 def rows_holding(column: pa.Array, marks: bytes, below: int = 0) -> NDArray[np.bool_] | None:
     """Which rows of a column of bytes hold one of `marks`, or a byte `below`. None if none does."""
     data = content(column)

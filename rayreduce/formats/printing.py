@@ -10,14 +10,13 @@ import pyarrow.compute as pc
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats.buffers import (
     BYTES,
-    bytes_column,
     concatenate,
     constant,
     or_else,
     rewrite_rows,
 )
 from rayreduce.guard import guarded
-from rayreduce.records.arrays import from_numpy, to_numpy
+from rayreduce.records.arrays import bytes_column, from_numpy, to_numpy
 from rayreduce.records.columns import is_tuple, to_python
 
 # Between these, Arrow prints a float with Python's digits and, like Python, with no exponent.

@@ -1,9 +1,9 @@
-"""Between NumPy and Arrow, by their buffers.
+"""Arrow columns to and from NumPy arrays and bytes, by their buffers.
 
 Arrow's own conversions import pandas where it is installed, which takes longer than a small job.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,21 @@ def to_numpy(column: pa.Array, dtype: Any) -> NDArray[Any]:
     """A column whose values are laid out as `dtype`, uncopied. A null's value is undefined."""
     width = np.dtype(dtype).itemsize
     return np.frombuffer(column.buffers()[1] or b"", dtype, len(column), column.offset * width)
+
+
+def bytes_column(values: Sequence[Any]) -> pa.Array:
+    """`bytes` and `None` as large_binary. Each value is copied once."""
+    validity = None
+    try:
+        data = b"".join(values)
+    except TypeError:  # some are None
+        validity = from_numpy(np.array([value is not None for value in values])).buffers()[1]
+        values = [b"" if value is None else value for value in values]
+        data = b"".join(values)
+    bounds = np.zeros(len(values) + 1, np.int64)
+    np.cumsum(np.fromiter(map(len, values), np.int64, len(values)), out=bounds[1:])
+    buffers = [validity, pa.py_buffer(bounds), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.large_binary(), len(values), buffers)
 
 
 def take(column: pa.Array, rows: NDArray[np.int64]) -> pa.Array:

@@ -15,8 +15,9 @@ as `to_pylist` reads them.
 
 import pickle
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import date, datetime
+from itertools import pairwise
 from operator import attrgetter, itemgetter
 from types import NoneType
 from typing import Any
@@ -28,7 +29,7 @@ from numpy.typing import NDArray
 
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.guard import guarded
-from rayreduce.records.arrays import from_numpy, leaves, to_numpy
+from rayreduce.records.arrays import bytes_column, from_numpy, leaves, to_numpy
 from rayreduce.records.vectors import float_lists
 
 PICKLED = pa.struct([("pickled object", pa.large_binary())])
@@ -126,6 +127,10 @@ def native_column(
             return _int_column(values)
         if kinds == {float}:
             return from_numpy(np.frombuffer(struct.pack(f"{len(values)}d", *values)))
+        if kinds == {str} and (column := short_text_column(values)) is not None:
+            return column
+        if kinds == {bytes}:
+            return bytes_column(values)
         if kind is NoneType:
             return pa.nulls(len(values))
         if not others and kind in SCALAR_TYPES:
@@ -168,8 +173,11 @@ def _int_column(values: Sequence[int]) -> pa.Array:
 
 
 def pickled_column(values: Sequence[Any]) -> pa.Array:
-    blobs = [v if v is None or type(v) is Pickled else dumps(v) for v in values]
-    column = pa.array(blobs, pa.large_binary())
+    return from_pickles([v if v is None or type(v) is Pickled else dumps(v) for v in values])
+
+
+def from_pickles(pickles: Sequence[bytes | None]) -> pa.Array:
+    column = bytes_column(pickles)
     mask = column.is_null() if column.null_count else None
     return pa.StructArray.from_arrays([column], type=PICKLED, mask=mask)
 
@@ -178,9 +186,7 @@ def pickled_column(values: Sequence[Any]) -> pa.Array:
 def to_python(column: pa.Array) -> list[Any]:
     kind = column.type
     if kind == PICKLED:
-        [blobs] = column.flatten()
-        vectors = float_lists(*byte_ranges(blobs)) if len(blobs) and not blobs.null_count else None
-        return vectors or [blob and pickle.loads(blob) for blob in to_python(blobs)]
+        return next(python_slices(column, [0, len(column)]))
     if is_mixture(kind):
         commonest, *others = sorted(column.flatten(), key=attrgetter("null_count"))
         objects = to_python(commonest)
@@ -196,6 +202,27 @@ def to_python(column: pa.Array) -> list[Any]:
                 rows[row] = None
         return rows
     return arrow_values(column)
+
+
+def python_slices(column: pa.Array, bounds: Sequence[int]) -> Iterator[list[Any]]:
+    """`to_python` of the rows between each bound and the next.
+
+    A slice is unpickled only when it is asked for, so that its objects can be used and freed while
+    they are in the cache.
+    """
+    objects = _float_lists(column) if column.type == PICKLED else to_python(column)
+    if objects is not None:
+        for start, stop in pairwise(bounds):
+            yield objects[start:stop]
+        return
+    pickles = to_python(column.flatten()[0])
+    for start, stop in pairwise(bounds):
+        yield [each and pickle.loads(each) for each in pickles[start:stop]]
+
+
+def _float_lists(column: pa.Array) -> list[Any] | None:
+    [blobs] = column.flatten()
+    return float_lists(*byte_ranges(blobs)) if len(blobs) and not blobs.null_count else None
 
 
 def arrow_values(column: pa.Array) -> list[Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from itertools import chain, filterfalse, pairwise
+from itertools import chain, filterfalse
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from rayreduce.records.arrays import take
 from rayreduce.records.batch import Batch
-from rayreduce.records.columns import is_bytes, to_python
+from rayreduce.records.columns import is_bytes, python_slices, to_python
 from rayreduce.records.mixtures import concat, holds_mixture
 from rayreduce.records.words import Rows
 
@@ -66,9 +66,9 @@ def key_values(
     for batch, rest in with_rest_of_last_group(batches):
         begun = int(batch.continues)
         *keys, last_key = to_python(batch.group_keys(slice(begun, None)))
-        values, starts = to_python(batch.values), batch.starts[begun:].tolist()
-        yield keys, watched(values[start:stop] for start, stop in pairwise(starts))
-        last = chain([values[starts[-1] :]], map(to_python, rest))
+        starts = batch.starts[begun:].tolist()
+        yield keys, watched(python_slices(batch.values[: starts[-1]], starts))
+        last = chain([to_python(batch.values[starts[-1] :])], map(to_python, rest))
         yield [last_key], iter([chain.from_iterable(watched(last))])
 
 

@@ -63,15 +63,15 @@ def value_column(values: Sequence[Any], kinds: set[type] | None = None) -> pa.Ar
     return mixed_column(values, kinds or set(map(type, values)), value_column)
 
 
-def with_pickles(column: pa.Array, pickles: dict[int, bytes]) -> pa.Array:
-    """`column`, with values that are pickled already in some of its null rows, which ascend."""
-    rows = np.fromiter(pickles, np.int64, len(pickles))
-    sizes, absent = np.zeros(len(column) + 1, np.int64), np.ones(len(column), np.bool_)
-    sizes[rows + 1], absent[rows] = list(map(len, pickles.values())), False
-    buffers = [None, pa.py_buffer(sizes.cumsum()), pa.py_buffer(b"".join(pickles.values()))]
-    blobs = pa.Array.from_buffers(pa.large_binary(), len(column), buffers)
+def with_pickles(others: pa.Array, pickles: Sequence[bytes], rows: Sequence[int]) -> pa.Array:
+    """`others`, with `pickles` in these rows, which ascend and are null."""
+    places = np.array(rows)
+    sizes, absent = np.zeros(len(others) + 1, np.int64), np.ones(len(others), np.bool_)
+    sizes[places + 1], absent[places] = list(map(len, pickles)), False
+    buffers = [None, pa.py_buffer(sizes.cumsum()), pa.py_buffer(b"".join(pickles))]
+    blobs = pa.Array.from_buffers(pa.large_binary(), len(others), buffers)
     added = pa.StructArray.from_arrays([blobs], type=PICKLED, mask=from_numpy(absent))
-    members = {member.type: member for member in _members(column) if member.type != pa.null()}
+    members = {member.type: member for member in _members(others) if member.type != pa.null()}
     members[PICKLED] = _either([members.get(PICKLED), added])
     return _mixture(list(members.values()))
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.records.batch import Batch
-from rayreduce.records.columns import MAX_TUPLE_FIELDS, Pickled, dumps
+from rayreduce.records.columns import MAX_TUPLE_FIELDS, Pickled, dumps, from_pickles
 from rayreduce.records.keys import key_column
 from rayreduce.records.mixtures import value_column, with_pickles
 from rayreduce.records.weights import weight
@@ -100,7 +100,8 @@ class Collector:
         """Weigh each key and value that is not plainly small, and stop when they fill a batch."""
         keys, room = self.keys, self._batch_bytes
         key_kinds, kinds = set(map(type, keys)), set(map(type, values[:1]))
-        pickles: dict[int, bytes] = {}  # by row
+        pickles: list[bytes] = []  # of the values that could change, which are None in `values`
+        pickle_rows: list[int] = []
         checked = self._checked_kinds
         key_kind: Any = None  # of an earlier key
         size_of: Any = object.__sizeof__
@@ -153,16 +154,20 @@ class Collector:
                 self._check_value(value)
                 checked.add(kind)
             if can_change:
-                pickles[len(values)] = pickled = dumps(value)
+                pickles.append(pickled := dumps(value))
+                pickle_rows.append(len(values))
                 value, kind, room = None, NoneType, room - len(pickled)
             values.append(value)
             kinds.add(kind)
             if room < 0:
                 break
-        column = value_column(values, kinds)
-        return Batch(
-            key_column(keys, kinds=key_kinds), with_pickles(column, pickles) if pickles else column
-        )
+        if len(pickles) == len(values):
+            column = from_pickles(pickles)
+        elif pickles:
+            column = with_pickles(value_column(values, kinds), pickles, pickle_rows)
+        else:
+            column = value_column(values, kinds)
+        return Batch(key_column(keys, kinds=key_kinds), column)
 
     def _check(self, pair: object) -> None:
         if not (isinstance(pair, tuple | list) and len(pair) == 2):  # "ab" would unpack

@@ -5,7 +5,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayreduce.context import running_task
-from rayreduce.formats.buffers import bytes_column, concatenate, rewrite_rows
+from rayreduce.formats.buffers import concatenate, rewrite_rows
+from rayreduce.records.arrays import bytes_column
 from rayreduce.records.batch import Batch
 from rayreduce.records.columns import byte_ranges
 

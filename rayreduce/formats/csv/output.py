@@ -9,7 +9,6 @@ import pyarrow.compute as pc
 from rayreduce.errors import RayReduceError
 from rayreduce.formats.buffers import (
     BYTES,
-    bytes_column,
     concatenate,
     constant,
     content,
@@ -28,6 +27,7 @@ from rayreduce.formats.printing import or_empty, print_each, print_scalars, prin
 from rayreduce.formats.rows import Column, as_scalars, rows_at_a_time
 from rayreduce.formats.streams import create_file, open_file
 from rayreduce.formats.tables import TableFile, TableOutputFormat
+from rayreduce.records.arrays import bytes_column
 from rayreduce.records.columns import byte_ranges, to_python
 
 _WIDEST = 4 * MAX_RECORD_SIZE  # of the rows that are read back

@@ -10,7 +10,7 @@ from xxhash import xxh3_128
 
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats import hadoop_codecs
-from rayreduce.formats.buffers import bytes_column, concatenate, content
+from rayreduce.formats.buffers import concatenate, content
 from rayreduce.formats.directories import Directory
 from rayreduce.formats.files import BATCH_BYTES, FileOutputFormat
 from rayreduce.formats.protocols import RecordWriter
@@ -24,6 +24,7 @@ from rayreduce.formats.sequence_file.input import (
 )
 from rayreduce.formats.sequence_file.writables import int32s, sizes_of, vints
 from rayreduce.formats.streams import create_file, move_file, open_raw, scratch_beside, tick
+from rayreduce.records.arrays import bytes_column
 from rayreduce.records.batch import Batch
 from rayreduce.records.columns import to_python
 from rayreduce.sizes import KiB

@@ -11,14 +11,13 @@ from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats.buffers import (
     Offsets,
     adjacent,
-    bytes_column,
     concatenate,
     constant,
     gather,
 )
 from rayreduce.formats.printing import print_column, print_each
 from rayreduce.formats.schemas import to_arrow
-from rayreduce.records.arrays import from_numpy, to_numpy
+from rayreduce.records.arrays import bytes_column, from_numpy, to_numpy
 from rayreduce.records.columns import PICKLED, adopt, byte_ranges, to_python
 
 PACKAGE = "org.apache.hadoop.io."
