@@ -1,4 +1,4 @@
-"""The records that one stage of a pipeline leaves for the next. They are never moved."""
+"""The records that one stage of a pipeline leaves for the next. They stay where it wrote them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -41,7 +41,7 @@ class Handover(NamedTuple):
 
 
 class HandoverInput(RecordInput):
-    """Its source is a `Handover`."""
+    """Reads the parts that a `Handover` lists. Its source is the location of that file."""
 
     def find(self, source: str) -> Sequence[FileSplit]:
         output, _, job, _ = source.rsplit("/", 3)

@@ -5,7 +5,7 @@
     end     = 16 zero bytes
     index   = offset:u64 of each frame, then count:u64
 
-Numbers are little-endian. Only cutting needs the index.
+Numbers are little-endian. The index is needed only to cut the file into splits.
 """
 
 import struct

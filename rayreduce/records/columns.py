@@ -44,14 +44,14 @@ SCALAR_TYPES: dict[type, pa.DataType] = {
     date: pa.date32(),
 }
 
-MAX_TUPLE_FIELDS = 64  # a longer tuple is a vector, and cheaper in one piece
+MAX_TUPLE_FIELDS = 64  # a longer tuple is cheaper as one pickle than as a column for each field
 MAX_TUPLE_DEPTH = 28
 """Deeper tuples are pickled. Arrow stores 64 levels, and a tuple in a mixture takes two."""
-_MAX_LEVELS = 62  # above the innermost values, and with one to spare for a mixture
+_MAX_LEVELS = 62  # of nesting: Arrow's 64, less the innermost values and one for a mixture
 
 
 class NoPythonValue(RayReduceError):
-    """Such as a date after the year 9999."""
+    """An Arrow value that Python cannot hold, such as a date after the year 9999."""
 
 
 class Pickled(bytes):
@@ -147,12 +147,15 @@ def native_column(
 
 
 def short_text_column(values: Sequence[Any]) -> pa.Array | None:
-    """Short `str` as Arrow, in half the time that checking and converting each would take."""
+    """Short `str` as Arrow, or None if the values are anything else.
+
+    Joining them takes half the time of checking and converting each.
+    """
     if not values or type(values[0]) is not str or len(values[0]) > 32:
         return None
     try:
         text = "".join(values)
-        if len(text) > 256 * len(values):  # the first was no guide, and this way makes more copies
+        if len(text) > 256 * len(values):  # long after all, and joining would copy them too often
             return None
         marked, data = "\0".join(values).encode(), text.encode()
     except (TypeError, UnicodeEncodeError):
@@ -167,7 +170,7 @@ def short_text_column(values: Sequence[Any]) -> pa.Array | None:
 
 def _int_column(values: Sequence[int]) -> pa.Array:
     count = len(values)
-    if values[0] is values[-1] and values.count(values[0]) == count:  # a tally, or a tag
+    if values[0] is values[-1] and values.count(values[0]) == count:  # all equal, as in a count
         return from_numpy(np.full(count, values[0], np.int64))
     return from_numpy(np.frombuffer(struct.pack(f"{count}q", *values), np.int64))
 
@@ -226,13 +229,13 @@ def _float_lists(column: pa.Array) -> list[Any] | None:
 
 
 def arrow_values(column: pa.Array) -> list[Any]:
-    """`to_pylist`, which would drop the nanoseconds of a time of day in silence."""
+    """`to_pylist`, but it raises where that would drop the nanoseconds of a time of day."""
     try:
         for leaf in leaves(column) if "time64[ns]" in str(column.type) else ():
             if leaf.type == pa.time64("ns"):
                 leaf.cast(pa.time64("us"))
         return column.to_pylist()  # type: ignore[no-any-return]
-    except (OverflowError, ValueError, KeyError) as error:  # the last for an unknown time zone
+    except (OverflowError, ValueError, KeyError) as error:  # KeyError: an unknown time zone
         raise NoPythonValue(
             f"A value has no Python form: {error}. An @rr.batch function can take it as Arrow."
         ) from None
@@ -273,7 +276,7 @@ def null_width(kind: pa.DataType) -> int:
 
 
 def row_sizes(column: pa.Array) -> NDArray[np.int64] | int:
-    """About how many bytes each row takes, by its own value: one number, if all are alike."""
+    """About how many bytes each row takes. It is one number if all rows take the same."""
     kind = column.type
     if isinstance(kind, pa.BaseExtensionType):
         return row_sizes(column.storage)

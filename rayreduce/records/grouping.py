@@ -57,7 +57,7 @@ def key_values(
     """Some keys at a time, and for each key an iterator over its values.
 
     A group that spans batches streams, so its values must be read before asking for more keys.
-    `watch` sees each iterator over a list of values as reading it begins.
+    `watch` is called with each iterator over a list of values, just before that is read.
     """
 
     def watched(lists: Iterator[list[Any]]) -> Iterator[Iterator[Any]]:
@@ -92,7 +92,7 @@ def with_rest_of_last_group(
 
 
 def with_first_keys(batches: Iterator[Groups]) -> Iterator[Groups]:
-    """The same groups, where every record has its group's first key: 1 for 1, 1.0 and True."""
+    """The same groups, where every record has its group's first key: 1, 1.0 and True are equal."""
     carried = pa.nulls(0)
     for batch in batches:
         mixed = batch.continues and carried.type != batch.key_type
@@ -126,5 +126,5 @@ def concat_batches(batches: list[Batch]) -> Batch:
 
 
 def joined(batches: list[Batch]) -> Batch:
-    """As `concat_batches`, where a copy is not wanted for its own sake."""
+    """As `concat_batches`, but a single batch is returned uncopied."""
     return batches[0] if len(batches) == 1 else concat_batches(batches)

@@ -14,8 +14,8 @@ def serialise(columns: Sequence[pa.Array], note: bytes = b"") -> pa.Buffer:
         with pa.ipc.new_stream(sink, batch.schema) as writer:
             writer.write_batch(batch)
 
-    write(ruler := pa.MockOutputStream())
-    buffer = pa.allocate_buffer(ruler.size())
+    write(counter := pa.MockOutputStream())
+    buffer = pa.allocate_buffer(counter.size())
     write(pa.FixedSizeBufferWriter(buffer))
     return buffer
 

@@ -118,7 +118,11 @@ def _fits_int64(column: pa.Array) -> bool:
 
 
 def encode(key: Any) -> bytes:
-    """Bytes that compare as the keys do. No key's bytes begin another's, but for an escape."""
+    """Bytes that compare as the keys do.
+
+    One key's bytes are a prefix of another's only where the longer goes on with the 0xFF that
+    escapes a NUL. No key starts with 0xFF, so a tuple's fields can be joined end to end.
+    """
     match key:
         case None:
             return b"\x01"

@@ -29,14 +29,14 @@ from rayreduce.records.columns import (
 
 _Convert = Callable[[Sequence[Any]], pa.Array]
 
-_MAX_MEMBERS = 6  # each takes a word of every row, set or not
-MAX_PADDING = 64  # bytes a row, beyond the values' own: a wide member that is rare is pickled
+_MAX_MEMBERS = 6  # each takes 8 bytes or more in every row, even where it is null
+MAX_PADDING = 64  # bytes of nulls in a row, on average. A member that needs more is pickled.
 
 
 def mixed_column(
     values: Sequence[Any], kinds: set[type], field: _Convert, other: _Convert = pickled_column
 ) -> pa.Array:
-    """`values`, whose exact types are `kinds`.
+    """`values` as a column, which is a mixture if need be. `kinds` are their exact types.
 
     `field` converts one field of some tuples, and `other` what Arrow has no type for.
     """
@@ -55,7 +55,7 @@ def mixed_column(
             some = other(alike)
         present = np.frombuffer(chosen, np.bool_)
         member = some.take(pa.array(np.cumsum(present) - 1, mask=~present))
-        members[some.type] = _either([members.get(some.type), member])
+        members[some.type] = _coalesce([members.get(some.type), member])
     return _mixture(list(members.values()))
 
 
@@ -72,7 +72,7 @@ def with_pickles(others: pa.Array, pickles: Sequence[bytes], rows: Sequence[int]
     blobs = pa.Array.from_buffers(pa.large_binary(), len(others), buffers)
     added = pa.StructArray.from_arrays([blobs], type=PICKLED, mask=from_numpy(absent))
     members = {member.type: member for member in _members(others) if member.type != pa.null()}
-    members[PICKLED] = _either([members.get(PICKLED), added])
+    members[PICKLED] = _coalesce([members.get(PICKLED), added])
     return _mixture(list(members.values()))
 
 
@@ -81,7 +81,7 @@ def concat(columns: Sequence[pa.Array]) -> pa.Array:
     try:
         return _concat(columns)
     except pa.ArrowInvalid as error:
-        if "dictionar" not in str(error):  # they hold a null, or together outgrow their index
+        if "dictionar" not in str(error):  # dictionaries hold a null, or outgrow their index type
             raise
         return pa.concat_arrays(list(map(pickled, columns)))
 
@@ -133,14 +133,14 @@ def unmixed(column: pa.Array) -> pa.Array:
 
 def pickled(column: pa.Array) -> pa.Array:
     members = _members(column)
-    return _either([m if m.type == PICKLED else pickled_column(to_python(m)) for m in members])
+    return _coalesce([m if m.type == PICKLED else pickled_column(to_python(m)) for m in members])
 
 
 def _members(column: pa.Array) -> list[pa.Array]:
     return list(column.flatten()) if is_mixture(column.type) else [column]
 
 
-def _either(columns: Sequence[pa.Array | None]) -> pa.Array:
+def _coalesce(columns: Sequence[pa.Array | None]) -> pa.Array:
     present = [column for column in columns if column is not None]
     return pc.coalesce(*present) if len(present) > 1 else present[0]
 

@@ -1,4 +1,4 @@
-"""What records take in memory, judged by their own values and not by those that came before."""
+"""Estimates how much memory records take, from each record's own values."""
 
 import marshal
 from collections.abc import Iterator
@@ -13,14 +13,14 @@ from rayreduce.records.columns import holds_dictionary, null_width, row_sizes
 from rayreduce.records.keys import MAX_NESTING
 from rayreduce.sizes import MiB
 
-LEAST_MEMORY = 16 * MiB  # readers and writers take this much to be theirs, whatever a job says
+LEAST_MEMORY = 16 * MiB  # readers and writers may use this much, however small task_memory is
 _CELL = 16  # bytes: even a null takes room as text or as a Python object
 
 
 def weight(values: list[Any] | tuple[Any, ...], depth: int = 0) -> int:
     """About how many bytes some values hold. Unlike `getsizeof`, it is the same in any process."""
     try:
-        return len(marshal.dumps(values, 2))  # the last version that ignores identity
+        return len(marshal.dumps(values, 2))  # later versions depend on which objects are shared
     except ValueError:  # a date, say
         pass
     total = 8 * len(values)

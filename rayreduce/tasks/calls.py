@@ -35,7 +35,7 @@ def call_hook(role: object, name: str) -> Any:
 
 
 class Chunk(NamedTuple):
-    """The arguments of some calls."""
+    """The arguments of consecutive calls: a key and a value for each, or a key and its values."""
 
     keys: Sequence[Any]
     values: Any
@@ -46,7 +46,11 @@ class Chunk(NamedTuple):
 
 
 class RecordFunction(Transform):
-    """The loop over the calls keeps no count. Where it stands shows in what its keys have left."""
+    """A mapper, combiner or reducer that is called once for each record or group.
+
+    Counting the calls would slow the loop, so the current one is worked out from how many keys are
+    left in the chunk's iterator.
+    """
 
     columnar = False
 
@@ -78,7 +82,9 @@ class RecordFunction(Transform):
                 task.tick()
                 yield batch
         except (Exception, SystemExit) as error:
-            if isinstance(error, UnsupportedKey):  # found a batch at a time, so not on this record
+            if isinstance(
+                error, UnsupportedKey
+            ):  # keys are checked by batch: the record is unknown
                 error.add_note(f"The {self._role} yielded it.")
             elif self._chunk:
                 where = self._describe(self._chunk, self._index(self._chunk))
@@ -90,7 +96,7 @@ class RecordFunction(Transform):
     def _results(self, chunks: Iterator[Chunk]) -> Iterator[Iterable[Any]]:
         function = self._function
         if not inspect.isroutine(function) and inspect.isfunction(type(function).__call__):
-            function = function.__call__  # which shows whether it is a generator
+            function = function.__call__  # so that `inspect` can tell if it is a generator
         for chunk in chunks:
             self._chunk, self._keys_left = chunk, iter(chunk.keys)
             yield self._pairs(function, self._keys_left, chunk.values)
@@ -101,7 +107,7 @@ class RecordFunction(Transform):
         return len(chunk.keys) - length_hint(self._keys_left) - 1
 
     def _calls_made(self) -> int:
-        """Of the current chunk. Another thread asks."""
+        """How many calls of the current chunk have ended. Another thread calls this."""
         chunk = self._chunk
         return max(self._index(chunk), 0) if chunk else 0
 
@@ -110,20 +116,20 @@ class RecordFunction(Transform):
         return *lengths, len(self._collector.keys)
 
     def _pairs(self, function: Function, keys: Iterator[Any], values: Any) -> Iterator[Any]:
-        """What the calls give, end to end."""
+        """The pairs from all the calls, in order."""
         if inspect.isgeneratorfunction(function):
             return chain.from_iterable(map(function, keys, values))
         return chain.from_iterable(self._returned(function, keys, values))
 
     def _returned(self, function: Function, keys: Iterator[Any], values: Any) -> Iterator[Any]:
-        """A generator, and so a guard that costs nothing for each call."""
+        """What each call returns. As a generator, it needs no `guarded` around each call."""
         for key, value in zip(keys, values, strict=False):
             if (result := function(key, value)) is not None:
                 yield result if type(result) is list else checked_result(self._role, key, result)
 
 
 def checked_result(role: str, key: Any, result: Any) -> Iterable[Any]:
-    """What a call for `key` returned, if it can be taken for pairs."""
+    """What a call for `key` returned, as an iterable of pairs. Raises if it cannot be one."""
     if type(result) in (GeneratorType, list, NoneType):
         return result or ()
     refuse_coroutine(role, result)
@@ -150,7 +156,7 @@ def refuse_coroutine(role: str, result: Any) -> None:
 
 
 def frozen(role: str, pairs: Iterable[Any], check: Check | None) -> Iterator[tuple[Any, Any]]:
-    """Pairs that can be held: checked now, and safe from any change by their maker."""
+    """The pairs, checked and copied, so that they can be held while the user's code runs on."""
     for pair in pairs:
         if not ((type(pair) is tuple or isinstance(pair, tuple | list)) and len(pair) == 2):
             raise RayReduceError(
@@ -206,7 +212,7 @@ class RecordMapper(RecordFunction):
             held: list[Any] = []
             self._held, record = held, as_read(value)
             try:
-                # As `frozen`, whose generator would slow this path by a fifth.
+                # This repeats `frozen`, whose generator would slow this path by a fifth.
                 for each_key, each_value in checked_result("mapper", key, function(key, value)):
                     if type(each_value) is not int and self._check:
                         self._check(each_value)
@@ -249,7 +255,7 @@ class RecordReducer(RecordFunction):
 
 class RecordCombiner(RecordReducer):
     def transform_tallies(self, tallies: Iterator[Batch], value: Any) -> Iterator[Batch]:
-        """As `transform`, where each key comes with how many times it has the same `value`."""
+        """As `transform`, where all values are `value`, and each key comes with their count."""
         counts = map(Batch.objects, tallies)
         return self._run(Chunk(keys, self._repeats(value, times)) for keys, times in counts)
 

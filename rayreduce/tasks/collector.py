@@ -18,11 +18,11 @@ from rayreduce.records.weights import weight
 
 _FIXED = frozenset({NoneType, bool, int, float, date, datetime})
 _SCALARS = _FIXED | {str, bytes}
-_MAX_ROWS = 8192  # their Python objects stay in the cache until they become Arrow
-_MAX_TALLY_ROWS = 4 * _MAX_ROWS  # a count's rows are so cheap that the work on each batch shows
+_MAX_ROWS = 8192  # few enough that their Python objects are in the cache when they become Arrow
+_MAX_TALLY_ROWS = 4 * _MAX_ROWS  # a tally's rows are so cheap that the cost per batch matters
 _LEAST_ROW_BYTES = 16
-_SMALL = 256  # bytes: a batch of such keys is small without weighing them
-_SHORT_FIELD = 32  # characters: likewise in a tuple, since a small one has up to 29 fields
+_SMALL_KEY = 256  # bytes: keys up to this size cannot make a batch large, and are not weighed
+_SHORT_FIELD = 32  # characters: the same for a field of a small tuple, which has at most 29
 
 
 def snapshot(value: Any) -> Any:
@@ -45,17 +45,18 @@ class Collector:
     def __init__(
         self, role: str, batch_bytes: int, check_value: Callable[[Any], None] | None = None
     ) -> None:
-        """`check_value` sees a value of each type as it is yielded, while its record is known."""
+        """`check_value` is called on the first value of each type as soon as it is yielded, so
+        that its error can name the record."""
         self._check_value = check_value or (lambda _: None)
         self._checked_kinds: set[type] = {int, Pickled}
         self._role, self._batch_bytes = role, batch_bytes
         self.keys: list[Any] = []
-        """Of the batch that is filling."""
+        """The keys of the batch that is being filled."""
         self._constant: int | None = None
         self._constants = pa.nulls(0)
 
     def batches(self, pairs: Iterator[Any]) -> Iterator[Batch]:
-        rows = 4  # a batch ends sooner if the weight of its records fills it
+        rows = 4  # at most: a batch also ends when its records reach `batch_bytes`
         for first in pairs:
             self._check(first)
             try:
@@ -70,17 +71,20 @@ class Collector:
             yield batch
 
     def _fill(self, first: Any, pairs: Iterator[Any], rows: int) -> Batch:
-        """A job that counts yields small keys of one type, and one value throughout."""
+        """One batch, by a fast loop for as long as the pairs are a tally.
+
+        A tally is what a job that counts yields: small keys of one type, all with the same int.
+        """
         keys, (key, constant) = self.keys, first
         is_tally = type(constant) is int and constant.bit_length() <= 64
         if not (is_tally and type(key) in (str, int) and not _weight_if_large(key)):
             return self._fill_with_any([], first, pairs, rows)
-        size_of: Any = type(key).__sizeof__  # it refuses other types, so it is two tests in one
+        size_of: Any = type(key).__sizeof__  # raises TypeError for a key of another type
         keys.append(key)
         for pair in islice(pairs, rows - 1):
             key, value = pair
             try:
-                if value is not constant or (size_of(key) > _SMALL and _weight_if_large(key)):
+                if value is not constant or (size_of(key) > _SMALL_KEY and _weight_if_large(key)):
                     break
             except TypeError:
                 break
@@ -97,24 +101,24 @@ class Collector:
     def _fill_with_any(
         self, values: list[Any], first: Any, pairs: Iterator[Any], rows: int
     ) -> Batch:
-        """Weigh each key and value that is not plainly small, and stop when they fill a batch."""
+        """The general loop. It weighs what may be large, and stops when a batch is full."""
         keys, room = self.keys, self._batch_bytes
         key_kinds, kinds = set(map(type, keys)), set(map(type, values[:1]))
         pickles: list[bytes] = []  # of the values that could change, which are None in `values`
         pickle_rows: list[int] = []
         checked = self._checked_kinds
-        key_kind: Any = None  # of an earlier key
+        key_kind: Any = None  # the type of an earlier key, which `size_of` measures
         size_of: Any = object.__sizeof__
-        usual = None  # the type of an earlier value, whose like need no copy
+        fixed_kind = None  # the type of an earlier value, if it is one of _FIXED
         for pair in islice(chain([first], pairs), min(rows, _MAX_ROWS)):
             key, value = pair
             keys.append(key)
-            if type(key) is not key_kind or (key is not None and size_of(key) > _SMALL):
+            if type(key) is not key_kind or (key is not None and size_of(key) > _SMALL_KEY):
                 key_kinds.add(type(key))
                 if type(key) in _SCALARS or type(key) is tuple:
                     key_kind, size_of = type(key), type(key).__sizeof__
                 if (room := room - _weight_if_large(key)) < 0:
-                    usual = None  # so that this pair comes to the end of the loop
+                    fixed_kind = None  # so that this pair reaches the test of `room` below
             elif key_kind is tuple:
                 for field in key:
                     if type(field) is str:
@@ -122,9 +126,9 @@ class Collector:
                             continue
                     elif field.bit_length() <= 64 if type(field) is int else type(field) in _FIXED:
                         continue
-                    if (room := room - _weight_of(field)) < 0:
-                        usual = None
-            if type(value) is usual and (usual is not int or value.bit_length() <= 64):
+                    if (room := room - _key_weight(field)) < 0:
+                        fixed_kind = None
+            if type(value) is fixed_kind and (fixed_kind is not int or value.bit_length() <= 64):
                 values.append(value)
                 continue
             kind, can_change = type(value), False
@@ -146,7 +150,7 @@ class Collector:
                     self._check(pair)
                 room -= len(value)
             elif kind in _FIXED:
-                usual = kind
+                fixed_kind = kind
                 room -= value.bit_length() >> 3 if kind is int else 0
             else:
                 can_change = True
@@ -180,11 +184,15 @@ class Collector:
 
 
 def _weight_if_large(key: Any) -> int:
-    """`__sizeof__` only says what to weigh: it varies with what Python has cached of a text."""
-    return size if (size := _weight_of(key)) > _SMALL else 0
+    """The key's weight, or 0 if it is small.
+
+    `__sizeof__` cannot be the weight. It grows when Python caches a text's UTF-8, so the cuts
+    between batches would vary from run to run.
+    """
+    return size if (size := _key_weight(key)) > _SMALL_KEY else 0
 
 
-def _weight_of(key: Any) -> int:
+def _key_weight(key: Any) -> int:
     return len(key) if type(key) is str or type(key) is bytes else weight((key,))
 
 

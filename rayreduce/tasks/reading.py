@@ -15,7 +15,7 @@ from rayreduce.tasks.collector import is_plain
 
 _GATHERED_BYTES = 256 * KiB
 _OBJECT_BYTES = 32
-_SLIGHT = 0.005  # of a task's input: where the task is within such a split shows in no percentage
+_TINY_SHARE = 0.005  # of a task's input: progress within a smaller split is not worth measuring
 
 
 def read_split(
@@ -61,9 +61,9 @@ def read_splits(
     read_ahead = getattr(format, "read_ahead", iter)
     for split, ahead in zip(splits, read_ahead(splits), strict=True):
         context.ruler = None
-        is_slight = 0 < split.length < total * _SLIGHT
+        is_tiny = 0 < split.length < total * _TINY_SHARE
         for batch in read_split(format, split, columnar, bad, context, ahead):
-            share = 1 if is_slight else min(max(_share(batch, split, context), 0), 1)
+            share = 1 if is_tiny else min(max(_share(batch, split, context), 0), 1)
             context.meter.give(len(batch), float(done + share * split.length) / total)
             yield batch
         done += split.length
@@ -71,19 +71,19 @@ def read_splits(
 
 
 def _share(batch: Batch, split: InputSplit, context: TaskContext) -> float:
-    """How much of the split is behind a task that has done with this batch."""
+    """The fraction of the split that has been read, up to the end of this batch."""
     end = _end_of(batch.offsets)
     if context.ruler:
         return context.ruler.share(end)
     start = getattr(split, "start", 0)
     if end is None or not isinstance(start, int):
         return 0.0
-    stop = getattr(split, "stop", None)  # of rows in memory
+    stop = getattr(split, "stop", None)  # a split of a table in memory counts rows, not bytes
     return (end - start) / max(stop - start if isinstance(stop, int) else split.length, 1)
 
 
 def _end_of(offsets: Any) -> float | None:
-    """About where the last record ends. Records that share the offset of a block do not tell."""
+    """About where the last record ends. None if the records share the offset of their block."""
     if offsets is None:
         return None
     first, last, count = int(offsets[0]), int(offsets[-1]), len(offsets)
@@ -108,7 +108,11 @@ def _batched(reader: Iterable[Any]) -> Iterator[Batch | BadRecord]:
 
 
 def _gathered(pairs: Iterator[tuple[Any, Any]]) -> Iterator[Batch]:
-    """A reader may change what it has yielded. So a record is copied, or else goes on at once."""
+    """Batches of the pairs that a reader yields.
+
+    A reader may change an object after yielding it. So a flat dict is copied, and any other record
+    that could change ends its batch.
+    """
     keys: list[Any] = []
     values: list[Any] = []
     size = 0

@@ -1,4 +1,4 @@
-"""Gives each kind of mapper, combiner and reducer the one shape: batches in, batches out."""
+"""Gives each kind of mapper, combiner and reducer the same interface: batches in, batches out."""
 
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
@@ -44,7 +44,7 @@ def mapper_of(job: JobSpec, route: Route, bad: BadRecords) -> Transform:
     if role is None:
         return _IdentityMapper(job.reducers != 0, bad, aggregator)
     if isinstance(role, Transform):
-        return _Foreign(role, "mapper", route.format)
+        return _GivenTransform(role, "mapper", route.format)
     if batching := batching_of(role):
         return BatchMapper(role, batching, _caller_of(job, role), job, route, bad, aggregator)
     check = aggregator.check if aggregator else None
@@ -58,7 +58,7 @@ def combiner_of(job: JobSpec) -> Transform | Aggregator | None:
     if role is None or isinstance(role, Aggregator):
         return _aggregator_of(job)
     if isinstance(role, Transform):
-        return _Foreign(role, "combiner")
+        return _GivenTransform(role, "combiner")
     if batching := batching_of(role):
         return BatchCombiner(role, batching, SerialCaller)
     return RecordCombiner(role, "combiner", batch_bytes(job.memory))
@@ -71,7 +71,7 @@ def reducer_of(job: JobSpec, routes: Sequence[Route]) -> Transform:
     if role is None:
         return _IdentityReducer()
     if isinstance(role, Transform):
-        return _Foreign(role, "reducer")
+        return _GivenTransform(role, "reducer")
     if isinstance(role, Aggregator):
         return _Fold(role, lift=job.combiner not in (None, role))
     if batching := batching_of(role):
@@ -98,8 +98,8 @@ def _caller_of(job: JobSpec, role: object) -> Callable[[Any, Convert], Caller]:
     return partial(ConcurrentCaller, job=job) if _is_concurrent(job, role) else SerialCaller
 
 
-class _Foreign(Transform):
-    """A Transform that the job brought, in one role."""
+class _GivenTransform(Transform):
+    """A Transform that the job was given as its mapper, combiner or reducer."""
 
     def __init__(self, transform: Transform, role: str, format: InputFormat | None = None) -> None:
         self._inner = copy(transform)  # one object may have been given for two roles
@@ -146,7 +146,7 @@ def _may_hold_lists(kind: pa.DataType) -> bool:
 
 
 def _as_tuples(key: Any) -> Any:
-    """Lists order as tuples do."""
+    """`key` with its lists as tuples, which sort in the same order and can be keys."""
     kind = type(key)
     nested = kind is list or (kind is tuple and list in map(type, key))
     return tuple(map(_as_tuples, key)) if nested else key
@@ -161,10 +161,10 @@ class _IdentityMapper(Transform):
     def transform(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         for batch in batches:
             if self._aggregator and not self._aggregator.takes_all(batch.values):
-                batch = batch.take(np.fromiter(self._sound_rows(batch, self._aggregator), np.int64))
+                batch = batch.take(np.fromiter(self._valid_rows(batch, self._aggregator), np.int64))
             yield Batch(adopt_keys(batch.keys), batch.values) if self._shuffles else batch
 
-    def _sound_rows(self, batch: Batch, aggregator: Aggregator) -> Iterator[int]:
+    def _valid_rows(self, batch: Batch, aggregator: Aggregator) -> Iterator[int]:
         records = Chunk(*batch.objects(), batch.offsets)
         for row, value in enumerate(records.values):
             try:

@@ -1,4 +1,4 @@
-"""An attempt's output: a part, named outputs and side files, in folders that no other knows."""
+"""An attempt's output: a part, named outputs and side files, in folders of its own."""
 
 import secrets
 import threading
@@ -25,12 +25,12 @@ _SIDE_FILES, _NAMED = "side-", "named-"
 
 
 def _side_prefix(stage: int, stages: int) -> str:
-    """Two stages may well use the same names, so all but the last have a folder."""
+    """Two stages may give side files the same names, so all but the last have a folder."""
     return "" if stage == stages - 1 else f"_stage-{stage + 1}/"
 
 
 def as_reported(file: Staged) -> str:
-    """How a file stands in a task's report: `size[:upload[:area]]/folder/name`."""
+    """A file as a task's report lists it: `size[:upload[:area]]/folder/name`."""
     figures = f"{file.size}:{quote(file.upload, safe='')}:{file.area}".rstrip(":")
     return f"{figures}/{file.source}"
 
@@ -72,7 +72,7 @@ class AttemptOutput(ExitStack):
         self._drafts: dict[str, Draft] = {}
         self._opening = threading.Lock()
         self._local_folders: dict[str, str] = {}
-        """By the folder that each stands for."""
+        """The local stand-ins that `_for_users` made, by the real folder."""
         side_prefix = _side_prefix(stage, len(program.jobs))
         context.make_folder = lambda: self._for_users(self._folder(_SIDE_FILES, side_prefix))
         formats = {**(program.jobs[stage].outputs or {}), BAD_RECORDS: RejectsOutput()}
@@ -80,7 +80,7 @@ class AttemptOutput(ExitStack):
         self._kind = kind
 
     def __exit__(self, *details: Any) -> Any:
-        with suppress(Exception):  # only after a failure are any left open
+        with suppress(Exception):  # named outputs are still open only after a failure
             self._named.close()
         self._context.outputs = None
         return super().__exit__(*details)
@@ -94,7 +94,11 @@ class AttemptOutput(ExitStack):
             return self._drafts[kind].folder
 
     def _for_users(self, folder: str) -> str:
-        """No other client can open a location that has options, so a local folder stands in."""
+        """A folder that the user's code can write to.
+
+        Only rayreduce can open a URI that has options. For one of those this is a local folder,
+        whose files are copied there at the end.
+        """
         if not ((address := address_of(folder)) and address.query):
             return folder
         with self._opening:
@@ -112,7 +116,7 @@ class AttemptOutput(ExitStack):
         return format.writer(folder, name)
 
     def _open_named(self, output: str) -> RecordWriter:
-        """All stages share its folder, and so do runs that replace partitions."""
+        """Stages share the folder, as do runs that replace partitions, so the name has both."""
         program = self._program
         stage = f"{self._stage + 1:03}-" if len(program.jobs) > 1 else ""
         run = f"{program.id}-" if program.overwrite == "partitions" else ""

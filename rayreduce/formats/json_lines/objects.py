@@ -32,7 +32,7 @@ _SAMPLE = 64 * KiB
 # Types are inferred afresh for the lines that start in each block of a file. The blocks lie where
 # they do however the file is cut, so that no type depends on the size of a split.
 _BLOCK = 1024 * KiB
-_OBJECTS = 2048  # in a batch: few enough to die young, before the garbage collector visits them
+_OBJECTS = 2048  # in a batch: few enough to be freed before the garbage collector visits them
 
 
 class JsonLinesInput(PartitionedInputFormat):
@@ -79,7 +79,7 @@ class JsonLinesInput(PartitionedInputFormat):
 
     def read(self, file: BinaryIO, split: FileSplit) -> Iterator[Batch | BadRecord]:
         for found in self._lines(file, split):
-            for lines in _harmless(found):
+            for lines in _parsable(found):
                 if isinstance(lines, BadRecord):
                     yield lines
                     continue
@@ -120,8 +120,8 @@ class JsonLinesInput(PartitionedInputFormat):
                 yield from [item] if split.is_whole else _within(item, split)
 
 
-def _harmless(lines: Lines) -> Iterator[Lines | BadRecord]:
-    """The lines that are not empty, and can be given to a parser without harm."""
+def _parsable(lines: Lines) -> Iterator[Lines | BadRecord]:
+    """The lines that are not empty. One that nests too deep for a parser is a bad record."""
     lines, start = lines[lines.ends > lines.starts], 0
     for row in _too_deep(lines):
         yield lines[start:row]
@@ -132,12 +132,12 @@ def _harmless(lines: Lines) -> Iterator[Lines | BadRecord]:
 
 
 def _parsed(parser: TableParser, lines: Lines) -> Iterator[Batch | BadRecord]:
-    for some in _harmless(lines):
+    for some in _parsable(lines):
         yield from [some] if isinstance(some, BadRecord) else parser.block(some)
 
 
 def _learn(parser: TableParser, sample: Lines) -> None:
-    """So that every batch has the usual fields."""
+    """Show the parser the file's first lines, so that every batch has their fields."""
     for _ in _parsed(parser, sample):
         pass
     parser.settle()
