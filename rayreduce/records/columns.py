@@ -15,8 +15,9 @@ as `to_pylist` reads them.
 
 import pickle
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import date, datetime
+from itertools import pairwise
 from operator import attrgetter, itemgetter
 from types import NoneType
 from typing import Any
@@ -28,7 +29,7 @@ from numpy.typing import NDArray
 
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.guard import guarded
-from rayreduce.records.arrays import from_numpy, leaves, to_numpy
+from rayreduce.records.arrays import bytes_column, from_numpy, leaves, to_numpy
 from rayreduce.records.vectors import float_lists
 
 PICKLED = pa.struct([("pickled object", pa.large_binary())])
@@ -43,14 +44,14 @@ SCALAR_TYPES: dict[type, pa.DataType] = {
     date: pa.date32(),
 }
 
-MAX_TUPLE_FIELDS = 64  # a longer tuple is a vector, and cheaper in one piece
+MAX_TUPLE_FIELDS = 64  # a longer tuple is cheaper as one pickle than as a column for each field
 MAX_TUPLE_DEPTH = 28
 """Deeper tuples are pickled. Arrow stores 64 levels, and a tuple in a mixture takes two."""
-_MAX_LEVELS = 62  # above the innermost values, and with one to spare for a mixture
+_MAX_LEVELS = 62  # of nesting: Arrow's 64, less the innermost values and one for a mixture
 
 
 class NoPythonValue(RayReduceError):
-    """Such as a date after the year 9999."""
+    """An Arrow value that Python cannot hold, such as a date after the year 9999."""
 
 
 class Pickled(bytes):
@@ -126,6 +127,10 @@ def native_column(
             return _int_column(values)
         if kinds == {float}:
             return from_numpy(np.frombuffer(struct.pack(f"{len(values)}d", *values)))
+        if kinds == {str} and (column := short_text_column(values)) is not None:
+            return column
+        if kinds == {bytes}:
+            return bytes_column(values)
         if kind is NoneType:
             return pa.nulls(len(values))
         if not others and kind in SCALAR_TYPES:
@@ -142,12 +147,15 @@ def native_column(
 
 
 def short_text_column(values: Sequence[Any]) -> pa.Array | None:
-    """Short `str` as Arrow, in half the time that checking and converting each would take."""
+    """Short `str` as Arrow, or None if the values are anything else.
+
+    Joining them takes half the time of checking and converting each.
+    """
     if not values or type(values[0]) is not str or len(values[0]) > 32:
         return None
     try:
         text = "".join(values)
-        if len(text) > 256 * len(values):  # the first was no guide, and this way makes more copies
+        if len(text) > 256 * len(values):  # long after all, and joining would copy them too often
             return None
         marked, data = "\0".join(values).encode(), text.encode()
     except (TypeError, UnicodeEncodeError):
@@ -162,14 +170,17 @@ def short_text_column(values: Sequence[Any]) -> pa.Array | None:
 
 def _int_column(values: Sequence[int]) -> pa.Array:
     count = len(values)
-    if values[0] is values[-1] and values.count(values[0]) == count:  # a tally, or a tag
+    if values[0] is values[-1] and values.count(values[0]) == count:  # all equal, as in a count
         return from_numpy(np.full(count, values[0], np.int64))
     return from_numpy(np.frombuffer(struct.pack(f"{count}q", *values), np.int64))
 
 
 def pickled_column(values: Sequence[Any]) -> pa.Array:
-    blobs = [v if v is None or type(v) is Pickled else dumps(v) for v in values]
-    column = pa.array(blobs, pa.large_binary())
+    return from_pickles([v if v is None or type(v) is Pickled else dumps(v) for v in values])
+
+
+def from_pickles(pickles: Sequence[bytes | None]) -> pa.Array:
+    column = bytes_column(pickles)
     mask = column.is_null() if column.null_count else None
     return pa.StructArray.from_arrays([column], type=PICKLED, mask=mask)
 
@@ -178,9 +189,7 @@ def pickled_column(values: Sequence[Any]) -> pa.Array:
 def to_python(column: pa.Array) -> list[Any]:
     kind = column.type
     if kind == PICKLED:
-        [blobs] = column.flatten()
-        vectors = float_lists(*byte_ranges(blobs)) if len(blobs) and not blobs.null_count else None
-        return vectors or [blob and pickle.loads(blob) for blob in to_python(blobs)]
+        return next(python_slices(column, [0, len(column)]))
     if is_mixture(kind):
         commonest, *others = sorted(column.flatten(), key=attrgetter("null_count"))
         objects = to_python(commonest)
@@ -198,14 +207,35 @@ def to_python(column: pa.Array) -> list[Any]:
     return arrow_values(column)
 
 
+def python_slices(column: pa.Array, bounds: Sequence[int]) -> Iterator[list[Any]]:
+    """`to_python` of the rows between each bound and the next.
+
+    A slice is unpickled only when it is asked for, so that its objects can be used and freed while
+    they are in the cache.
+    """
+    objects = _float_lists(column) if column.type == PICKLED else to_python(column)
+    if objects is not None:
+        for start, stop in pairwise(bounds):
+            yield objects[start:stop]
+        return
+    pickles = to_python(column.flatten()[0])
+    for start, stop in pairwise(bounds):
+        yield [each and pickle.loads(each) for each in pickles[start:stop]]
+
+
+def _float_lists(column: pa.Array) -> list[Any] | None:
+    [blobs] = column.flatten()
+    return float_lists(*byte_ranges(blobs)) if len(blobs) and not blobs.null_count else None
+
+
 def arrow_values(column: pa.Array) -> list[Any]:
-    """`to_pylist`, which would drop the nanoseconds of a time of day in silence."""
+    """`to_pylist`, but it raises where that would drop the nanoseconds of a time of day."""
     try:
         for leaf in leaves(column) if "time64[ns]" in str(column.type) else ():
             if leaf.type == pa.time64("ns"):
                 leaf.cast(pa.time64("us"))
         return column.to_pylist()  # type: ignore[no-any-return]
-    except (OverflowError, ValueError, KeyError) as error:  # the last for an unknown time zone
+    except (OverflowError, ValueError, KeyError) as error:  # KeyError: an unknown time zone
         raise NoPythonValue(
             f"A value has no Python form: {error}. An @rr.batch function can take it as Arrow."
         ) from None
@@ -246,7 +276,7 @@ def null_width(kind: pa.DataType) -> int:
 
 
 def row_sizes(column: pa.Array) -> NDArray[np.int64] | int:
-    """About how many bytes each row takes, by its own value: one number, if all are alike."""
+    """About how many bytes each row takes. It is one number if all rows take the same."""
     kind = column.type
     if isinstance(kind, pa.BaseExtensionType):
         return row_sizes(column.storage)

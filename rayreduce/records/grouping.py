@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from itertools import chain, filterfalse, pairwise
+from itertools import chain, filterfalse
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from rayreduce.records.arrays import take
 from rayreduce.records.batch import Batch
-from rayreduce.records.columns import is_bytes, to_python
+from rayreduce.records.columns import is_bytes, python_slices, to_python
 from rayreduce.records.mixtures import concat, holds_mixture
 from rayreduce.records.words import Rows
 
@@ -57,7 +57,7 @@ def key_values(
     """Some keys at a time, and for each key an iterator over its values.
 
     A group that spans batches streams, so its values must be read before asking for more keys.
-    `watch` sees each iterator over a list of values as reading it begins.
+    `watch` is called with each iterator over a list of values, just before that is read.
     """
 
     def watched(lists: Iterator[list[Any]]) -> Iterator[Iterator[Any]]:
@@ -66,9 +66,9 @@ def key_values(
     for batch, rest in with_rest_of_last_group(batches):
         begun = int(batch.continues)
         *keys, last_key = to_python(batch.group_keys(slice(begun, None)))
-        values, starts = to_python(batch.values), batch.starts[begun:].tolist()
-        yield keys, watched(values[start:stop] for start, stop in pairwise(starts))
-        last = chain([values[starts[-1] :]], map(to_python, rest))
+        starts = batch.starts[begun:].tolist()
+        yield keys, watched(python_slices(batch.values[: starts[-1]], starts))
+        last = chain([to_python(batch.values[starts[-1] :])], map(to_python, rest))
         yield [last_key], iter([chain.from_iterable(watched(last))])
 
 
@@ -92,7 +92,7 @@ def with_rest_of_last_group(
 
 
 def with_first_keys(batches: Iterator[Groups]) -> Iterator[Groups]:
-    """The same groups, where every record has its group's first key: 1 for 1, 1.0 and True."""
+    """The same groups, where every record has its group's first key: 1, 1.0 and True are equal."""
     carried = pa.nulls(0)
     for batch in batches:
         mixed = batch.continues and carried.type != batch.key_type
@@ -126,5 +126,5 @@ def concat_batches(batches: list[Batch]) -> Batch:
 
 
 def joined(batches: list[Batch]) -> Batch:
-    """As `concat_batches`, where a copy is not wanted for its own sake."""
+    """As `concat_batches`, but a single batch is returned uncopied."""
     return batches[0] if len(batches) == 1 else concat_batches(batches)
