@@ -151,7 +151,7 @@ def record_large_job(tasks: int, nodes: int) -> str:
                 record.close(command.status)
 
     for number, host in enumerate(hosts):
-        record.meet(host, f"10.0.0.{number + 10}", ())
+        record.add_node(host, f"10.0.0.{number + 10}", ())
         tell(events.NodeJoined(host, cores=8))
     tell(events.JobSubmitted(submission))
     while not record.final:

@@ -9,7 +9,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import chart, minhash
+import rayreduce as rr
+from benchmarks import chart, history, minhash
 from benchmarks.harness import (
     Data,
     Figure,
@@ -246,6 +247,11 @@ def test_both_engines_shuffle_between_the_hosts(tmp_path):
     assert benchmark(tmp_path, "network", "--scale", "0.02") == 0
     ours, spark = saved(tmp_path)["network"].values()
     assert min(ours["traffic"] + spark["traffic"]) > 500_000
+
+
+def test_the_history_suite_records_a_job_with_the_real_scheduler():
+    job = history.record_large_job(tasks=40, nodes=2)
+    assert rr.Client().status(job).state == "succeeded"
 
 
 @pytest.mark.system
