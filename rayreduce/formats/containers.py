@@ -166,9 +166,14 @@ def contents(
                 )
 
 
-def is_only_layer(codec: str, file: BinaryIO, source: str, wanted: Wanted) -> bool:
-    """Whether a compressed file's content is for the reader as it is. This closes `file`."""
+def can_cut_content(codec: str, file: BinaryIO, source: str, wanted: Wanted) -> bool:
+    """Whether a compressed file's content may be read in ranges. This closes `file`.
+
+    Not if it is packed again, or is WARC: a mapper that parses WARC's lines needs whole records.
+    """
     with decompressing(file, codec, source) as inner:
+        if _kind_of(inner.peek(HEAD)[:HEAD]) == "WARC":  # type: ignore[attr-defined]
+            return False
         return packing_of(inner, source, wanted, _without_codec(source)) is None
 
 

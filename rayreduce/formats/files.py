@@ -19,8 +19,8 @@ from rayreduce.formats.containers import (
     TEXT,
     Content,
     Wanted,
+    can_cut_content,
     contents,
-    is_only_layer,
     packing_of,
     zip_cut_points,
 )
@@ -225,7 +225,7 @@ class FileInputFormat(InputFormat):
         codec = self._packing(whole) if self.splittable and self._has_ranges(whole) else None
         if codec is None or codec not in CODECS:
             return []
-        if not is_only_layer(codec, open_raw(whole.file), whole.source, self._wanted):
+        if not can_cut_content(codec, open_raw(whole.file), whole.source, self._wanted):
             return []
         with BufferedReader(open_stored(whole.file, self._fetched(whole)), BUFFER) as stored:
             sections = list(cut_sections(stored, whole.file, codec, size, self._lead_in, area))

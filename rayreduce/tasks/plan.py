@@ -9,6 +9,7 @@ import time
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextvars import copy_context
 from math import ceil
 from typing import NamedTuple
 
@@ -146,7 +147,10 @@ def lay_out(
     maps: list[Map] = []
     room = -1  # that is left in the last map: none, before there is one
     has_large = any(whole.length > int(stage.job.split_size or usual) for _, whole in wholes)
-    cuts = concurrently(cut, wholes, min(threads) if has_large else 1)
+    variables = copy_context()  # so that each thread finds this task, and notices a cancel
+    cuts = concurrently(
+        lambda found: variables.copy().run(cut, found), wholes, min(threads) if has_large else 1
+    )
     for (number, whole), floor, (size, pieces) in zip(wholes, least, cuts, strict=True):
         packs = getattr(formats[number], "packs", True) and whole.length < size
         for split in pieces:

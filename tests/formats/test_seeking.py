@@ -16,7 +16,7 @@ import pytest
 
 import rayreduce as rr
 from rayreduce.commit.areas import area_of
-from rayreduce.context import TaskContext
+from rayreduce.context import TaskContext, running_task
 from rayreduce.formats.compression import Members
 from rayreduce.formats.seeking import bzip2, deflate
 from rayreduce.fs.stores.s3 import S3Store
@@ -244,8 +244,9 @@ class Uncut(rr.TextInput):
         (rr.TextInput("utf-16"), gzipped(TEXT.decode().encode("utf-16")), 1),
         (rr.NLineInput(100), gzipped(TEXT), 1),
         (Uncut(), gzipped(TEXT), 1),
+        (rr.TextInput(), gzipped(b"WARC/1.0\r\nWARC-Type: conversion\r\n\r\n" + TEXT), 1),
     ],
-    ids=["one of four", "one of four in bzip2", "tar", "stored", "UTF-16", "NLineInput", "own cut"],
+    ids=["small share", "small bzip2", "tar", "stored", "UTF-16", "NLineInput", "own cut", "WARC"],
 )
 def test_what_stays_whole(file, format, packed, share):
     assert pieces_of(format, file(packed), share=share) == []
@@ -257,6 +258,17 @@ def test_planning_can_be_cancelled(file, pack):
     task.cancel()
     with task.active(), pytest.raises(rr.JobCancelled):
         pieces_of(rr.TextInput(), path)
+
+
+def test_planning_in_threads_reports_to_its_task_though_another_runs(file, monkeypatch):
+    """Or it could not be cancelled, and would not keep to its task's memory."""
+    reported_to = set()
+    monkeypatch.setattr("rayreduce.tasks.plan.threads_for", lambda *_: 2)  # as for a remote file
+    monkeypatch.setattr(bzip2, "tick", lambda: reported_to.add(running_task()))
+    with (other := TaskContext()).active():
+        rr.Job(split_size=SIZE, reducers=0).run(file(bzipped(TEXT)), runner="inline")
+    [planner] = reported_to
+    assert planner not in (None, other)
 
 
 def test_the_cuts_do_not_follow_the_number_of_threads(file, monkeypatch):
