@@ -216,11 +216,12 @@ class FileInputFormat(InputFormat):
         """A gzip or bzip2 file that is `share` of the input, in pieces of `size` stored bytes.
 
         It decompresses the whole file, and may write in the job's `area`. There are no pieces if
-        that would not pay or cannot be done, or if a subclass has its own `cut`.
+        that would not pay or cannot be done, or if a subclass has its own `cut` or `read`.
         """
         if share < LEAST_SHARE or whole.length <= size or not whole.file:
             return []
-        if self._lead_in is None or type(self).cut is not FileInputFormat.cut:
+        is_built_in = self.read.__module__.startswith("rayreduce.")
+        if self._lead_in is None or not is_built_in or type(self).cut is not FileInputFormat.cut:
             return []
         codec = self._packing(whole) if self.splittable and self._has_ranges(whole) else None
         if codec is None or codec not in CODECS:

@@ -229,6 +229,11 @@ def tarred(data):
     return out.getvalue()
 
 
+class WholeReader(rr.TextInput):
+    def read(self, file, split):
+        yield from enumerate(file)
+
+
 class Uncut(rr.TextInput):
     def cut(self, whole, size):
         return [whole]
@@ -244,9 +249,20 @@ class Uncut(rr.TextInput):
         (rr.TextInput("utf-16"), gzipped(TEXT.decode().encode("utf-16")), 1),
         (rr.NLineInput(100), gzipped(TEXT), 1),
         (Uncut(), gzipped(TEXT), 1),
+        (WholeReader(), gzipped(TEXT), 1),
         (rr.TextInput(), gzipped(b"WARC/1.0\r\nWARC-Type: conversion\r\n\r\n" + TEXT), 1),
     ],
-    ids=["small share", "small bzip2", "tar", "stored", "UTF-16", "NLineInput", "own cut", "WARC"],
+    ids=[
+        "small share",
+        "small bzip2",
+        "tar",
+        "stored",
+        "UTF-16",
+        "NLineInput",
+        "own cut",
+        "own read",
+        "WARC",
+    ],
 )
 def test_what_stays_whole(file, format, packed, share):
     assert pieces_of(format, file(packed), share=share) == []
