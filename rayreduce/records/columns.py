@@ -127,8 +127,9 @@ def native_column(
             return _int_column(values)
         if kinds == {float}:
             return from_numpy(np.frombuffer(struct.pack(f"{len(values)}d", *values)))
-        if kinds == {str} and (column := short_text_column(values)) is not None:
-            return column
+        if kinds == {str}:
+            column = short_text_column(values)
+            return column or bytes_column(list(map(str.encode, values))).view(pa.large_string())
         if kinds == {bytes}:
             return bytes_column(values)
         if kind is NoneType:

@@ -23,14 +23,15 @@ def test_one_odd_value_among_short_texts_comes_back_as_it_was(odd):
     assert to_python(to_column(values)) == values
 
 
-def test_bytes_short_texts_and_pickles_become_columns_without_importing_pandas():
-    pytest.importorskip("pandas")
+@pytest.mark.long
+def test_bytes_texts_and_pickles_become_columns_without_importing_pandas():
     script = """if True:
         import sys
         from rayreduce.records.columns import to_column, to_python
-        for values in [b"a", b"b"], ["a", "b"], [{"a": 1}, None]:
+        for values in [b"a", b"b"], ["a", "b"], ["é" * 999], [{"a": 1}, None]:
             assert to_python(to_column(values)) == values
         assert "pandas" not in sys.modules
+        import pandas  # it is installed, so Arrow would have imported it
     """
     subprocess.run([sys.executable, "-c", script], check=True)
 
