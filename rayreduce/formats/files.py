@@ -226,7 +226,10 @@ class FileInputFormat(InputFormat):
         codec = self._packing(whole) if self.splittable and self._has_ranges(whole) else None
         if codec is None or codec not in CODECS:
             return []
-        if not can_cut_content(codec, open_raw(whole.file), whole.source, self._wanted):
+        try:
+            if not can_cut_content(codec, open_raw(whole.file), whole.source, self._wanted):
+                return []
+        except NotRanged:  # the store decompresses it, and so serves no ranges of it
             return []
         with BufferedReader(open_stored(whole.file, self._fetched(whole)), BUFFER) as stored:
             sections = list(cut_sections(stored, whole.file, codec, size, self._lead_in, area))
