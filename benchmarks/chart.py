@@ -15,7 +15,7 @@ BAR = 0.42  # the thickness of each of a contender's two bars
 
 NAMES = {
     "rayreduce": "rayreduce",
-    "rayreduce:batch": "rayreduce, batch mapper",
+    "rayreduce:batch": "rayreduce, batch",
     "daft": "Daft on Ray",
     "hadoop": "Hadoop (Java)",
     "spark:rdd": "PySpark RDD",
@@ -66,7 +66,7 @@ def draw(panels: list[Panel], caption: str, chart: Path) -> None:
     pairs = [panels[index : index + 2] for index in range(0, len(panels), 2)]
     heights = [max(len(panel.first) for panel in pair) for pair in pairs]
     inches = 0.45 * len(pairs) + 0.36 * sum(heights) + 0.5
-    figure = Figure(figsize=(9.6, inches), layout="constrained")
+    figure = Figure(figsize=(10.4, inches), layout="constrained")
     grid = figure.add_gridspec(len(pairs), 2, height_ratios=heights)
     for index, panel in enumerate(panels):
         _draw_panel(figure.add_subplot(grid[index]), panel, heights[index // 2])
