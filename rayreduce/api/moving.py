@@ -99,6 +99,8 @@ class MovingJob:
             self.outcome.set_result(outcome.result())
 
     def _continue_on_ray(self, checkpoint: Checkpoint) -> None:
+        # Starting Ray changes `sys.path` and the environment, which the inline job would undo.
+        self._inline.has_stopped.wait()
         try:
             try:
                 status = self._run_on_ray(checkpoint)

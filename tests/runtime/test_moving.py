@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import time
 
 import pytest
@@ -166,3 +168,30 @@ def test_a_job_that_moves_is_planned_once(tmp_path, output):
     counts = dict(job.run(tmp_path / "in", output).records())
     assert str(os.getpid()) not in counts and sum(map(int, counts.values())) == 3
     assert (tmp_path / "cuts").read_text() == "x"
+
+
+def test_ray_starts_only_after_the_driver_s_settings_are_restored(source, output):
+    script = """if True:
+        import sys, threading, rayreduce as rr
+        from rayreduce import session
+        from rayreduce.runtime.baseline import Baseline
+
+        connecting, restore = threading.Event(), Baseline.restore
+
+        def connect(address):
+            sys.path.append("as importing Ray does")
+            connecting.set()
+            raise rr.RayReduceError("There is no Ray.")
+
+        def late_restore(self):
+            connecting.wait(0.2)  # it times out unless the move has begun too soon
+            restore(self)
+
+        session.connect, Baseline.restore = connect, late_restore
+        try:
+            rr.Job(reducers=2).run(*sys.argv[1:])
+        except rr.JobFailed:
+            print(connecting.is_set(), "as importing Ray does" in sys.path)
+    """
+    command = [sys.executable, "-c", script, source, output]
+    assert subprocess.check_output(command, text=True) == "True True\n"

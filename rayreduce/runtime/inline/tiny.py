@@ -1,10 +1,11 @@
 """Runs a job inline while it is tiny, and otherwise stops at a checkpoint for the JobTracker."""
 
+import threading
 from collections import Counter
 
 from rayreduce.runtime.inline.runner import NODE, InlineJob
 from rayreduce.scheduler import events
-from rayreduce.scheduler.status import AttemptId, Checkpoint
+from rayreduce.scheduler.status import AttemptId, Checkpoint, JobStatus
 from rayreduce.shuffle.partitions import SMALL_OUTPUT
 from rayreduce.spec.work import StagePlan, Submission
 
@@ -24,7 +25,16 @@ class TinyJob(InlineJob):
         """
         self._reducers = reducers
         self._map_output: Counter[AttemptId] = Counter()
+        self.has_stopped = threading.Event()
+        """Set once the job has its outcome, and the process has its own settings back."""
         super().__init__(submission)
+
+    def run(self) -> JobStatus:
+        try:
+            return super().run()
+        finally:
+            if self.outcome.done():
+                self.has_stopped.set()
 
     def let_go(self) -> None:
         """Give up the job's history. Until then it shows as alive, even before a tracker has it."""
