@@ -176,22 +176,21 @@ def test_ray_starts_only_after_the_driver_s_settings_are_restored(source, output
         from rayreduce import session
         from rayreduce.runtime.baseline import Baseline
 
-        connecting, restore = threading.Event(), Baseline.restore
+        connecting, restore, waits = threading.Event(), Baseline.restore, []
 
         def connect(address):
-            sys.path.append("as importing Ray does")
             connecting.set()
             raise rr.RayReduceError("There is no Ray.")
 
         def late_restore(self):
-            connecting.wait(0.2)  # it times out unless the move has begun too soon
+            waits.append(connecting.wait(0.2))  # it times out unless the move began too soon
             restore(self)
 
         session.connect, Baseline.restore = connect, late_restore
         try:
             rr.Job(reducers=2).run(*sys.argv[1:])
-        except rr.JobFailed:
-            print(connecting.is_set(), "as importing Ray does" in sys.path)
+        except rr.RayReduceError:
+            print(waits, connecting.is_set())
     """
     command = [sys.executable, "-c", script, source, output]
-    assert subprocess.check_output(command, text=True) == "True True\n"
+    assert subprocess.check_output(command, text=True) == "[False] True\n"
