@@ -188,9 +188,16 @@ def test_ray_starts_only_after_the_driver_s_settings_are_restored(source, output
 
         session.connect, Baseline.restore = connect, late_restore
         try:
-            rr.Job(reducers=2).run(*sys.argv[1:])
+            rr.Job().run([rr.Input(path, rr.TextInput()) for path in sys.argv[1:3]], sys.argv[3])
         except rr.RayReduceError:
             print(waits, connecting.is_set())
     """
-    command = [sys.executable, "-c", script, source, output]
+    command = [
+        sys.executable,
+        "-c",
+        script,
+        source,
+        write_lines(source.with_name("b"), [1]),
+        output,
+    ]
     assert subprocess.check_output(command, text=True) == "[False] True\n"
