@@ -29,7 +29,7 @@ class WholeFileInput(FileInputFormat):
     """Reads each file as one record: the key is its location and the value is all of its bytes.
 
     A file is decompressed if its extension says so. A tar or .zip file gives a record for each
-    member, unless `unpack` is false.
+    member. If `unpack` is false, an archive or a .snappy file arrives intact.
     """
 
     def __init__(self, *, max_record_size: int | str = GiB, unpack: bool = True) -> None:

@@ -21,10 +21,9 @@ EXTENSIONS = {
     "xz": ".xz",
     "deflate": ".deflate",  # Hadoop's DefaultCodec: a zlib stream
 }
-_WRITTEN = {extension[1:]: codec for codec, extension in EXTENSIONS.items()} | {
+_CODECS = {extension[1:]: codec for codec, extension in EXTENSIONS.items()} | {
     codec: codec for codec in EXTENSIONS
 }
-_READ = _WRITTEN | {"snappy": "snappy"}
 
 LZ4_FRAME = bytes.fromhex("04224d18")
 _LONGEST_WINDOW = 31  # bits: what `zstd --long=31` asks of a reader
@@ -36,14 +35,14 @@ def codec_named(name: str | None) -> str | None:
     """The codec that a `compression=` argument means."""
     if name is None or name == "none":
         return None
-    if not isinstance(name, str) or name.lower() not in _WRITTEN:
+    if not isinstance(name, str) or name.lower() not in _CODECS:
         raise RayReduceError(f"compression must be one of {', '.join(EXTENSIONS)}, not {name!r}.")
-    return _WRITTEN[name.lower()]
+    return _CODECS[name.lower()]
 
 
 def codec_of(location: str) -> str | None:
-    """The codec that a file's extension names, if any."""
-    return _READ.get(location.rpartition(".")[2].lower())
+    """The codec that a file's extension names, if any. `.snappy` names several, so gives None."""
+    return _CODECS.get(location.rpartition(".")[2].lower())
 
 
 def decompressing(file: BinaryIO, codec: str, location: str) -> BinaryIO:

@@ -13,6 +13,7 @@ from typing import IO, Any, BinaryIO, NamedTuple, cast
 
 from rayreduce.errors import RayReduceError
 from rayreduce.formats.compression import EXTENSIONS, codec_of, decompressing
+from rayreduce.formats.hadoop_codecs import starts_as_snappy
 from rayreduce.formats.logged_tables import log_of, table_refusal
 from rayreduce.formats.unpacked import HEAD, Chunks, unpacked
 from rayreduce.fs.listing import is_hidden
@@ -63,9 +64,10 @@ _ADVICE = {
     "to Parquet.",
     "PDF": "a PDF document. Read it with rr.WholeFileInput() and a PDF library.",
     "Office": "a spreadsheet or another office document. Save it as CSV or text, or read it with "
-    "rr.WholeFileInput().",
+    "rr.WholeFileInput(unpack=False).",
 }
 _TARBALLS = (".tgz", ".tbz", ".tbz2", ".txz", ".tzst")
+_SNAPPY = ".snappy"
 _NO_HEADER = bytes(HEAD)
 _OFFICE_MEMBERS = {"[Content_Types].xml", "META-INF/manifest.xml"}
 
@@ -76,7 +78,7 @@ class Wanted(NamedTuple):
     content: str
     """TEXT, ANY_BYTES, or a kind of file that has a signature."""
     unpacks: bool = True
-    """Whether it reads the members of an archive, and not the archive itself."""
+    """Whether archives, Hadoop's Snappy and nested codecs are undone, or just the outer codec."""
     seeks: bool = False
     """Whether it needs random access. Packed content is then copied to a disk first."""
     takes_warc: bool = False
@@ -108,12 +110,14 @@ def packing_of(file: BinaryIO, source: str, wanted: Wanted, name: str | None = N
     """The codec or the kind of archive that must be undone first. Refuses what cannot be read.
 
     Binary data may start like gzip by chance, and a .docx is a zip. So for a reader of ANY_BYTES,
-    the extension of `name` must agree with the signature.
+    the extension of `name` must agree with the first bytes.
     """
     name = source if name is None else name
     head, is_any = file.peek(HEAD)[:HEAD], wanted.content == ANY_BYTES  # type: ignore[attr-defined]
     is_empty_tar = head == _NO_HEADER and name.lower().endswith((".tar", *_TARBALLS))
     kind, named = "tar" if is_empty_tar else _kind_of(head), codec_of(name)
+    if wanted.unpacks and name.lower().endswith(_SNAPPY) and (not is_any or starts_as_snappy(head)):
+        named = "snappy"
     if kind is None:
         return named
     if kind in EXTENSIONS:
@@ -144,7 +148,7 @@ def contents(
     name = name or source
     if layers > MAX_LAYERS:
         raise RayReduceError(f"{source} is packed more than {MAX_LAYERS} layers deep. Unpack it.")
-    packing = packing_of(file, source, wanted, name)
+    packing = packing_of(file, source, wanted, name) if wanted.unpacks or not layers else None
     needs_disk = layers > 0 and (packing == "zip" or (packing is None and wanted.seeks))
     if packing is None and not needs_disk:
         yield outer
@@ -178,7 +182,7 @@ def can_cut_content(codec: str, file: BinaryIO, source: str, wanted: Wanted) -> 
 
 
 def _without_codec(name: str) -> str:
-    return name.rpartition(".")[0] if codec_of(name) else name
+    return name.rpartition(".")[0] if codec_of(name) or name.lower().endswith(_SNAPPY) else name
 
 
 @contextmanager

@@ -158,7 +158,7 @@ class FileInputFormat(InputFormat):
     splittable = False
     """Whether `read` can take a part of a file: the records that start in the split's range."""
     unpack = True
-    """Whether `read` gets each member of a tar or zip file, and not the archive."""
+    """Whether `read` gets each member of a tar or zip file, and the content of Hadoop's Snappy."""
     max_record_size = MAX_RECORD_SIZE
 
     _content = ANY_BYTES

@@ -102,6 +102,21 @@ def blocks(codec: str, file: BinaryIO) -> Iterator[bytes]:
         raise ValueError("compressed data is cut short")
 
 
+def starts_as_snappy(head: bytes) -> bool:
+    """Whether a file's first bytes are Snappy in Hadoop's framing, which has no signature.
+
+    The sizes must agree: the block's, its first chunk's, and the one that Snappy puts in the chunk.
+    """
+    while head.startswith(_INT.pack(0)):  # an empty block
+        head = head[_INT.size :]
+    if len(head) <= 2 * _INT.size:
+        return not head
+    promised, packed = struct.unpack_from(">II", head)
+    plain = _snappy_size(head[2 * _INT.size :], promised + 1)
+    # Snappy shrinks data to a 22nd at best, and grows it by a sixth and 32 bytes at worst.
+    return 0 < plain <= promised and plain // 22 < packed <= plain + plain // 6 + 32
+
+
 def _decompress_chunk(codec: str, chunk: bytes, most: int) -> bytes:
     import lz4.block
 

@@ -278,6 +278,21 @@ def test_a_script_may_drive_the_runner_itself(cli):
     ]
 
 
+def test_a_raw_mapper_gets_a_snappy_file_as_it_is(mrjob):
+    Path("raw.py").write_text(
+        textwrap.dedent("""
+        from mrjob.job import MRJob
+        class Raw(MRJob):
+            def mapper_raw(self, path, uri):
+                yield path.rpartition(".")[2], open(path, "rb").read().hex()
+        if __name__ == "__main__":
+            Raw.run()
+        """)
+    )
+    Path("in.snappy").write_bytes(b"\1\0a")
+    assert mrjob("raw.py", "in.snappy").stdout == '"snappy"\t"010061"\n'
+
+
 def test_a_driver_may_print_and_run_several_jobs_of_its_own(cli):
     Path("in").write_text("a\n")
     Path("both.py").write_text(

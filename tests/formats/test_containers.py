@@ -238,6 +238,48 @@ def test_hadoops_own_framing(file, name, codec):
             values(file(content[:size], name))
 
 
+RAW_SNAPPY = pa.compress(b"one\ntwo\n" * 50, "snappy", asbytes=True)
+HADOOP_SNAPPY = struct.pack(">II", 400, len(RAW_SNAPPY)) + RAW_SNAPPY
+OTHER_SNAPPY = {
+    "raw": RAW_SNAPPY,
+    "raw and empty": b"\0",
+    "raw numbers": pa.compress(struct.pack(">99I", *range(99)), "snappy", asbytes=True),
+    "snappy-java": b"\x82SNAPPY\0" + struct.pack(">III", 1, 1, len(RAW_SNAPPY)) + RAW_SNAPPY,
+    "framed": b"\xff\6\0\0sNaPpY",
+    "gzip": gzip.compress(b"a"),
+}
+
+
+@pytest.mark.parametrize("framing", OTHER_SNAPPY)
+def test_a_reader_of_bytes_gets_snappy_that_is_not_hadoops_as_it_is(file, framing):
+    content = OTHER_SNAPPY[framing]
+    for source in (file(content, "a.snappy"), file(tar({"a.snappy": content}), "a.tar")):
+        assert values(source, rr.WholeFileInput()) == [content]
+        assert b"".join(values(source, rr.FixedLengthInput(1), split_size=20)) == content
+
+
+def test_a_reader_of_bytes_gets_the_content_of_hadoops_snappy(file):
+    empty, format = bytes(4), rr.WholeFileInput()
+    assert values(file(empty, "a.snappy"), format) == [b""]
+    assert values(file(empty + HADOOP_SNAPPY, "a.snappy"), format) == [b"one\ntwo\n" * 50]
+    assert values(file(gzip.compress(HADOOP_SNAPPY), "a.snappy.gz"), format)[0][:3] == b"one"
+    with pytest.raises(rr.RayReduceError, match="cut short"):
+        values(file(HADOOP_SNAPPY[:-5], "a.snappy"), format)
+
+
+def test_a_text_reader_refuses_snappy_that_is_not_hadoops(file):
+    with pytest.raises(rr.RayReduceError, match="not snappy data"):
+        values(file(RAW_SNAPPY, "a.snappy"), rr.TextInput(None))
+
+
+def test_without_unpack_only_the_codec_of_the_last_extension_is_undone(file):
+    format = rr.WholeFileInput(unpack=False)
+    inner = {"a.snappy": HADOOP_SNAPPY, "a.gz": gzip.compress(b"a"), "a.zip": zipped(MEMBERS)}
+    for name, content in inner.items():
+        assert values(file(gzip.compress(content), f"{name}.gz"), format) == [content]
+    assert values(file(HADOOP_SNAPPY, "a.snappy"), format) == [HADOOP_SNAPPY]
+
+
 @pytest.mark.parametrize("codec", compression.EXTENSIONS)
 def test_no_flipped_bit_in_a_compressed_part_gives_other_data(folder, codec):
     chance = random.Random(1)
