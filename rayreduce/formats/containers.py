@@ -83,6 +83,8 @@ class Wanted(NamedTuple):
     """Whether it needs random access. Packed content is then copied to a disk first."""
     takes_warc: bool = False
     """Whether it may read a WARC file as text, for a mapper that parses WARC by itself."""
+    override: str = ""
+    """How the user can make it read a file that it refuses, if there is a way."""
 
 
 class Content(NamedTuple):
@@ -128,12 +130,13 @@ def packing_of(file: BinaryIO, source: str, wanted: Wanted, name: str | None = N
         return kind if wanted.unpacks and is_meant else None
     if is_any or kind == wanted.content or (kind == "WARC" and wanted.takes_warc):
         return None
-    raise _refusal(source, kind)
+    raise _refusal(source, kind, wanted.override)
 
 
-def _refusal(source: str, kind: str) -> RayReduceError:
+def _refusal(source: str, kind: str, override: str = "") -> RayReduceError:
     packed = f"packed with {kind}, which is not read. Repack it with gzip, zstd, tar or zip."
-    return RayReduceError(f"{source} is {_ADVICE.get(kind, packed)}")
+    anyway = f" To read its bytes as lines all the same, pass {override}." if override else ""
+    return RayReduceError(f"{source} is {_ADVICE.get(kind, packed)}{anyway}")
 
 
 def contents(

@@ -163,6 +163,7 @@ class FileInputFormat(InputFormat):
 
     _content = ANY_BYTES
     _takes_warc = False
+    _override = ""
     _seeks = False
     _ending = b""
     """The bytes that end a record, if any do. A file that has grown is read up to the next."""
@@ -181,7 +182,7 @@ class FileInputFormat(InputFormat):
 
     @property
     def _wanted(self) -> Wanted:
-        return Wanted(self._content, self.unpack, self._seeks, self._takes_warc)
+        return Wanted(self._content, self.unpack, self._seeks, self._takes_warc, self._override)
 
     def _packing(self, whole: FileSplit) -> str | None:
         """The codec, or the kind of archive, that is outermost in a file."""

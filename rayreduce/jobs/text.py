@@ -29,18 +29,20 @@ def _lines(lines: pa.RecordBatch) -> pa.RecordBatch:
     return _as_keys(lines["value"])
 
 
-def wordcount(encoding: str = "utf-8") -> Job:
+def wordcount(encoding: str = "utf-8", detect: bool = True) -> Job:
     """Count the words, as `str.split` finds them."""
-    return Job(_words, Count(), input_format=TextInput(encoding=encoding), name="wordcount")
+    return Job(_words, Count(), input_format=TextInput(encoding, detect=detect), name="wordcount")
 
 
-def sort() -> Job:
+def sort(detect: bool = True) -> Job:
     """Sort the lines by their bytes, as `LC_ALL=C sort` does, into parts that are in order."""
-    as_bytes = TextInput(encoding=None)
+    as_bytes = TextInput(encoding=None, detect=detect)
     return Job(_lines, partitioner=RangePartitioner(), input_format=as_bytes, name="sort")
 
 
-def grep(pattern: str, ignore_case: bool = False, encoding: str = "utf-8") -> Job:
+def grep(
+    pattern: str, ignore_case: bool = False, encoding: str = "utf-8", detect: bool = True
+) -> Job:
     """Keep the lines in which a Python regular expression matches, in their order."""
     try:
         search = re.compile(pattern, re.IGNORECASE if ignore_case else 0).search
@@ -52,4 +54,4 @@ def grep(pattern: str, ignore_case: bool = False, encoding: str = "utf-8") -> Jo
         found = list(filter(search, lines["value"].to_pylist()))
         yield _as_keys(pa.array(found, pa.large_string()))
 
-    return Job(matching, reducers=0, input_format=TextInput(encoding=encoding), name="grep")
+    return Job(matching, reducers=0, input_format=TextInput(encoding, detect=detect), name="grep")

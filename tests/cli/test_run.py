@@ -80,6 +80,22 @@ def test_sort_orders_any_bytes_across_its_parts(tmp_path, runner):
     assert parts(tmp_path / "out") == b"".join(line + b"\n" for line in sorted(lines))
 
 
+@pytest.mark.parametrize(
+    ("job", "written"),
+    [
+        (["sort"], b"A\nORC\0\n"),
+        (["grep", "--param", "pattern=A"], b"A\n"),
+        (["wordcount"], b"A\t1\nORC\0\t1\n"),
+    ],
+)
+def test_a_built_in_reads_what_looks_binary_only_when_told_to(tmp_path, job, written):
+    write(tmp_path / "lines", b"ORC\0\nA\n")
+    words = *job, "lines", "out", "--runner", "inline"
+    assert "--param detect=false" in built_in(*words).stderr
+    assert built_in(*words, "--param", "detect=false").exit_code == 0
+    assert parts(tmp_path / "out") == written
+
+
 def test_a_job_file_with_params_a_sibling_and_json(tmp_path, runner):
     params = ["--param", "times=5", "--param", "shout=true", "--param", "suffix=007"]
     done = rayreduce("code/job.py:make", "in", "out", *params, "--json", "--runner", runner)

@@ -293,6 +293,12 @@ def test_a_raw_mapper_gets_a_snappy_file_as_it_is(mrjob):
     assert mrjob("raw.py", "in.snappy").stdout == '"snappy"\t"010061"\n'
 
 
+def test_what_looks_binary_is_read_without_detection(mrjob):
+    Path("in").write_bytes(b"ORC\0\n")
+    counts = mrjob(EXAMPLES / "mr_wc.py", "-D", "rayreduce.input.detect=false", "in").stdout
+    assert '"lines"\t1' in counts
+
+
 def test_a_driver_may_print_and_run_several_jobs_of_its_own(cli):
     Path("in").write_text("a\n")
     Path("both.py").write_text(

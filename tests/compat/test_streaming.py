@@ -88,6 +88,21 @@ def test_tuning_is_accepted_and_noted_once(stream):
     assert note.endswith(": -libjars, mapreduce.task.io.sort.mb, mapreduce.map.java.opts.")
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        (),
+        ("-inputformat", "KeyValueTextInputFormat"),
+        ("-inputformat", "NLineInputFormat"),
+        ("-inputreader", "StreamXmlRecordReader,begin=O,end=!"),
+    ],
+)
+def test_what_looks_binary_is_read_only_without_detection(stream, words):
+    words = b"ORC\0!\n", "-mapper", "cat", *words
+    assert "-D rayreduce.input.detect=false" in stream(*words, status=None).stderr
+    assert b"ORC\0!" in stream(*words, rayreduce_input_detect="false").text
+
+
 def test_counters_close_the_run(stream):
     log = stream(b"a\nb\na\n", "-mapper", "cat", "-reducer", "uniq").stderr
     counters = log[log.index("Counters: ") :]

@@ -194,6 +194,28 @@ def test_a_text_reader_refuses_a_binary_format_by_name(file, told):
 
 
 @pytest.mark.parametrize(
+    "content",
+    [*BINARY.values(), ARCHIVES["a.tar"], gzip.compress(b"a\nb"), b"ORCHID\0ROSE\0"],
+    ids=[*BINARY, "tar", "gzip", "names"],
+)
+def test_without_detection_any_file_is_read_as_lines(file, content):
+    for source in (file(content), file(content, "a.zip"), file(gzip.compress(content), "a.gz")):
+        for format in (
+            rr.TextInput(None, detect=False),
+            rr.NLineInput(encoding=None, detect=False),
+        ):
+            assert [line for _, line in read(format, source, 500)] == content.splitlines()
+
+
+def test_a_refusal_names_the_way_out_only_to_a_reader_that_has_it(file):
+    source = file(BINARY["ParquetInput"])
+    with pytest.raises(rr.RayReduceError, match=r"ParquetInput.*detect=False"):
+        values(source, rr.TextInput(None))
+    with pytest.raises(rr.RayReduceError, match=r"Use rr.ParquetInput\(\).$"):
+        read(rr.JsonLinesInput(), source)
+
+
+@pytest.mark.parametrize(
     "word", ["ORC,Orlando", "ORC\x01a", "PAR1 gene", "SEQ 1", "BZh9", "PK", "%PDF-1.4"]
 )
 def test_text_may_start_with_a_formats_name(file, word):

@@ -170,5 +170,5 @@ class Plan:
         if self.input_format:
             return inputs.input_format(self.input_format, step.properties, self.sources)
         delimiter = os.fsencode(step.properties.text("textinputformat.record.delimiter", "\n"))
-        text = inputs.Text(delimiter)
+        text = inputs.Text(step.properties, delimiter)
         return inputs.hadoop_input(text, step.properties, self.sources, as_hadoop=self.as_hadoop)

@@ -26,6 +26,7 @@ from rayreduce.records.batch import Batch
 from rayreduce.sizes import MiB
 
 _MAX_LENGTH = "mapreduce.input.linerecordreader.line.maxlength"
+_DETECT = "rayreduce.input.detect"
 _PRINTED = ("BooleanWritable", "FloatWritable", "DoubleWritable")
 _HADOOP_ONLY_CODECS = (".lzo", ".lzo_deflate")
 _BLOCK = 128 * MiB
@@ -34,10 +35,16 @@ _BLOCK = 128 * MiB
 class Text(TextInput):
     """TextInputFormat, or KeyValueTextInputFormat if it has a `separator`."""
 
+    _override = f"-D {_DETECT}=false"
+
     def __init__(
-        self, delimiter: bytes | None, separator: bytes | None = None, too_long: int = 0
+        self,
+        properties: Properties,
+        delimiter: bytes | None,
+        separator: bytes | None = None,
+        too_long: int = 0,
     ) -> None:
-        super().__init__(None, delimiter=delimiter)
+        super().__init__(None, delimiter=delimiter, detect=properties.flag(_DETECT, True))
         self._pairs = LineReader(separator) if separator else None
         self._too_long = too_long
 
@@ -66,8 +73,8 @@ class Text(TextInput):
 class Marked(Text):
     """StreamXmlRecordReader: each stretch from `begin` to `end` is a key, with an empty value."""
 
-    def __init__(self, begin: bytes, end: bytes) -> None:
-        super().__init__(end)
+    def __init__(self, properties: Properties, begin: bytes, end: bytes) -> None:
+        super().__init__(properties, end)
         self._begin, self._end = begin, end
 
     def read(self, file: BinaryIO, split: FileSplit) -> Iterator[Batch]:
@@ -83,6 +90,16 @@ class Marked(Text):
                 )
             keys = concatenate([gather(data, starts[kept], lines.ends[kept]), self._end])
             yield Batch(keys, empty_bytes(len(keys)))
+
+
+class NLines(NLineInput):
+    """NLineInputFormat."""
+
+    _override = Text._override
+
+    def __init__(self, properties: Properties) -> None:
+        count = properties.number("mapreduce.input.lineinputformat.linespermap", 1, least=1)
+        super().__init__(count, encoding=None, detect=properties.flag(_DETECT, True))
 
 
 class Writables(SequenceFileInput):
@@ -204,30 +221,26 @@ def record_reader(reader: str, properties: Properties) -> Marked:
             "StreamXmlRecordReader supports neither slowmatch=true nor an end mark that is part of "
             "the begin mark. Give two plain, different marks."
         )
-    return Marked(os.fsencode(begin), os.fsencode(end))
+    return Marked(properties, os.fsencode(begin), os.fsencode(end))
 
 
 def _text(properties: Properties) -> Text:
     delimiter = os.fsencode(properties.text("textinputformat.record.delimiter"))
-    return Text(delimiter or None, too_long=properties.number(_MAX_LENGTH, 0))
+    return Text(properties, delimiter or None, too_long=properties.number(_MAX_LENGTH, 0))
 
 
 def _key_value(properties: Properties) -> Text:
     separator = properties.text(
         "mapreduce.input.keyvaluelinerecordreader.key.value.separator", "\t"
     )
-    return Text(None, bytes([ord(separator[0]) & 0xFF]), properties.number(_MAX_LENGTH, 0))
-
-
-def _n_lines(properties: Properties) -> NLineInput:
-    count = properties.number("mapreduce.input.lineinputformat.linespermap", 1, least=1)
-    return NLineInput(count, encoding=None)
+    byte = bytes([ord(separator[0]) & 0xFF])
+    return Text(properties, None, byte, properties.number(_MAX_LENGTH, 0))
 
 
 _TEXT_FORMATS: dict[str, Callable[[Properties], FileInputFormat]] = {
     "TextInputFormat": _text,
     "CombineTextInputFormat": _text,
     "KeyValueTextInputFormat": _key_value,
-    "NLineInputFormat": _n_lines,
+    "NLineInputFormat": NLines,
 }
 _SEQUENCE_FORMATS = ("SequenceFileInputFormat", "SequenceFileAsTextInputFormat")

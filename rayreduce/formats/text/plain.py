@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats.buffers import concatenate
-from rayreduce.formats.containers import TEXT
+from rayreduce.formats.containers import ANY_BYTES, TEXT
 from rayreduce.formats.decoding import UTF8, can_scan, checked_encoding, decode_lines, scannable
 from rayreduce.formats.directories import Directory
 from rayreduce.formats.files import MAX_RECORD_SIZE, FileInputFormat, FileOutputFormat, FileSplit
@@ -39,10 +39,12 @@ def _mark(mark: str | bytes, name: str, encoding: str = UTF8) -> bytes:
 class TextInput(FileInputFormat):
     """Each line's byte offset, and the line without its ending: `bytes` if `encoding` is None.
 
-    A line ends at LF, CRLF or CR, or only at `delimiter` if there is one.
+    A line ends at LF, CRLF or CR, or only at `delimiter` if there is one. Without `detect`, no
+    file is refused or unpacked for how it starts, and only the codec of its extension is undone.
     """
 
     _content = TEXT
+    _override = "detect=False (to a built-in job, --param detect=false)"
     _lead_in = BUFFER
 
     def __init__(
@@ -52,8 +54,11 @@ class TextInput(FileInputFormat):
         delimiter: str | bytes | None = None,
         *,
         max_record_size: int | str = MAX_RECORD_SIZE,
+        detect: bool = True,
     ) -> None:
         super().__init__(max_record_size=max_record_size)
+        if not detect:
+            self._content, self.unpack = ANY_BYTES, False
         self.encoding = None if encoding is None else checked_encoding(encoding, errors)
         self.errors = errors
         marks = delimiter if isinstance(delimiter, str) else ""
