@@ -9,9 +9,9 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -98,6 +98,7 @@ class Session:
 
 _lock = threading.RLock()
 _session: Session | None = None
+_starts = 0
 _has_used_ray = False
 _fork_of_ray_user = False
 """If so, Ray is unusable: its threads do not survive a fork, and its client needs them."""
@@ -131,6 +132,7 @@ def current() -> Session | None:
 
 def connect(address: str | None = None) -> Session:
     """Join `address`, or keep the present connection, or join RAY_ADDRESS, or start Ray here."""
+    global _starts
     if _fork_of_ray_user:
         raise _forked()
     with _lock:
@@ -144,10 +146,22 @@ def connect(address: str | None = None) -> Session:
                 )
             disconnect()
         address = address or os.environ.get("RAY_ADDRESS") or "local"
+        _starts += 1
         _on_lasting_thread(local_ray.start if address == "local" else lambda: _join(address))
         session = current()
         assert session is not None
         return session
+
+
+@contextmanager
+def between_starts() -> Iterator[int]:
+    """Wait until no other thread is starting or joining Ray, and let none begin in this context.
+
+    A start changes `sys.path`, the environment and other settings of the whole process. The context
+    gives the number of starts so far, failed ones included.
+    """
+    with _lock:
+        yield _starts
 
 
 def disconnect() -> None:

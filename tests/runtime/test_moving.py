@@ -201,3 +201,45 @@ def test_ray_starts_only_after_the_driver_s_settings_are_restored(source, output
         output,
     ]
     assert subprocess.check_output(command, text=True) == "[False] True\n"
+
+
+@pytest.mark.parametrize("first", ["ray", "job"])
+def test_an_inline_job_does_not_undo_what_another_thread_s_start_of_ray_changes(first):
+    script = """if True:
+        import os, sys, threading, rayreduce as rr
+        from rayreduce import local_ray, session
+        from rayreduce.runtime.inline.runner import InlineJob
+
+        has_begun, job_runs, has_imported, job_has_ended = (threading.Event() for _ in range(4))
+        mover = threading.Thread(target=session.connect, daemon=True)  # it runs no user's code
+        run_next = InlineJob._run_next
+
+        def start():
+            os.environ["DURING_START"] = "1"
+            has_begun.set()
+            job_runs.wait(0.1)  # it times out if the job waits for the start
+            sys.path.append("vendored")
+            has_imported.set()
+            job_has_ended.wait(0.1)  # likewise
+            del os.environ["DURING_START"]
+            raise rr.RayReduceError("There is no Ray.")
+
+        def gated(self, log):
+            job_runs.set()
+            if mover.ident is None:
+                mover.start()
+            has_imported.wait()
+            return run_next(self, log)
+
+        # Without a source file, `start` does not count as the user's code either.
+        local_ray.start = type(start)(start.__code__, globals() | {"__name__": "library"})
+        InlineJob._run_next = gated
+        if sys.argv[1] == "ray":
+            mover.start()
+            has_begun.wait()
+        rr.Job().apply([(1, 2)])
+        job_has_ended.set()
+        mover.join()
+        print("vendored" in sys.path, "DURING_START" in os.environ)
+    """
+    assert subprocess.check_output([sys.executable, "-c", script, first]) == b"True False\n"

@@ -1,7 +1,7 @@
 """Restores the driver's process settings after an inline job.
 
 Settings belong to the whole process, so restoring one could undo another thread's change. They are
-therefore restored only if the job had the process to itself.
+therefore restored only if the job had the process to itself, and Ray did not start meanwhile.
 """
 
 import random
@@ -10,6 +10,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from rayreduce import session
 from rayreduce.runtime.baseline import Baseline, reseed
 from rayreduce.tasks.code import watching
 from rayreduce.tasks.code.importer import is_users_module
@@ -26,7 +27,8 @@ def settings_restored() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread() or _may_interfere(others):
         yield
         return
-    baseline = Baseline()
+    with session.between_starts() as earlier_starts:
+        baseline = Baseline()
     generators = [(random.setstate, random.getstate())]
     if numpy_random := sys.modules.get("numpy.random"):
         generators.append((numpy_random.set_state, numpy_random.get_state(legacy=False)))
@@ -41,10 +43,12 @@ def settings_restored() -> Iterator[None]:
         try:
             yield
         finally:
-            if not _may_interfere(others):
-                baseline.restore()
-                for set_state, state in generators:
-                    set_state(state)
+            with session.between_starts() as starts:
+                if not _may_interfere(others):
+                    if starts == earlier_starts:
+                        baseline.restore()
+                    for set_state, state in generators:
+                        set_state(state)
 
 
 def _may_interfere(threads: set[threading.Thread]) -> bool:
