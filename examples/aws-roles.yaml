@@ -36,7 +36,7 @@ Resources:
         Version: "2012-10-17"
         Statement:
           - Effect: Allow
-            Action: ["s3:ListBucket", "s3:ListBucketMultipartUploads"]
+            Action: s3:ListBucket
             Resource: {"Fn::Sub": "arn:aws:s3:::${Bucket}"}
           - Effect: Allow
             Action:

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,29 @@ def test_the_aws_file_starts_ray_as_the_tested_one_does():
     assert aws["setup_commands"][1:] == tested["setup_commands"]
     for key in ("head_start_ray_commands", "worker_start_ray_commands", "file_mounts"):
         assert aws[key] == tested[key]
+
+
+S3_CALLS = {
+    "s3:ListBucket": {"list_objects_v2"},
+    "s3:GetObject": {"get_object", "head_object"},
+    "s3:PutObject": {
+        "put_object",
+        "upload_part",
+        "upload_part_copy",
+        "create_multipart_upload",
+        "complete_multipart_upload",
+    },
+    "s3:DeleteObject": {"delete_object", "delete_objects"},
+    "s3:ListMultipartUploadParts": {"list_parts"},
+    "s3:AbortMultipartUpload": {"abort_multipart_upload"},
+}
+
+
+def test_the_aws_roles_allow_just_the_s3_calls_that_are_made():
+    code = "".join(file.read_text() for file in CHECKOUT.glob("rayreduce/fs/stores/*.py"))
+    assert set(re.findall(r'\.ask\(\s*"(\w+)"', code)) == set().union(*S3_CALLS.values())
+    roles = (CHECKOUT / "examples/aws-roles.yaml").read_text()
+    assert set(re.findall(r"\bs3:\w+", roles)) == S3_CALLS.keys()
 
 
 @pytest.mark.long
