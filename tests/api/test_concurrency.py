@@ -14,6 +14,7 @@ import pytest
 from helpers import total, write_lines
 
 import rayreduce as rr
+from rayreduce.tasks.concurrency.window import Window
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -120,6 +121,27 @@ def test_a_slow_call_does_not_idle_the_rest(run, kind):
         yield line, 1
 
     assert next(run(range(1000), role(kind, body), concurrency=2).records()) == ("0", 1)
+
+
+@kinds
+def test_quick_calls_do_not_pile_up_ahead_of_their_output(run, kind, monkeypatch):
+    """Each call has finished by the time that the next is read, so none is slow."""
+    add, take, ahead = Window.add, Window.take, [0]
+
+    def add_and_wait(window, entry, **options):
+        add(window, entry, **options)
+        ahead.append(ahead[-1] + 1)
+        for _ in until(lambda: entry.call.is_done):
+            time.sleep(0)
+
+    def counted_take(window, *arguments):
+        ahead.append(ahead[-1] - 1)
+        return take(window, *arguments)
+
+    monkeypatch.setattr(Window, "add", add_and_wait)
+    monkeypatch.setattr(Window, "take", counted_take)
+    run(range(600), role(kind, lambda *pair: [pair]), concurrency=2)
+    assert max(ahead) < 300
 
 
 @pytest.mark.parametrize(

@@ -30,9 +30,10 @@ class ConcurrentCaller:
     """A `Caller`. Only the task's thread uses it."""
 
     def __init__(self, function: Any, convert: Convert, job: JobSpec) -> None:
-        self._function, self._convert, self._task = function, convert, context()
+        self._role, self._convert, self._task = function, convert, context()
         self._concurrency, self._timeout = job.concurrency_of(function), job.task_timeout
         self._is_async = is_async(function)
+        self._function = function if self._is_async else guarded(function)
         self.limit = max(job.memory // 8, 256 * KiB)
         """The limit on buffered input, in bytes. Buffered output has the same limit."""
         self._window = Window(self._concurrency, self.limit, self._start)
@@ -48,16 +49,18 @@ class ConcurrentCaller:
 
     def hook(self, name: str, convert: Convert | None = None) -> Iterator[Any]:
         """The calls see the context variables that `setup` has set."""
-        if hasattr(self._function, name):
-            entry = PendingCall(Call(()), getattr(self._function, name), convert, self._variables)
+        if hasattr(self._role, name):
+            hook, is_on_loop = getattr(self._role, name), self._loop is not None
+            function = hook if is_on_loop else guarded(hook)
+            entry = PendingCall(Call(()), function, convert, is_on_loop, self._variables)
             yield from self._output(self._add(entry))
 
     def each(self, calls: Iterator[Call | None]) -> Iterator[tuple[Call, Iterator[Any]]]:
         entries: deque[PendingCall] = deque()
 
         def read_ahead() -> None:
-            while (not entries or self._window.has_room()) and (call := next(calls, None)):
-                entries.append(self._add(PendingCall(call, self._function, self._convert)))
+            while self._window.wants_more(entries) and (call := next(calls, None)):
+                entries.append(self._add(self._pending(call)))
 
         read_ahead()
         while entries:
@@ -66,7 +69,7 @@ class ConcurrentCaller:
             read_ahead()
 
     def one(self, call: Call) -> Iterator[Any]:
-        return self._output(self._add(PendingCall(call, self._function, self._convert), first=True))
+        return self._output(self._add(self._pending(call), first=True))
 
     def close(self) -> None:
         self._stop(None, None, None)
@@ -82,8 +85,11 @@ class ConcurrentCaller:
             self._loop.close(deadline)
         self._threads.close(deadline)
 
+    def _pending(self, call: Call) -> PendingCall:
+        return PendingCall(call, self._function, self._convert, self._is_async)
+
     def _add(self, entry: PendingCall, *, first: bool = False) -> PendingCall:
-        if not self._runs_on_loop(entry):
+        if not entry.is_on_loop and len(self._threads) < self._concurrency:
             self._threads.grow_to(min(self._window.unfinished + 1, self._concurrency))
         self._window.add(entry, first=first)
         return entry
@@ -121,12 +127,9 @@ class ConcurrentCaller:
         if call.error:
             raise call.error
 
-    def _runs_on_loop(self, entry: PendingCall) -> bool:
-        return self._is_async if entry.function is self._function else self._loop is not None
-
     def _start(self, entry: PendingCall) -> None:
         variables = self._variables.copy() if entry.context is None else entry.context
-        if self._loop and self._runs_on_loop(entry):
+        if self._loop and entry.is_on_loop:
             self._loop.start(partial(self._run_async, entry), variables)
         else:
             self._threads.start(partial(self._run, entry, variables.run))
@@ -141,7 +144,7 @@ class ConcurrentCaller:
 
     def _call(self, entry: PendingCall) -> None:
         entry.call.enter()
-        result = guarded(entry.function)(*entry.call.arguments)
+        result = entry.function(*entry.call.arguments)
         for item in entry.convert(result, entry.call.arguments) if entry.convert else ():
             if resumed := self._window.put(entry, item):
                 resumed.result()
@@ -163,7 +166,7 @@ class ConcurrentCaller:
     async def _call_async(self, entry: PendingCall) -> None:
         entry.call.enter()
         result = entry.function(*entry.call.arguments)
-        if inspect.isawaitable(result):
+        if not inspect.isasyncgen(result) and inspect.isawaitable(result):  # the second is slow
             result = await result
         if inspect.isasyncgen(result):
             async with aclosing(result):

@@ -4,6 +4,7 @@ import asyncio
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
@@ -117,13 +118,18 @@ class EventLoop:
         threads = concurrency + _SPARE_THREADS
         self._loop = _shared_loop() if is_shared else _Loop("event-loop", threads, copy_context())
         self._tasks: set[asyncio.Task[Any]] = set()  # the loop's own references are weak
-        self._is_closed = False
+        self._to_start: deque[tuple[Work, Context]] = deque()
+        self._is_awake = self._is_closed = False
 
     def start(self, work: Work, context: Context) -> None:
-        if threading.current_thread() is self._loop.thread:
-            self._create_task(work, context)
-        else:
-            self._loop.call_soon_threadsafe(self._create_task, work, context)
+        """Run `work` as a task. Waking the loop costs a thread switch, so starts share one."""
+        self._to_start.append((work, context))
+        if not self._is_awake:
+            self._is_awake = True
+            if threading.current_thread() is self._loop.thread:
+                self._loop.call_soon(self._create_tasks)
+            else:
+                self._loop.call_soon_threadsafe(self._create_tasks)
 
     def close(self, deadline: float) -> None:
         """Cancel the running tasks, and wait until `deadline` for them to end."""
@@ -137,13 +143,18 @@ class EventLoop:
             ending.add_done_callback(loop.endings.discard)
             wait([ending], max(deadline - time.monotonic(), 0))
 
-    def _create_task(self, work: Work, context: Context) -> None:
-        if not self._is_closed:
-            _hold(self._loop.create_task(self._run(work), context=context), self._tasks)
+    def _create_tasks(self) -> None:
+        self._is_awake = False
+        while self._to_start and not self._is_closed:
+            work, context = self._to_start.popleft()
+            self._tasks.add(self._loop.create_task(self._run(work), context=context))
 
     async def _run(self, work: Work) -> None:
         _attempts_tasks.set(self._tasks)
-        await work()
+        try:
+            await work()
+        finally:  # a done callback would take the loop another turn
+            self._tasks.discard(asyncio.current_task(self._loop))
 
     async def _cancel(self) -> None:
         while tasks := [task for task in self._tasks if task.cancel()]:

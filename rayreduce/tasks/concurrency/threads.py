@@ -16,6 +16,9 @@ class Threads:
         self._work: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
 
+    def __len__(self) -> int:
+        return len(self._threads)
+
     def grow_to(self, count: int) -> None:
         while len(self._threads) < count:
             name = f"call-{len(self._threads)}"

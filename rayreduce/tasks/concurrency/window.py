@@ -23,6 +23,7 @@ class PendingCall:
     call: Call
     function: Any
     convert: Convert | None
+    is_on_loop: bool
     context: Context | None = None
     """The context to run in. By default the call gets a copy of the role's."""
     output: list[Any] = field(default_factory=list)
@@ -38,7 +39,9 @@ class Window:
     def __init__(self, concurrency: int, limit: int, start: Callable[[PendingCall], None]) -> None:
         """`limit` bounds the input bytes, and separately the output. `start` must not block."""
         self._concurrency, self._limit, self._start = concurrency, limit, start
-        self._changed = threading.Condition(threading.Lock())
+        self._enough = 2 * concurrency + _READ_AHEAD
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
         self._waiting: deque[PendingCall] = deque()
         self._paused: dict[PendingCall, Future[None]] = {}
         self._head: PendingCall | None = None
@@ -52,15 +55,22 @@ class Window:
 
     def records_done(self) -> int:
         """The records finished in any order, so that one slow call does not hide progress."""
-        with self._changed:
+        with self._lock:
             return self._records + sum(call.values_read for call in self._running)
 
-    def has_room(self) -> bool:
-        has_few = self.unfinished < 2 * self._concurrency + _READ_AHEAD
-        return has_few and max(self._input_bytes, self._output_bytes) < self._limit
+    def wants_more(self, entries: deque[PendingCall]) -> bool:
+        """Whether to add a call after `entries`, whose output has not been passed on yet.
+
+        Finished calls make room only behind a slow one. Otherwise quick calls would pile up to the
+        limit, out of the cache and in the garbage collector's way.
+        """
+        if not entries:
+            return True
+        count = len(entries) if entries[0].call.is_done else self.unfinished
+        return count < self._enough and max(self._input_bytes, self._output_bytes) < self._limit
 
     def add(self, entry: PendingCall, *, first: bool = False) -> None:
-        with self._changed:
+        with self._lock:
             self._input_bytes += entry.call.size
             if first:
                 self._waiting.appendleft(entry)
@@ -71,7 +81,7 @@ class Window:
     def put(self, entry: PendingCall, item: Any) -> Future[None] | None:
         """Store an item of a call's output. If this returns a future, the call must wait for it."""
         size = weigh(item)
-        with self._changed:
+        with self._lock:
             entry.call.steps += 1
             entry.output.append(item)
             entry.output_bytes += size
@@ -88,7 +98,7 @@ class Window:
 
     def finish(self, entry: PendingCall, error: BaseException | None) -> None:
         call = entry.call
-        with self._changed:
+        with self._lock:
             self._running.remove(call)
             if not (error and call.may_repeat):
                 self._records += call.records
@@ -110,22 +120,23 @@ class Window:
 
         If there is none, first wait up to `seconds` for any call to make progress.
         """
-        with self._changed:
+        with self._lock:
             self._head = head
-            self._start_some()
             if not self._is_ready(head):
+                self._start_some()
                 self._changed.wait(seconds)
                 if not self._is_ready(head):
                     return [], False
             output, head.output = head.output, []
             self._output_bytes -= head.output_bytes
             head.output_bytes = 0
-            self._resume(list(self._paused) if self._output_bytes < self._limit else [head])
+            if self._paused:
+                self._resume(list(self._paused) if self._output_bytes < self._limit else [head])
             self._start_some()
             return output, head.call.is_done
 
     def close(self) -> None:
-        with self._changed:
+        with self._lock:
             self.is_closed = True
             self._waiting.clear()
             self._resume(list(self._paused))
