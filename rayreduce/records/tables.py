@@ -1,8 +1,9 @@
 """Batches to and from the `pyarrow.RecordBatch` that users see."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from numbers import Real
 from types import NoneType
+from typing import Any
 
 import pyarrow as pa
 
@@ -33,7 +34,11 @@ def unpickled(column: pa.Array) -> pa.Array:
         return tuple_column(list(map(unpickled, column.flatten())), nulls_of=column)
     if not holds_objects(column.type):
         return column
-    objects = to_python(column)
+    return inferred(to_python(column))
+
+
+def inferred(objects: Sequence[Any]) -> pa.Array:
+    """Python objects in the type that Arrow infers for them. Raises if they are of several."""
     kinds = set(map(type, objects)) - {NoneType}
     why = "they mix " + " and ".join(sorted(kind.__name__ for kind in kinds))
     if len(kinds) <= 1 or (bool not in kinds and all(issubclass(k, Real) for k in kinds)):

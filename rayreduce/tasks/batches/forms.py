@@ -19,7 +19,7 @@ from rayreduce.records.columns import (
     to_column,
     to_python,
 )
-from rayreduce.records.tables import from_user, unpickled
+from rayreduce.records.tables import from_user, inferred, unpickled
 from rayreduce.tasks.calls import refuse_coroutine
 
 _PAIR = ["key", "value"]
@@ -140,10 +140,10 @@ def as_table_if_rows(batch: Batch) -> Batch:
     if holds_table_rows(batch):
         batch.is_table = True
         return batch
-    may_be_dicts = batch.keys.type == pa.null() and holds_objects(batch.values.type)
-    if may_be_dicts and all(isinstance(value, dict) for value in batch.objects()[1]):
-        rows = pa.RecordBatch.from_struct_array(unpickled(batch.values))
-        return Batch.of_table(rows, batch.offsets)
+    if batch.keys.type == pa.null() and holds_objects(batch.values.type):
+        values = to_python(batch.values)
+        if all(issubclass(kind, dict) for kind in set(map(type, values))):
+            return Batch.of_table(pa.RecordBatch.from_struct_array(inferred(values)), batch.offsets)
     return batch
 
 
