@@ -17,7 +17,7 @@ from rayreduce.formats.casting import cast
 from rayreduce.formats.inheriting import inherited_type
 from rayreduce.formats.rows import MAX_COLUMNS, MAX_DEPTH, Column, too_many_columns, transpose
 from rayreduce.records.arrays import from_numpy, items_of
-from rayreduce.records.columns import null_width
+from rayreduce.records.columns import SCALAR_TYPES, native_column, null_width, to_column
 
 SchemaLike: TypeAlias = pa.Schema | Mapping[str, Any]
 
@@ -120,7 +120,10 @@ def _build(values: Sequence[Any], depth: int, like: pa.DataType | None = None) -
     """Build a column from Python values. `like` tells a map from a struct or a list of pairs."""
     if depth > MAX_DEPTH:
         raise ValueError(f"they nest more than {MAX_DEPTH} deep")
-    types = set(map(type, values)) - {NoneType}
+    found = set(map(type, values))
+    types = found - {NoneType}
+    if types <= SCALAR_TYPES.keys() and (column := native_column(values, found, to_column)):
+        return column.cast(plain(column.type))  # unlike `pa.array`, this does not import pandas
     if any(issubclass(each, np.generic) for each in types):
         if len(types) == 1 and types <= _NUMBERS:
             return pa.array(values, pa.from_numpy_dtype(types.pop()))
@@ -190,9 +193,8 @@ def _build_lists(values: Sequence[Any], depth: int, like: pa.DataType | None) ->
 
 
 def _bounds(values: Sequence[Any]) -> pa.Array:
-    return pa.array(
-        np.cumsum([0, *(0 if value is None else len(value) for value in values)]), pa.int32()
-    )
+    lengths = (0 if value is None else len(value) for value in values)
+    return from_numpy(np.cumsum([0, *lengths])).cast(pa.int32())
 
 
 def _nulls(values: Sequence[Any]) -> pa.Array:

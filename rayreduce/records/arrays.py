@@ -25,6 +25,11 @@ def to_numpy(column: pa.Array, dtype: Any) -> NDArray[Any]:
     return np.frombuffer(column.buffers()[1] or b"", dtype, len(column), column.offset * width)
 
 
+def is_valid(column: pa.Array) -> NDArray[np.bool_]:
+    """Which rows are not null."""
+    return to_numpy(column.is_valid().cast(pa.uint8()), np.bool_)
+
+
 def bytes_column(values: Sequence[Any]) -> pa.Array:
     """`bytes` and `None` as large_binary. Each value is copied once."""
     validity = None
@@ -38,6 +43,21 @@ def bytes_column(values: Sequence[Any]) -> pa.Array:
     np.cumsum(np.fromiter(map(len, values), np.int64, len(values)), out=bounds[1:])
     buffers = [validity, pa.py_buffer(bounds), pa.py_buffer(data)]
     return pa.Array.from_buffers(pa.large_binary(), len(values), buffers)
+
+
+def spread(column: pa.Array, present: bytes) -> pa.Array:
+    """`column`'s values in the rows where `present` has a 1, with nulls in the others."""
+    flags = np.frombuffer(present, np.bool_)
+    buffers = [from_numpy(flags).buffers()[1], pa.py_buffer(flags.cumsum(dtype=np.int64) - 1)]
+    return column.take(pa.Array.from_buffers(pa.int64(), len(present), buffers))
+
+
+def zero_filled(column: pa.Array) -> pa.Array:
+    """A column of numbers or bytes, with zero or no bytes for each null."""
+    if not column.null_count:
+        return column
+    zeros = [pa.py_buffer(bytes(16))] * (column.type.num_buffers - 1)
+    return column.fill_null(pa.Array.from_buffers(column.type, 1, [None, *zeros])[0])
 
 
 def take(column: pa.Array, rows: NDArray[np.int64]) -> pa.Array:

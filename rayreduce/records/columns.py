@@ -17,8 +17,8 @@ import pickle
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from datetime import date, datetime
-from itertools import pairwise
-from operator import attrgetter, itemgetter
+from itertools import compress, pairwise, repeat
+from operator import attrgetter, is_not, itemgetter
 from types import NoneType
 from typing import Any
 
@@ -29,7 +29,15 @@ from numpy.typing import NDArray
 
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.guard import guarded
-from rayreduce.records.arrays import bytes_column, from_numpy, leaves, to_numpy
+from rayreduce.records.arrays import (
+    bytes_column,
+    from_numpy,
+    is_valid,
+    leaves,
+    spread,
+    to_numpy,
+    zero_filled,
+)
 from rayreduce.records.vectors import float_lists
 
 PICKLED = pa.struct([("pickled object", pa.large_binary())])
@@ -122,22 +130,16 @@ def native_column(
 ) -> pa.Array | None:
     """`values` in an Arrow type that gives them back exactly, if there is one."""
     kind, *others = kinds - {NoneType} or {NoneType}
-    try:
-        if kinds == {int}:
-            return _int_column(values)
-        if kinds == {float}:
-            return from_numpy(np.frombuffer(struct.pack(f"{len(values)}d", *values)))
-        if kinds == {str}:
-            column = short_text_column(values)
-            return column or bytes_column(list(map(str.encode, values))).view(pa.large_string())
-        if kinds == {bytes}:
-            return bytes_column(values)
-        if kind is NoneType:
-            return pa.nulls(len(values))
-        if not others and kind in SCALAR_TYPES:
-            return pa.array(values, SCALAR_TYPES[kind], from_pandas=False)
-    except (OverflowError, struct.error, UnicodeEncodeError):  # past 64 bits; a lone surrogate
-        return None
+    if kind is NoneType:
+        return pa.nulls(len(values))
+    if not others and kind in SCALAR_TYPES:
+        try:
+            if NoneType not in kinds:
+                return _scalar_column(values, kind)
+            present = bytes(map(is_not, values, repeat(None)))
+            return spread(_scalar_column(list(compress(values, present)), kind), present)
+        except (OverflowError, struct.error, UnicodeEncodeError):  # past 64 bits; a lone surrogate
+            return None
     if kinds == {datetime} and set(map(attrgetter("tzinfo", "fold"), values)) == {(None, 0)}:
         return pa.array(values, pa.timestamp("us"))
     if kinds == {tuple}:
@@ -145,6 +147,23 @@ def native_column(
         if not other_widths and 0 < width <= MAX_TUPLE_FIELDS:
             return tuple_column([field(list(map(itemgetter(i), values))) for i in range(width)])
     return None
+
+
+def _scalar_column(values: Sequence[Any], kind: type) -> pa.Array:
+    """Values that are all of one of the `SCALAR_TYPES`, and not None."""
+    if kind is int:
+        return _int_column(values)
+    if kind is float:
+        return from_numpy(np.frombuffer(struct.pack(f"{len(values)}d", *values)))
+    if kind is str:
+        column = short_text_column(values)
+        return column or bytes_column(list(map(str.encode, values))).view(pa.large_string())
+    if kind is bool:
+        return from_numpy(np.frombuffer(bytes(values), np.bool_))
+    if kind is date:
+        days = np.fromiter(map(date.toordinal, values), np.int32, len(values))
+        return from_numpy(days - date(1970, 1, 1).toordinal()).view(pa.date32())
+    return bytes_column(values)
 
 
 def short_text_column(values: Sequence[Any]) -> pa.Array | None:
@@ -195,14 +214,14 @@ def to_python(column: pa.Array) -> list[Any]:
         commonest, *others = sorted(column.flatten(), key=attrgetter("null_count"))
         objects = to_python(commonest)
         for member in others:
-            places = np.flatnonzero(member.is_valid()).tolist()
+            places = np.flatnonzero(is_valid(member)).tolist()
             for place, each in zip(places, to_python(member.drop_null()), strict=True):
                 objects[place] = each
         return objects
     if is_tuple(kind):
         rows: list[Any] = list(zip(*map(to_python, column.flatten()), strict=True))
         if column.null_count:
-            for row in np.flatnonzero(column.is_null()).tolist():
+            for row in np.flatnonzero(~is_valid(column)).tolist():
                 rows[row] = None
         return rows
     return arrow_values(column)
@@ -285,7 +304,7 @@ def row_sizes(column: pa.Array) -> NDArray[np.int64] | int:
         entries = row_sizes(column.dictionary) if len(column.dictionary) else 8
         if isinstance(entries, int):
             return entries
-        return entries.take(to_numpy(column.indices.cast(pa.int64()).fill_null(0), np.int64))
+        return entries.take(to_numpy(zero_filled(column.indices.cast(pa.int64())), np.int64))
     if kind in (pa.string(), pa.binary(), pa.string_view(), pa.binary_view()):
         return row_sizes(adopt(column))
     if is_bytes(kind):
@@ -298,7 +317,7 @@ def row_sizes(column: pa.Array) -> NDArray[np.int64] | int:
     if pa.types.is_map(kind):
         return row_sizes(column.view(pa.list_(kind.field(0))))
     if hasattr(column, "value_lengths"):
-        lengths = to_numpy(column.value_lengths().cast(pa.int64()).fill_null(0), np.int64)
+        lengths = to_numpy(zero_filled(column.value_lengths().cast(pa.int64())), np.int64)
         items = row_sizes(column.flatten())
         if isinstance(items, int):
             sizes = lengths * max(items, 1)

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from rayreduce.records.arrays import is_valid
 from rayreduce.records.columns import (
     PICKLED,
     byte_ranges,
@@ -38,7 +39,7 @@ def hash_keys(keys: pa.Array, fields: int | None = None) -> Words:
     else:
         hashes = _hash_bytes(keys) if is_bytes(kind) else _hash_numbers(keys)
     if keys.null_count:
-        hashes[np.asarray(keys.is_null())] = 0
+        hashes[~is_valid(keys)] = 0
     return hashes
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayreduce.records.arrays import from_numpy
+from rayreduce.records.arrays import from_numpy, spread
 from rayreduce.records.columns import (
     PICKLED,
     is_mixture,
@@ -53,9 +53,7 @@ def mixed_column(
         padding = (len(values) - len(some)) * null_width(some.type)
         if len(kinds - {NoneType}) > 1 and padding > some.nbytes + MAX_PADDING * len(values):
             some = other(alike)
-        present = np.frombuffer(chosen, np.bool_)
-        member = some.take(pa.array(np.cumsum(present) - 1, mask=~present))
-        members[some.type] = _coalesce([members.get(some.type), member])
+        members[some.type] = _coalesce([members.get(some.type), spread(some, chosen)])
     return _mixture(list(members.values()))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayreduce.records.arrays import from_numpy, take, to_numpy
+from rayreduce.records.arrays import bytes_column, from_numpy, is_valid, take, to_numpy, zero_filled
 from rayreduce.records.columns import PICKLED, byte_ranges, is_bytes, is_mixture, to_python
 from rayreduce.records.keys import encode, family, key_at
 from rayreduce.records.mixtures import concat, pickled
@@ -57,14 +57,13 @@ class Ordering:
         elif kind == PICKLED:
             blobs = keys.flatten()[0].dictionary_encode(null_encoding="encode")
             objects = to_python(pa.StructArray.from_arrays([blobs.dictionary], type=PICKLED))
-            codes = pa.array(list(map(encode, objects)), pa.large_binary())
+            codes = bytes_column(list(map(encode, objects)))
             self.refine(from_numpy(sort(codes).ranks()).take(blobs.indices))
         elif pa.types.is_struct(kind):
             for field in keys.flatten():
                 self.refine(field)
         elif is_bytes(kind):
-            keys = keys.view(pa.large_binary())
-            self._refine_bytes(keys.fill_null(b"") if keys.null_count else keys)
+            self._refine_bytes(zero_filled(keys.view(pa.large_binary())))
         else:
             ties = self._ties()
             self._split(ties, _number_words(keys)[self._rows_of(ties)])
@@ -76,7 +75,7 @@ class Ordering:
         if len(by_family) < len(members) or any(member.type == PICKLED for member in members):
             self.refine(pickled(keys))  # ints and floats, say, which interleave
             return
-        self.refine(pa.array(sum(np.asarray(m.is_valid()) * rank for rank, m in by_family.items())))
+        self.refine(from_numpy(np.sum([is_valid(m) * rank for rank, m in by_family.items()], 0)))
         for member in members:
             self.refine(member)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from rayreduce.records.arrays import to_numpy
+from rayreduce.records.arrays import to_numpy, zero_filled
 
 Words = NDArray[np.uint64]
 Rows = NDArray[np.int64]
@@ -42,6 +42,5 @@ def numbers(column: pa.Array) -> NDArray[np.int64] | NDArray[np.float64]:
         column = column.view(pa.int32())
     floating = pa.types.is_floating(column.type)
     column = column if floating else column.cast(pa.int64())
-    column = column.fill_null(0) if column.null_count else column
-    array = to_numpy(column, np.float64 if floating else np.int64)
+    array = to_numpy(zero_filled(column), np.float64 if floating else np.int64)
     return np.where(np.isnan(array), np.nan, array + 0.0) if floating else array

@@ -24,12 +24,22 @@ def test_one_odd_value_among_short_texts_comes_back_as_it_was(odd):
 
 
 @pytest.mark.long
-def test_bytes_texts_and_pickles_become_columns_without_importing_pandas():
+def test_plain_values_are_converted_hashed_and_sorted_without_importing_pandas():
     script = """if True:
         import sys
+        from datetime import date
+        from rayreduce.formats.schemas import to_arrow
         from rayreduce.records.columns import to_column, to_python
-        for values in [b"a", b"b"], ["a", "b"], ["é" * 999], [{"a": 1}, None]:
-            assert to_python(to_column(values)) == values
+        from rayreduce.records.hashing import hash_keys
+        from rayreduce.records.keys import key_column
+        from rayreduce.records.sorting import sort
+        scalars = [b"a", "a", "é" * 999, True, False, date.min, date.max, 7, 0.5, None]
+        columns = [[each, *more] for each in scalars for more in ([each], [None, each])]
+        for values in *columns, [{"a": 1}, None], [[1], None]:
+            assert to_python(to_column(values)) == values == to_arrow("a", values).to_pylist()
+        for keys in *columns, scalars, [1, "a", 1], [(1, 2), None]:
+            assert to_python(column := key_column(keys)) == keys
+            hash_keys(column), sort(column)
         assert "pandas" not in sys.modules
         import pandas  # it is installed, so Arrow would have imported it
     """

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats.rows import first_repeated
+from rayreduce.records.arrays import is_valid
 from rayreduce.records.batch import Batch
 from rayreduce.records.columns import (
     arrow_values,
@@ -159,6 +160,6 @@ def cut_by_schema(batch: Batch) -> Iterator[Batch]:
     if not (tables and all(map(_are_rows, tables))):
         yield batch
         return
-    table_of_row = np.argmax([np.asarray(table.is_valid()) for table in tables], axis=0)
+    table_of_row = np.argmax(list(map(is_valid, tables)), axis=0)
     for start, stop in pairwise([0, *np.flatnonzero(np.diff(table_of_row)) + 1, len(batch)]):
         yield Batch(batch.keys[start:stop], tables[table_of_row[start]][start:stop])
