@@ -1,11 +1,12 @@
 """Each feature on the same rows, at two sizes. Look for one that costs much more for each row than
 the plain job does, or whose cost for each row grows with the rows."""
 
-import asyncio
+import shlex
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,9 +14,14 @@ import pyarrow.parquet as pq
 
 import rayreduce as rr
 from benchmarks.harness import Data, Figure, Probe, datasets
+from benchmarks.jobs import features
+from benchmarks.jobs.features import PARTITIONS, PLAIN, by_user, difference, on_parquet, same, total
+from benchmarks.streaming import RAYREDUCE, shell
 
 SIZES = 100_000, 1_000_000
-Run = Callable[..., object]
+Run = Callable[..., Any]
+"""Takes the output."""
+Runs = Callable[[pa.Table, Path], Iterator[tuple[str, Run]]]
 
 
 def purchases(count: int) -> pa.Table:
@@ -29,96 +35,51 @@ def purchases(count: int) -> pa.Table:
     )
 
 
-def by_user(_, row):
-    yield row["user"], row["cents"]
+def calls(runner: str, table: pa.Table, file: Path) -> Iterator[tuple[str, Run]]:
+    """What comes before each `yield` is not timed."""
 
+    def on(source: object, job: rr.Job | rr.Pipeline, **options: object) -> Run:
+        return partial(job.run, source, runner=runner, **options)
 
-def total(user, cents):
-    yield user, sum(cents)
-
-
-def same(key, value):
-    yield key, value
-
-
-async def by_user_async(_, row):
-    await asyncio.sleep(0)
-    yield row["user"], row["cents"]
-
-
-def with_named_output(_, row):
-    rr.output("copy").write(None, row)
-    yield row["user"], row["cents"]
-
-
-def with_rejects(_, row):
-    yield row["user"], 100 // (row["cents"] % 100)
-
-
-@rr.batch
-def batch_with_rejects(rows):
-    if (rows["cents"].to_numpy() % 10_000 == 0).any():
-        raise ValueError("A price is wrong.")
-    return pa.record_batch({"key": rows["user"], "value": rows["cents"]})
-
-
-@rr.batch(format="pandas")
-def by_frame(rows):
-    return rows.rename(columns={"user": "key", "cents": "value"})[["key", "value"]]
-
-
-@rr.cogroup
-def difference(user, left, right):
-    yield user, sum(left) - sum(right)
-
-
-def features(table: pa.Table, file: Path) -> Iterator[tuple[str, Run]]:
-    """Each takes the output and the runner. What comes before its `yield` is not timed."""
-    job = partial(rr.Job, input_format=rr.ParquetInput())
-    plain = job(by_user, total)
-
-    def on_file(job: rr.Job | rr.Pipeline, **options: object) -> Run:
-        return partial(job.run, file, **options)
-
-    yield "Record functions", on_file(plain)
-    yield "A pipeline of two such", on_file(rr.Pipeline(plain, rr.Job(same, total)))
-    yield "An async mapper", on_file(job(by_user_async, total, concurrency=100))
-    yield "A mapper on threads", on_file(job(by_user, total, concurrency=10))
-    yield "pandas batches", on_file(job(by_frame, rr.Sum()))
-    rates = rr.broadcast(dict.fromkeys(range(30), 2))
-    priced = job(lambda _, row: [(row["user"], rates.value[row["day"]])], total)
-    yield "A broadcast", on_file(priced)
-    named = job(with_named_output, total, outputs={"copy": rr.ParquetOutput()})
-    yield "A named output", on_file(named)
-    yield "1% bad records", on_file(job(with_rejects, total, max_bad_records=0.5))
-    yield "0.01% in batches", on_file(job(batch_with_rejects, rr.Sum(), max_bad_records=0.5))
+    jobs = features.jobs()
+    for name, job in jobs.items():
+        yield name, on(file, job, overwrite="partitions" if name == PARTITIONS else False)
+    on(file, jobs[PARTITIONS])(partitioned := file.with_suffix(""))
+    yield "Reading them", on(partitioned, jobs[PLAIN])
     side = rr.Input(file, rr.ParquetInput(), by_user)
-    yield "cogroup, twice the rows", partial(rr.Job(reducer=difference).run, [side, side])
-    by_day = job(same, reducers=0, output_format=rr.ParquetOutput(partition_by=["day"]))
-    yield "Writing 30 partitions", on_file(by_day, overwrite="partitions")
-    by_day.run(file, partitioned := file.with_suffix(""))
-    yield "Reading them", partial(plain.run, partitioned)
-    yield "An Arrow table", partial(plain.run, table)
-    yield "A DataFrame", partial(plain.run, table.to_pandas())
+    yield "cogroup, twice the rows", on([side, side], rr.Job(reducer=difference))
+    yield "An Arrow table", on(table, jobs[PLAIN])
+    yield "A DataFrame", on(table.to_pandas(), jobs[PLAIN])
     pairs = list(zip(table["user"].to_pylist(), table["cents"].to_pylist(), strict=True))
-    yield "Pairs", lambda output, runner: rr.Job(same, total).run(rr.Pairs(pairs), runner=runner)
-    yield "to_pandas", lambda _, runner: job(same, reducers=0).run(file, runner=runner).to_pandas()
+    yield "Pairs", lambda _: on(rr.Pairs(pairs), rr.Job(same, total))()
+    yield "to_pandas", lambda _: on(file, on_parquet(same, reducers=0))().to_pandas()
 
 
-def measure(runner: str, data: Data, scratch: Path) -> Iterator[Figure]:
+def commands(_: pa.Table, file: Path) -> Iterator[tuple[str, Run]]:
+    """Each includes its start-up, and that of Ray if the job is large enough to need it."""
+    for name in features.jobs():
+        flags = ["--overwrite-partitions"] if name == PARTITIONS else []
+        arguments = shlex.join([features.__file__, "--param", f"name={name}", *flags])
+        yield name, partial(shell(f'{RAYREDUCE} run {arguments} "$IN" "$OUT"'), file)
+
+
+def measure(runs: Runs, data: Data, scratch: Path) -> Iterator[Figure]:
     for number, count in enumerate([100, *map(data.scaled, SIZES)]):  # the first is a warm-up
         table, folder = purchases(count), scratch / str(number)
         folder.mkdir()
         pq.write_table(table, file := folder / "rows.parquet", row_group_size=100_000)
-        for name, run in features(table, file):
+        for name, run in runs(table, file):
             began = time.perf_counter()
-            run(folder / name, runner=runner)
+            run(folder / name)
             seconds = time.perf_counter() - began
             if number:
                 yield Figure(f"{name}, {count:,} rows", seconds / count * 1e6, "µs a row")
 
 
 ROWS = [
-    Probe("features-inline", "Each feature, inline", partial(measure, "inline")),
-    Probe("features-ray", "Each feature, on Ray", partial(measure, "ray"), engine="rayreduce"),
+    Probe("features-inline", "Each feature, inline", partial(measure, partial(calls, "inline"))),
+    Probe(
+        "features-ray", "Each feature, on Ray", partial(measure, partial(calls, "ray")), "rayreduce"
+    ),
+    Probe("features-cli", "Each feature, as a command", partial(measure, commands)),
 ]
