@@ -63,8 +63,9 @@ ROWS = [
         {
             "rayreduce-hosts": cluster.job("ours.by_client"),
             "spark-hosts:sql": cluster.job("spark_sql.by_client"),
+            "daft-hosts": cluster.job("daft_frames.by_client"),
         },
-        [Goal(3, "spark-hosts:sql")],
+        [Goal(3, "spark-hosts:sql", "daft-hosts")],
         lines_grouped,
         traffic=Traffic(cluster.bytes_on_the_wire, 0.75, "spark-hosts:sql"),
     ),
@@ -75,9 +76,10 @@ ROWS = [
         {
             "rayreduce": job("ours.sort"),
             "spark:sql": job("spark_sql.sort"),
+            "daft": job("daft_frames.sort"),
             "duckdb": job("duck.sort"),
         },
-        [Goal(3, "spark:sql"), Goal(1, "duckdb")],
+        [Goal(3, "spark:sql", "daft"), Goal(1, "duckdb")],
         lines_in_order,
         size=10,
     ),

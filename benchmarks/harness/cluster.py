@@ -1,4 +1,4 @@
-"""rayreduce or Spark on three hosts with slow links, with one slot a host and shared files."""
+"""An engine on three hosts with slow links, with one slot a host and shared files."""
 
 import json
 import os
@@ -15,6 +15,7 @@ from pathlib import Path
 
 import benchmarks
 from benchmarks.harness.namespaces import HOME, PATH, Host, address_of
+from benchmarks.jobs import daft_conf
 
 MEGABITS = 300
 ADDRESSES = {f"host{number}": address_of(number) for number in (1, 2, 3)}
@@ -39,6 +40,7 @@ _ENVIRON = {
     "PYSPARK_PYTHON": sys.executable,
     "SPARK_LOCAL_DIRS": f"{HOME}/tmp",
     "JAVA_TOOL_OPTIONS": f"-Djava.io.tmpdir={HOME}/tmp -XX:-UsePerfData",
+    **daft_conf.ENVIRON,
 }
 
 
@@ -66,7 +68,7 @@ def missing() -> str | None:
 
 @contextmanager
 def started(engine: str) -> Iterator[None]:
-    """Start `rayreduce` or `spark` on every host, and its driver on the first."""
+    """Start `rayreduce`, `daft` or `spark` on every host, and its driver on the first."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         switch = Host(folder / "switch", address_of(254))
@@ -79,7 +81,7 @@ def started(engine: str) -> Iterator[None]:
             stack.callback(host.power_off)
             hosts.append(host)
         switch.bridge(*hosts, shaping=_SHAPING)
-        {"rayreduce": _start_ray, "spark": _start_spark}[engine](hosts)
+        (_start_spark if engine == "spark" else _start_ray)(hosts)
         driver = hosts[0].start(
             f"exec {_PYTHON} -m benchmarks.harness.cluster_driver {engine}",
             stdin=subprocess.PIPE,

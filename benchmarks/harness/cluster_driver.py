@@ -6,13 +6,14 @@ It prints `done` when every host has joined, and `done` or `failed` after each j
 import json
 import os
 import sys
+import tempfile
 import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.harness.cluster import ADDRESSES, HEAD, HEAP_MB, RAY_PORT, SPARK_PORT
-from benchmarks.jobs import job
+from benchmarks.jobs import daft_conf, job
 
 _JOIN_SECONDS = 120
 
@@ -22,6 +23,11 @@ def _join_ray() -> None:
 
     ray.init(f"{HEAD}:{RAY_PORT}", log_to_driver=False, logging_level="error")
     _wait_for_hosts(lambda: sum(node["Alive"] for node in ray.nodes()))
+
+
+def _join_daft() -> None:
+    _join_ray()
+    daft_conf.run_on_ray(tempfile.gettempdir(), compression="zstd")
 
 
 def _join_spark() -> None:
@@ -55,7 +61,7 @@ def _wait_for_hosts(joined: Callable[[], int]) -> None:
 def main(engine: str) -> None:
     with open(os.dup(sys.stdout.fileno()), "w", buffering=1) as replies:
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what an engine prints is not a reply
-        {"rayreduce": _join_ray, "spark": _join_spark}[engine]()
+        {"rayreduce": _join_ray, "daft": _join_daft, "spark": _join_spark}[engine]()
         print("done", file=replies)
         for line in sys.stdin:
             name, source, output = json.loads(line)

@@ -19,6 +19,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.harness import cluster, hadoop
+from benchmarks.jobs import daft_conf
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -95,21 +96,12 @@ def _ray_data() -> Iterator[None]:
 
 @contextmanager
 def _daft() -> Iterator[None]:
-    """Daft reports each import and each query to its makers, unless every process is told not to.
-    So the variables are set before Daft is imported, and before Ray's workers start."""
     from rayreduce import session
 
-    os.environ |= {"DO_NOT_TRACK": "1", "DAFT_ANALYTICS_ENABLED": "0", "DAFT_PROGRESS_BAR": "0"}
+    os.environ |= daft_conf.ENVIRON
     session.connect(None)
-    import daft
-
-    daft.set_runner_ray()
     with tempfile.TemporaryDirectory() as folder:
-        daft.set_execution_config(
-            shuffle_algorithm="flight_shuffle",
-            flight_shuffle_compression="none",
-            flight_shuffle_dirs=[folder],
-        )
+        daft_conf.run_on_ray(folder, compression="none")
         yield
 
 
@@ -119,6 +111,7 @@ _STARTS: dict[str, Callable[[], AbstractContextManager[object]]] = {
     "three-nodes": _rayreduce_on_three_nodes,
     "rayreduce-hosts": lambda: cluster.started("rayreduce"),
     "spark-hosts": lambda: cluster.started("spark"),
+    "daft-hosts": lambda: cluster.started("daft"),
     "hadoop": lambda: hadoop.started(CORES, HEAP_MB),
     "spark": _spark,
     "dask": _dask,
@@ -134,6 +127,7 @@ _MODULES = {
     "dask": "dask",
     "ray-data": "pandas",
     "daft": "daft",
+    "daft-hosts": "daft",
     "datatrove": "datatrove",
     "duckdb": "duckdb",
     "polars": "polars",

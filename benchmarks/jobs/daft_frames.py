@@ -10,7 +10,7 @@ from typing import Any
 
 import daft
 from daft import DataType, col
-from daft.functions import to_struct
+from daft.functions import find, left, to_struct
 
 from benchmarks.jobs.logic import PAGE, REQUEST, count_sessions, spending
 
@@ -38,9 +38,9 @@ def count(table: daft.DataFrame, column: str) -> daft.DataFrame:
     return table.groupby(column).agg(col(column).count().alias("count"))
 
 
-def save(table: daft.DataFrame, output: Path, delimiter: str = "\t") -> None:
+def save(table: daft.DataFrame, output: Path, delimiter: str = "\t", quote: str = '"') -> None:
     """Daft gives its files random names, so they are renamed in the order of their partitions."""
-    written = table.write_csv(output, delimiter=delimiter, header=False)
+    written = table.write_csv(output, delimiter=delimiter, quote=quote, header=False)
     for number, path in enumerate(written.to_pydict()["path"]):
         (output / Path(path).name).rename(output / f"part-{number:05}")
 
@@ -89,3 +89,11 @@ def mean(source: Path, output: Path) -> None:
 def sort(source: Path, output: Path) -> None:
     """Whole lines sort faster than two columns. With a tab as delimiter they would be quoted."""
     save(lines(source).sort("text"), output, delimiter=",")
+
+
+@daft.execution_config_ctx(default_morsel_size=SMALL_BATCH)
+def by_client(source: Path, output: Path) -> None:
+    """Grouping is several times faster than a sort. No line has the quote, so none is quoted."""
+    logs = lines(source).with_column("client", left(col("text"), find(col("text"), " ")))
+    clients = logs.groupby("client").agg(col("text").list_agg())
+    save(clients.select("text").explode("text"), output, quote="\a")

@@ -245,7 +245,7 @@ def test_both_engines_shuffle_between_the_hosts(tmp_path):
     if missing := engines.missing("spark-hosts"):
         pytest.skip(f"It needs {missing}.")
     assert benchmark(tmp_path, "network", "--scale", "0.02") == 0
-    ours, spark = saved(tmp_path)["network"].values()
+    ours, spark, *_ = saved(tmp_path)["network"].values()
     assert min(ours["traffic"] + spark["traffic"]) > 500_000
 
 
