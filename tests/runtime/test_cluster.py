@@ -108,6 +108,11 @@ class TestTwoNodes:
 
         assert_right(tally(look).run(numbers, tmp_path / "mine"))
 
+    def test_idle_nodes_start_slots_for_the_next_driver(self, numbers, output):
+        tally().run(numbers, output)
+        spares = lambda it: any(not kind.owner for kind in it._slots.pools)  # noqa: E731
+        wait_until(lambda: any(in_tasktrackers(spares)))
+
     def test_work_holds_cpus_and_asks_for_more_until_it_is_done(
         self, cluster, numbers, output, gate
     ):

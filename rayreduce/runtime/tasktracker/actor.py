@@ -43,8 +43,9 @@ LARGEST_MERGE = 4 * GiB
 _TIDY_EVERY = 0.5
 _RECENT = 2  # spare slots start only if an attempt ended here within these seconds
 _ORPHAN_SECONDS = 600  # without a call from any JobTracker, after which it exits
-_SPARE_AFTER = 2  # a shorter job is over before a new ReduceSlot would be up
-_SPARE_WHILE_BUSY_AFTER = 30  # starting one takes half a second from a core that has work
+# Starting a slot takes about a second of a core, so it is done ahead of need only in a pause.
+_PAUSE_BETWEEN_JOBS = 0.5  # one driver's next job comes sooner than this, and a new driver later
+_PAUSE_BETWEEN_ATTEMPTS = 2
 _CORES_FOR_A_MERGE = 4  # a merge takes under a quarter of the time that its maps did
 
 
@@ -59,7 +60,7 @@ class TaskTracker:
         self._peers = Peers(config.name)
         self._jobs: dict[str, HostedJob] = {}
         self._merge_turns = asyncio.Semaphore(config.cores // _CORES_FOR_A_MERGE or 1)
-        self._busy_since = self._last_close = self._last_sweep = self._next_sweep = now()
+        self._last_open = self._last_close = self._last_sweep = self._next_sweep = now()
         clear_node(config.node)
         if not config.local:  # a local Ray's whole folder is private
             ray_internals.hide_spill_files()
@@ -185,8 +186,7 @@ class TaskTracker:
                 self._close(instruction.job)
 
     def _open(self, setup: messages.JobSetup, slots: int) -> None:
-        if not self._jobs:
-            self._busy_since = now()
+        self._last_open = now()
         if setup.id not in self._jobs:
             package = LocalPackage(self._config.node)
             job = HostedJob(setup, package, self._peers, self._slots, self._new_output)
@@ -228,7 +228,7 @@ class TaskTracker:
                 slot.actor.forget.remote(name)
         self._last_close = now()
         if not self._jobs and now() < self._dispatcher.last_ending + _RECENT:
-            self._slots.start_spares()
+            asyncio.get_running_loop().call_later(_PAUSE_BETWEEN_JOBS, self._start_spares, now())
 
     # Map output.
 
@@ -264,12 +264,16 @@ class TaskTracker:
         if self._last_close > self._last_sweep and now() > self._next_sweep:
             await self._sweep()
 
+    def _start_spares(self, idle_since: float) -> None:
+        if self._last_open <= idle_since:
+            self._slots.start_spares()
+
     def _warm_reduce_slots(self) -> None:
         """Start ReduceSlots ahead of need. Until they are up, MapSlots run the reduces too."""
-        age = now() - (self._busy_since if self._jobs else self._last_close)
+        pause = now() - max(self._last_open, self._dispatcher.last_ending)
         cores = self._config.cores
         has_spare_cores = 2 * len(self._dispatcher.running) < cores  # an attempt can use two
-        if age > (_SPARE_AFTER if has_spare_cores else _SPARE_WHILE_BUSY_AFTER):
+        if has_spare_cores and pause > _PAUSE_BETWEEN_ATTEMPTS:
             for pool in self._slots.pools.values():
                 if pool.shuffles:
                     pool.warm(ReduceSlot, min(pool.count(MapSlot), cores))
