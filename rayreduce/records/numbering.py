@@ -1,21 +1,23 @@
 """Numbers the distinct keys of a column without ordering them: all that combining needs."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from rayreduce.records import key_table
 from rayreduce.records.arrays import take, to_numpy
 from rayreduce.records.columns import byte_ranges, is_bytes
-from rayreduce.records.sorting import sort
-from rayreduce.records.words import ODD, Rows, Words, blocks
+from rayreduce.records.sorting import WORD_BYTES, shared_prefix, sort
+from rayreduce.records.words import Rows, blocks
 
-_SHORT = 12  # bytes: such a key, its length and its number fit in two words
-_LENGTH_BITS = 4  # of the 32 that a view has for it. The table keeps a number in the others.
-_BESIDE_NUMBER = 0xFFFFFFFF_0000000F
-_LONGEST_SORTED = 16  # bytes
-_SAMPLE = 1 << 14
-_MAX_SLOT_BITS = 18  # a larger table misses the cache more than it saves in collisions
+_SAMPLE = 1 << 13
+_STRETCH = 512  # neighbouring rows of the sample, which show repeats in sorted input too
+_SHORT = 20  # bytes
+_FEW = 30_000  # distinct keys: Arrow's table of them stays in the cache
+_MANY = 500_000  # distinct keys: no table of them does
 
 
 class Numbering(NamedTuple):
@@ -28,27 +30,38 @@ class Numbering(NamedTuple):
 def number_keys(keys: pa.Array) -> Numbering:
     if keys.null_count or not (is_bytes(keys.type) or keys.type == pa.int64()):
         return _number_by_sorting(keys)  # 1 equals 1.0, and of such keys the first must stand
-    if keys.type == pa.int64():
+    if keys.type == pa.int64() or len(keys) < 4 * _SAMPLE:
         return _number_by_arrow(keys)
-    if _mean_length(keys) > _SHORT:
-        return _number_other_keys(keys)
-    numbers, examples = _number_short_keys(keys)
+    return _number_bytes(keys)
+
+
+def _number_bytes(keys: pa.Array) -> Numbering:
+    """Hashing slows as distinct keys outgrow the cache, and the other ways as keys get longer."""
+    starts = np.linspace(0, len(keys) - _STRETCH, _SAMPLE // _STRETCH, dtype=np.int64)
+    rows = np.add.outer(starts, np.arange(_STRETCH)).ravel()
+    offsets, _ = byte_ranges(keys)
+    length = math.ceil(np.quantile(offsets[rows + 1] - offsets[rows], 0.9))
+    if length > key_table.LONGEST:
+        return _number_by_arrow(keys)
+    sample = take(keys, rows).view(pa.large_binary())
+    repeats = _SAMPLE - len(sample.unique())
+    distinct = _SAMPLE**2 // (2 * repeats + 1)  # if all keys are as likely as each other
+    if distinct > _MANY and _sorts_in_one_pass(sample, length):
+        return _number_by_sorting(keys)
+    if distinct < _FEW and length > _SHORT:
+        return _number_by_arrow(keys)
+    numbers, examples = key_table.number(keys, length, distinct)
     if len(left := np.flatnonzero(numbers < 0)):
-        rest = (number_keys if 4 * len(left) < len(keys) else _number_other_keys)(take(keys, left))
+        rest = (number_keys if 2 * len(left) < len(keys) else _number_by_arrow)(take(keys, left))
         numbers[left] = rest.numbers + len(examples)
         examples = np.append(examples, left[rest.examples])
     return Numbering(numbers, examples)
 
 
-def _mean_length(keys: pa.Array) -> float:
-    return int(keys.nbytes) / max(len(keys), 1) - 8
-
-
-def _number_other_keys(keys: pa.Array) -> Numbering:
-    """Hashing slows as distinct keys outgrow the cache, and sorting as they get longer."""
-    is_varied = len(keys) > 4 * _SAMPLE and len(keys[:_SAMPLE].unique()) > 0.9 * _SAMPLE
-    sorts = is_varied and _mean_length(keys) <= _LONGEST_SORTED
-    return _number_by_sorting(keys) if sorts else _number_by_arrow(keys)
+def _sorts_in_one_pass(sample: pa.Array, length: int) -> bool:
+    """Whether the first bytes that vary are all that a key has, or else tell the rows apart."""
+    read = shared_prefix(sample) + WORD_BYTES
+    return length <= read or len(pc.binary_slice(sample, 0, read).unique()) == len(sample)
 
 
 def _number_by_sorting(keys: pa.Array) -> Numbering:
@@ -63,48 +76,3 @@ def _number_by_arrow(keys: pa.Array) -> Numbering:
     for block in blocks(len(keys)):
         examples[numbers[block]] = np.arange(block.start, block.stop)
     return Numbering(numbers, examples)
-
-
-def _number_short_keys(keys: pa.Array) -> Numbering:
-    """A hash table that holds the keys themselves, and so costs one cache miss to Arrow's three.
-
-    The first key to come to a slot keeps it. Long keys, and those that find their slot taken, get
-    the number -1.
-    """
-    bits = min(len(keys).bit_length(), _MAX_SLOT_BITS)
-    table = np.zeros((1 << bits, 2), np.uint64)
-    numbers, examples, count = np.empty(len(keys), np.int64), [], 0
-    for block in blocks(len(keys)):
-        head, tail = _as_two_words(keys, block)
-        head = head + 1  # never zero, as an empty slot is
-        is_short = head.astype(np.uint32) <= _SHORT + 1
-        mixed = head * ODD ^ tail
-        slots = ((mixed ^ mixed >> 32) * ODD >> 64 - bits).view(np.int64)
-
-        entries = table.take(slots, axis=0)
-        if len(new := np.flatnonzero((entries[:, 0] == 0) & is_short)):
-            claimed = slots[new]
-            table[claimed, 1] = new  # of the rows that want one slot, some one is left standing
-            winners = new[table[claimed, 1].view(np.int64) == new]
-            fresh = np.arange(count, count := count + len(winners), dtype=np.uint64)
-            table[slots[winners], 0] = head[winners] | fresh << _LENGTH_BITS
-            table[slots[winners], 1] = tail[winners]
-            examples.append(block.start + winners)
-            entries[new] = table.take(claimed, axis=0)
-
-        found = entries[:, 0] ^ head
-        is_same = (found & _BESIDE_NUMBER == 0) & (entries[:, 1] == tail) & is_short
-        numbers[block] = np.where(is_same, (found >> _LENGTH_BITS).view(np.int64), -1)
-    return Numbering(numbers, np.concatenate([np.empty(0, np.int64), *examples]))
-
-
-def _as_two_words(keys: pa.Array, block: slice) -> Words:
-    """Arrow's view of each key: a length of 32 bits and, if the key is short, its bytes."""
-    offsets, data = byte_ranges(keys[block])  # to cast a slice costs as much as all before it
-    buffers = [
-        None,
-        pa.py_buffer(offsets - offsets[0]),
-        pa.py_buffer(data[offsets[0] : offsets[-1]]),
-    ]
-    views = pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers).cast("binary_view")
-    return np.frombuffer(views.buffers()[1], np.uint64, 2 * len(views)).reshape(-1, 2).T

@@ -17,7 +17,7 @@ from rayreduce.records.keys import encode, family, key_at
 from rayreduce.records.mixtures import concat, pickled
 from rayreduce.records.words import Rows, Words, blocks, numbers, read_words
 
-_WORD_BYTES = 7  # a word's last byte holds how many bytes were left, so that "a" < "a\0"
+WORD_BYTES = 7  # a word's last byte holds how many bytes were left, so that "a" < "a\0"
 _TABLE_SIZE = 1 << 12
 _MAX_WORDS = 6  # keys that still tie after this many are mostly repeats, which hashing finds faster
 
@@ -82,11 +82,11 @@ class Ordering:
     def _refine_bytes(self, keys: pa.Array) -> None:
         offsets, data = byte_ranges(keys)
         lengths = np.diff(offsets)
-        ties, depth = self._ties(), _shared_prefix(keys)
+        ties, depth = self._ties(), shared_prefix(keys)
         for _ in range(_MAX_WORDS):
             rows = self._rows_of(ties)
             self._split(ties, _byte_words(data, offsets[:-1][rows], lengths[rows], depth))
-            depth += _WORD_BYTES
+            depth += WORD_BYTES
             if lengths.max() <= depth:
                 return
             ties = self._ties(ties)
@@ -271,13 +271,13 @@ def _number_words(keys: pa.Array) -> Words:
 def _byte_words(data: np.ndarray, starts: Rows, lengths: Rows, depth: int) -> Words:
     words = np.empty(len(starts), np.uint64)
     for block in blocks(len(words)):
-        left = np.minimum(lengths[block] - depth, _WORD_BYTES + 1)
-        text = read_words(data, starts[block] + depth, np.minimum(left, _WORD_BYTES))
+        left = np.minimum(lengths[block] - depth, WORD_BYTES + 1)
+        text = read_words(data, starts[block] + depth, np.minimum(left, WORD_BYTES))
         np.bitwise_or(text, left.view(np.uint64), out=words[block])
     return words
 
 
-def _shared_prefix(keys: pa.Array) -> int:
+def shared_prefix(keys: pa.Array) -> int:
     """How many leading bytes all of `keys` share, as URLs and ids do."""
 
     def shared(some: pa.Array) -> int:
