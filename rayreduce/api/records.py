@@ -11,6 +11,7 @@ from rayreduce.api.temporary import TemporaryOutput
 from rayreduce.commit.record import NAMED
 from rayreduce.context import TaskContext
 from rayreduce.errors import RayReduceError
+from rayreduce.formats.casting import concat_widened
 from rayreduce.formats.protocols import InputFormat
 from rayreduce.fs.uris import join
 from rayreduce.records.batch import Batch
@@ -143,7 +144,7 @@ class Records:
             schema = self._ask_output_format("empty_schema")
             return (schema or pa.schema({"key": pa.null(), "value": pa.null()})).empty_table()
         try:
-            return pa.concat_tables(tables, promote_options="permissive")
+            return concat_widened(tables)
         except pa.ArrowException as error:
             raise RayReduceError(
                 f"The output's types do not fit one table ({error}). Use records() instead."

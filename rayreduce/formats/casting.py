@@ -1,13 +1,39 @@
-"""Arrow's cast, for columns that may hold lists of nothing but nulls."""
+"""Arrow's casts, for columns that may hold lists of nothing but nulls."""
+
+from collections.abc import Sequence
+from typing import TypeVar
 
 import pyarrow as pa
+
+Rows = TypeVar("Rows", pa.Table, pa.RecordBatch)
 
 
 def cast(column: pa.Array, kind: pa.DataType) -> pa.Array:
     """Cast a column. Arrow's cast can corrupt lists of nulls, so rebuild an invalid result."""
+    if column.type == kind:
+        return column
     result = column.cast(kind)
     try:
         result.validate()
     except pa.ArrowInvalid:
         return pa.array(column.to_pylist(), kind)
     return result
+
+
+def cast_rows(rows: Rows, schema: pa.Schema) -> Rows:
+    """Cast each column to its type in `schema`, which must have the same names."""
+    if rows.schema == schema:
+        return rows
+    if rows.schema.names != schema.names:
+        raise ValueError(f"the columns are {rows.schema.names}, not {schema.names}")
+    return rows.from_arrays(list(map(cast, rows.columns, schema.types)), schema=schema)
+
+
+def concat_widened(tables: Sequence[pa.Table]) -> pa.Table:
+    """Concatenate tables. A column that a table lacks is filled with nulls, and types widen."""
+    schema = pa.unify_schemas([table.schema for table in tables], promote_options="permissive")
+    widened = [
+        cast_rows(table, pa.schema(map(schema.field, table.schema.names), table.schema.metadata))
+        for table in tables
+    ]
+    return pa.concat_tables(widened, promote_options="default")

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats.buffers import Offsets
+from rayreduce.formats.casting import cast_rows
 from rayreduce.formats.ipc import decode_rows, encode_rows
 from rayreduce.formats.schemas import plain
 from rayreduce.formats.streams import task_memory, tick
@@ -51,7 +52,7 @@ def _reordered(rows: pa.RecordBatch, order: pa.Array) -> pa.RecordBatch:
         return rows.take(order)
     except pa.ArrowNotImplementedError:  # for string_view and binary_view
         schema = pa.schema(field.with_type(plain(field.type)) for field in rows.schema)
-        return rows.cast(schema).take(order).cast(rows.schema)
+        return cast_rows(cast_rows(rows, schema).take(order), rows.schema)
 
 
 class Spool:

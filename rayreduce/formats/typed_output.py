@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import pyarrow as pa
 
 from rayreduce.errors import RayReduceError
+from rayreduce.formats.casting import cast
 from rayreduce.formats.directories import Directory
 from rayreduce.formats.rows import Column
 from rayreduce.formats.schemas import (
@@ -32,7 +33,7 @@ JAVA_TYPES = {
 
 def as_plain(column: pa.Array) -> pa.Array:
     """Cast away dictionary and large types. `schema=` may name them, but only Parquet has them."""
-    return column if (kind := plain(column.type)) == column.type else column.cast(kind)
+    return cast(column, plain(column.type))
 
 
 class TypedOutputFormat(TableOutputFormat):

@@ -78,5 +78,18 @@ def leaves(column: pa.Array) -> Iterator[pa.Array]:
 def items_of(column: pa.Array) -> pa.Array:
     """What the rows of a column of lists or maps hold, end to end."""
     if pa.types.is_map(column.type):
-        column = column.view(pa.list_(column.type.field(0)))
+        column = view(column, pa.list_(column.type.field(0)))
     return column.flatten()
+
+
+def view(column: pa.Array, kind: pa.DataType) -> pa.Array:
+    """The same data as another type. Arrow's own view corrupts a null column inside a list."""
+    if column.type == kind:
+        return column
+    if pa.types.is_struct(kind):
+        fields = [view(column.field(number), field.type) for number, field in enumerate(kind)]
+        return pa.StructArray.from_arrays(fields, fields=list(kind), mask=column.is_null())
+    if not kind.num_fields:
+        return column.view(kind)
+    buffers, items = column.buffers()[: kind.num_buffers], view(column.values, kind.field(0).type)
+    return pa.Array.from_buffers(kind, len(column), buffers, offset=column.offset, children=[items])

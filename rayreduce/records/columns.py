@@ -36,6 +36,7 @@ from rayreduce.records.arrays import (
     leaves,
     spread,
     to_numpy,
+    view,
     zero_filled,
 )
 from rayreduce.records.vectors import float_lists
@@ -315,7 +316,7 @@ def row_sizes(column: pa.Array) -> NDArray[np.int64] | int:
             total = total + row_sizes(column.field(position))
         return total
     if pa.types.is_map(kind):
-        return row_sizes(column.view(pa.list_(kind.field(0))))
+        return row_sizes(view(column, pa.list_(kind.field(0))))
     if hasattr(column, "value_lengths"):
         lengths = to_numpy(zero_filled(column.value_lengths().cast(pa.int64())), np.int64)
         items = row_sizes(column.flatten())

@@ -1,8 +1,12 @@
 import json
+from uuid import UUID
 
+import pyarrow as pa
+import pytest
 from helpers import write_lines
 
 import rayreduce as rr
+from rayreduce.records.arrays import items_of
 
 from .helpers import values
 
@@ -22,3 +26,40 @@ def test_parquet_parts_that_widen_keep_them_too(tmp_path):
     formats = {"input_format": rr.JsonLinesInput(), "output_format": rr.ParquetOutput()}
     job = rr.Job(lambda _, row: [(None, row)], reducers=0, split_size=20, **formats)
     assert job.run(source, tmp_path / "out", runner="inline").to_arrow().to_pylist() == ROWS
+
+
+@pytest.mark.parametrize("output", [rr.AvroOutput, rr.JsonLinesOutput, rr.ParquetOutput])
+def test_parts_of_different_types_join_in_one_table(tmp_path, output):
+    def row(number, _):
+        yield None, ROWS[number]
+
+    job = rr.Job(reducer=row, reducers=2, partitioner=lambda n, _: n, output_format=output())
+    result = job.run(rr.Pairs(enumerate(ROWS)), tmp_path / "out", runner="inline")
+    assert result.to_arrow().to_pylist() == ROWS
+
+    same = rr.Job(rr.batch(size=10)(lambda rows: [rows, rows]), reducers=0)
+    assert same.run(result, runner="inline").to_arrow().to_pylist() == ROWS * 2
+
+
+def test_avro_batches_keep_a_field_that_is_always_none(tmp_path):
+    rows = [{"items": [{"id": UUID(int=n), "note": None} for n in range(3)]}]
+    job = rr.Job(reducers=0, output_format=rr.AvroOutput())
+    result = job.run(rr.Pairs([(None, rows[0])]), tmp_path / "out", runner="inline")
+    result.to_arrow().validate()
+    assert result.to_arrow().to_pylist() == rows
+
+
+@pytest.mark.parametrize("directory", [None, lambda key, row: "folder"])
+def test_a_table_with_views_keeps_its_lists_of_nulls(tmp_path, directory):
+    table = pa.table({"a": [[None] * 3] * 2, "text": pa.array(["x", "y"], pa.string_view())})
+    output = rr.ParquetOutput(schema=table.schema, directory=directory)
+    job = rr.Job(rr.batch(lambda rows: rows), reducers=0, output_format=output)
+    result = job.run(table, tmp_path / "out", runner="inline")
+    assert result.to_arrow().to_pylist() == table.to_pylist()
+
+
+def test_the_items_of_a_map_whose_values_are_all_none():
+    maps = [[("a", None), ("b", None), (last, None)] for last in "xyz"]
+    column = pa.array(maps, pa.map_(pa.string(), pa.null()))
+    items_of(column).validate()  # Arrow aborts the process on a slice of invalid items
+    assert items_of(column[2:]).to_pylist() == [{"key": key, "value": None} for key in "abz"]

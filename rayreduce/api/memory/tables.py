@@ -21,6 +21,7 @@ from rayreduce.api.memory.pieces import (
     supplies,
 )
 from rayreduce.errors import RayReduceError
+from rayreduce.formats.casting import cast_rows
 from rayreduce.formats.protocols import BadRecord
 from rayreduce.formats.rows import as_records, first_repeated
 from rayreduce.records.batch import Batch
@@ -89,7 +90,7 @@ class DatasetInput(TableInput):
         from ray.data.block import BlockAccessor
 
         table = BlockAccessor.for_block(ray.get(supplies().reference(content))).to_arrow()
-        return table.cast(_plain_schema(table.schema))
+        return cast_rows(table, _plain_schema(table.schema))
 
 
 class _KeptRows:
@@ -259,7 +260,7 @@ def _in_pieces(
 
 def _encode(rows: pa.Table, schema: pa.Schema) -> pa.Buffer:
     """Encode rows as an IPC stream. Maps wait for this, so large batches are copied only once."""
-    rows = rows if rows.schema == schema else rows.cast(schema)
+    rows = cast_rows(rows, schema)
     # Combine small batches, but allow for a small one at each end.
     if len(rows.to_batches()) > 2 + rows.nbytes // _SMALL_BATCH:
         # Raised for dictionaries that hold a null or overflow their index.

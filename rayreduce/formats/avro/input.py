@@ -15,6 +15,7 @@ from rayreduce.formats.nested import with_leaves
 from rayreduce.formats.partitions.input import PartitionedInputFormat, Partitioning
 from rayreduce.formats.protocols import BadRecord
 from rayreduce.formats.rows import check_columns
+from rayreduce.records.arrays import view
 from rayreduce.records.batch import Batch
 from rayreduce.sizes import parse_size
 
@@ -124,7 +125,7 @@ class _Table:
         _, values = records.objects()
         rows = values if self._are_rows else [{"value": each} for each in values]
         try:
-            column = pa.array(rows, self._storage).view(self._kind)
+            column = view(pa.array(rows, self._storage), self._kind)
         except pa.ArrowInvalid as error:
             if len(rows) == 1:
                 reason = f"A value does not fit its type: {error}."

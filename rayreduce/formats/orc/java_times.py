@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayreduce.formats.nested import with_leaves
-from rayreduce.records.arrays import from_numpy, to_numpy
+from rayreduce.records.arrays import from_numpy, to_numpy, view
 
 # Days since 1970
 _GREGORIAN_START = -141_427  # 15 October 1582
@@ -32,7 +32,7 @@ def as_meant(rows: pa.RecordBatch, schema: pa.Schema, is_julian: bool) -> pa.Rec
     """Convert rows to `schema`, which has each column's `meant_field`, and fix Julian dates."""
     columns = []
     for column, kind in zip(rows.columns, schema.types, strict=True):
-        column = column if column.type == kind else column.view(kind)
+        column = view(column, kind)
         columns.append(with_leaves(column, _gregorian) if is_julian else column)
     return pa.RecordBatch.from_arrays(columns, schema.names)
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from rayreduce.errors import RayReduceError, shown
+from rayreduce.formats.casting import concat_widened
 
 
 class Piece(NamedTuple):
@@ -51,7 +52,7 @@ def joined_rows(pieces: list[Piece]) -> pa.RecordBatch:
         return first
     try:
         tables = [pa.Table.from_batches([rows]) for rows in (first, *others)]
-        table = pa.concat_tables(tables, promote_options="permissive")
+        table = concat_widened(tables)
         columns = [column.combine_chunks() for column in table.columns]
         return pa.RecordBatch.from_arrays(columns, schema=table.schema)
     except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
