@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.records.batch import Batch
+from rayreduce.records.coercion import coerced
 from rayreduce.records.columns import (
     adopt,
     holds_objects,
@@ -43,9 +44,13 @@ def inferred(objects: Sequence[Any]) -> pa.Array:
     why = "they mix " + " and ".join(sorted(kind.__name__ for kind in kinds))
     if len(kinds) <= 1 or (bool not in kinds and all(issubclass(k, Real) for k in kinds)):
         try:
-            return pa.array(objects, from_pandas=False)
+            column = pa.array(objects, from_pandas=False)
         except (pa.ArrowException, OverflowError, UnicodeError) as error:
             why = str(error)
+        else:
+            if not (mix := coerced(objects, column.type)):
+                return column
+            why = f"they mix {mix}"
     raise RayReduceError(
         f"{brief(objects)} cannot be one Arrow column: {why}. "
         "Give them one type, or take them as records instead of batches."

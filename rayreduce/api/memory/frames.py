@@ -1,6 +1,5 @@
 """Converts a pandas DataFrame to an Arrow table without changing what its values mean."""
 
-from datetime import date, datetime
 from typing import Any
 
 import pyarrow as pa
@@ -16,12 +15,6 @@ def frame_as_table(frame: Any) -> pa.Table:
         table = from_pandas(frame)
     except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
         raise _refusal(str(error)) from error
-    first = table.num_columns - len(frame.columns)  # a named index comes before the columns
-    for (name, values), kind in zip(frame.items(), table.schema.types[first:], strict=True):
-        if values.dtype == object and _may_coerce(kind):
-            found = set(map(_kind_of, values.dropna()))
-            if len(found) > 1:
-                raise _refusal(f"the column {name!r} mixes {' and '.join(sorted(found))}")
     for number, column in enumerate(table.columns):
         if _is_pandas_only(column.type):
             text = pa.chunked_array(map(_as_text, column.chunks), pa.string())
@@ -34,23 +27,6 @@ def _refusal(why: str) -> RayReduceError:
         f"The DataFrame cannot be read as an Arrow table: {why}. Give each column one type and a "
         "name of its own, or pass the rows as rr.Pairs."
     )
-
-
-def _may_coerce(kind: pa.DataType) -> bool:
-    """Whether Arrow may have silently converted mixed values to get this type.
-
-    It drops the time of a datetime among dates, encodes text among bytes, and takes a naive
-    datetime for UTC.
-    """
-    return bool(pa.types.is_date(kind) or pa.types.is_timestamp(kind) or pa.types.is_binary(kind))
-
-
-def _kind_of(value: object) -> str:
-    if isinstance(value, datetime):
-        return "aware datetimes" if value.tzinfo else "naive datetimes"
-    if isinstance(value, bytes | bytearray | memoryview):
-        return "bytes"
-    return "dates" if isinstance(value, date) else type(value).__name__
 
 
 def _is_pandas_only(kind: pa.DataType) -> bool:

@@ -12,6 +12,7 @@ from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats.rows import first_repeated
 from rayreduce.records.arrays import is_valid
 from rayreduce.records.batch import Batch
+from rayreduce.records.coercion import coerced
 from rayreduce.records.columns import (
     arrow_values,
     holds_objects,
@@ -115,6 +116,9 @@ def from_pandas(frame: Any) -> pa.Table:
                 tuples[place] = unpickled(made)  # Arrow would make lists of them
                 frame.isetitem(place, None)
     table = pa.Table.from_pandas(frame, preserve_index=False, nthreads=1)
+    for (name, values), kind in zip(frame.items(), table.schema.types, strict=True):
+        if values.dtype == object and (mix := coerced(values.to_numpy(), kind)):
+            raise ValueError(f"the column {name!r} mixes {mix}")
     for place, column in tuples.items():
         table = table.set_column(place, table.schema.names[place], column)
     return table

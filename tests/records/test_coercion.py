@@ -1,0 +1,52 @@
+from datetime import UTC, datetime
+from decimal import Decimal
+
+import numpy as np
+import pytest
+
+import rayreduce as rr
+
+NOON = datetime(2020, 1, 1, 12)
+SHAPES = {
+    "fields": lambda values: [(None, {"a": value}) for value in values],
+    "list": lambda values: [("k", [None, *values])],
+    "deep": lambda values: [("k", {"a": [None, {"b": value}]}) for value in values],
+}
+
+
+def table_of(pairs):
+    return rr.Job(reducers=0).run(rr.Pairs(pairs), runner="inline").to_arrow()
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(
+    "values", [[NOON.date(), NOON], [NOON, NOON.replace(tzinfo=UTC)], [1.5, True], ["a", b"b"]]
+)
+def test_values_that_a_table_would_change_are_refused_at_any_depth(shape, values):
+    with pytest.raises(rr.RayReduceError, match="they mix"):
+        table_of(SHAPES[shape](values))
+
+
+def test_so_are_datetimes_with_and_without_a_zone():
+    with pytest.raises(rr.RayReduceError, match="aware datetimes and naive datetimes"):
+        table_of([(1, NOON), (2, NOON.replace(tzinfo=UTC))])
+
+
+@pytest.mark.parametrize(
+    "values", [[1, 1.5, np.float32(2), None], [1, Decimal("1.5")], [b"a", bytearray(b"b")]]
+)
+def test_values_of_one_kind_share_a_column(values):
+    assert table_of(SHAPES["fields"](values))["a"].to_pylist() == values
+
+
+@pytest.mark.long
+def test_a_batch_function_cannot_return_a_dataframe_that_would_lose_times():
+    import pandas
+
+    def job(*values):
+        frame = pandas.DataFrame({"a": pandas.Series(values, dtype=object)})
+        return rr.Job(rr.batch(lambda _: frame), reducers=0)
+
+    assert job(NOON.date(), np.nan).apply([(0, 0)])[1] == (None, {"a": None})
+    with pytest.raises(rr.JobFailed, match="mixes dates and naive datetimes"):
+        job(NOON.date(), NOON).apply([(0, 0)])
