@@ -33,7 +33,7 @@ from rayreduce.spec.work import KeptPart, MapPlan, StagePlan
 from rayreduce.tasks.commit import begin_stage
 from rayreduce.tasks.inputs import find_all, inherited_types, threads_for
 from rayreduce.tasks.package import bare_program, fingerprints_of, opened
-from rayreduce.tasks.resume.fingerprints import digest_of_input, digest_of_sources
+from rayreduce.tasks.resume.fingerprints import Fingerprint, digest_of_input, digest_of_sources
 from rayreduce.tasks.resume.kept import Receipt, ResumeState, read_state, write_receipt
 from rayreduce.tasks.resume.takeover import begin_run, within_limit
 from rayreduce.tasks.sampling import sample_keys
@@ -86,15 +86,17 @@ def run_plan(package: bytes, stage: int, context: TaskContext) -> StagePlan:
             return _finished(program, stage)
         this = program.stage(stage)
         wholes = find_all(this, context)
-        maps, reducers = lay_out(this, wholes, area, context)
         types = inherited_types(program, stage, wholes)
-        keeps_parts = bool(stages) and max(reducers, 0 if this.job.reducers else len(maps)) > 1
-        if stages and stage == 0 and (keeps_parts or others or not this.is_last):
-            sources = digest_of_sources(this, stages[0])
-            run = ResumeState(stages, sources, digest_of_input(this, wholes), time.time_ns())
-            run = begin_run(program, run, others, context.tick)
+        begins_run = bool(stages) and stage == 0
+        # Before the layout, which may decompress the whole input of a stage that is then skipped.
+        if begins_run and not this.is_last:
+            run = _begin(program, stages, wholes, others, context)
             if run.kept_stages:
                 return _finished(program, stage)
+        maps, reducers = lay_out(this, wholes, area, context)
+        keeps_parts = bool(stages) and max(reducers, 0 if this.job.reducers else len(maps)) > 1
+        if begins_run and this.is_last and (keeps_parts or others):
+            run = _begin(program, stages, wholes, others, context)
         bounds = None
         if isinstance(this.job.partitioner, RangePartitioner) and reducers > 1:
             context.reducers = reducers
@@ -108,6 +110,19 @@ def run_plan(package: bytes, stage: int, context: TaskContext) -> StagePlan:
         receipts = run.kept_parts if run and stage == run.kept_stages else ()
         kept = [each.part for each in receipts if each.plan == _checksum(shared)]
         return StagePlan(plans, reducers, shared, size, within_limit(kept, this.job))
+
+
+def _begin(
+    program: Program,
+    stages: tuple[Fingerprint, ...],
+    wholes: list[tuple[int, InputSplit]],
+    others: list[str],
+    context: TaskContext,
+) -> ResumeState:
+    first = program.stage(0)
+    sources = digest_of_sources(first, stages[0])
+    state = ResumeState(stages, sources, digest_of_input(first, wholes), time.time_ns())
+    return begin_run(program, state, others, context.tick)
 
 
 def _finished(program: Program, stage: int) -> StagePlan:

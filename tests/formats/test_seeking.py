@@ -11,12 +11,14 @@ import tarfile
 import zlib
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 import rayreduce as rr
 from rayreduce.commit.areas import area_of
 from rayreduce.context import TaskContext, running_task
+from rayreduce.formats import files
 from rayreduce.formats.compression import Members
 from rayreduce.formats.seeking import bzip2, deflate
 from rayreduce.fs.stores.s3 import S3Store
@@ -326,6 +328,24 @@ def test_a_resume_keeps_the_pieces_that_were_done(file, tmp_path, pack):
     parts = sorted((tmp_path / "out").glob("part-*"))
     assert parts[0].stat().st_ino == kept
     assert b"".join(map(Path.read_bytes, parts)) == TEXT
+
+
+@pytest.mark.parametrize("pack", [gzipped, bzipped])
+def test_a_resume_does_not_cut_the_input_of_a_stage_that_it_skips(
+    file, tmp_path, monkeypatch, pack
+):
+    first = rr.Job(lambda _, line: [(None, 1)], rr.Sum(), split_size=SIZE)
+    broken = rr.Job(lambda *_: 1 / 0, name="second", max_attempts=1)
+    path, output = file(pack(TEXT)), tmp_path / "out"
+    monkeypatch.setattr(files, "cut_sections", cut := Mock(wraps=files.cut_sections))
+    with pytest.raises(rr.JobFailed):
+        rr.Pipeline(first, broken).run(path, output, runner="inline")
+    assert cut.call_count == 1
+    fixed = rr.Job(lambda _, count: [("lines", count)], name="second")
+    result = rr.Pipeline(first, fixed).run(path, output, runner="inline", resume=True)
+    assert result.stages[0].is_kept
+    assert list(result.records()) == [("lines", "25000")]
+    assert cut.call_count == 1
 
 
 @pytest.mark.long
