@@ -18,6 +18,8 @@ from rayreduce.records.mixtures import concat, pickled
 from rayreduce.records.words import Rows, Words, blocks, numbers, read_words
 
 WORD_BYTES = 7  # a word's last byte holds how many bytes were left, so that "a" < "a\0"
+_MANY_TIES = 1 << 12  # with fewer, the search for copies costs more than it saves
+_SAMPLE = 64
 _TABLE_SIZE = 1 << 12
 _MAX_WORDS = 6  # keys that still tie after this many are mostly repeats, which hashing finds faster
 
@@ -91,10 +93,31 @@ class Ordering:
                 return
             ties = self._ties(ties)
             ties = ties.only(lengths[self.rows[ties.starts]] > depth)
+            if ties.total >= _MANY_TIES and lengths.max() > depth + WORD_BYTES:
+                ties = self._without_copies(keys, ties)
             if not ties:
                 return
         distinct = take(keys, self.rows[ties.places]).dictionary_encode()
         self._split(ties, to_numpy(pc.rank(distinct.dictionary).take(distinct.indices), np.uint64))
+
+    def _without_copies(self, keys: pa.Array, ties: "_Ties") -> "_Ties":
+        """Drop the runs that only repeat one key, if a sample says that most do.
+
+        To read a whole key once costs about as much as to read one word of it in a pass.
+        """
+        sample = np.linspace(0, ties.total - 1, _SAMPLE, dtype=np.int64)
+        runs = np.searchsorted(ties.heads, sample, side="right") - 1
+        starts, sizes = ties.starts[runs], ties.sizes[runs]
+        ends = take(keys, self.rows[starts]), take(keys, self.rows[starts + sizes - 1])
+        if 2 * pc.equal(*ends).true_count < _SAMPLE:
+            return ties
+        rows, changes = self.rows[ties.places], np.zeros(ties.total, np.bool_)
+        for block in blocks(ties.total - 1):
+            some = take(keys, rows[block.start : block.stop + 1])
+            differs = pc.not_equal(some[1:], some[:-1])
+            changes[1:][block] = to_numpy(differs.cast(pa.uint8()), np.bool_)
+        changes[ties.heads] = False
+        return ties.only(np.logical_or.reduceat(changes, ties.heads))
 
     def _ties(self, within: "_Ties | None" = None) -> "_Ties":
         if within is None or within.total == self._count:

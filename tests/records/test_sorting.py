@@ -46,6 +46,15 @@ def test_enough_keys_to_need_several_passes(kind):
     check_sort([KINDS[kind](generator) for _ in range(40_000)])
 
 
+@pytest.mark.parametrize("odd_row", [0, 1, 16_383, 16_384, 16_385, 19_999])
+@pytest.mark.parametrize("odd_tail", ["a" * 28, "m" * 27 + "z", "m" * 27, "m" * 28 + "\0"])
+def test_one_odd_key_among_copies_of_long_keys_finds_its_place(odd_row, odd_tail):
+    heads = [f"{row // 50:03}-start" for row in range(20_000)]
+    keys = [head + "m" * 28 for head in heads]
+    keys[odd_row] = heads[odd_row] + odd_tail
+    check_sort(keys)
+
+
 @settings(max_examples=200)
 @given(key_lists())
 def test_keys_find_their_place_among_sorted_bounds(keys):
