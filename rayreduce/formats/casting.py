@@ -7,6 +7,9 @@ import pyarrow as pa
 
 Rows = TypeVar("Rows", pa.Table, pa.RecordBatch)
 
+_TEXT = pa.string(), pa.large_string()
+_INNER_TYPES = "value_type", "key_type", "item_type"  # of lists, dictionaries and maps
+
 
 def cast(column: pa.Array, kind: pa.DataType) -> pa.Array:
     """Cast a column. Arrow's cast can corrupt lists of nulls, so rebuild an invalid result."""
@@ -32,8 +35,21 @@ def cast_rows(rows: Rows, schema: pa.Schema) -> Rows:
 def concat_widened(tables: Sequence[pa.Table]) -> pa.Table:
     """Concatenate tables. A column that a table lacks is filled with nulls, and types widen."""
     schema = pa.unify_schemas([table.schema for table in tables], promote_options="permissive")
+    for table in tables:
+        for field in () if table.schema == schema else table.schema:
+            if _text_becomes_bytes(field.type, schema.field(field.name).type):
+                raise pa.ArrowTypeError(f"the column {field.name!r} holds both text and bytes")
     widened = [
         cast_rows(table, pa.schema(map(schema.field, table.schema.names), table.schema.metadata))
         for table in tables
     ]
     return pa.concat_tables(widened, promote_options="default")
+
+
+def _text_becomes_bytes(found: pa.DataType, wide: pa.DataType) -> bool:
+    if pa.types.is_struct(found):
+        return any(_text_becomes_bytes(field.type, wide.field(field.name).type) for field in found)
+    inner = [part for part in _INNER_TYPES if hasattr(found, part) and hasattr(wide, part)]
+    return (found in _TEXT and wide not in _TEXT) or any(
+        _text_becomes_bytes(getattr(found, part), getattr(wide, part)) for part in inner
+    )

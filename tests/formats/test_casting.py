@@ -63,3 +63,11 @@ def test_the_items_of_a_map_whose_values_are_all_none():
     column = pa.array(maps, pa.map_(pa.string(), pa.null()))
     items_of(column).validate()  # Arrow aborts the process on a slice of invalid items
     assert items_of(column[2:]).to_pylist() == [{"key": key, "value": None} for key in "abz"]
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: {"a": 1, "b": x}, lambda x: [{"b": [x]}]])
+def test_text_in_one_part_does_not_become_the_bytes_of_another(wrap):
+    job = rr.Job(lambda *pair: [pair], reducers=2, partitioner=lambda key, _: key)
+    result = job.run(rr.Pairs([(0, wrap("a")), (1, wrap(b"a"))]), runner="inline")
+    with pytest.raises(rr.RayReduceError, match="'value' holds both text and bytes"):
+        result.to_arrow()
