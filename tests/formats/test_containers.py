@@ -207,6 +207,16 @@ def test_without_detection_any_file_is_read_as_lines(file, content):
             assert [line for _, line in read(format, source, 500)] == content.splitlines()
 
 
+@pytest.mark.parametrize("compression", [None, "gzip", "deflate"])
+@pytest.mark.parametrize("first", ["ORC\0", "SQLite format 3\0", "PK\3\4", "BZh91AY&SY"])
+def test_a_text_result_is_read_back_however_it_starts(tmp_path, first, compression):
+    pairs = [(first, "a"), ("b", "c")]
+    job = rr.Job(reducers=0, output_format=rr.TextOutput(compression=compression))
+    result = job.run(rr.Pairs(pairs), tmp_path / "out", runner="inline")
+    assert list(result.records()) == pairs
+    assert list(rr.Job(reducers=0).run(result, runner="inline").records()) == pairs
+
+
 def test_a_refusal_names_the_way_out_only_to_a_reader_that_has_it(file):
     source = file(BINARY["ParquetInput"])
     with pytest.raises(rr.RayReduceError, match=r"ParquetInput.*detect=False"):

@@ -160,4 +160,4 @@ class TextOutput(FileOutputFormat):
         return pa.schema({"key": pa.large_string(), "value": pa.large_string()})
 
     def input_format(self) -> KeyValueInput:
-        return KeyValueInput(self.separator or "\t", errors="surrogateescape")
+        return KeyValueInput(self.separator or "\t", errors="surrogateescape", detect=False)
