@@ -160,7 +160,8 @@ def _scalar_column(values: Sequence[Any], kind: type) -> pa.Array:
         column = short_text_column(values)
         return column or bytes_column(list(map(str.encode, values))).view(pa.large_string())
     if kind is bool:
-        return from_numpy(np.frombuffer(bytes(values), np.bool_))
+        # Without `iter`, `bytes` would copy the pointers of a NumPy array of objects.
+        return from_numpy(np.frombuffer(bytes(iter(values)), np.bool_))
     if kind is date:
         days = np.fromiter(map(date.toordinal, values), np.int32, len(values))
         return from_numpy(days - date(1970, 1, 1).toordinal()).view(pa.date32())
@@ -172,7 +173,7 @@ def short_text_column(values: Sequence[Any]) -> pa.Array | None:
 
     Joining them takes half the time of checking and converting each.
     """
-    if not values or type(values[0]) is not str or len(values[0]) > 32:
+    if not len(values) or type(values[0]) is not str or len(values[0]) > 32:
         return None
     try:
         text = "".join(values)

@@ -2,8 +2,10 @@ import pickle
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
+import rayreduce as rr
 from rayreduce.records.arrays import bytes_column
 from rayreduce.records.columns import python_slices, to_column, to_python
 
@@ -21,6 +23,11 @@ def test_a_column_of_bytes_tells_none_from_empty(values):
 def test_one_odd_value_among_short_texts_comes_back_as_it_was(odd):
     values = ["a", odd, "bc"]
     assert to_python(to_column(values)) == values
+
+
+@pytest.mark.parametrize("values", [[True, False], [True, None], [1, 2], [0.5, 2.0], ["a", "b"]])
+def test_a_batch_may_be_made_of_an_array_of_objects(values):
+    assert rr.Batch.of([0, 1], np.array(values, object)).values.to_pylist() == values
 
 
 @pytest.mark.long
