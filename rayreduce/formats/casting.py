@@ -15,6 +15,8 @@ def cast(column: pa.Array, kind: pa.DataType) -> pa.Array:
     """Cast a column. Arrow's cast can corrupt lists of nulls, so rebuild an invalid result."""
     if column.type == kind:
         return column
+    if pa.types.is_null(column.type):  # which Arrow cannot cast to every type
+        return pa.nulls(len(column), kind)
     result = column.cast(kind)
     try:
         result.validate()

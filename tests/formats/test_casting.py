@@ -6,6 +6,7 @@ import pytest
 from helpers import write_lines
 
 import rayreduce as rr
+from rayreduce.formats.casting import concat_widened
 from rayreduce.records.arrays import items_of
 
 from .helpers import values
@@ -71,3 +72,12 @@ def test_text_in_one_part_does_not_become_the_bytes_of_another(wrap):
     result = job.run(rr.Pairs([(0, wrap("a")), (1, wrap(b"a"))]), runner="inline")
     with pytest.raises(rr.RayReduceError, match="'value' holds both text and bytes"):
         result.to_arrow()
+
+
+@pytest.mark.parametrize(
+    "column",
+    [pa.array([[1]], pa.list_view(pa.int8())), pa.RunEndEncodedArray.from_arrays([1], ["a"])],
+)
+def test_a_column_of_nulls_joins_a_type_that_arrow_cannot_cast_it_to(column):
+    joined = concat_widened([pa.table({"a": pa.nulls(2)}), pa.table({"a": column})])
+    assert joined["a"].to_pylist() == [None, None, *column.to_pylist()]
