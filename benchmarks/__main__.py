@@ -65,7 +65,7 @@ def main(
     """Time rayreduce beside its peers, and check that they agree. The default suite is `engine`."""
     if listing:
         for suite, row in select(name for name in suite_names() if rows_of(name)):
-            click.echo(f"{suite:12}{row.name:28}{row.title}")
+            click.echo(f"{suite:12}{row.name:30} {row.title}")
         return
     rows = select(names or ["engine"])
     record = _earlier(saved, scale, share_engines)
