@@ -45,7 +45,7 @@ def inferred(objects: Sequence[Any]) -> pa.Array:
     if len(kinds) <= 1 or (bool not in kinds and all(issubclass(k, Real) for k in kinds)):
         try:
             column = pa.array(objects, from_pandas=False)
-        except (pa.ArrowException, OverflowError, UnicodeError) as error:
+        except (pa.ArrowException, OverflowError, ValueError) as error:
             why = str(error)
         else:
             if not (mix := coerced(objects, column.type)):

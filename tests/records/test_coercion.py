@@ -1,5 +1,6 @@
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from uuid import UUID
 
 import numpy as np
 import pytest
@@ -20,7 +21,16 @@ def table_of(pairs):
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize(
-    "values", [[NOON.date(), NOON], [NOON, NOON.replace(tzinfo=UTC)], [1.5, True], ["a", b"b"]]
+    "values",
+    [
+        [NOON.date(), NOON],
+        [NOON, NOON.replace(tzinfo=UTC)],
+        [1.5, True],
+        ["a", b"b"],
+        [1, UUID(int=5)],
+        [NOON.date(), UUID(int=5)],
+        [timedelta(1), UUID(int=5)],
+    ],
 )
 def test_values_that_a_table_would_change_are_refused_at_any_depth(shape, values):
     with pytest.raises(rr.RayReduceError, match="they mix"):
@@ -47,6 +57,20 @@ def test_a_batch_function_cannot_return_a_dataframe_that_would_lose_times():
         frame = pandas.DataFrame({"a": pandas.Series(values, dtype=object)})
         return rr.Job(rr.batch(lambda _: frame), reducers=0)
 
-    assert job(NOON.date(), np.nan).apply([(0, 0)])[1] == (None, {"a": None})
+    for null in np.nan, pandas.NaT, pandas.NA, Decimal("NaN"):
+        assert job(NOON.date(), null).apply([(0, 0)])[1] == (None, {"a": None})
     with pytest.raises(rr.JobFailed, match="mixes dates and naive datetimes"):
         job(NOON.date(), NOON).apply([(0, 0)])
+    with pytest.raises(rr.JobFailed, match="mixes durations and numbers"):
+        job(timedelta(1), 1).apply([(0, 0)])
+    with pytest.raises(rr.JobFailed, match="mixes numbers and times"):
+        job(NOON.time(), 1).apply([(0, 0)])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("value", [NOON.date(), NOON])
+def test_outside_a_dataframe_nat_does_not_become_the_year_one(value):
+    import pandas
+
+    with pytest.raises(rr.RayReduceError, match="cannot be one Arrow column"):
+        table_of(SHAPES["fields"]([value, pandas.NaT]))

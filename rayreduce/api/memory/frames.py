@@ -4,29 +4,18 @@ from typing import Any
 
 import pyarrow as pa
 
-from rayreduce.errors import RayReduceError
 from rayreduce.tasks.batches.forms import from_pandas
 
 _AS_TEXT = ("pandas.period", "pandas.interval")
 
 
 def frame_as_table(frame: Any) -> pa.Table:
-    try:
-        table = from_pandas(frame)
-    except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
-        raise _refusal(str(error)) from error
+    table = from_pandas(frame)
     for number, column in enumerate(table.columns):
         if _is_pandas_only(column.type):
             text = pa.chunked_array(map(_as_text, column.chunks), pa.string())
             table = table.set_column(number, table.column_names[number], text)
     return table
-
-
-def _refusal(why: str) -> RayReduceError:
-    return RayReduceError(
-        f"The DataFrame cannot be read as an Arrow table: {why}. Give each column one type and a "
-        "name of its own, or pass the rows as rr.Pairs."
-    )
 
 
 def _is_pandas_only(kind: pa.DataType) -> bool:

@@ -91,6 +91,16 @@ def _as_arrow(result: Any, role: str) -> pa.RecordBatch | pa.Table:
 
 
 def from_pandas(frame: Any) -> pa.Table:
+    try:
+        return _frame_table(frame)
+    except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
+        raise RayReduceError(
+            f"The DataFrame cannot be an Arrow table: {error}. Give each column one type and a "
+            "name of its own, or pass an input as rr.Pairs."
+        ) from error
+
+
+def _frame_table(frame: Any) -> pa.Table:
     import pandas
 
     # A named index is data, as after `groupby`. An unnamed one only numbers the rows.
@@ -117,7 +127,7 @@ def from_pandas(frame: Any) -> pa.Table:
                 frame.isetitem(place, None)
     table = pa.Table.from_pandas(frame, preserve_index=False, nthreads=1)
     for (name, values), kind in zip(frame.items(), table.schema.types, strict=True):
-        if values.dtype == object and (mix := coerced(values.to_numpy(), kind)):
+        if values.dtype == object and (mix := coerced(values.to_numpy(), kind, pandas.isna)):
             raise ValueError(f"the column {name!r} mixes {mix}")
     for place, column in tuples.items():
         table = table.set_column(place, table.schema.names[place], column)
