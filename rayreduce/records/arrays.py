@@ -25,9 +25,12 @@ def to_numpy(column: pa.Array, dtype: Any) -> NDArray[Any]:
     return np.frombuffer(column.buffers()[1] or b"", dtype, len(column), column.offset * width)
 
 
-def is_valid(column: pa.Array) -> NDArray[np.bool_]:
+def is_valid(column: pa.Array | pa.ChunkedArray) -> NDArray[np.bool_]:
     """Which rows are not null."""
-    return to_numpy(column.is_valid().cast(pa.uint8()), np.bool_)
+    flags = column.is_valid().cast(pa.uint8())
+    if isinstance(flags, pa.ChunkedArray):
+        flags = flags.combine_chunks()
+    return to_numpy(flags, np.bool_)
 
 
 def bytes_column(values: Sequence[Any]) -> pa.Array:

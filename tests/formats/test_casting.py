@@ -81,3 +81,10 @@ def test_text_in_one_part_does_not_become_the_bytes_of_another(wrap):
 def test_a_column_of_nulls_joins_a_type_that_arrow_cannot_cast_it_to(column):
     joined = concat_widened([pa.table({"a": pa.nulls(2)}), pa.table({"a": column})])
     assert joined["a"].to_pylist() == [None, None, *column.to_pylist()]
+
+
+def test_tuples_in_one_part_and_none_in_another_reach_pandas():
+    pytest.importorskip("pandas")
+    parts = [rr.Pairs([(0, (1, "a"))]), rr.Pairs([(1, None)])]
+    frame = rr.Job(reducers=0).run(parts, runner="inline").to_pandas()
+    assert frame["value"].tolist() == [(1, "a"), None]
