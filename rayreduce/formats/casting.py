@@ -39,8 +39,8 @@ def concat_widened(tables: Sequence[pa.Table]) -> pa.Table:
     schema = pa.unify_schemas([table.schema for table in tables], promote_options="permissive")
     for table in tables:
         for field in () if table.schema == schema else table.schema:
-            if _text_becomes_bytes(field.type, schema.field(field.name).type):
-                raise pa.ArrowTypeError(f"the column {field.name!r} holds both text and bytes")
+            if mix := _lossy_mix(field.type, schema.field(field.name).type):
+                raise pa.ArrowTypeError(f"the column {field.name!r} holds both {mix}")
     widened = [
         cast_rows(table, pa.schema(map(schema.field, table.schema.names), table.schema.metadata))
         for table in tables
@@ -48,10 +48,15 @@ def concat_widened(tables: Sequence[pa.Table]) -> pa.Table:
     return pa.concat_tables(widened, promote_options="default")
 
 
-def _text_becomes_bytes(found: pa.DataType, wide: pa.DataType) -> bool:
+def _lossy_mix(found: pa.DataType, wide: pa.DataType) -> str | None:
+    """The two kinds of value that are mixed, if widening `found` would change its values."""
+    if found in _TEXT and wide not in _TEXT:
+        return "text and bytes"
+    if pa.types.is_decimal(found) and pa.types.is_floating(wide):
+        return "decimals and floats"
     if pa.types.is_struct(found):
-        return any(_text_becomes_bytes(field.type, wide.field(field.name).type) for field in found)
-    inner = [part for part in _INNER_TYPES if hasattr(found, part) and hasattr(wide, part)]
-    return (found in _TEXT and wide not in _TEXT) or any(
-        _text_becomes_bytes(getattr(found, part), getattr(wide, part)) for part in inner
-    )
+        mixes = (_lossy_mix(field.type, wide.field(field.name).type) for field in found)
+    else:
+        inner = [part for part in _INNER_TYPES if hasattr(found, part) and hasattr(wide, part)]
+        mixes = (_lossy_mix(getattr(found, part), getattr(wide, part)) for part in inner)
+    return next(filter(None, mixes), None)

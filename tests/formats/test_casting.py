@@ -1,4 +1,5 @@
 import json
+from decimal import Decimal
 from uuid import UUID
 
 import pyarrow as pa
@@ -88,3 +89,11 @@ def test_tuples_in_one_part_and_none_in_another_reach_pandas():
     parts = [rr.Pairs([(0, (1, "a"))]), rr.Pairs([(1, None)])]
     frame = rr.Job(reducers=0).run(parts, runner="inline").to_pandas()
     assert frame["value"].tolist() == [(1, "a"), None]
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: {"a": 1, "b": x}, lambda x: [{"b": [x]}]])
+def test_a_decimal_in_one_part_is_not_rounded_to_the_floats_of_another(wrap):
+    parts = [rr.Pairs([(0, wrap(each))]) for each in (Decimal("12345678901234567.89"), 1.5)]
+    result = rr.Job(reducers=0).run(parts, runner="inline")
+    with pytest.raises(rr.RayReduceError, match="'value' holds both decimals and floats"):
+        result.to_arrow()
