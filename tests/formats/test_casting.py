@@ -85,7 +85,6 @@ def test_a_column_of_nulls_joins_a_type_that_arrow_cannot_cast_it_to(column):
 
 
 def test_tuples_in_one_part_and_none_in_another_reach_pandas():
-    pytest.importorskip("pandas")
     parts = [rr.Pairs([(0, (1, "a"))]), rr.Pairs([(1, None)])]
     frame = rr.Job(reducers=0).run(parts, runner="inline").to_pandas()
     assert frame["value"].tolist() == [(1, "a"), None]
@@ -97,3 +96,12 @@ def test_a_decimal_in_one_part_is_not_rounded_to_the_floats_of_another(wrap):
     result = rr.Job(reducers=0).run(parts, runner="inline")
     with pytest.raises(rr.RayReduceError, match="'value' holds both decimals and floats"):
         result.to_arrow()
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: {"a": x}])
+@pytest.mark.parametrize("lists", [[[2**53 + 1, None]], [[2**53 + 1], [None]]])
+def test_integers_in_a_list_with_none_reach_pandas_unrounded(wrap, lists):
+    values = list(map(wrap, lists))
+    parts = [rr.Pairs([(0, value)]) for value in values]
+    frame = rr.Job(reducers=0).run(parts, runner="inline").to_pandas()
+    assert frame["value"].tolist() == values

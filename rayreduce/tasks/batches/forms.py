@@ -40,7 +40,7 @@ def to_format(rows: pa.RecordBatch | pa.Table, format: str) -> Any:
     return frame
 
 
-def _needs_arrow(column: pa.Array) -> bool:
+def _needs_arrow(column: pa.Array | pa.ChunkedArray) -> bool:
     """Whether a column must keep its Arrow type in pandas.
 
     NumPy has no map type and no null integer, and a float would round a large integer.
@@ -48,6 +48,8 @@ def _needs_arrow(column: pa.Array) -> bool:
     kind = column.type
     if pa.types.is_map(kind):
         return True
+    if isinstance(column, pa.ChunkedArray):
+        return any(map(_needs_arrow, column.chunks))
     if pa.types.is_struct(kind):
         return any(map(_needs_arrow, column.flatten()))
     if hasattr(column, "values") and kind.num_fields:  # any kind of list
