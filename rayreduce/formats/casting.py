@@ -5,6 +5,8 @@ from typing import TypeVar
 
 import pyarrow as pa
 
+from rayreduce.records.arrays import leaves
+
 Rows = TypeVar("Rows", pa.Table, pa.RecordBatch)
 
 _TEXT = pa.string(), pa.large_string()
@@ -18,11 +20,17 @@ def cast(column: pa.Array, kind: pa.DataType) -> pa.Array:
     if pa.types.is_null(column.type):  # which Arrow cannot cast to every type
         return pa.nulls(len(column), kind)
     result = column.cast(kind)
+    return result if _is_sound(result) else pa.array(column.to_pylist(), kind)
+
+
+def _is_sound(column: pa.Array) -> bool:
     try:
-        result.validate()
+        column.validate()
     except pa.ArrowInvalid:
-        return pa.array(column.to_pylist(), kind)
-    return result
+        return False
+    # Arrow 24 gives a view of short strings a missing buffer, and crashes when asked its size.
+    views = leaves(column) if "_view" in str(column.type) else ()
+    return all(data is not None for leaf in views for data in leaf.buffers()[2:])
 
 
 def cast_rows(rows: Rows, schema: pa.Schema) -> Rows:
