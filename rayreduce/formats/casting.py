@@ -10,6 +10,7 @@ from rayreduce.records.arrays import leaves
 Rows = TypeVar("Rows", pa.Table, pa.RecordBatch)
 
 _TEXT = pa.string(), pa.large_string()
+_VIEWS = pa.string_view(), pa.binary_view()
 _INNER_TYPES = "value_type", "key_type", "item_type"  # of lists, dictionaries and maps
 
 
@@ -23,13 +24,16 @@ def cast(column: pa.Array, kind: pa.DataType) -> pa.Array:
     return result if _is_sound(result) else pa.array(column.to_pylist(), kind)
 
 
-def _is_sound(column: pa.Array) -> bool:
+def _is_sound(column: pa.Array | pa.ChunkedArray) -> bool:
+    if isinstance(column, pa.ChunkedArray):
+        return all(map(_is_sound, column.chunks))
     try:
         column.validate()
     except pa.ArrowInvalid:
         return False
     # Arrow 24 gives a view of short strings a missing buffer, and crashes when asked its size.
-    views = leaves(column) if "_view" in str(column.type) else ()
+    candidates = leaves(column) if "_view" in str(column.type) else ()
+    views = (leaf for leaf in candidates if leaf.type in _VIEWS)
     return all(data is not None for leaf in views for data in leaf.buffers()[2:])
 
 

@@ -105,3 +105,16 @@ def test_integers_in_a_list_with_none_reach_pandas_unrounded(wrap, lists):
     parts = [rr.Pairs([(0, value)]) for value in values]
     frame = rr.Job(reducers=0).run(parts, runner="inline").to_pandas()
     assert frame["value"].tolist() == values
+
+
+def test_parts_widen_whatever_their_fields_are_named():
+    values = [{"page_views": 1}, {"page_views": 1.5}]
+    result = rr.Job(reducers=0).run([rr.Pairs([(0, each)]) for each in values], runner="inline")
+    assert result.to_arrow()["value"].to_pylist() == values
+
+
+def test_tables_widen_beside_a_view_of_short_strings():
+    kind = pa.struct({"text": pa.string_view()})
+    texts = [{"text": "x"}, {"text": None}]
+    tables = [pa.table({"a": pa.array(texts[:1], kind)}), pa.table({"a": texts[1:]})]
+    assert concat_widened(tables)["a"].to_pylist() == texts
