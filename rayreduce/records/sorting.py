@@ -108,8 +108,8 @@ class Ordering:
         sample = np.linspace(0, ties.total - 1, _SAMPLE, dtype=np.int64)
         runs = np.searchsorted(ties.heads, sample, side="right") - 1
         starts, sizes = ties.starts[runs], ties.sizes[runs]
-        ends = take(keys, self.rows[starts]), take(keys, self.rows[starts + sizes - 1])
-        if 2 * pc.equal(*ends).true_count < _SAMPLE:
+        ends = zip(self.rows[starts].tolist(), self.rows[starts + sizes - 1].tolist(), strict=True)
+        if 2 * sum(keys[first].equals(keys[last]) for first, last in ends) < _SAMPLE:
             return ties
         rows, changes = self.rows[ties.places], np.zeros(ties.total, np.bool_)
         for block in blocks(ties.total - 1):

@@ -2,6 +2,7 @@ import random
 from bisect import bisect_right
 from itertools import groupby
 
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from model import key_lists, rank
@@ -14,6 +15,7 @@ from rayreduce.records.keys import key_column
 from rayreduce.records.merging import Sorter
 from rayreduce.records.sorting import search, sort
 
+HUGE_KEYS_POOL = pa.proxy_memory_pool(pa.default_memory_pool())  # must outlive its buffers
 KINDS = {
     "words": lambda r: "".join(r.choices("abc\0", k=r.randrange(12))),
     "random bytes": lambda r: r.randbytes(r.randrange(1, 20)),
@@ -171,3 +173,15 @@ def test_many_keys_find_their_ranges_by_the_table(kind, count):
     bounds = sorted(keys[:count])
     places = search(key_column(bounds), key_column(keys))
     assert places.tolist() == [bisect_right(bounds, key) for key in keys]
+
+
+def test_one_huge_key_among_many_ties_is_not_copied_over_and_over():
+    huge = "https://example.org/" + "x" * 2**20
+    keys = key_column([huge, *(f"https://example.org/page/{n % 500}" for n in range(20_000)), "a"])
+    usual = pa.default_memory_pool()
+    pa.set_memory_pool(HUGE_KEYS_POOL)
+    try:
+        sort(keys)
+    finally:
+        pa.set_memory_pool(usual)
+    assert HUGE_KEYS_POOL.max_memory() < 4 * keys.nbytes
