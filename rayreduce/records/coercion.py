@@ -5,7 +5,7 @@ bytes, and takes a bool among floats for a number. Among integers, dates, times 
 takes anything that has an `int`, such as a UUID. In a list, it also takes bytes for text.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from datetime import date, datetime, time, timedelta
 from itertools import chain, filterfalse
 from numbers import Number
@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+_LISTS: Any = list, tuple, set, type({}.values())
 _KINDS: dict[Any, str] = {
     bool | np.bool_: "bools",
     timedelta | np.timedelta64: "durations",
@@ -44,13 +45,28 @@ def coerced(
         )
         return next(filter(None, mixes), None)
     if pa.types.is_list(kind):
-        lists = (value for value in values if isinstance(value, list | tuple | set))
-        return coerced(list(chain.from_iterable(lists)), kind.value_type, is_null, in_list=True)
+        items = list(chain.from_iterable(map(_items, values)))
+        return coerced(items, kind.value_type, is_null, in_list=True)
     types = set(map(type, values)) - {NoneType}
     if types <= {int, float} or (len(types) == 1 and not pa.types.is_timestamp(kind)):
         return None
-    found = set(map(_kind_of, filterfalse(is_null, values)))
+    found = {name for each in types for name in _kinds_of_type(values, each, is_null)}
     return " and ".join(sorted(found)) if len(found) > 1 else None
+
+
+def _items(value: Any) -> Iterable[Any]:
+    """What Arrow takes as the items of a list. One item stands for all in an array of one type."""
+    if isinstance(value, np.ndarray):
+        return value if value.dtype == object else value[:1]
+    return value if isinstance(value, _LISTS) else ()
+
+
+def _kinds_of_type(values: Iterable[Any], of: type, is_null: Callable[[Any], bool]) -> set[str]:
+    """The first value that is not null decides, but for datetimes, which may differ in zone."""
+    same = (value for value in values if type(value) is of)
+    for first in filterfalse(is_null, same):
+        return set(map(_kind_of, chain([first], same if isinstance(first, datetime) else ())))
+    return set()
 
 
 def _may_coerce(kind: pa.DataType, in_list: bool) -> bool:

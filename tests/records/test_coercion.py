@@ -11,6 +11,7 @@ NOON = datetime(2020, 1, 1, 12)
 SHAPES = {
     "fields": lambda values: [(None, {"a": value}) for value in values],
     "list": lambda values: [("k", [None, *values])],
+    "array": lambda values: [("k", np.array(values, object))],
     "deep": lambda values: [("k", {"a": [None, {"b": value}]}) for value in values],
 }
 
@@ -35,6 +36,11 @@ def table_of(pairs):
 def test_values_that_a_table_would_change_are_refused_at_any_depth(shape, values):
     with pytest.raises(rr.RayReduceError, match="they mix"):
         table_of(SHAPES[shape](values))
+
+
+def test_so_are_bools_in_one_list_and_an_array_of_floats():
+    with pytest.raises(rr.RayReduceError, match="bools and numbers"):
+        table_of(SHAPES["fields"]([np.array([1.5]), [True]]))
 
 
 def test_so_are_datetimes_with_and_without_a_zone():
