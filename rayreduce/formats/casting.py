@@ -5,7 +5,8 @@ from typing import TypeVar
 
 import pyarrow as pa
 
-from rayreduce.records.arrays import leaves
+from rayreduce.records.arrays import items_of, leaves, rebuilt
+from rayreduce.records.columns import arrow_values
 
 Rows = TypeVar("Rows", pa.Table, pa.RecordBatch)
 
@@ -21,7 +22,25 @@ def cast(column: pa.Array, kind: pa.DataType) -> pa.Array:
     if pa.types.is_null(column.type):  # which Arrow cannot cast to every type
         return pa.nulls(len(column), kind)
     result = column.cast(kind)
-    return result if _is_sound(result) else pa.array(column.to_pylist(), kind)
+    return result if _is_sound(result) else _cast_in_parts(column, kind)
+
+
+def _cast_in_parts(column: pa.Array | pa.ChunkedArray, kind: pa.DataType) -> pa.Array:
+    """Only the part that Arrow gets wrong goes through Python, which cannot hold every value."""
+    types = pa.types
+    if isinstance(column, pa.ChunkedArray):
+        return pa.chunked_array([cast(chunk, kind) for chunk in column.chunks], kind)
+    if types.is_struct(kind):
+        found = {name: column.field(number) for number, name in enumerate(column.type.names)}
+        fields = [cast(found.get(each.name, pa.nulls(len(column))), each.type) for each in kind]
+        return rebuilt(column, kind, fields)
+    if types.is_map(kind):
+        entries, entry = items_of(column), kind.field(0).type
+        fields = [cast(entries.field(number), each.type) for number, each in enumerate(entry)]
+        return rebuilt(column, kind, [rebuilt(entries, entry, fields)])
+    if types.is_list(kind) or types.is_large_list(kind):
+        return rebuilt(column, kind, [cast(items_of(column), kind.value_type)])
+    return pa.array(arrow_values(column), kind)
 
 
 def _is_sound(column: pa.Array | pa.ChunkedArray) -> bool:

@@ -3,10 +3,9 @@
 from collections.abc import Callable
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from rayreduce.formats.casting import cast
-from rayreduce.records.arrays import items_of, view
+from rayreduce.records.arrays import items_of, rebuilt
 
 
 def with_leaves(column: pa.Array, change: Callable[[pa.Array], pa.Array]) -> pa.Array:
@@ -17,7 +16,7 @@ def with_leaves(column: pa.Array, change: Callable[[pa.Array], pa.Array]) -> pa.
     if types.is_struct(kind):
         parts = column.flatten()
     elif types.is_map(kind):
-        parts = items_of(column).flatten()
+        parts = (entries := items_of(column)).flatten()
     elif types.is_list(kind):
         parts = [items_of(column)]
     else:
@@ -25,12 +24,10 @@ def with_leaves(column: pa.Array, change: Callable[[pa.Array], pa.Array]) -> pa.
     changed = [with_leaves(part, change) for part in parts]
     if all(new is old for new, old in zip(changed, parts, strict=True)):
         return column
-    mask = column.is_null()
     if types.is_struct(kind):
-        return pa.StructArray.from_arrays(changed, kind.names, mask=mask)
-    sizes = pc.list_value_length(view(column, pa.list_(kind.field(0)))).fill_null(0)
-    bounds = pa.concat_arrays([pa.array([0], pa.int32()), pc.cumulative_sum(sizes)])
+        return pa.StructArray.from_arrays(changed, kind.names, mask=column.is_null())
     if types.is_list(kind):
-        return pa.ListArray.from_arrays(bounds, changed[0], mask=mask)
+        return rebuilt(column, pa.list_(changed[0].type), changed)
     keys = parts[0] if changed[0].type == pa.null() else changed[0]
-    return pa.MapArray.from_arrays(bounds, keys, changed[1], mask=mask)
+    kind = pa.map_(keys.type, changed[1].type)
+    return rebuilt(column, kind, [rebuilt(entries, kind.field(0).type, [keys, changed[1]])])

@@ -80,9 +80,28 @@ def leaves(column: pa.Array) -> Iterator[pa.Array]:
 
 def items_of(column: pa.Array) -> pa.Array:
     """What the rows of a column of lists or maps hold, end to end."""
-    if pa.types.is_map(column.type):
-        column = view(column, pa.list_(column.type.field(0)))
-    return column.flatten()
+    return _as_lists(column).flatten()
+
+
+def rebuilt(column: pa.Array, kind: pa.DataType, children: list[pa.Array]) -> pa.Array:
+    """A column of structs, lists or maps with the nulls and lengths of `column`, and new content.
+
+    `children` are the struct's fields, or else one column that stands for `items_of(column)`.
+    """
+    # Arrow 24 aborts on a map whose entries have a bitmap of nulls, even if it shows none.
+    buffers = [from_numpy(is_valid(column)).buffers()[1] if column.null_count else None]
+    if not pa.types.is_struct(kind):
+        lengths = zero_filled(_as_lists(column).value_lengths().cast(pa.int64()))
+        bounds = from_numpy(np.append(0, to_numpy(lengths, np.int64).cumsum()))
+        buffers.append(
+            bounds.cast("int64" if pa.types.is_large_list(kind) else "int32").buffers()[1]
+        )
+    return pa.Array.from_buffers(kind, len(column), buffers, children=children)
+
+
+def _as_lists(column: pa.Array) -> pa.Array:
+    is_map = pa.types.is_map(column.type)
+    return view(column, pa.list_(column.type.field(0))) if is_map else column
 
 
 def view(column: pa.Array, kind: pa.DataType) -> pa.Array:
@@ -91,7 +110,7 @@ def view(column: pa.Array, kind: pa.DataType) -> pa.Array:
         return column
     if pa.types.is_struct(kind):
         fields = [view(column.field(number), field.type) for number, field in enumerate(kind)]
-        return pa.StructArray.from_arrays(fields, fields=list(kind), mask=column.is_null())
+        return rebuilt(column, kind, fields)
     if not kind.num_fields:
         return column.view(kind)
     buffers, items = column.buffers()[: kind.num_buffers], view(column.values, kind.field(0).type)

@@ -2,12 +2,13 @@ import json
 from decimal import Decimal
 from uuid import UUID
 
+import fastavro
 import pyarrow as pa
 import pytest
 from helpers import write_lines
 
 import rayreduce as rr
-from rayreduce.formats.casting import concat_widened
+from rayreduce.formats.casting import cast, concat_widened
 from rayreduce.records.arrays import items_of
 
 from .helpers import values
@@ -118,3 +119,48 @@ def test_tables_widen_beside_a_view_of_short_strings():
     texts = [{"text": "x"}, {"text": None}]
     tables = [pa.table({"a": pa.array(texts[:1], kind)}), pa.table({"a": texts[1:]})]
     assert concat_widened(tables)["a"].to_pylist() == texts
+
+
+def test_avro_batches_keep_a_map_of_uuids(tmp_path):
+    kind = {"type": "map", "values": {"type": "string", "logicalType": "uuid"}}
+    schema = {"type": "record", "name": "row", "fields": [{"name": "ids", "type": kind}]}
+    with open(source := tmp_path / "ids.avro", "wb") as file:
+        fastavro.writer(file, schema, [{"ids": {"a": UUID(int=5)}}, {"ids": {}}])
+    job = rr.Job(rr.batch(lambda rows: rows), reducers=0, input_format=rr.AvroInput())
+    table = job.run(source, runner="inline").to_arrow()
+    assert table["ids"].to_pylist() == [[("a", UUID(int=5))], []]
+
+
+NESTS = {
+    "struct": lambda rows: rows,
+    "list": lambda rows: pa.ListArray.from_arrays([0, 1, None, 3], rows),
+    "large list": lambda rows: pa.LargeListArray.from_arrays([0, 0, 2, 3], rows),
+    "map": lambda rows: pa.MapArray.from_arrays([0, 1, None, 3], ["a", "b", "c"], rows),
+}
+
+
+@pytest.mark.parametrize("nest", NESTS.values(), ids=NESTS)
+@pytest.mark.parametrize(
+    "exact",
+    [
+        pa.array([1, 1001, 2002], pa.time64("ns")),
+        pa.array([1, 2**62, 2], pa.timestamp("us")),
+        pa.array([bytes(16)] * 3, pa.uuid()),
+    ],
+    ids=["nanoseconds", "far future", "UUID"],
+)
+def test_a_cast_leaves_the_fields_beside_nulls_and_views_as_they_are(nest, exact):
+    def column(number, text):
+        fields = {
+            "nulls": pa.array([[None] * 3] * 3),
+            "exact": exact,
+            "number": pa.array([1, 2, 3], number),
+            "text": pa.array("xyz", text),
+        }
+        mask = pa.array([False, False, True])
+        return nest(pa.StructArray.from_arrays(fields.values(), list(fields), mask=mask))[1:]
+
+    wanted = column(pa.float64(), pa.string_view())
+    result = cast(column(pa.int8(), pa.string()), wanted.type)
+    result.validate(full=True)
+    assert result.equals(wanted)
