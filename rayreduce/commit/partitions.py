@@ -1,8 +1,8 @@
 """A commit that replaces some partitions of a table, and keeps the others.
 
-A part's folder is its partition. A run's named outputs and side files stay for as long as any of
-its parts does, unless they are in a partition's folder too. Runs may overlap, but of two that
-write one partition, the first to commit wins.
+A part's folder is its partition, and a named output may have the same partitions. A run's other
+files stay for as long as any of its partitions does. Runs may overlap, but of two that write one
+partition, the first to commit wins.
 """
 
 import json
@@ -48,10 +48,14 @@ def _partition_within_output(name: str) -> Partition:
     return partition[2:] if name.startswith(f"{NAMED}/") else partition
 
 
+def _columns_of(partition: Partition) -> list[str]:
+    return [step.partition("=")[0] for step in partition]
+
+
 class PartitionedTable:
     def __init__(self, output: str, columns: Sequence[str], files: Mapping[str, Entry]) -> None:
         """`files` is the output's current content, already checked to be written by jobs."""
-        self._output, self._files = output, files
+        self._output, self._files, self._columns = output, files, list(columns)
         if RECORD in files:
             self._commits = read_record(files[RECORD]).commits
         else:
@@ -87,10 +91,16 @@ class PartitionedTable:
         staying = (name for name in reversed(self._parts) if _partition_of(name) not in partitions)
         return next((join(self._output, name) for name in staying if _kind_of(name) in kinds), None)
 
+    def _in_partitions(self, commit: Record) -> list[str]:
+        """A commit's parts, and those of its named outputs that have the table's partitions."""
+        named = (name for name in commit.side_files if name.startswith(f"{NAMED}/"))
+        alike = (n for n in named if _columns_of(_partition_within_output(n)) == self._columns)
+        return [*commit.parts, *alike]
+
     def after(self, record: Record, seen: Collection[str]) -> Record:
         """The record of the whole table after `record`'s files have replaced their partitions."""
         partitions, names = set(map(_partition_of, record.parts)), record.own_files
-
+        written = set(map(_partition_of, self._in_partitions(record)))
         folders = set(map(_partition_of, self._parts))
 
         def staying(files: Mapping[str, int]) -> dict[str, int]:
@@ -101,6 +111,7 @@ class PartitionedTable:
                 if (name in self._files or _partition_of(name) in folders)
                 and name not in names
                 and _partition_within_output(name) not in partitions
+                and _partition_of(name) not in written
             }
 
         earlier = []
@@ -118,7 +129,7 @@ class PartitionedTable:
                         f"{self._output}, which this one would replace. Run it again if it should."
                     )
                 left = replace(left, replaced_by=record.job)
-            if left.parts or (left.side_files and not commit.parts):
+            if self._in_partitions(left) or (left.side_files and not self._in_partitions(commit)):
                 earlier.append(left)
         values = {_values_in(partition): partition for partition in partitions}
         for name in (name for each in earlier if each.job == _UNKNOWN for name in each.parts):

@@ -230,3 +230,33 @@ def test_a_table_of_another_shape_is_refused_and_stays(tmp_path, load, format, m
 def test_a_misspelt_mode_replaces_nothing(tmp_path):
     with pytest.raises(rr.RayReduceError, match="overwrite must be True, False or"):
         LOAD.run(tmp_path, tmp_path / "table", overwrite="partition")
+
+
+def set_aside(*record):
+    [(key, row)] = parse(*record)
+    if row["n"] < 0:
+        rr.output("refunds").write(key, row)
+    else:
+        yield key, row
+
+
+WITH_REFUNDS = replace(LOAD, mapper=set_aside, outputs={"refunds": LOAD.output_format})
+
+
+def test_a_day_that_only_a_named_output_has_is_replaced_too(tmp_path, load):
+    load(output := tmp_path / "table", "a 1", "b 2", job=WITH_REFUNDS)
+    for refund in -9, -9, -7:
+        load(output, f"b {refund}", job=WITH_REFUNDS)
+        assert table(output / "_outputs/refunds") == [("b", refund)]
+    assert table(output) == [("a", 1), ("b", 2)]
+
+
+def test_such_a_day_stays_when_the_others_of_its_run_are_replaced(tmp_path, load):
+    load(output := tmp_path / "table", "a 1", "b -2", "b oops", job=WITH_REFUNDS)
+    load(output, "a 3", job=WITH_REFUNDS)
+    assert table(output / "_outputs/refunds") == [("b", -2)]
+    assert any("bad_records" in name for name in names(str(output)))
+
+    load(output, "b -4", job=WITH_REFUNDS)
+    assert table(output / "_outputs/refunds") == [("b", -4)]
+    assert not any("bad_records" in name for name in names(str(output)))
