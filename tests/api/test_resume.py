@@ -1,3 +1,4 @@
+import decimal
 import os
 import random
 import signal
@@ -476,3 +477,26 @@ def job(tag):
     write(bench.folder / "mended", "")
     assert CliRunner().invoke(main, [*command, "tag=b"]).exit_code == 0
     assert set(b"".join(contents(bench.output).values()).split()) == {b"b"}
+
+
+@pytest.mark.parametrize(("argv", "first"), [(["1", "--resume"], "c0"), (["2"], "a0")])
+def test_a_stage_that_reads_the_command_line_runs_again_if_that_changed(
+    bench, monkeypatch, argv, first
+):
+    enter = bench.enter("a")
+
+    def shifted(_, value):
+        enter()
+        yield 0, int(value) + int(sys.argv[1])
+
+    job = rr.Pipeline(replace(bench.job("a"), mapper=shifted), bench.job("c", split_size=None))
+    monkeypatch.setattr(sys, "argv", ["script.py", "1"])
+    bench.fail(job, "c0")
+    monkeypatch.setattr(sys, "argv", ["script.py", *argv])
+    assert min(filter(str.islower, bench.resume(job).split())) == first
+
+
+def test_all_runs_again_if_the_decimal_context_changed(bench):
+    bench.fail(job := bench.pipeline(), "C2")
+    with decimal.localcontext(prec=3):
+        assert {"a0", "C0"} <= set(bench.resume(job).split())

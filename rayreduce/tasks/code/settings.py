@@ -28,18 +28,30 @@ class Setting(NamedTuple):
 
 def sent(variables: Collection[str]) -> dict[str, Any]:
     """This thread's settings, in values that any process can unpickle."""
-    printing = np.get_printoptions()
     return {
         "decimal": decimal.getcontext().copy(),
         "numpy errors": {
             kind: "warn" if way in ("call", "log") else way for kind, way in np.geterr().items()
         },
-        "numpy printing": {k: v for k, v in printing.items() if isinstance(v, int | str)},
+        "numpy printing": _printing(),
     } | {
         name: setting.read()
         for name, setting in _OF_PROCESS.items()
         if not any(variable in variables for variable in setting.variables)
     }
+
+
+def in_effect() -> str:
+    """The settings that change what a job computes, as text that two runs can compare."""
+    context, categories = decimal.getcontext(), _locale()
+    del categories["LC_CTYPE"]  # which follows the terminal, whatever the program sets
+    decimals = context.prec, context.rounding, context.Emin, context.Emax, context.capitals
+    zone = timezone.current()
+    return repr((decimals, zone.rules or zone.name, categories, _dialects(), _printing()))
+
+
+def _printing() -> dict[str, int | str]:
+    return {k: v for k, v in np.get_printoptions().items() if isinstance(v, int | str)}
 
 
 def adopt(values: Mapping[str, Any]) -> None:

@@ -27,6 +27,7 @@ from rayreduce.tasks.collector import is_plain
 _PLAIN = frozenset({str, bytes, int, float, bool, type(None), tuple, list, dict})
 _SORTABLE = ({str}, {int}, {bytes})
 _REFLECTION = {"getattr", "vars", "__dict__", "globals", "eval", "attrgetter", "methodcaller"}
+_READS_COMMAND_LINE = {"argv", "parse_args", "parse_known_args"}
 _IGNORED_CLASS_ATTRIBUTES = {
     "__dict__",
     "__weakref__",
@@ -67,6 +68,8 @@ class Digester(cloudpickle.Pickler):  # type: ignore[misc]
         try:
             self.dump(subject)
             self._describe_all()
+            if not _READS_COMMAND_LINE.isdisjoint(self.words):
+                self.dump([word for word in sys.argv[1:] if word != "--resume"])
         except Exception:  # what will not pickle cannot be known to be the same
             return secrets.token_hex(16)
         return self._hash.state.hexdigest()

@@ -14,6 +14,7 @@ from rayreduce.spec.job import is_own_role
 from rayreduce.spec.program import Program, Route, Stage
 from rayreduce.spec.snapshot import Snapshot
 from rayreduce.tasks.code import bytecode
+from rayreduce.tasks.code.settings import in_effect
 from rayreduce.tasks.code.sources import ModuleSource, modules_reached
 from rayreduce.tasks.resume.digest import Digester, of_snapshot
 
@@ -60,6 +61,7 @@ def fingerprint(
         (stage.output_format, job.outputs, program.overwrite == "partitions"),
         (job.partitioner, job.sort_values, job.reducers, job.split_size),
         [(name, entry.size, entry.version) for name, entry in files.items() if not entry.is_folder],
+        in_effect(),
     )
     is_for_partitions = program.overwrite == "partitions"
     digest = Digester(with_data=is_for_partitions or not rests_on_map_output(stage)).digest(
