@@ -92,11 +92,19 @@ class _Adding(Aggregator):
             self.check(values[0])
         if isinstance(values[0], Number | np.bool_):  # NumPy scalars would overflow, or stay bool
             return sum(value.item() if isinstance(value, np.generic) else value for value in values)
+        values = list(map(_widened, values))
         # Add in pairs: a running total such as a Counter would be copied at each step.
         while len(values) > 1:
             odd = values[len(values) // 2 * 2 :]
             values = [*map(guarded(operator.add), values[::2], values[1::2]), *odd]
         return values[0]
+
+
+def _widened(value: Any) -> Any:
+    """An array of bools or small integers as int64, since its own `+` would wrap around."""
+    kind = getattr(value, "dtype", None)
+    is_small = isinstance(kind, np.dtype) and kind.kind in "biu" and kind.itemsize < 8
+    return value.astype(np.int64) if is_small else value
 
 
 def _numbers(column: pa.Array) -> np.ndarray | None:

@@ -266,6 +266,13 @@ def test_sum_adds_whatever_has_a_plus():
     assert rr.Job(reducer=rr.Sum()).apply(pairs) == [("k", Counter(a=6, b=9, c=3))]
 
 
+@pytest.mark.parametrize("array", [np.array([200, 1], np.uint8), np.array([True, False])])
+def test_sums_and_means_of_small_integer_arrays_do_not_wrap(array):
+    for reducer, expected in (rr.Sum(), np.sum), (rr.Mean(), np.mean):
+        [(_, result)] = rr.Job(reducer=reducer).apply([("k", array)] * 5)
+        assert result.tolist() == expected([array] * 5, axis=0).tolist()
+
+
 def test_min_max_and_count_take_more_than_numbers():
     pairs = [("k", (2, "b")), ("k", (2, "a")), ("k", (1, "z"))]
     results = [rr.Job(reducer=r).apply(pairs)[0][1] for r in (rr.Min(), rr.Max(), rr.Count())]
