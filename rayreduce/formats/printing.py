@@ -1,5 +1,6 @@
 """Values as text: what Python's `str` gives, whichever Arrow type holds them."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -53,7 +54,8 @@ def print_column(column: pa.Array, separator: bytes = b"\t") -> pa.Array:
 
 @guarded
 def print_each(values: Sequence[Any], printer: Callable[[Any], bytes]) -> pa.Array:
-    return bytes_column([None if value is None else printer(value) for value in values])
+    with np.printoptions(threshold=sys.maxsize, linewidth=sys.maxsize):  # or it cuts arrays short
+        return bytes_column([None if value is None else printer(value) for value in values])
 
 
 def print_scalars(column: pa.Array) -> pa.Array | None:

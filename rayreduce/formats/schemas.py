@@ -11,6 +11,7 @@ from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats.casting import cast
@@ -94,7 +95,7 @@ def _check_nothing_is_lost(values: pa.Array, wanted: pa.DataType) -> None:
             if name not in wanted.names:
                 raise ValueError(f"{wanted} has no field {name!r}")
             _check_nothing_is_lost(field, wanted.field(name).type)
-    elif types.is_list(found) and types.is_list(wanted):
+    elif types.is_list(found) and (types.is_list(wanted) or types.is_fixed_size_list(wanted)):
         _check_nothing_is_lost(values.flatten(), wanted.value_type)
     elif (
         types.is_primitive(found)
@@ -103,6 +104,10 @@ def _check_nothing_is_lost(values: pa.Array, wanted: pa.DataType) -> None:
         and not values.cast(wanted).cast(found).equals(values)
     ):
         raise ValueError(f"{wanted} would lose part of a {found}")
+    elif types.is_floating(found) and types.is_floating(wanted):
+        narrowed = values.cast(wanted).cast(pa.float64())
+        if pc.is_inf(narrowed).true_count > pc.is_inf(values.cast(pa.float64())).true_count:
+            raise ValueError(f"a value is too large for {wanted}")
 
 
 def inferred_column(values: Sequence[Any]) -> pa.Array:

@@ -1,6 +1,7 @@
 """Rows that pass through a job keep their values and their types."""
 
 import json
+import re
 import subprocess
 import sys
 from datetime import date, datetime, time, timedelta
@@ -278,3 +279,34 @@ for name, read in dict(parquet=data.read_parquet, csv=data.read_csv, jsonl=data.
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert {f"{name} 15" for name in TABLES} <= set(done.stdout.splitlines()), done.stderr
+
+
+@pytest.mark.parametrize("wrap", [lambda array: array, lambda array: [array]])
+def test_a_long_numpy_array_is_written_whole_as_text(tmp_path, wrap):
+    job = rr.Job(reducers=0, output_format=rr.TextOutput())
+    result = job.run(rr.Pairs([("k", wrap(np.arange(2000)))]), tmp_path / "out", runner="inline")
+    [(_, text)] = result.records()
+    assert list(map(int, re.findall(r"\d+", text))) == list(range(2000))
+
+
+def test_a_numpy_array_in_a_csv_cell_is_json_with_every_digit(tmp_path):
+    vector = np.arange(1536) / 7
+    job = rr.Job(reducers=0, output_format=rr.CsvOutput())
+    [(_, row)] = job.run(
+        rr.Pairs([(None, {"v": vector})]), tmp_path / "out", runner="inline"
+    ).records()
+    assert json.loads(row["v"]) == vector.tolist()
+
+
+def test_a_series_in_a_csv_cell_is_refused_and_not_cut_short(tmp_path):
+    job = rr.Job(reducers=0, output_format=rr.CsvOutput(), max_attempts=1)
+    with pytest.raises(rr.JobFailed, match="no form for Series"):
+        job.run(rr.Pairs([(None, {"v": pd.Series(range(100))})]), tmp_path / "out", runner="inline")
+
+
+def test_a_schema_does_not_turn_a_large_float_into_infinity(tmp_path):
+    job = rr.Job(reducers=0, output_format=rr.ParquetOutput(schema={"x": pa.float32()}))
+    with pytest.raises(rr.JobFailed, match="too large for float"):
+        job.run(rr.Pairs([(None, {"x": 1e300})]), tmp_path / "out", runner="inline")
+    result = job.run(rr.Pairs([(None, {"x": float("inf")})]), tmp_path / "inf", runner="inline")
+    assert result.to_arrow()["x"].to_pylist() == [float("inf")]

@@ -34,14 +34,16 @@ _WIDEST = 4 * MAX_RECORD_SIZE  # the largest row that `reconcile` can read back
 
 
 def _print_cell(value: Any) -> bytes:
-    return print_json(value) if isinstance(value, list | tuple | dict) else print_value(value)
+    is_array = getattr(value, "ndim", 0) != 0  # whose `str` would drop items and digits
+    is_json = is_array or isinstance(value, list | tuple | dict)
+    return print_json(value) if is_json else print_value(value)
 
 
 class CsvOutput(TableOutputFormat):
     """Writes CSV files in UTF-8, with a row for each record and the same header in every part.
 
-    A cell is `str(value)`, or JSON for a list or a dict. None is an empty cell. Text that a
-    spreadsheet would run as a formula gets a leading apostrophe, unless `escape_formulas` is false.
+    A cell is `str(value)`, or JSON for a list, an array or a dict. None is an empty cell. Text that
+    a spreadsheet would run as a formula gets a leading apostrophe, unless `escape_formulas` is off.
     """
 
     _extension = ".csv"
