@@ -2,7 +2,8 @@
 
 It drops the time of a datetime among dates, takes a naive datetime for UTC, encodes text among
 bytes, and takes a bool among floats for a number. Among integers, dates, times and durations it
-takes anything that has an `int`, such as a UUID. In a list, it also takes bytes for text.
+takes anything that has an `int`, such as a UUID. In a list, it also takes bytes for text. It drops
+the zone of a time of day.
 """
 
 from collections.abc import Callable, Collection, Iterable
@@ -34,7 +35,7 @@ def coerced(
     is_null: Callable[[Any], bool] = lambda value: value is None,
     in_list: bool = False,
 ) -> str | None:
-    """What is mixed at some depth of `values`, for which Arrow inferred `kind`, or else None."""
+    """What Arrow would change at some depth of `values`, for which it inferred `kind`, if any."""
     if not _may_coerce(kind, in_list):
         return None
     if pa.types.is_struct(kind):
@@ -47,11 +48,13 @@ def coerced(
     if pa.types.is_list(kind):
         items = list(chain.from_iterable(map(_items, values)))
         return coerced(items, kind.value_type, is_null, in_list=True)
+    if pa.types.is_time(kind) and any(getattr(value, "tzinfo", None) for value in values):
+        return "a time of day with a zone"
     types = set(map(type, values)) - {NoneType}
     if types <= {int, float} or (len(types) == 1 and not pa.types.is_timestamp(kind)):
         return None
     found = {name for each in types for name in _kinds_of_type(values, each, is_null)}
-    return " and ".join(sorted(found)) if len(found) > 1 else None
+    return "both " + " and ".join(sorted(found)) if len(found) > 1 else None
 
 
 def _items(value: Any) -> Iterable[Any]:

@@ -50,7 +50,7 @@ def inferred(objects: Sequence[Any]) -> pa.Array:
         else:
             if not (mix := coerced(objects, column.type)):
                 return column
-            why = f"they mix {mix}"
+            why = f"they hold {mix}"
     raise RayReduceError(
         f"{brief(objects)} cannot be one Arrow column: {why}. "
         "Give them one type, or take them as records instead of batches."

@@ -176,3 +176,39 @@ def test_tuples_go_through_pandas(as_index):
 
     pairs = [(("a", 1), 1), (("a", 1), 2), (("b", 2), 4)]
     assert rr.Job(None, total).apply(pairs) == [(("a", 1), 3), (("b", 2), 4)]
+
+
+def through_pandas(function, table):
+    job = rr.Job(rr.batch(format="pandas")(function), reducers=0)
+    return job.run(table, runner="inline").to_arrow()
+
+
+def test_a_null_in_one_column_leaves_the_dtypes_of_the_others_alone():
+    table = pa.table({"user": [1, 1, 2], "other": [1, 1, None]})
+    firsts = through_pandas(lambda rows: rows[rows["user"] != rows["user"].shift()], table)
+    assert firsts.to_pydict() == {"user": [1, 2], "other": [1, None]}
+
+
+@pytest.mark.parametrize("kind", [pa.int64(), pa.uint64()])
+def test_integers_with_nulls_have_all_of_arithmetic_and_stay_exact(kind):
+    table = pa.table({"n": pa.array([2**60 + 1, None, 4], kind)})
+    result = through_pandas(lambda rows: rows.assign(odd=rows["n"] % 2), table)
+    assert result.to_pydict() == {"n": [2**60 + 1, None, 4], "odd": [1, None, 0]}
+
+
+def test_an_unnamed_index_of_labels_becomes_a_column():
+    table = pa.table({"a": [1, 2], "b": [3, 4]})
+    totals = through_pandas(lambda rows: rows.sum().to_frame("total"), table)
+    assert totals.to_pydict() == {"index": ["a", "b"], "total": [3, 7]}
+
+    days = pd.date_range("2020-01-01", periods=2)
+    result = rr.Job(reducers=0).run(pd.DataFrame({"n": [1, 2]}, days), runner="inline")
+    assert result.to_arrow().to_pydict() == {"index": list(days), "n": [1, 2]}
+
+
+def test_pairs_need_no_such_column():
+    def totals(rows):
+        return pd.DataFrame({"key": (sums := rows.sum()).index, "value": sums})
+
+    result = through_pandas(totals, pa.table({"a": [1, 2]}))
+    assert result.to_pydict() == {"key": ["a"], "value": [3]}

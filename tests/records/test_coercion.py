@@ -34,13 +34,19 @@ def table_of(pairs):
     ],
 )
 def test_values_that_a_table_would_change_are_refused_at_any_depth(shape, values):
-    with pytest.raises(rr.RayReduceError, match="they mix"):
+    with pytest.raises(rr.RayReduceError, match=r"they (mix|hold both)"):
         table_of(SHAPES[shape](values))
 
 
 def test_so_are_bools_in_one_list_and_an_array_of_floats():
     with pytest.raises(rr.RayReduceError, match="bools and numbers"):
         table_of(SHAPES["fields"]([np.array([1.5]), [True]]))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_so_is_a_time_of_day_that_would_lose_its_zone(shape):
+    with pytest.raises(rr.RayReduceError, match="a time of day with a zone"):
+        table_of(SHAPES[shape]([NOON.time().replace(tzinfo=UTC)]))
 
 
 def test_so_are_datetimes_with_and_without_a_zone():
@@ -65,11 +71,11 @@ def test_a_batch_function_cannot_return_a_dataframe_that_would_lose_times():
 
     for null in np.nan, pandas.NaT, pandas.NA, Decimal("NaN"):
         assert job(NOON.date(), null).apply([(0, 0)])[1] == (None, {"a": None})
-    with pytest.raises(rr.JobFailed, match="mixes dates and naive datetimes"):
+    with pytest.raises(rr.JobFailed, match="holds both dates and naive datetimes"):
         job(NOON.date(), NOON).apply([(0, 0)])
-    with pytest.raises(rr.JobFailed, match="mixes durations and numbers"):
+    with pytest.raises(rr.JobFailed, match="holds both durations and numbers"):
         job(timedelta(1), 1).apply([(0, 0)])
-    with pytest.raises(rr.JobFailed, match="mixes numbers and times"):
+    with pytest.raises(rr.JobFailed, match="holds both numbers and times"):
         job(NOON.time(), 1).apply([(0, 0)])
 
 

@@ -25,6 +25,7 @@ from rayreduce.records.tables import from_user, inferred, unpickled
 from rayreduce.tasks.calls import refuse_coroutine
 
 _PAIR = ["key", "value"]
+_ROW_NUMBERS = "integer", "empty"  # what pandas infers of an index that only numbers the rows
 
 
 def to_format(rows: pa.RecordBatch | pa.Table, format: str) -> Any:
@@ -32,16 +33,30 @@ def to_format(rows: pa.RecordBatch | pa.Table, format: str) -> Any:
         return rows
     import pandas
 
-    kept = {c.type: pandas.ArrowDtype(c.type) for c in rows.columns if _needs_arrow(c)}
-    frame = rows.to_pandas(types_mapper=kept.get)
+    exact = {
+        place: _exact(each) for place, each in enumerate(rows.columns) if _outgrows_numpy(each)
+    }
+    others = [pa.nulls(len(rows)) if n in exact else each for n, each in enumerate(rows.columns)]
+    frame = (rows.from_arrays(others, rows.schema.names) if exact else rows).to_pandas()
+    for place, column in exact.items():
+        frame.isetitem(place, column)
     for name in _PAIR if rows.schema.names == _PAIR else ():
         if is_tuple(rows[name].type):
             frame[name] = pandas.Series(to_python(rows[name]), frame.index, object)
     return frame
 
 
-def _needs_arrow(column: pa.Array | pa.ChunkedArray) -> bool:
-    """Whether a column must keep its Arrow type in pandas.
+def _exact(column: pa.Array | pa.ChunkedArray) -> Any:
+    """Integers take pandas' own nullable type, which has all of arithmetic. Arrow's lacks `%`."""
+    import pandas
+
+    if not pa.types.is_integer(column.type):
+        return pandas.arrays.ArrowExtensionArray(column)
+    return pandas.arrays.IntegerArray(np.array(column.fill_null(0)), ~is_valid(column))
+
+
+def _outgrows_numpy(column: pa.Array | pa.ChunkedArray) -> bool:
+    """Whether NumPy's types would change a column's values.
 
     NumPy has no map type and no null integer, and a float would round a large integer.
     """
@@ -49,11 +64,11 @@ def _needs_arrow(column: pa.Array | pa.ChunkedArray) -> bool:
     if pa.types.is_map(kind):
         return True
     if isinstance(column, pa.ChunkedArray):
-        return any(map(_needs_arrow, column.chunks))
+        return any(map(_outgrows_numpy, column.chunks))
     if pa.types.is_struct(kind):
-        return any(map(_needs_arrow, column.flatten()))
+        return any(map(_outgrows_numpy, column.flatten()))
     if hasattr(column, "values") and kind.num_fields:  # any kind of list
-        return _needs_arrow(column.values)
+        return _outgrows_numpy(column.values)
     return bool(column.null_count and pa.types.is_integer(kind))
 
 
@@ -105,16 +120,7 @@ def from_pandas(frame: Any) -> pa.Table:
 def _frame_table(frame: Any) -> pa.Table:
     import pandas
 
-    # A named index is data, as after `groupby`. An unnamed one only numbers the rows.
-    names = [name for name in frame.index.names if name is not None]
-    for name in filter(frame.__contains__, names):
-        if not frame.index.get_level_values(name).equals(pandas.Index(frame[name])):
-            raise RayReduceError(
-                f"The DataFrame's index and one of its columns are both named {name!r}, and their "
-                "values differ. Rename one, or drop the index."
-            )
-    if named := [name for name in names if name not in frame]:
-        frame = frame.reset_index(named)
+    frame = _with_index_as_columns(frame)
     is_pairs, tuples = sorted(map(str, frame.columns)) == _PAIR, {}
     frame = frame.copy(deep=False)
     for place, kind in enumerate(frame.dtypes):
@@ -130,10 +136,36 @@ def _frame_table(frame: Any) -> pa.Table:
     table = pa.Table.from_pandas(frame, preserve_index=False, nthreads=1)
     for (name, values), kind in zip(frame.items(), table.schema.types, strict=True):
         if values.dtype == object and (mix := coerced(values.to_numpy(), kind, pandas.isna)):
-            raise ValueError(f"the column {name!r} mixes {mix}")
+            raise ValueError(f"the column {name!r} holds {mix}")
     for place, column in tuples.items():
         table = table.set_column(place, table.schema.names[place], column)
     return table
+
+
+def _with_index_as_columns(frame: Any) -> Any:
+    """An index is data if it has a name, as after `groupby`, or labels, such as dates."""
+    import pandas
+
+    index = frame.index
+    for name in filter(frame.__contains__, set(index.names) - {None}):
+        if not index.get_level_values(name).equals(pandas.Index(frame[name])):
+            raise RayReduceError(
+                f"The DataFrame's index and one of its columns are both named {name!r}, and their "
+                "values differ. Rename one, or drop the index."
+            )
+    is_pairs = sorted(map(str, {*frame.columns, *index.names} - {None})) == _PAIR
+
+    def is_data(level: int, name: Any) -> bool:
+        if name is not None:
+            return name not in frame
+        return not is_pairs and index.get_level_values(level).inferred_type not in _ROW_NUMBERS
+
+    levels = [
+        level if name is None else name
+        for level, name in enumerate(index.names)
+        if is_data(level, name)
+    ]
+    return frame.reset_index(levels) if levels else frame
 
 
 def _table_rows(table: pa.RecordBatch | pa.Table, role: str) -> Iterator[Batch]:
