@@ -12,7 +12,7 @@ These are the steps, all under the lock:
 """
 
 import errno
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
@@ -90,14 +90,14 @@ class Output:
         check_rights(self._location, old.values())
         return old, None
 
-    def example(self, new: Collection[str]) -> str | None:
-        """An existing part that will stay when the `new` parts replace their partitions, if any."""
+    def examples(self, record: Record) -> dict[str | None, str]:
+        """An existing part of each output that will stay when `record`'s replace its partitions."""
 
-        def example(*_: object) -> str | None:
+        def examples(*_: object) -> dict[str | None, str]:
             table = self._old(self._listing(), overwrite=True)[1]
-            return table.example(new) if table else None
+            return table.examples(record) if table else {}
 
-        return self._locked(example) if self._partition_by else None
+        return self._locked(examples) if self._partition_by else {}
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:

@@ -85,11 +85,20 @@ class PartitionedTable:
         """The ids of the jobs that have files in the table, encoded for the `SEEN` file."""
         return json.dumps([each.job for each in self._commits]).encode()
 
-    def example(self, new: Collection[str]) -> str | None:
-        """The latest part that will stay beside the `new` parts and has the same file format."""
-        partitions, kinds = set(map(_partition_of, new)), set(map(_kind_of, new))
-        staying = (name for name in reversed(self._parts) if _partition_of(name) not in partitions)
-        return next((join(self._output, name) for name in staying if _kind_of(name) in kinds), None)
+    def examples(self, record: Record) -> dict[str | None, str]:
+        """The latest file that will stay beside `record`'s, for the table and each named output.
+
+        The table's is under None. Each has the same file format as the new ones.
+        """
+        found: dict[str | None, str] = {}
+        earlier = self.after(record, [each.job for each in self._commits]).earlier
+        for output in None, *record.outputs:
+            *old, new = (each.parts_of(output) for each in (*earlier, record))
+            kinds = set(map(_kind_of, new))
+            staying = reversed([name for names in old for name in names if name in self._files])
+            if name := next((name for name in staying if _kind_of(name) in kinds), None):
+                found[output] = join(self._output, name)
+        return found
 
     def _in_partitions(self, commit: Record) -> list[str]:
         """A commit's parts, and those of its named outputs that have the table's partitions."""

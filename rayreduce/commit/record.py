@@ -51,8 +51,10 @@ class Record:
     def files(self) -> dict[str, int]:
         return {name: size for each in self.commits for name, size in each.own_files.items()}
 
-    def parts_of(self, output: str) -> list[str]:
-        """The files of a named output."""
+    def parts_of(self, output: str | None) -> list[str]:
+        """The files of a named output, or with None the main parts."""
+        if output is None:
+            return list(self.parts)
         return [name for name in self.side_files if name.startswith(named_folder(output))]
 
     @cached_property

@@ -136,20 +136,21 @@ def _publish(
     area, format = output.area, program.stage(len(program.jobs) - 1).output_format
     side_files = [file for file in others if not output_of(file)]
     area.verify(side_files, tick)
-    example = hasattr(format, "reconcile_with") and output.example([part.name for part in parts])
-    parts, notes = _verified(area, parts, format, _VERIFIED, tick, example or None), {}
-    for name, its_format in program.named_outputs.items():
-        if files := [file for file in others if output_of(file) == name]:
-            files.sort(key=lambda file: name_of(file.name))
-            side_files += _verified(area, files, its_format, f"{_VERIFIED}-{name}", tick)
-            notes[name] = _notes_of(its_format)
-    record = Record(
-        program.id,
-        parts={file.name: file.size for file in parts},
-        side_files={file.name: file.size for file in side_files},
-        notes=_notes_of(format),
-        outputs=notes,
-    )
+    formats = program.named_outputs
+    named = {name: [file for file in others if output_of(file) == name] for name in formats}
+    notes = {name: _notes_of(formats[name]) for name, files in named.items() if files}
+
+    def record_of(parts: list[Staged], others: list[Staged]) -> Record:
+        sizes = [{file.name: file.size for file in files} for files in (parts, others)]
+        return Record(program.id, sizes[0], sizes[1], _notes_of(format), notes)
+
+    examples = output.examples(record_of(parts, others))
+    parts = _verified(area, parts, format, _VERIFIED, tick, examples.get(None))
+    for name in notes:
+        files = sorted(named[name], key=lambda file: name_of(file.name))
+        mark = f"{_VERIFIED}-{name}"
+        side_files += _verified(area, files, formats[name], mark, tick, examples.get(name))
+    record = record_of(parts, side_files)
     state = read_state(area) if program.resume else None
     resumed = state.resumed if state else ()
     output.commit(record, [*parts, *side_files], bool(program.overwrite), resumed)
@@ -160,14 +161,15 @@ def _notes_of(format: OutputFormat) -> tuple[str, ...]:
 
 
 def _verified(
-    area: Area, parts: list[Staged], format: Any, mark: str, tick: Tick, example: str | None = None
+    area: Area, parts: list[Staged], format: Any, mark: str, tick: Tick, example: str | None
 ) -> list[Staged]:
     """Check that the parts have the sizes that their tasks wrote, and reconcile their schemas.
 
     `example` is a part that stays in the table. The new parts must agree with it too.
     """
     locations = [area.location_of(part) for part in parts]
-    reconcile = partial(format.reconcile_with, published=example) if example else None
+    can_agree = example and hasattr(format, "reconcile_with")
+    reconcile = partial(format.reconcile_with, published=example) if can_agree else None
     if hasattr(format, "check_parts"):
         format.check_parts(locations)
     if not reconciles(format):

@@ -1,5 +1,6 @@
 """overwrite="partitions"."""
 
+import json
 import os
 import shutil
 from contextlib import contextmanager
@@ -260,3 +261,18 @@ def test_such_a_day_stays_when_the_others_of_its_run_are_replaced(tmp_path, load
     load(output, "b -4", job=WITH_REFUNDS)
     assert table(output / "_outputs/refunds") == [("b", -4)]
     assert not any("bad_records" in name for name in names(str(output)))
+
+
+@pytest.mark.parametrize("partition_by", [["day"], None])
+def test_a_named_output_keeps_its_types_from_day_to_day(tmp_path, load, partition_by):
+    def with_amount(_, line):
+        day, amount = line.split()
+        rr.output("amounts").write(None, {"day": day, "amount": json.loads(amount)})
+        yield None, {"day": day, "n": 1}
+
+    outputs = {"amounts": rr.ParquetOutput(partition_by=partition_by)}
+    job = replace(LOAD, mapper=with_amount, outputs=outputs)
+    load(output := tmp_path / "table", "a 1.5", job=job)
+    load(output, "b 1", job=job)
+    files = (output / "_outputs").rglob("*.parquet")
+    assert [pq.read_schema(file).field("amount").type for file in files] == [pa.float64()] * 2
