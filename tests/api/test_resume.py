@@ -500,3 +500,18 @@ def test_all_runs_again_if_the_decimal_context_changed(bench):
     bench.fail(job := bench.pipeline(), "C2")
     with decimal.localcontext(prec=3):
         assert {"a0", "C0"} <= set(bench.resume(job).split())
+
+
+@pytest.mark.parametrize(("argv", "ran"), [(["1", "--resume"], "a3"), (["2"], "a0 a1 a2 a3")])
+def test_parts_that_rest_on_the_command_line_are_kept_only_for_it(bench, monkeypatch, argv, ran):
+    enter = bench.enter("a")
+
+    def scaled(_, value):
+        enter()
+        yield 0, int(value) * int(sys.argv[1])
+
+    job = replace(bench.job("a", reducers=0), mapper=scaled)
+    monkeypatch.setattr(sys, "argv", ["script.py", "1"])
+    bench.fail(job, "a3")
+    monkeypatch.setattr(sys, "argv", ["script.py", *argv])
+    assert bench.resume(job) == ran

@@ -68,11 +68,15 @@ class Digester(cloudpickle.Pickler):  # type: ignore[misc]
         try:
             self.dump(subject)
             self._describe_all()
-            if not _READS_COMMAND_LINE.isdisjoint(self.words):
-                self.dump([word for word in sys.argv[1:] if word != "--resume"])
+            if arguments := self.arguments_read():
+                self.dump(arguments)
         except Exception:  # what will not pickle cannot be known to be the same
             return secrets.token_hex(16)
         return self._hash.state.hexdigest()
+
+    def arguments_read(self) -> list[str]:
+        """The program's arguments, if the code that has been hashed may read them."""
+        return [] if _READS_COMMAND_LINE.isdisjoint(self.words) else _arguments()
 
     def _describe_all(self) -> None:
         """Hash each definition met. For a module, hash only the attributes that the code names."""
@@ -99,7 +103,7 @@ class Digester(cloudpickle.Pickler):  # type: ignore[misc]
     def persistent_id(self, obj: Any) -> Any:
         """What to hash in place of an object, or None to hash its pickle."""
         if (kind := type(obj)) in _PLAIN:
-            return None
+            return ("arguments", _arguments()) if obj is sys.argv else None
         if kind is set or kind is frozenset:
             return kind.__name__, self._in_order(obj)
         if kind is CodeType:
@@ -195,6 +199,10 @@ def _installed_name(obj: Any) -> tuple[str, str] | None:
         if is_made and not hasattr(module, obj.__name__)
         else (module.__name__, obj.__qualname__)
     )
+
+
+def _arguments() -> list[str]:
+    return [word for word in sys.argv[1:] if word != "--resume"]
 
 
 def _numpys_generator() -> object:

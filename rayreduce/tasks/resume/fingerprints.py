@@ -77,6 +77,9 @@ def fingerprint(
         values.append([Digester().digest(roles)])
     elif is_for_partitions:  # any value might select the partition, such as the day to process
         values.append([Digester(with_code=False).digest(roles)])
+    else:
+        (digester := Digester(with_data=False, with_code=False)).digest(roles)
+        values.append(digester.arguments_read())
     return Fingerprint(
         job.name or program.name or "",
         " and ".join(names) or "identity",
