@@ -90,9 +90,9 @@ class _Adding(Aggregator):
     def _add_objects(self, values: list[Any]) -> Any:
         if type(values[0]) not in (int, float):
             self.check(values[0])
-        if isinstance(values[0], Number | np.bool_):  # NumPy scalars would overflow, or stay bool
-            return sum(value.item() if isinstance(value, np.generic) else value for value in values)
-        values = list(map(_widened, values))
+        wide = _wider_type(values)
+        if wide is not None or isinstance(values[0], Number | np.bool_):
+            return sum(_widened(value, wide) for value in values)
         # Add in pairs: a running total such as a Counter would be copied at each step.
         while len(values) > 1:
             odd = values[len(values) // 2 * 2 :]
@@ -100,11 +100,20 @@ class _Adding(Aggregator):
         return values[0]
 
 
-def _widened(value: Any) -> Any:
-    """An array of bools or small integers as int64, since its own `+` would wrap around."""
-    kind = getattr(value, "dtype", None)
-    is_small = isinstance(kind, np.dtype) and kind.kind in "biu" and kind.itemsize < 8
-    return value.astype(np.int64) if is_small else value
+def _wider_type(values: list[Any]) -> np.dtype[Any] | None:
+    """The type to add arrays in, if some hold bools or small integers, whose `+` wraps around."""
+    arrays = (value for value in values if getattr(value, "ndim", 0))
+    kinds = {each.dtype for each in arrays if isinstance(getattr(each, "dtype", None), np.dtype)}
+    if not any(kind.kind in "biu" and kind.itemsize < 8 for kind in kinds):
+        return None
+    common = np.result_type(*kinds)
+    return common if common == np.uint64 else np.result_type(common, np.int64)
+
+
+def _widened(value: Any, kind: np.dtype[Any] | None) -> Any:
+    if isinstance(value, np.generic):  # which would overflow, or stay bool
+        return value.item()
+    return value.astype(kind) if kind is not None and hasattr(value, "astype") else value
 
 
 def _numbers(column: pa.Array) -> np.ndarray | None:

@@ -273,6 +273,19 @@ def test_sums_and_means_of_small_integer_arrays_do_not_wrap(array):
         assert result.tolist() == expected([array] * 5, axis=0).tolist()
 
 
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([0, np.uint8([200]), np.uint8([200])], [400]),
+        ([np.uint32([1]), np.uint64([2**60])], [2**60 + 1]),
+        ([np.uint8([200]), np.uint8([200]), np.float32([0.5])], [400.5]),
+    ],
+)
+def test_arrays_of_several_types_add_up_in_one_that_holds_all(values, expected):
+    [(_, result)] = rr.Sum()("k", values)
+    assert result.tolist() == expected
+
+
 def test_min_max_and_count_take_more_than_numbers():
     pairs = [("k", (2, "b")), ("k", (2, "a")), ("k", (1, "z"))]
     results = [rr.Job(reducer=r).apply(pairs)[0][1] for r in (rr.Min(), rr.Max(), rr.Count())]
