@@ -44,6 +44,7 @@ _SEQUENCES = (list, tuple, set, frozenset, np.ndarray)
 _NUMBERS = {np.dtype(code).type for code in "bhilqBHILQefd"}
 _KINDS = (*_TYPES, Decimal, UUID, Mapping, *_SEQUENCES)
 _DIGITS = 38
+_LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType
 _STAND_IN = {b"rayreduce": b"no values"}
 _OUTGROWN = {b"rayreduce": b"outgrown"}
 
@@ -90,13 +91,23 @@ def _check_nothing_is_lost(values: pa.Array, wanted: pa.DataType) -> None:
     Even Arrow's safe cast drops struct fields, times of day or magnitudes.
     """
     found, types = values.type, pa.types
-    if types.is_struct(found) and types.is_struct(wanted):
+    if found == wanted:
+        return
+    if types.is_dictionary(found):
+        _check_nothing_is_lost(values.dictionary_decode(), wanted)
+    elif types.is_dictionary(wanted):
+        _check_nothing_is_lost(values, wanted.value_type)
+    elif types.is_struct(found) and types.is_struct(wanted):
         for name, field in zip(found.names, values.flatten(), strict=True):
             if name not in wanted.names:
                 raise ValueError(f"{wanted} has no field {name!r}")
             _check_nothing_is_lost(field, wanted.field(name).type)
-    elif types.is_list(found) and (types.is_list(wanted) or types.is_fixed_size_list(wanted)):
-        _check_nothing_is_lost(values.flatten(), wanted.value_type)
+    elif types.is_map(found) and types.is_map(wanted):
+        keys, items = items_of(values).flatten()
+        _check_nothing_is_lost(keys, wanted.key_type)
+        _check_nothing_is_lost(items, wanted.item_type)
+    elif isinstance(found, _LISTS) and isinstance(wanted, _LISTS):
+        _check_nothing_is_lost(items_of(values), wanted.field(0).type)
     elif (
         types.is_primitive(found)
         and (types.is_date(wanted) or types.is_boolean(wanted))
@@ -104,7 +115,7 @@ def _check_nothing_is_lost(values: pa.Array, wanted: pa.DataType) -> None:
         and not values.cast(wanted).cast(found).equals(values)
     ):
         raise ValueError(f"{wanted} would lose part of a {found}")
-    elif types.is_floating(found) and types.is_floating(wanted):
+    elif wanted in (pa.float16(), pa.float32()):
         narrowed = values.cast(wanted).cast(pa.float64())
         if pc.is_inf(narrowed).true_count > pc.is_inf(values.cast(pa.float64())).true_count:
             raise ValueError(f"a value is too large for {wanted}")

@@ -310,3 +310,40 @@ def test_a_schema_does_not_turn_a_large_float_into_infinity(tmp_path):
         job.run(rr.Pairs([(None, {"x": 1e300})]), tmp_path / "out", runner="inline")
     result = job.run(rr.Pairs([(None, {"x": float("inf")})]), tmp_path / "inf", runner="inline")
     assert result.to_arrow()["x"].to_pylist() == [float("inf")]
+
+
+MOMENT = datetime(2020, 1, 1, 12)
+
+
+@pytest.mark.parametrize(
+    ("column", "kind"),
+    [
+        (pa.array([100_000]), pa.float16()),
+        (pa.array([1e300]).dictionary_encode(), pa.float32()),
+        (pa.array([[1e300]], pa.list_(pa.float64(), 1)), pa.list_(pa.float32())),
+        (pa.array([[MOMENT]]), pa.large_list(pa.date32())),
+        (
+            pa.array([[("k", MOMENT)]], pa.map_(pa.string(), pa.timestamp("us"))),
+            pa.map_(pa.string(), pa.date32()),
+        ),
+        (
+            pa.array([[("k", (1, 2))]], pa.map_(pa.string(), pa.struct({"x": "i1", "y": "i1"}))),
+            pa.map_(pa.string(), pa.struct({"x": "i1"})),
+        ),
+    ],
+    ids=lambda each: str(getattr(each, "type", each)),
+)
+def test_a_schema_loses_nothing_in_any_kind_of_column(tmp_path, column, kind):
+    output = rr.ParquetOutput(schema={"x": kind})
+    job = rr.Job(rr.batch(lambda rows: rows), reducers=0, output_format=output)
+    with pytest.raises(rr.JobFailed, match=r"too large|would lose|has no field"):
+        job.run(pa.table({"x": column}), tmp_path / "out", runner="inline")
+
+
+@pytest.mark.parametrize("output", [rr.CsvOutput(), rr.JsonLinesOutput()])
+def test_numpy_nanoseconds_are_written_as_times(tmp_path, output):
+    times = np.array(["2020-01-01T00:00:00.000000001", "NaT"], "M8[ns]")
+    job = rr.Job(reducers=0, output_format=output)
+    job.run(rr.Pairs([(None, {"t": times})]), tmp_path / "out", runner="inline")
+    [part] = (tmp_path / "out").glob("part-*")
+    assert re.search(r'"2020-01-01T00:00:00.000000001"+,null', part.read_text())

@@ -30,11 +30,13 @@ from rayreduce.formats.tables import TableFile, TableOutputFormat
 from rayreduce.records.arrays import bytes_column
 from rayreduce.records.columns import byte_ranges, to_python
 
+_ARROW_ARRAYS = pa.Array, pa.ChunkedArray
 _WIDEST = 4 * MAX_RECORD_SIZE  # the largest row that `reconcile` can read back
 
 
 def _print_cell(value: Any) -> bytes:
-    is_array = getattr(value, "ndim", 0) != 0  # whose `str` would drop items and digits
+    """An array is JSON, or else refused, because its `str` would drop items and digits."""
+    is_array = getattr(value, "ndim", 0) != 0 or isinstance(value, _ARROW_ARRAYS)
     is_json = is_array or isinstance(value, list | tuple | dict)
     return print_json(value) if is_json else print_value(value)
 

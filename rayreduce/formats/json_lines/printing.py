@@ -24,6 +24,8 @@ from rayreduce.records.columns import PICKLED, adopt, is_tuple, to_python
 
 def _plain(value: Any) -> Any:
     if isinstance(value, np.generic | np.ndarray):
+        if value.dtype == "M8[ns]":  # which `tolist` would give as integers
+            return np.ma.array(value.astype(str), mask=np.isnat(value)).tolist()
         return value.tolist()
     if isinstance(value, Mapping):
         return dict(value)
