@@ -3,7 +3,7 @@
 It drops the time of a datetime among dates, takes a naive datetime for UTC, encodes text among
 bytes, and takes a bool among floats for a number. Among integers, dates, times and durations it
 takes anything that has an `int`, such as a UUID. In a list, it also takes bytes for text. It drops
-the zone of a time of day.
+the zone of a time of day, and an array's mask.
 """
 
 from collections.abc import Callable, Collection, Iterable
@@ -46,6 +46,8 @@ def coerced(
         )
         return next(filter(None, mixes), None)
     if pa.types.is_list(kind):
+        if any(hasattr(value, "mask") and np.ma.is_masked(value) for value in values):
+            return "a masked array"
         items = list(chain.from_iterable(map(_items, values)))
         return coerced(items, kind.value_type, is_null, in_list=True)
     if pa.types.is_time(kind) and any(getattr(value, "tzinfo", None) for value in values):

@@ -86,3 +86,8 @@ def test_outside_a_dataframe_nat_does_not_become_the_year_one(value):
 
     with pytest.raises(rr.RayReduceError, match="cannot be one Arrow column"):
         table_of(SHAPES["fields"]([value, pandas.NaT]))
+
+
+def test_a_masked_array_is_refused_and_not_unmasked():
+    with pytest.raises(rr.RayReduceError, match="a masked array"):
+        table_of([("k", np.ma.array([1.0, 2.0], mask=[False, True]))])
