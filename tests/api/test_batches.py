@@ -212,3 +212,23 @@ def test_pairs_need_no_such_column():
 
     result = through_pandas(totals, pa.table({"a": [1, 2]}))
     assert result.to_pydict() == {"key": ["a"], "value": [3]}
+
+
+@pytest.mark.parametrize(
+    ("frame", "columns"),
+    [
+        (pd.DataFrame({"n": [1, 1]}, [0, "total"]), {"index": ["0", "total"], "n": [1, 1]}),
+        (
+            pd.DataFrame({"n": [1]}, pd.period_range("2020-01", periods=1, freq="M")),
+            {"index": ["2020-01"], "n": [1]},
+        ),
+        (pd.DataFrame({"bin": pd.interval_range(0, 1)}), {"bin": ["(0, 1]"]}),
+        (
+            pd.concat({"x": pd.DataFrame([["a", 1]]).groupby(0).sum()}),
+            {"level_0": ["x"], "0": ["a"], "1": [1]},
+        ),
+    ],
+    ids=["totals", "periods", "intervals", "numbered levels"],
+)
+def test_labels_that_only_pandas_has_come_out_as_they_print(frame, columns):
+    assert through_pandas(lambda _: frame, pa.table({"a": [1]})).to_pydict() == columns

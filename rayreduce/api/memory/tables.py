@@ -9,7 +9,6 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
-from rayreduce.api.memory.frames import frame_as_table
 from rayreduce.api.memory.notes import Notes
 from rayreduce.api.memory.pieces import (
     Content,
@@ -27,6 +26,7 @@ from rayreduce.formats.rows import as_records, first_repeated
 from rayreduce.records.batch import Batch
 from rayreduce.sizes import MiB
 from rayreduce.spec import references
+from rayreduce.tasks.batches.frames import from_pandas
 from rayreduce.tasks.plan import split_size_for
 
 _BATCH, _SMALL_BATCH = 2 * MiB, MiB
@@ -186,7 +186,7 @@ def table_input(data: Any, limit: int | None) -> TableInput:
         if isinstance(data, pa.Table | pa.RecordBatch):
             return _of_table(pa.table(data)[:limit])
         if _is_a(data, "pandas", "DataFrame"):
-            return _of_stream(frame_as_table(data.iloc[:limit]).to_reader())
+            return _of_stream(from_pandas(data.iloc[:limit]).to_reader())
         if isinstance(data, pa.RecordBatchReader | Iterator):
             return _kept.on(data).read(data, limit)
         if any(_is_a(data, *each) for each in _REREADABLE):

@@ -12,7 +12,6 @@ from rayreduce.errors import RayReduceError, brief
 from rayreduce.formats.rows import first_repeated
 from rayreduce.records.arrays import is_valid
 from rayreduce.records.batch import Batch
-from rayreduce.records.coercion import coerced
 from rayreduce.records.columns import (
     arrow_values,
     holds_objects,
@@ -21,55 +20,13 @@ from rayreduce.records.columns import (
     to_column,
     to_python,
 )
-from rayreduce.records.tables import from_user, inferred, unpickled
+from rayreduce.records.tables import from_user, inferred
+from rayreduce.tasks.batches.frames import PAIR, from_pandas, to_pandas
 from rayreduce.tasks.calls import refuse_coroutine
-
-_PAIR = ["key", "value"]
-_ROW_NUMBERS = "integer", "empty"  # what pandas infers of an index that only numbers the rows
 
 
 def to_format(rows: pa.RecordBatch | pa.Table, format: str) -> Any:
-    if format == "arrow":
-        return rows
-    import pandas
-
-    exact = {
-        place: _exact(each) for place, each in enumerate(rows.columns) if _outgrows_numpy(each)
-    }
-    others = [pa.nulls(len(rows)) if n in exact else each for n, each in enumerate(rows.columns)]
-    frame = (rows.from_arrays(others, rows.schema.names) if exact else rows).to_pandas()
-    for place, column in exact.items():
-        frame.isetitem(place, column)
-    for name in _PAIR if rows.schema.names == _PAIR else ():
-        if is_tuple(rows[name].type):
-            frame[name] = pandas.Series(to_python(rows[name]), frame.index, object)
-    return frame
-
-
-def _exact(column: pa.Array | pa.ChunkedArray) -> Any:
-    """Integers take pandas' own nullable type, which has all of arithmetic. Arrow's lacks `%`."""
-    import pandas
-
-    if not pa.types.is_integer(column.type):
-        return pandas.arrays.ArrowExtensionArray(column)
-    return pandas.arrays.IntegerArray(np.array(column.fill_null(0)), ~is_valid(column))
-
-
-def _outgrows_numpy(column: pa.Array | pa.ChunkedArray) -> bool:
-    """Whether NumPy's types would change a column's values.
-
-    NumPy has no map type and no null integer, and a float would round a large integer.
-    """
-    kind = column.type
-    if pa.types.is_map(kind):
-        return True
-    if isinstance(column, pa.ChunkedArray):
-        return any(map(_outgrows_numpy, column.chunks))
-    if pa.types.is_struct(kind):
-        return any(map(_outgrows_numpy, column.flatten()))
-    if hasattr(column, "values") and kind.num_fields:  # any kind of list
-        return _outgrows_numpy(column.values)
-    return bool(column.null_count and pa.types.is_integer(kind))
+    return rows if format == "arrow" else to_pandas(rows)
 
 
 def from_result(result: object, role: str, *, needs_keys: bool = False) -> Iterator[Batch]:
@@ -83,7 +40,7 @@ def from_result(result: object, role: str, *, needs_keys: bool = False) -> Itera
     for each in result if isinstance(result, Iterator | list | tuple) else [result]:
         table = _as_arrow(each, role)
         names = table.schema.names
-        if sorted(names) == _PAIR:
+        if sorted(names) == PAIR:
             yield from from_user(table, role)
         elif not table.num_rows:
             continue
@@ -105,67 +62,6 @@ def _as_arrow(result: Any, role: str) -> pa.RecordBatch | pa.Table:
             f"a pandas.DataFrame, not {brief(result)}."
         )
     return from_pandas(result)
-
-
-def from_pandas(frame: Any) -> pa.Table:
-    try:
-        return _frame_table(frame)
-    except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
-        raise RayReduceError(
-            f"The DataFrame cannot be an Arrow table: {error}. Give each column one type and a "
-            "name of its own, or pass an input as rr.Pairs."
-        ) from error
-
-
-def _frame_table(frame: Any) -> pa.Table:
-    import pandas
-
-    frame = _with_index_as_columns(frame)
-    is_pairs, tuples = sorted(map(str, frame.columns)) == _PAIR, {}
-    frame = frame.copy(deep=False)
-    for place, kind in enumerate(frame.dtypes):
-        # As `pandas.cut` makes.
-        if isinstance(getattr(kind, "categories", None), pandas.IntervalIndex):
-            frame.isetitem(place, frame.iloc[:, place].cat.rename_categories(str))
-        elif is_pairs and kind == np.dtype(object):
-            column = frame.iloc[:, place]
-            has_tuples = type(next((each for each in column if each is not None), None)) is tuple
-            if has_tuples and is_tuple((made := to_column(column.tolist())).type):
-                tuples[place] = unpickled(made)  # Arrow would make lists of them
-                frame.isetitem(place, None)
-    table = pa.Table.from_pandas(frame, preserve_index=False, nthreads=1)
-    for (name, values), kind in zip(frame.items(), table.schema.types, strict=True):
-        if values.dtype == object and (mix := coerced(values.to_numpy(), kind, pandas.isna)):
-            raise ValueError(f"the column {name!r} holds {mix}")
-    for place, column in tuples.items():
-        table = table.set_column(place, table.schema.names[place], column)
-    return table
-
-
-def _with_index_as_columns(frame: Any) -> Any:
-    """An index is data if it has a name, as after `groupby`, or labels, such as dates."""
-    import pandas
-
-    index = frame.index
-    for name in filter(frame.__contains__, set(index.names) - {None}):
-        if not index.get_level_values(name).equals(pandas.Index(frame[name])):
-            raise RayReduceError(
-                f"The DataFrame's index and one of its columns are both named {name!r}, and their "
-                "values differ. Rename one, or drop the index."
-            )
-    is_pairs = sorted(map(str, {*frame.columns, *index.names} - {None})) == _PAIR
-
-    def is_data(level: int, name: Any) -> bool:
-        if name is not None:
-            return name not in frame
-        return not is_pairs and index.get_level_values(level).inferred_type not in _ROW_NUMBERS
-
-    levels = [
-        level if name is None else name
-        for level, name in enumerate(index.names)
-        if is_data(level, name)
-    ]
-    return frame.reset_index(levels) if levels else frame
 
 
 def _table_rows(table: pa.RecordBatch | pa.Table, role: str) -> Iterator[Batch]:
