@@ -298,6 +298,27 @@ def test_sqlites_sparse_columns_keep_their_types(url, split_by):
         assert len({batch.values.type for batch in items(format, url, 100_000, batches=True)}) == 1
 
 
+@pytest.mark.parametrize(("split_by", "other"), [(None, "''"), ("n", "''"), ("n", "x''")])
+def test_adbc_keeps_every_digit_of_reals_in_a_column_of_text(sqlite, split_by, other):
+    query = f"{NUMBERS} SELECT n, CASE n WHEN 1 THEN {other} ELSE n + 1e6 / 3 END AS price FROM r"
+    found = values(rr.SqlInput(query, split_by), f"sqlite+adbc{sqlite}", 40_000)
+    prices = [float(row["price"]) for row in found if row["n"] != 1]
+    assert prices == [n + 1e6 / 3 for n in range(5000) if n != 1]
+
+
+@pytest.mark.parametrize("split_by", [None, "n"])
+def test_adbc_does_not_round_a_large_integer_among_reals(sqlite, split_by):
+    query = f"SELECT 0 AS n, 0.5 AS x UNION ALL SELECT 1, {2**53 + 1}"
+    found = values(rr.SqlInput(query, split_by), f"sqlite+adbc{sqlite}")
+    assert [row["x"] for row in found] == ["0.5", str(2**53 + 1)]
+
+
+def test_adbc_finds_columns_that_a_subquery_would_rename(sqlite):
+    query = f"{NUMBERS} SELECT n COLLATE BINARY, true, NULL AS never FROM r"
+    found = values(rr.SqlInput(query), f"sqlite+adbc{sqlite}")
+    assert list(found[7].values()) == [7, 1, None]
+
+
 def test_adbc_widens_a_sqlite_column_or_says_how_to(sqlite):
     query = f"{NUMBERS} SELECT n, CASE n WHEN 3000 THEN 0.5 ELSE 1 END AS price FROM r"
     found = values(rr.SqlInput(query, "n"), f"sqlite+adbc{sqlite}")

@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import quote
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rayreduce.errors import RayReduceError
 from rayreduce.formats.sql.databases import Database, Params, Rows, Survey, closed_with
@@ -19,6 +20,8 @@ _LITERAL_FUNCTIONS = {"postgresql": "quote_literal", "sqlite": "quote"}
 
 _POSTGRESQL_BATCH_BYTES = 16 * MiB  # the driver's default
 _SQLITE_BATCH_ROWS = 1024  # the driver's default
+_ROUNDED = r"^-?\d\.\d{6}e[+-]\d+$"  # how the driver prints a real in a column of text
+_TABLE = "rayreduce_rows"
 # A value of each type, narrowest first.
 _SQLITE_EXAMPLES = {"integer": "0", "real": "0.0", "text": "''", "blob": "x'00'"}
 
@@ -70,24 +73,28 @@ class Adbc(Database):
 class AdbcSqlite(Adbc):
     """SQLite, whose driver takes column types from the first batch, and all NULLs for integers.
 
-    So the query is prefixed with an example row of the right types, which is then dropped.
+    So the query is prefixed with an example row of the right types, which is then dropped. The
+    driver also rounds the numbers in a column that it widens, so SQLite converts those first.
     """
 
     def survey(self, sql: str, params: Params, names: list[str]) -> Survey:
-        columns = [f"c{n}" for n in range(len(names))]
+        columns = _numbered(len(names))
         ranks = " ".join(f"WHEN '{kind}' THEN {n}" for n, kind in enumerate(_SQLITE_EXAMPLES))
-        widest = ", ".join(f"MAX(CASE typeof({column}) {ranks} END)" for column in columns)
+        widest = (f"MAX(CASE typeof({column}) {ranks} END)" for column in columns)
+        inexact = (f"MAX(typeof({c}) = 'integer' AND {c} <> CAST({c} AS REAL))" for c in columns)
         _, [(count, *found)] = self.ask(
-            f"WITH rayreduce_rows({', '.join(columns)}) AS ({sql}\n) "
-            f"SELECT COUNT(*), {widest} FROM rayreduce_rows",
+            f"{_as_table(sql, len(names))} "
+            f"SELECT COUNT(*), {', '.join([*widest, *inexact])} FROM {_TABLE}",
             params,
         )
-        examples = list(_SQLITE_EXAMPLES.values())
-        cells = (
-            f"{examples[rank or 0]} AS {self.quoted(name)}"
-            for rank, name in zip(found, names, strict=True)
-        )
-        return Survey(count, f"SELECT {', '.join(cells)}")
+        examples, cells = [], []
+        rounding = found[len(names) :]
+        for name, column, rank, would_round in zip(names, columns, found, rounding, strict=False):
+            kind = list(_SQLITE_EXAMPLES)[rank or 0]
+            kind = "text" if kind == "real" and would_round else kind
+            examples.append(f"{_SQLITE_EXAMPLES[kind]} AS {self.quoted(name)}")
+            cells.append(_with_every_digit(column, kind))
+        return Survey(count, f"SELECT {', '.join(examples)}", tuple(cells))
 
     def rows(
         self, sql: str, params: Params, bounds: Sequence[Any], survey: Survey | None
@@ -95,14 +102,15 @@ class AdbcSqlite(Adbc):
         if survey is None:  # it costs a run of the query, so it is made only if it is needed
             pieces = self.query(sql, params, bounds)
             names, first = next(pieces)
-            if not _leaves_a_type_open(first):
+            if not (_leaves_a_type_open(first) or _may_be_rounded(first)):
                 yield names, first
                 yield from pieces
                 return
             pieces.close()
             survey = self.survey(sql, params, names)
         # Without a LIMIT, SQLite is free to ignore a subquery's ORDER BY.
-        sql = f"{survey.example} UNION ALL SELECT * FROM (SELECT * FROM ({sql}\n) LIMIT -1)"
+        table = _as_table(f"SELECT * FROM ({sql}\n) LIMIT -1", len(survey.cells))
+        sql = f"{table} {survey.example} UNION ALL SELECT {', '.join(survey.cells)} FROM {_TABLE}"
         pieces = self.query(sql, params, bounds)
         names, first = next(pieces)
         yield names, first[1:]
@@ -117,6 +125,15 @@ class AdbcSqlite(Adbc):
         return super()._read_error(message)
 
 
+def _numbered(count: int) -> list[str]:
+    return [f"c{n}" for n in range(count)]
+
+
+def _as_table(sql: str, width: int) -> str:
+    """A WITH clause for a query. Its columns are numbered, since a subquery may rename them."""
+    return f"WITH {_TABLE}({', '.join(_numbered(width))}) AS ({sql}\n)"
+
+
 def _leaves_a_type_open(first: Rows) -> bool:
     """Whether more rows may follow a first batch in which a column has only NULLs."""
     return (
@@ -124,3 +141,21 @@ def _leaves_a_type_open(first: Rows) -> bool:
         and len(first) >= _SQLITE_BATCH_ROWS
         and any(column.null_count == len(first) for column in first.columns)
     )
+
+
+def _may_be_rounded(first: Rows) -> bool:
+    """Whether the driver may have made text of a real, or a real of a large integer."""
+    for column in first.columns if isinstance(first, pa.RecordBatch) else ():
+        if column.type == pa.string() and pc.match_substring_regex(column, _ROUNDED).true_count:
+            return True
+        if column.type == pa.float64() and (pc.max(pc.abs(column)).as_py() or 0) >= 2**53:
+            return True
+    return False
+
+
+def _with_every_digit(column: str, kind: str) -> str:
+    """An expression for a column as that kind. Unlike CAST, `quote` keeps all of a real."""
+    if kind not in ("text", "blob"):
+        return column
+    printed = f"CASE typeof({column}) WHEN 'real' THEN quote({column}) ELSE {column} END"
+    return f"CAST({printed} AS {kind})"

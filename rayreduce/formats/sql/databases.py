@@ -45,6 +45,8 @@ class Survey(NamedTuple):
     rows: int
     example: str | None = None
     """A SELECT of one row with the columns' names and types, for a driver that guesses them."""
+    cells: tuple[str, ...] = ()
+    """For such a driver, an expression for each column, which converts its values to its type."""
 
 
 class Database:
