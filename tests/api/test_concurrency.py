@@ -459,3 +459,21 @@ def test_work_in_an_executor_belongs_to_its_call(run, files, has_own_pool):
 
     got = [file for _, file in run(files, mapper).records()]
     assert got == [str(files[0])] * 3 + [str(files[1])] * 2
+
+
+def test_work_in_a_calls_own_thread_pool_belongs_to_that_call(tmp_path):
+    sources = [write_lines(tmp_path / "a", [1, "bad"]), write_lines(tmp_path / "b", [3])]
+    all_read = rr.broadcast(load=lambda: threading.Barrier(3))
+
+    def fetch(line):
+        all_read.value.wait(60)
+        rr.output("log").write(line, rr.context().input_file[-1])
+        return int(line)
+
+    def mapper(_, line):
+        with ThreadPoolExecutor(1) as pool:
+            yield "n", pool.submit(fetch, line).result()
+
+    job = rr.Job(mapper, concurrency=3, max_bad_records=1, outputs={"log": rr.RecordOutput()})
+    result = job.run(sources, runner="inline")
+    assert list(result.outputs["log"].records()) == [("1", "a"), ("3", "b")]

@@ -17,7 +17,7 @@ from rayreduce.spec.job import JobSpec
 from rayreduce.spec.roles import is_async, needs_loop
 from rayreduce.tasks.concurrency.call import Call, Convert
 from rayreduce.tasks.concurrency.loop import EventLoop
-from rayreduce.tasks.concurrency.threads import Threads
+from rayreduce.tasks.concurrency.threads import Threads, pools_working_for_calls
 from rayreduce.tasks.concurrency.window import PendingCall, Window
 from rayreduce.tasks.failures import CallTimedOut
 
@@ -45,6 +45,7 @@ class ConcurrentCaller:
             # A job inside a task needs its own loop: that task may be blocking the shared one.
             is_shared = self._task.has_loads and not self._task.outer
             self._loop = EventLoop(self._concurrency, is_shared=is_shared)
+        self._task.at_exit.enter_context(pools_working_for_calls())
         self._task.at_exit.push(self._stop)
 
     def hook(self, name: str, convert: Convert | None = None) -> Iterator[Any]:

@@ -3,7 +3,31 @@
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from contextvars import copy_context
+from functools import partial
 from queue import SimpleQueue
+from typing import Any
+
+from rayreduce.context import running_call
+from rayreduce.tasks.code.watching import Hook
+
+
+def _submit(pool: ThreadPoolExecutor, work: Any, /, *arguments: Any, **options: Any) -> Any:
+    in_context = partial(copy_context().run, work) if running_call() else work
+    return _submits.original(pool, in_context, *arguments, **options)
+
+
+_submits: Hook[object] = Hook(ThreadPoolExecutor, "submit", _submit)
+
+
+def pools_working_for_calls() -> AbstractContextManager[None]:
+    """Make the work that a call gives to a thread pool part of that call.
+
+    It then has the call's input file, and its writes are dropped with a bad record's.
+    """
+    return _submits.watched(object())
 
 
 class Threads:
