@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rayreduce.errors import RayReduceError
 from rayreduce.records.arrays import take
 from rayreduce.records.batch import Batch
 from rayreduce.records.columns import is_bytes, python_slices, to_python
@@ -75,7 +76,10 @@ def key_values(
 def with_rest_of_last_group(
     batches: Iterator[Groups],
 ) -> Iterator[tuple[Groups, Iterator[pa.Array]]]:
-    """Each batch in which a group begins, and the values that its last group has in later ones."""
+    """Each batch in which a group begins, and the values that its last group has in later ones.
+
+    Those are gone once the next batch is asked for. To read them then is an error.
+    """
     ahead = next(batches, None)
 
     def rest_of_group() -> Iterator[pa.Array]:
@@ -86,9 +90,18 @@ def with_rest_of_last_group(
                 return
 
     while ahead:
-        yield ahead, (rest := rest_of_group())
-        for _ in rest:  # whatever the reducer left unread
-            pass
+        rest, skipped = rest_of_group(), list[int]()
+        yield ahead, chain(rest, _refuse_if_any(skipped))
+        skipped += filter(None, map(len, rest))
+
+
+def _refuse_if_any(skipped: list[int]) -> Iterator[pa.Array]:
+    if skipped:
+        raise RayReduceError(
+            "The reducer read a key's values after its call for that key had ended, and some were "
+            "gone by then. To keep them for later, keep list(values)."
+        )
+    yield from ()
 
 
 def with_first_keys(batches: Iterator[Groups]) -> Iterator[Groups]:

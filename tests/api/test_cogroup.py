@@ -135,3 +135,24 @@ def test_an_input_that_is_an_empty_list_is_named_and_one_without_pairs_is_empty(
     with pytest.raises(rr.RayReduceError, match="Input 2 of the cogroup"):
         job.run([rr.Pairs([(1, 2)]), []])
     assert list(job.run([rr.Pairs([(1, 2)]), rr.Pairs([])]).records()) == [(1, ([2], []))]
+
+
+class Later:
+    """Keeps each key's iterator, and reads them all at the end."""
+
+    def setup(self):
+        self.kept = []
+
+    def __call__(self, key, *inputs):
+        self.kept.append((key, inputs[-1]))
+
+    def cleanup(self):
+        return [(key, sum(values)) for key, values in self.kept]
+
+
+@pytest.mark.parametrize("is_join", [False, True])
+def test_values_that_are_read_too_late_are_never_cut_short(is_join):
+    pairs = rr.Pairs([(n % 3, 1) for n in range(100_000)])
+    job = rr.Job(reducer=rr.cogroup(Later()) if is_join else Later(), max_attempts=1)
+    with pytest.raises(rr.JobFailed, match="after its call for that key had ended"):
+        job.run([rr.Pairs([(0, 1)]), pairs], runner="inline")
