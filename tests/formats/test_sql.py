@@ -319,6 +319,12 @@ def test_adbc_finds_columns_that_a_subquery_would_rename(sqlite):
     assert list(found[7].values()) == [7, 1, None]
 
 
+def test_adbc_splits_a_sqlite_query_of_over_a_thousand_columns(sqlite):
+    query = f"SELECT {', '.join(f'{n} AS c{n}' for n in range(1100))}"
+    [row] = values(rr.SqlInput(query, "c0"), f"sqlite+adbc{sqlite}")
+    assert list(row.values()) == list(range(1100))
+
+
 def test_adbc_widens_a_sqlite_column_or_says_how_to(sqlite):
     query = f"{NUMBERS} SELECT n, CASE n WHEN 3000 THEN 0.5 ELSE 1 END AS price FROM r"
     found = values(rr.SqlInput(query, "n"), f"sqlite+adbc{sqlite}")

@@ -6,12 +6,14 @@ from contextlib import ExitStack, suppress
 from typing import Any
 from urllib.parse import quote
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayreduce.errors import RayReduceError
 from rayreduce.formats.sql.databases import Database, Params, Rows, Survey, closed_with
 from rayreduce.formats.streams import task_memory
+from rayreduce.records.arrays import to_numpy, zero_filled
 from rayreduce.sizes import MiB
 
 # These databases write their own bounds as literals. A value that came back through Arrow would
@@ -79,22 +81,17 @@ class AdbcSqlite(Adbc):
 
     def survey(self, sql: str, params: Params, names: list[str]) -> Survey:
         columns = _numbered(len(names))
-        ranks = " ".join(f"WHEN '{kind}' THEN {n}" for n, kind in enumerate(_SQLITE_EXAMPLES))
-        widest = (f"MAX(CASE typeof({column}) {ranks} END)" for column in columns)
-        inexact = (f"MAX(typeof({c}) = 'integer' AND {c} <> CAST({c} AS REAL))" for c in columns)
+        kinds = ", ".join(f"GROUP_CONCAT(DISTINCT {_kind_of(column)})" for column in columns)
         _, [(count, *found)] = self.ask(
-            f"{_as_table(sql, len(names))} "
-            f"SELECT COUNT(*), {', '.join([*widest, *inexact])} FROM {_TABLE}",
-            params,
+            f"{_as_table(sql, len(names))} SELECT COUNT(*), {kinds} FROM {_TABLE}", params
         )
-        examples, cells = [], []
-        rounding = found[len(names) :]
-        for name, column, rank, would_round in zip(names, columns, found, rounding, strict=False):
-            kind = list(_SQLITE_EXAMPLES)[rank or 0]
-            kind = "text" if kind == "real" and would_round else kind
-            examples.append(f"{_SQLITE_EXAMPLES[kind]} AS {self.quoted(name)}")
-            cells.append(_with_every_digit(column, kind))
-        return Survey(count, f"SELECT {', '.join(examples)}", tuple(cells))
+        widest = [_widest(set(each.split(",")) if each else set()) for each in found]
+        examples = (
+            f"{_SQLITE_EXAMPLES[kind]} AS {self.quoted(name)}"
+            for kind, name in zip(widest, names, strict=True)
+        )
+        cells = tuple(map(_with_every_digit, columns, widest))
+        return Survey(count, f"SELECT {', '.join(examples)}", cells)
 
     def rows(
         self, sql: str, params: Params, bounds: Sequence[Any], survey: Survey | None
@@ -134,6 +131,17 @@ def _as_table(sql: str, width: int) -> str:
     return f"WITH {_TABLE}({', '.join(_numbered(width))}) AS ({sql}\n)"
 
 
+def _kind_of(column: str) -> str:
+    """An expression for a value's type, which is "long" for an integer that no real can hold."""
+    is_long = f"typeof({column}) = 'integer' AND {column} <> CAST({column} AS REAL)"
+    return f"CASE WHEN {is_long} THEN 'long' ELSE typeof({column}) END"
+
+
+def _widest(kinds: set[str]) -> str:
+    needed = {*kinds, "text"} if {"long", "real"} <= kinds else kinds
+    return next((kind for kind in reversed(_SQLITE_EXAMPLES) if kind in needed), "integer")
+
+
 def _leaves_a_type_open(first: Rows) -> bool:
     """Whether more rows may follow a first batch in which a column has only NULLs."""
     return (
@@ -148,8 +156,10 @@ def _may_be_rounded(first: Rows) -> bool:
     for column in first.columns if isinstance(first, pa.RecordBatch) else ():
         if column.type == pa.string() and pc.match_substring_regex(column, _ROUNDED).true_count:
             return True
-        if column.type == pa.float64() and (pc.max(pc.abs(column)).as_py() or 0) >= 2**53:
-            return True
+        if column.type == pa.float64():
+            sizes = np.abs(to_numpy(zero_filled(column), np.float64))
+            if ((sizes >= 2.0**53) & (sizes <= 2.0**63)).any():
+                return True
     return False
 
 
