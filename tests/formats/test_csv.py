@@ -315,3 +315,11 @@ def test_spaced_rows_are_the_same_at_every_split_size(file, pieces, size):
 
 def test_a_blank_row_is_skipped_whatever_the_types(file):
     assert values(rr.CsvInput({"a": bytes}), file("a,b\n1,2\n,\n")) == [{"a": b"1", "b": "2"}]
+
+
+def test_names_do_not_swap_the_columns_of_files_in_another_order(tmp_path):
+    (tmp_path / "a.csv").write_text("id,buy,sell\n1,10,20\n")
+    (tmp_path / "b.csv").write_text("id,Sell,Buy\n2,20,10\n")
+    job = rr.Job(reducers=0, input_format=rr.CsvInput(names=["n", "paid", "got"]))
+    with pytest.raises(rr.JobFailed, match="in another order"):
+        job.run(tmp_path, runner="inline")

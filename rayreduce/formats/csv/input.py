@@ -11,7 +11,7 @@ import pyarrow as pa
 from rayreduce.errors import RayReduceError
 from rayreduce.formats.containers import TEXT
 from rayreduce.formats.csv.formulas import ESCAPED, unescape_table
-from rayreduce.formats.csv.layout import Layout, LayoutOptions, check_same_table
+from rayreduce.formats.csv.layout import Layout, LayoutOptions, check_same_order, check_same_table
 from rayreduce.formats.csv.parser import Cells, Parser, loosely
 from rayreduce.formats.decoding import UTF8, can_scan, checked_encoding, scannable, undecodable
 from rayreduce.formats.files import FileSplit
@@ -146,6 +146,8 @@ class CsvInput(PartitionedInputFormat):
             first = first or (split.source, layout)  # for the other members of an archive
             must_agree = is_beside and not self.layout.names
             check_same_table(first[0], first[1], split.source, layout, must_agree)
+            if self.layout.names:
+                check_same_order(first[0], first[1], split.source, layout)
             parser = Parser(self._cells_in(split, layout), layout, split.source)
             for offset, data in self._blocks(file, split, layout, head):
                 for item in parser.block(data, offset):

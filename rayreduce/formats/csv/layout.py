@@ -65,6 +65,16 @@ def check_same_table(
         )
 
 
+def check_same_order(first_source: str, first: Layout, source: str, layout: Layout) -> None:
+    """Refuse a file that has the first one's columns in other places, for `names=`."""
+    known, found = ([cell.strip().lower() for cell in each.header] for each in (first, layout))
+    if known != found and sorted(known) == sorted(found):
+        raise RayReduceError(
+            f"{source} has the columns of {first_source} in another order, so names= would swap "
+            "them. Leave out names=, and the columns are matched by their headers."
+        )
+
+
 @dataclass(frozen=True)
 class LayoutOptions:
     delimiter: bytes | None
