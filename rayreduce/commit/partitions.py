@@ -86,15 +86,16 @@ class PartitionedTable:
         return json.dumps([each.job for each in self._commits]).encode()
 
     def examples(self, record: Record) -> dict[str | None, str]:
-        """The latest file that will stay beside `record`'s, for the table and each named output.
+        """The latest file that will stay beside `record`'s, for each output that has partitions.
 
         The table's is under None. Each has the same file format as the new ones.
         """
         found: dict[str | None, str] = {}
         earlier = self.after(record, [each.job for each in self._commits]).earlier
+        partitioned = set(self._in_partitions(record))
         for output in None, *record.outputs:
             *old, new = (each.parts_of(output) for each in (*earlier, record))
-            kinds = set(map(_kind_of, new))
+            kinds = {_kind_of(name) for name in new if name in partitioned}
             staying = reversed([name for names in old for name in names if name in self._files])
             if name := next((name for name in staying if _kind_of(name) in kinds), None):
                 found[output] = join(self._output, name)

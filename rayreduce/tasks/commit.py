@@ -18,6 +18,7 @@ from rayreduce.formats.protocols import OutputFormat, reconciles
 from rayreduce.fs.listing import children, glob, is_hidden, stat
 from rayreduce.fs.uris import is_local, join, name_of
 from rayreduce.spec.program import Program
+from rayreduce.tasks.named import blamed_on
 from rayreduce.tasks.package import bare_program, opened
 from rayreduce.tasks.resume.fingerprints import Fingerprint
 from rayreduce.tasks.resume.kept import REFUSED, read_state
@@ -149,7 +150,8 @@ def _publish(
     for name in notes:
         files = sorted(named[name], key=lambda file: name_of(file.name))
         mark = f"{_VERIFIED}-{name}"
-        side_files += _verified(area, files, formats[name], mark, tick, examples.get(name))
+        with blamed_on(name):
+            side_files += _verified(area, files, formats[name], mark, tick, examples.get(name))
     record = record_of(parts, side_files)
     state = read_state(area) if program.resume else None
     resumed = state.resumed if state else ()

@@ -61,6 +61,16 @@ def output(name: str) -> OutputWriter:
     return OutputWriter(name)
 
 
+@contextmanager
+def blamed_on(name: str) -> Iterator[None]:
+    """Name an output in the errors of the code inside."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"It happened in the output {name}.")
+        raise
+
+
 class NamedOutputs:
     """An attempt's named outputs. Records go in input order, and skipped calls write none."""
 
@@ -136,13 +146,13 @@ class NamedOutputs:
     def _flush(self, name: str, *more: Batch) -> None:
         pairs = iter(self._pairs.pop(name, ()))
         try:
-            if name not in self._writers:
-                self._writers[name] = self._open(name)
-            for batch in (*Collector(_ROLE, self._room).batches(pairs), *more):
-                for piece in bounded(batch, self._context.memory):
-                    self._writers[name].write(piece.unmixed())
+            with blamed_on(name):
+                if name not in self._writers:
+                    self._writers[name] = self._open(name)
+                for batch in (*Collector(_ROLE, self._room).batches(pairs), *more):
+                    for piece in bounded(batch, self._context.memory):
+                        self._writers[name].write(piece.unmixed())
         except Exception as error:
-            error.add_note(f"It happened in the output {name}.")
             self._failure = self._failure or error
             raise
 

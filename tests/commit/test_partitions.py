@@ -263,16 +263,26 @@ def test_such_a_day_stays_when_the_others_of_its_run_are_replaced(tmp_path, load
     assert not any("bad_records" in name for name in names(str(output)))
 
 
-@pytest.mark.parametrize("partition_by", [["day"], None])
-def test_a_named_output_keeps_its_types_from_day_to_day(tmp_path, load, partition_by):
-    def with_amount(_, line):
+def with_amounts(partition_by):
+    def mapper(_, line):
         day, amount = line.split()
         rr.output("amounts").write(None, {"day": day, "amount": json.loads(amount)})
         yield None, {"day": day, "n": 1}
 
     outputs = {"amounts": rr.ParquetOutput(partition_by=partition_by)}
-    job = replace(LOAD, mapper=with_amount, outputs=outputs)
-    load(output := tmp_path / "table", "a 1.5", job=job)
+    return replace(LOAD, mapper=mapper, outputs=outputs)
+
+
+def test_a_named_output_with_the_tables_partitions_keeps_its_types(tmp_path, load):
+    load(output := tmp_path / "table", "a 1.5", job=(job := with_amounts(["day"])))
     load(output, "b 1", job=job)
     files = (output / "_outputs").rglob("*.parquet")
     assert [pq.read_schema(file).field("amount").type for file in files] == [pa.float64()] * 2
+    with pytest.raises(rr.JobFailed, match="in the output amounts"):
+        load(output, 'c "none"', job=job)
+
+
+def test_any_other_named_output_may_change_its_types(tmp_path, load):
+    load(output := tmp_path / "table", "a 1", job=(job := with_amounts(None)))
+    load(output, 'b "none"', job=job)
+    assert table(output) == [("a", 1), ("b", 1)]
