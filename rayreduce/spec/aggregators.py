@@ -102,8 +102,7 @@ class _Adding(Aggregator):
 
 def _wider_type(values: list[Any]) -> np.dtype[Any] | None:
     """The type to add arrays in, if some hold bools or small integers, whose `+` wraps around."""
-    arrays = (value for value in values if getattr(value, "ndim", 0))
-    kinds = {each.dtype for each in arrays if isinstance(getattr(each, "dtype", None), np.dtype)}
+    kinds = {value.dtype for value in values if isinstance(value, np.ndarray)}
     if not any(kind.kind in "biu" and kind.itemsize < 8 for kind in kinds):
         return None
     common = np.result_type(*kinds)
@@ -113,7 +112,7 @@ def _wider_type(values: list[Any]) -> np.dtype[Any] | None:
 def _widened(value: Any, kind: np.dtype[Any] | None) -> Any:
     if isinstance(value, np.generic):  # which would overflow, or stay bool
         return value.item()
-    return value.astype(kind) if kind is not None and hasattr(value, "astype") else value
+    return value.astype(kind) if kind is not None and isinstance(value, np.ndarray) else value
 
 
 def _numbers(column: pa.Array) -> np.ndarray | None:

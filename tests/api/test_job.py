@@ -277,13 +277,14 @@ def test_sums_and_means_of_small_integer_arrays_do_not_wrap(array):
     ("values", "expected"),
     [
         ([0, np.uint8([200]), np.uint8([200])], [400]),
+        ([np.array(100, np.int8)] * 3, 300),
         ([np.uint32([1]), np.uint64([2**60])], [2**60 + 1]),
         ([np.uint8([200]), np.uint8([200]), np.float32([0.5])], [400.5]),
     ],
 )
 def test_arrays_of_several_types_add_up_in_one_that_holds_all(values, expected):
     [(_, result)] = rr.Sum()("k", values)
-    assert result.tolist() == expected
+    assert np.asarray(result).tolist() == expected
 
 
 def test_min_max_and_count_take_more_than_numbers():
