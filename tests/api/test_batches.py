@@ -1,5 +1,7 @@
 """The options of `rr.batch`, and results that are tables."""
 
+from datetime import date
+
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -232,3 +234,9 @@ def test_pairs_need_no_such_column():
 )
 def test_labels_that_only_pandas_has_come_out_as_they_print(frame, columns):
     assert through_pandas(lambda _: frame, pa.table({"a": [1]})).to_pydict() == columns
+
+
+@pytest.mark.parametrize("labels", [[True, None], [date(2020, 1, 1), None], [1, 2.5]])
+def test_labels_of_one_kind_keep_it_and_their_nulls(labels):
+    frame = pd.DataFrame({"n": [1, 2]}, pd.Index(labels, object))
+    assert through_pandas(lambda _: frame, pa.table({"a": [1]}))["index"].to_pylist() == labels

@@ -14,6 +14,7 @@ from rayreduce.records.tables import unpickled
 PAIR = ["key", "value"]
 
 _ROW_NUMBERS = "integer", "empty"  # what pandas infers of an index that only numbers the rows
+_MIXED = "mixed", "mixed-integer"  # and of one that no column can hold, as with a row of totals
 
 
 def to_pandas(rows: pa.RecordBatch | pa.Table) -> Any:
@@ -108,8 +109,8 @@ def _with_index_as_columns(frame: Any) -> Any:
             if is_pairs or labels.inferred_type in _ROW_NUMBERS:
                 continue
             name = "index" if len(names) == 1 and "index" not in frame else f"level_{level}"
-            if labels.inferred_type.startswith("mixed"):  # as with a row of totals
-                labels = labels.map(str)
+            if pandas.api.types.infer_dtype(labels, skipna=True) in _MIXED:
+                labels = labels.map(str, na_action="ignore")
         if name not in frame:
             frame.insert(0, name, labels)
         elif not labels.equals(pandas.Index(frame[name])):
