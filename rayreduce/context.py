@@ -122,6 +122,8 @@ class TaskContext:
         """The enclosing task, if this job was started from inside another job's task."""
         self._split: Any = None
         self._input_file: str | None = None
+        self.has_several_files = False
+        self._is_outside_records = False
         self.at_exit = ExitStack()
         """Closed when the attempt ends, however it does."""
         self.make_folder: Callable[[], str] | None = None
@@ -154,12 +156,22 @@ class TaskContext:
 
     @property
     def input_file(self) -> str | None:
+        if self._is_outside_records and self.has_several_files:
+            raise RayReduceError(
+                "This task reads several files, so it has no one input_file in setup() or "
+                "cleanup(). Read rr.context().input_file in the mapper, for each record."
+            )
         split = self.split
         return self._input_file if split is self._split else _file_of(split)
 
     def enter(self, split: Any) -> None:
         """The records that follow are this split's."""
         self._split, self._input_file = split, _file_of(split)
+        self._is_outside_records = False
+
+    def leave_records(self) -> None:
+        """No record is current until the next `enter`, as in a mapper's hooks."""
+        self._is_outside_records = True
 
     @contextmanager
     def back_in(self, split: Any) -> Iterator[None]:
@@ -288,6 +300,23 @@ _counting = threading.Lock()
 def running_call() -> CallScope | None:
     call = _call.get()
     return None if call is None or call.is_settled else call
+
+
+def as_part_of_call(work: Callable[..., _Item]) -> Callable[..., _Item]:
+    """`work`, for another thread to run as part of the running call, if there is one."""
+    if (call := running_call()) is None:
+        return work
+    task = _current.get()
+
+    def run(*arguments: Any, **options: Any) -> _Item:
+        outer_task, outer_call = _current.set(task), _call.set(call)
+        try:
+            return work(*arguments, **options)
+        finally:
+            _call.reset(outer_call)
+            _current.reset(outer_task)
+
+    return run
 
 
 def _file_of(split: Any) -> str | None:

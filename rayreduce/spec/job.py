@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,7 +17,7 @@ from rayreduce.sizes import MiB, format_size, parse_size
 from rayreduce.spec.aggregators import Aggregator, Count, Mean
 from rayreduce.spec.partitioners import Partitioner, RangePartitioner
 from rayreduce.spec.resources import describe, parse_resources
-from rayreduce.spec.roles import Transform, batching_of, is_async, is_cogroup, needs_loop
+from rayreduce.spec.roles import Transform, batching_of, hook_of, is_async, is_cogroup, needs_loop
 from rayreduce.spec.runtime_env import check_keys
 from rayreduce.spec.work import StageSettings
 
@@ -264,6 +265,7 @@ def _check_role(setting: str, role: Role | None, parameters: str) -> None:
     _check_instance(setting, role)
     if isinstance(role, Transform):
         return
+    _check_hooks(setting, role)
     batching = batching_of(role)
     if is_cogroup(role):
         if batching or setting != "reducer":
@@ -275,6 +277,22 @@ def _check_role(setting: str, role: Role | None, parameters: str) -> None:
         raise RayReduceError(
             f"A batch {setting} receives whole groups, so it cannot have a size. Leave it out."
         )
+
+
+def _check_hooks(setting: str, role: object) -> None:
+    """Refuse a hook whose pairs would be lost."""
+    if _yields(hook_of(role, "setup")):
+        raise RayReduceError(f"The {setting}'s setup cannot yield. Yield those pairs in cleanup.")
+    method = role.func if isinstance(role, partial) else role
+    if inspect.ismethod(method) and _yields(hook_of(method.__self__, "cleanup")):
+        raise RayReduceError(
+            f"The {setting} is a method, so its object's cleanup() would never be called. "
+            "Name the method __call__, and pass the object itself."
+        )
+
+
+def _yields(function: object) -> bool:
+    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
 
 
 def _check_function(setting: str, function: Any, parameters: str) -> None:

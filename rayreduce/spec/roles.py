@@ -107,7 +107,13 @@ def is_async(function: object) -> bool:
 
 def needs_loop(role: object) -> bool:
     """Whether `role` is async, or its `setup` or `cleanup` is."""
-    return any(map(is_async, (role, getattr(role, "setup", None), getattr(role, "cleanup", None))))
+    return any(map(is_async, (role, hook_of(role, "setup"), hook_of(role, "cleanup"))))
+
+
+def hook_of(role: object, name: str) -> Any:
+    """The `setup` or `cleanup` of `role`, or of the object in a partial. None if it has none."""
+    hook = getattr(role, name, None)
+    return hook_of(role.func, name) if hook is None and isinstance(role, partial) else hook
 
 
 def _functions_of(role: object) -> Iterator[object]:

@@ -18,7 +18,7 @@ from rayreduce.meter import Meter
 from rayreduce.records.batch import Batch
 from rayreduce.records.grouping import key_values
 from rayreduce.records.keys import UnsupportedKey, checked_key, encode
-from rayreduce.spec.roles import Transform
+from rayreduce.spec.roles import Transform, hook_of
 from rayreduce.tasks.bad_records import BadRecords, as_read
 from rayreduce.tasks.collector import Collector, snapshot
 from rayreduce.tasks.counting import GroupGauge
@@ -27,11 +27,6 @@ from rayreduce.tasks.describing import describe_key, describe_record, why_bad
 Function = Callable[[Any, Any], Any]
 Check = Callable[[Any], None]
 """Raises on a value that the job's built-in reducer cannot take."""
-
-
-def call_hook(role: object, name: str) -> Any:
-    """Call `setup` or `cleanup`, if the role has it."""
-    return guarded(getattr(role, name))() if hasattr(role, name) else None
 
 
 class Chunk(NamedTuple):
@@ -74,7 +69,7 @@ class RecordFunction(Transform):
 
     def _run(self, chunks: Iterator[Chunk]) -> Iterator[Batch]:
         task = context()
-        call_hook(self._function, "setup")
+        self._hook("setup")
         outer_gauge = task.gauge
         task.gauge = lambda: (outer_gauge(), self._gauge())
         try:
@@ -101,7 +96,14 @@ class RecordFunction(Transform):
             self._chunk, self._keys_left = chunk, iter(chunk.keys)
             yield self._pairs(function, self._keys_left, chunk.values)
             self._chunk = None
-        yield call_hook(self._function, "cleanup") or ()
+        yield self._hook("cleanup") or ()
+
+    def _hook(self, name: str) -> Any:
+        if (hook := hook_of(self._function, name)) is None:
+            return None
+        if self._role == "mapper":
+            context().leave_records()
+        return guarded(hook)()
 
     def _index(self, chunk: Chunk) -> int:
         return len(chunk.keys) - length_hint(self._keys_left) - 1

@@ -53,6 +53,7 @@ def run_map(
         route_number, pieces = pickle.loads(splits)
         route = this.routes[route_number]
         context.enter(pieces[0])
+        context.has_several_files = len({piece.source for piece in pieces}) > 1
         start_counters(context)
         bad = BadRecords(job.max_bad_records, context)
         checksum = xxhash.xxh3_64()

@@ -1,9 +1,12 @@
 """An attempt's output: a part, named outputs and side files, in folders of its own."""
 
+import gc
+import os
 import secrets
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.parse import quote, unquote
@@ -11,10 +14,11 @@ from urllib.parse import quote, unquote
 from rayreduce.commit.areas import PARTS, Draft, Staged, area_of
 from rayreduce.commit.record import named_folder
 from rayreduce.context import TaskContext
+from rayreduce.errors import RayReduceError
 from rayreduce.formats.protocols import OutputFormat, RecordWriter, reconciles
 from rayreduce.formats.rejects import RejectsOutput
 from rayreduce.formats.streams import copy_files
-from rayreduce.fs.uris import address_of
+from rayreduce.fs.uris import address_of, is_local
 from rayreduce.records.batch import Batch
 from rayreduce.records.weights import bounded
 from rayreduce.spec.job import BAD_RECORDS
@@ -64,6 +68,27 @@ def _opens_its_own_files(format: OutputFormat) -> bool:
     return not all(getattr(each, "__module__", "").startswith("rayreduce.") for each in methods)
 
 
+def _refuse_open_files(folder: str) -> None:
+    """A file that is still open may lack its end. It cannot be closed from here: its writer, such
+    as a ZipFile, may have more to add."""
+    import psutil
+
+    inside = os.path.join(os.path.realpath(folder), "")
+
+    def left_open() -> list[str]:
+        files = psutil.Process().open_files()
+        written = (file.path for file in files if getattr(file, "mode", "") != "r")
+        return [path.removeprefix(inside) for path in written if path.startswith(inside)]
+
+    if left_open():
+        gc.collect()  # which closes those that nothing refers to
+        if names := left_open():
+            raise RayReduceError(
+                f"The task left its side file {names[0]} open, so the file may be incomplete. "
+                "Close it in cleanup(), or write it in a `with` block."
+            )
+
+
 class AttemptOutput(ExitStack):
     def __init__(self, program: Program, stage: int, kind: str, context: TaskContext) -> None:
         """`kind` tells a map's files from a reduce's, in a named output."""
@@ -74,7 +99,8 @@ class AttemptOutput(ExitStack):
         self._local_folders: dict[str, str] = {}
         """The local stand-ins that `_for_users` made, by the real folder."""
         side_prefix = _side_prefix(stage, len(program.jobs))
-        context.make_folder = lambda: self._for_users(self._folder(_SIDE_FILES, side_prefix))
+        self._side_folder: str | None = None
+        context.make_folder = partial(self._make_side_folder, side_prefix)
         formats = {**(program.jobs[stage].outputs or {}), BAD_RECORDS: RejectsOutput()}
         context.outputs = self._named = NamedOutputs(formats, self._open_named, context)
         self._kind = kind
@@ -92,6 +118,10 @@ class AttemptOutput(ExitStack):
                 draft = area.draft(kind + secrets.token_hex(8), prefix, is_read_back=is_read_back)
                 self._drafts[kind] = self.enter_context(draft)
             return self._drafts[kind].folder
+
+    def _make_side_folder(self, prefix: str) -> str:
+        self._side_folder = self._for_users(self._folder(_SIDE_FILES, prefix))
+        return self._side_folder
 
     def _for_users(self, folder: str) -> str:
         """A folder that the user's code can write to.
@@ -136,6 +166,8 @@ class AttemptOutput(ExitStack):
     def files(self) -> tuple[str, ...]:
         with self._context.phase("write"):
             self._named.finish()
+            if self._side_folder and is_local(self._side_folder):
+                _refuse_open_files(self._side_folder)
             for folder, local_folder in self._local_folders.items():
                 copy_files(local_folder, folder)
             return tuple(as_reported(f) for draft in self._drafts.values() for f in draft.files())

@@ -477,3 +477,14 @@ def test_work_in_a_calls_own_thread_pool_belongs_to_that_call(tmp_path):
     job = rr.Job(mapper, concurrency=3, max_bad_records=1, outputs={"log": rr.RecordOutput()})
     result = job.run(sources, runner="inline")
     assert list(result.outputs["log"].records()) == [("1", "a"), ("3", "b")]
+
+
+def test_a_pools_thread_keeps_what_its_initializer_set():
+    def precise():
+        decimal.getcontext().prec = 50
+
+    def mapper(key, _):
+        with ThreadPoolExecutor(1, initializer=precise) as pool:
+            yield key, pool.submit(lambda: decimal.getcontext().prec).result()
+
+    assert rr.Job(mapper, concurrency=2).apply([(0, 0)]) == [(0, 50)]

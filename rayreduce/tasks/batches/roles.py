@@ -46,10 +46,12 @@ class BatchMapper(Transform):
     def transform(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         context().meter.count_calls()
         caller = self._make_caller(self._function, self._output)
+        context().leave_records()
         yield from caller.hook("setup")
         sized = in_batches((self._piece(batch) for batch in batches), self._batching.size)
         for call, output in caller.each(self._call(pieces) for pieces in sized):
             yield from self._map(caller, call, output)
+        context().leave_records()
         yield from caller.hook("cleanup", self._output)
         caller.close()
 

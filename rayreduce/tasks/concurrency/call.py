@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from rayreduce.context import CallScope, context
 from rayreduce.guard import guarded
+from rayreduce.spec.roles import hook_of
 
 Convert = Callable[[Any, tuple[Any, ...]], Iterable[Any]]
 """Converts a call's result and arguments to output that the function can no longer modify."""
@@ -63,7 +64,8 @@ class SerialCaller:
         self._function, self._convert = function, convert
 
     def hook(self, name: str, convert: Convert | None = None) -> Iterator[Any]:
-        result = getattr(self._function, name)() if hasattr(self._function, name) else None
+        hook = hook_of(self._function, name)
+        result = None if hook is None else hook()
         yield from convert(result, ()) if convert else ()
 
     def each(self, calls: Iterator[Call | None]) -> Iterator[tuple[Call, Iterator[Any]]]:

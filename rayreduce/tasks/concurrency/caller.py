@@ -14,7 +14,7 @@ from rayreduce.context import context
 from rayreduce.guard import guarded
 from rayreduce.sizes import KiB
 from rayreduce.spec.job import JobSpec
-from rayreduce.spec.roles import is_async, needs_loop
+from rayreduce.spec.roles import hook_of, is_async, needs_loop
 from rayreduce.tasks.concurrency.call import Call, Convert
 from rayreduce.tasks.concurrency.loop import EventLoop
 from rayreduce.tasks.concurrency.threads import Threads, pools_working_for_calls
@@ -50,8 +50,8 @@ class ConcurrentCaller:
 
     def hook(self, name: str, convert: Convert | None = None) -> Iterator[Any]:
         """The calls see the context variables that `setup` has set."""
-        if hasattr(self._role, name):
-            hook, is_on_loop = getattr(self._role, name), self._loop is not None
+        if (hook := hook_of(self._role, name)) is not None:
+            is_on_loop = self._loop is not None
             function = hook if is_on_loop else guarded(hook)
             entry = PendingCall(Call(()), function, convert, is_on_loop, self._variables)
             yield from self._output(self._add(entry))

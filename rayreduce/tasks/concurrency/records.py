@@ -49,6 +49,7 @@ class _ConcurrentRecords(Transform):
 
     def _pairs(self, batches: Iterator[Batch]) -> Iterator[Any]:
         caller = ConcurrentCaller(self._function, self._frozen, self._job)
+        context().leave_records()
         yield from caller.hook("setup")
         for call, pairs in caller.each(self._calls(batches, caller.limit)):
             try:
@@ -60,6 +61,7 @@ class _ConcurrentRecords(Transform):
                     if not self._skip(call, error):
                         error.add_note(f"The {self._role} was on {self._describe(call)}.")
                         raise
+        context().leave_records()
         yield from caller.hook("cleanup", self._frozen)
         caller.close()
 

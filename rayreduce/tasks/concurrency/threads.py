@@ -5,18 +5,15 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from contextvars import copy_context
-from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
-from rayreduce.context import running_call
+from rayreduce.context import as_part_of_call
 from rayreduce.tasks.code.watching import Hook
 
 
 def _submit(pool: ThreadPoolExecutor, work: Any, /, *arguments: Any, **options: Any) -> Any:
-    in_context = partial(copy_context().run, work) if running_call() else work
-    return _submits.original(pool, in_context, *arguments, **options)
+    return _submits.original(pool, as_part_of_call(work), *arguments, **options)
 
 
 _submits: Hook[object] = Hook(ThreadPoolExecutor, "submit", _submit)
