@@ -69,9 +69,8 @@ class PartitionedTable:
     def _check(self, columns: list[str]) -> None:
         if self._parts and SUCCESS not in self._files:
             raise self._refusal(f"it has no {SUCCESS}, so it may not be whole")
-        for folder in dict.fromkeys(name.rpartition("/")[0] for name in self._parts):
-            found = [unquote(step.partition("=")[0]) for step in folder.split("/") if step]
-            if found != columns:
+        for partition in dict.fromkeys(map(_partition_of, self._parts)):
+            if (found := _columns_of(partition)) != columns:
                 how = f"partitioned by {found}" if found else "not partitioned"
                 raise self._refusal(f"it is {how}, and this job has partition_by={columns}")
 

@@ -242,7 +242,7 @@ def test_a_piece_of_csv_with_no_header_is_not_robbed_of_a_row(tmp_path, format):
     for source in (tmp_path / "in", pieces):
         with pytest.raises(rr.JobFailed, match="xab, '2,Bob', shares no name with the header"):
             values(source, format)
-    write(pieces[1], "ID,Name\n2,Bob\n")
+    write(pieces[1], "ID,Name\n2,Bob\n" if format.layout.names else "Name,ID\nBob,2\n")
     other = write(tmp_path / "other", "city,size\nRome,3\n")
     assert len(values([tmp_path / "in", other], format)) == 3
 
